@@ -1,0 +1,1 @@
+"""The backends. Each is imported on its own, and neither imports the other."""

@@ -1,0 +1,15 @@
+"""The error that users see."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class EquishardError(Exception):
+    """Something the user can mend. The message names the cause and the remedy."""
+
+
+def suggest(word: object, known: Iterable[str]) -> str:
+    """The end of a message about a misspelt `word`: the nearest known word, or all of them."""
+    known = list(known)
+    near = difflib.get_close_matches(str(word), known, n=1)
+    return f"Did you mean {near[0]!r}?" if near else f"Choose from: {', '.join(known)}."

@@ -1,0 +1,122 @@
+"""The plan: how a model is split. It changes memory and speed, never the result."""
+
+import dataclasses
+import math
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from equishard.errors import EquishardError
+from equishard.mesh import Mesh
+from equishard.records import Record, check_choice, check_integer
+from equishard.rules import check_rules
+
+PRECISIONS = (None, "fp32", "bf16", "fp16")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Offload(Record):
+    """Where state waits when it is not on the device.
+
+    Attributes:
+        optimizer: "cpu" or "disk" for master weights, reduced gradients and optimizer state.
+        parameters: "cpu" or "disk" for the parameter shards of stage 3.
+        path: the folder for "disk"; the system's temporary folder by default.
+    """
+
+    optimizer: str | None = None
+    parameters: str | None = None
+    path: str | None = None
+
+    def __post_init__(self) -> None:
+        check_choice("Offload.optimizer", self.optimizer, (None, "cpu", "disk"))
+        check_choice("Offload.parameters", self.parameters, (None, "cpu", "disk"))
+        if self.path is not None:
+            if not isinstance(self.path, str | os.PathLike):
+                raise EquishardError(f"Offload.path must name a folder, not {self.path!r}.")
+            object.__setattr__(self, "path", os.fspath(self.path))
+
+
+@dataclass(frozen=True, kw_only=True)
+class FPDT(Record):
+    """Run the decoder one chunk of the sequence at a time (arXiv 2408.16978).
+
+    Attributes:
+        chunk: tokens of the whole sequence in one chunk.
+        offload: keep waiting chunks in pinned host memory.
+        device_budget: bytes of waiting chunks that stay on the device all the same.
+        recompute: True stores only each block's input and runs attention again in backward. False also stores
+            keys, values and attention outputs. None stores them if host memory holds them.
+    """
+
+    chunk: int = 16384
+    offload: bool = True
+    device_budget: int = 0
+    recompute: bool | None = None
+
+    def __post_init__(self) -> None:
+        check_integer("FPDT.chunk", self.chunk, 1)
+        check_choice("FPDT.offload", self.offload, (True, False))
+        check_integer("FPDT.device_budget", self.device_budget, 0)
+        check_choice("FPDT.recompute", self.recompute, (None, True, False))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan(Record):
+    """Everything about how a model is split.
+
+    Attributes:
+        mesh: the grid of ranks. `sequence` > 1 without `fpdt` is plain Ulysses.
+        zero: the ZeRO stage. 1 shards optimizer state, 2 also gradients, 3 also parameters.
+        precision: "fp32", "bf16" or "fp16"; None keeps the model's dtypes. Trainable 16-bit weights get an
+            fp32 master.
+        reduce_dtype: the precision in which gradients add up; at least fp32 by default.
+        offload: where parameters and optimizer state wait.
+        fpdt: chunked attention, blocks and loss.
+        checkpointing: recompute each block in backward, except its attention. FPDT always does.
+        sequence_split: split norms and residuals by token over the tensor ranks (arXiv 2205.05198).
+        tensor_rules: module name patterns and how to split them; they override the rules that are found.
+        hierarchical_gather: gather across nodes first and then within each, as MiCS does.
+        kernels: replace norms, RoPE, gated activations and AdamW by Triton kernels on a GPU.
+        timeout: seconds that a rank waits for the others before it reports them absent.
+    """
+
+    mesh: Mesh = field(default=Mesh(), metadata={"record": Mesh})
+    zero: int = 0
+    precision: str | None = None
+    reduce_dtype: str | None = None
+    offload: Offload = field(default=Offload(), metadata={"record": Offload})
+    fpdt: FPDT | None = field(default=None, metadata={"record": FPDT})
+    checkpointing: bool = False
+    sequence_split: bool = False
+    tensor_rules: Mapping[str, str] | None = field(default=None, hash=False)
+    hierarchical_gather: bool = False
+    kernels: bool = True
+    timeout: float = 1800.0
+
+    def __post_init__(self) -> None:
+        for entry in dataclasses.fields(self):
+            kind, value = entry.metadata.get("record"), getattr(self, entry.name)
+            if kind and not isinstance(value, kind) and value is not entry.default:
+                raise EquishardError(f"Plan.{entry.name} must be an equishard.{kind.__name__}(...), not {value!r}.")
+        check_choice("Plan.zero", self.zero, (0, 1, 2, 3))
+        check_choice("Plan.precision", self.precision, PRECISIONS)
+        check_choice("Plan.reduce_dtype", self.reduce_dtype, PRECISIONS)
+        for name in ("checkpointing", "sequence_split", "hierarchical_gather", "kernels"):
+            check_choice(f"Plan.{name}", getattr(self, name), (True, False))
+        if type(self.timeout) not in (int, float) or not 0 < self.timeout < math.inf:
+            raise EquishardError(f"Plan.timeout must be a positive number of seconds, not {self.timeout!r}.")
+        if self.offload.parameters and self.zero != 3:
+            raise EquishardError("Offloading parameters needs zero=3: below it they stay whole on the device.")
+        if self.reduce_dtype == "fp16" and self.precision != "fp16":
+            raise EquishardError('reduce_dtype="fp16" needs precision="fp16", whose loss scale prevents underflow.')
+        if self.tensor_rules is not None:
+            object.__setattr__(self, "tensor_rules", check_rules(self.tensor_rules))
+
+    @classmethod
+    def from_deepspeed(cls, path_or_dict: str | os.PathLike[str] | Mapping[str, Any]) -> "Plan":
+        """The sharding settings of a DeepSpeed config."""
+        from equishard.deepspeed.config import read_config
+
+        return read_config(path_or_dict).plan

@@ -1,0 +1,107 @@
+"""The FPDT chunk schedule: which tokens each rank holds, and which pairs of chunks attend.
+
+Chunk i is a contiguous run of the sequence, and sequence rank r holds its r-th piece. The all-to-all of chunk i so
+yields that contiguous run, and a plain causal mask applies. Pieces are equally long: slots past the end of a chunk
+are padding, which the all-to-all drops.
+"""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+Kind = Literal["full", "causal", "cut"]
+"""A block that needs no mask, one that needs the plain causal mask, and one that needs any other."""
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """`tokens` in chunks of `chunk` over `ranks` sequence ranks. Piece lengths are multiples of `multiple`."""
+
+    tokens: int
+    chunk: int
+    ranks: int = 1
+    multiple: int = 1
+
+    def __len__(self) -> int:
+        return -(-self.tokens // self.chunk)
+
+    def span(self, index: int) -> range:
+        """The tokens of chunk `index`."""
+        return range(index * self.chunk, min((index + 1) * self.chunk, self.tokens))
+
+    def width(self, index: int) -> int:
+        """Slots in each rank's piece of chunk `index`."""
+        return -(-len(self.span(index)) // (self.ranks * self.multiple)) * self.multiple
+
+    def piece(self, index: int, rank: int) -> range:
+        """The tokens of chunk `index` on `rank`: fewer than `width`, even none, at the chunk's end."""
+        width = self.width(index)
+        return self.span(index)[rank * width : (rank + 1) * width]
+
+
+@dataclass(frozen=True)
+class Visibility:
+    """An attention mask in linear space: query t of row b sees the keys start[b, t] <= s < stop[b, t] that are `valid`.
+
+    Causality, windows, documents and padding at either end are all such intervals; `valid` is None unless padding
+    has holes.
+    """
+
+    start: NDArray[np.int32]
+    stop: NDArray[np.int32]
+    valid: NDArray[np.bool_] | None
+
+    def kind(self, queries: range, keys: range) -> Kind | None:
+        """What the block of `queries` × `keys` needs; None if the mask empties it."""
+        start = np.maximum(self.start[:, queries.start : queries.stop], keys.start)
+        stop = np.minimum(self.stop[:, queries.start : queries.stop], keys.stop)
+        valid = np.True_ if self.valid is None else self.valid[:, keys.start : keys.stop]
+        if (start >= stop).all() or not valid.any():
+            return None
+        if valid.all() and (start == keys.start).all():
+            if (stop == keys.stop).all():
+                return "full"
+            if queries == keys and (stop == np.arange(keys.start, keys.stop) + 1).all():
+                return "causal"
+        return "cut"
+
+    def blocks(self, schedule: Schedule, index: int) -> list[tuple[int, Kind]]:
+        """The key chunks that chunk `index` attends to, latest first."""
+        queries = schedule.span(index)
+        first = int(self.start[:, queries.start : queries.stop].min()) // schedule.chunk
+        last = (int(self.stop[:, queries.start : queries.stop].max()) - 1) // schedule.chunk
+        kinds = ((key, self.kind(queries, schedule.span(key))) for key in range(last, first - 1, -1))
+        return [(key, kind) for key, kind in kinds if kind]
+
+
+def visibility(
+    tokens: int,
+    *,
+    causal: bool = True,
+    window: int | None = None,
+    documents: NDArray[np.integer] | None = None,
+    valid: NDArray[np.bool_] | None = None,
+) -> Visibility:
+    """The mask of a batch. A query sees the keys fewer than `window` positions away.
+
+    `documents` and `valid` are [rows, tokens]; a document is a run of equal ids. Without either, the result has one
+    row, which stands for all.
+    """
+    index = np.arange(tokens)[None]
+    start, stop = np.zeros_like(index), index + 1 if causal else np.full_like(index, tokens)
+    if window is not None:
+        start, stop = np.maximum(start, index - window + 1), np.minimum(stop, index + window)
+    if documents is not None:
+        edge = np.pad(documents[:, 1:] != documents[:, :-1], ((0, 0), (1, 1)), constant_values=True)
+        start = np.maximum(start, np.maximum.accumulate(np.where(edge[:, :-1], index, 0), axis=1))
+        ends = np.where(edge[:, 1:], index + 1, tokens)
+        stop = np.minimum(stop, np.minimum.accumulate(ends[:, ::-1], axis=1)[:, ::-1])
+    if valid is not None:
+        first, end = valid.argmax(1)[:, None], tokens - valid[:, ::-1].argmax(1)[:, None]
+        start, stop = np.maximum(start, first), np.minimum(stop, end)
+        if (valid.sum(1, keepdims=True) == end - first).all():
+            valid = None
+    start, stop = np.broadcast_arrays(start, stop)
+    return Visibility(start.astype(np.int32), stop.astype(np.int32), valid)

@@ -1,0 +1,1 @@
+"""One runnable module per paper: `python -m equishard.papers.zero`."""

@@ -1,0 +1,1 @@
+"""What experiments are built from: data, the trainer, the equivalence harness, benchmarks."""
