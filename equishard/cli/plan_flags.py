@@ -1,0 +1,131 @@
+"""The PLAN flags that the commands share: from flags to a `Plan`, and back."""
+
+import argparse
+import dataclasses
+import re
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from equishard.errors import EquishardError
+from equishard.plan import FPDT, PRECISIONS, Plan
+
+__all__ = ["add_plan_flags", "byte_count", "plan_flags", "plan_from_args", "plan_given"]
+
+_UNITS = {"": 1} | {
+    prefix + kind: base ** (power + 1)
+    for power, prefix in enumerate("kmgt")
+    for kind, base in (("", 1000), ("i", 1024))
+}
+_PLAN_FLAGS = {field.name: field.name.replace("_", "-") for field in dataclasses.fields(Plan) if field.name != "fpdt"}
+_FPDT_FLAGS = {"chunk": "chunk", "offload": "chunk-offload", "device_budget": "device-budget", "recompute": "recompute"}
+
+
+def byte_count(text: str) -> int:
+    """An argparse type for sizes such as 80GiB, 1.5GB or 4096."""
+    found = re.fullmatch(r"(\d{1,20}(?:\.\d+)?) ?((?:[kmgt]i?)?)b?", text.strip().lower())
+    if not found:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a size such as 80GiB or 512MB")
+    return round(float(found[1]) * _UNITS[found[2]])
+
+
+def _pairs(example: str, convert: Callable[[str], Any] = str) -> Callable[[str], dict[str, Any]]:
+    def parse(text: str) -> dict[str, Any]:
+        found: dict[str, Any] = {}
+        for item in text.split(","):
+            key, _, value = (part.strip() for part in item.partition("="))
+            if key in found:
+                raise argparse.ArgumentTypeError(f"{text!r} gives {key} twice")
+            try:
+                if not key or not value:
+                    raise ValueError
+                found[key] = None if value.lower() == "none" else convert(value)
+            except ValueError:
+                raise argparse.ArgumentTypeError(f"{text!r} is not of the form {example}") from None
+        return found
+
+    return parse
+
+
+def add_plan_flags(parser: argparse.ArgumentParser) -> None:
+    """Add the flags. Each is None unless it is given."""
+    add = parser.add_argument_group("plan", "How the model is split. Flags override the --plan file.").add_argument
+    switch = argparse.BooleanOptionalAction
+    add("--plan", metavar="FILE", help="a plan in TOML or JSON, or a DeepSpeed config")
+    add(
+        "--mesh",
+        type=_pairs("data=2,sequence=2", int),
+        metavar="AXIS=N,...",
+        help="ranks along replica, data, sequence and tensor; data takes the ranks left over",
+    )
+    add("--zero", type=int, choices=range(4), help="the ZeRO stage (default 0)")
+    add("--precision", choices=PRECISIONS[1:], help="default: the model's own dtypes")
+    add("--reduce-dtype", choices=PRECISIONS[1:], help="the precision in which gradients add up (default fp32)")
+    add(
+        "--offload",
+        type=_pairs("optimizer=cpu,parameters=disk,path=DIR"),
+        metavar="WHAT=WHERE,...",
+        help="optimizer or parameters to cpu or disk; path is the folder for disk",
+    )
+    add("--chunk", type=int, metavar="N", help="turn FPDT on, with N tokens of the whole sequence in a chunk")
+    add("--chunk-offload", action=switch, help="keep waiting chunks in host memory (default on)")
+    add("--device-budget", type=byte_count, metavar="SIZE", help="waiting chunks that stay on the device, as 20GiB")
+    add("--recompute", action=switch, help="FPDT stores only block inputs and runs attention again in backward")
+    add("--checkpointing", action=switch, help="recompute each block in backward")
+    add("--sequence-split", action=switch, help="split norms and residuals by token over the tensor ranks")
+    add(
+        "--tensor-rules",
+        type=_pairs("up=column,down=row"),
+        metavar="PATTERN=STYLE,...",
+        help="how to split modules that the built-in rules do not know",
+    )
+    add("--hierarchical-gather", action=switch, help="gather across nodes first, then within each")
+    add("--kernels", action=switch, help="use Triton kernels on a GPU (default on)")
+    add("--timeout", type=float, metavar="SECONDS", help="how long a rank waits for the others (default 1800)")
+
+
+def _given(args: argparse.Namespace, flags: Mapping[str, str]) -> dict[str, Any]:
+    values = {field: getattr(args, flag.replace("-", "_")) for field, flag in flags.items()}
+    return {field: value for field, value in values.items() if value is not None}
+
+
+def plan_given(args: argparse.Namespace) -> bool:
+    """Whether any PLAN flag was given."""
+    return args.plan is not None or bool(_given(args, _PLAN_FLAGS) or _given(args, _FPDT_FLAGS))
+
+
+def plan_from_args(args: argparse.Namespace, base: Plan | None = None) -> Plan:
+    """`base` with the flags applied. By default `base` is the --plan file's plan, or `Plan()`."""
+    if base is None and args.plan is not None:
+        from equishard.plan_file import read_plan_file
+
+        base = read_plan_file(args.plan).plan
+    values = (base or Plan()).to_dict()
+    for field, value in _given(args, _PLAN_FLAGS).items():
+        values[field] = values.get(field, {}) | value if isinstance(value, dict) else value
+    if fpdt := _given(args, _FPDT_FLAGS):
+        if "fpdt" not in values and "chunk" not in fpdt:
+            raise EquishardError(f"--{_FPDT_FLAGS[next(iter(fpdt))]} is a setting of FPDT. Turn it on with --chunk N.")
+        values["fpdt"] = values.get("fpdt", {}) | fpdt
+    return Plan.from_dict(values)
+
+
+def _flags(values: Mapping[str, Any], defaults: Mapping[str, Any], names: Mapping[str, str]) -> list[str]:
+    flags = []
+    for field, name in names.items():
+        value, default = values.get(field), defaults.get(field)
+        if isinstance(value, dict):
+            changed = [f"{key}={item}" for key, item in value.items() if item != (default or {}).get(key)]
+            flags += [f"--{name}", ",".join(changed)] if changed else []
+        elif value != default:
+            flags += (
+                [f"--{name}" if value else f"--no-{name}"] if isinstance(value, bool) else [f"--{name}", str(value)]
+            )
+    return flags
+
+
+def plan_flags(plan: Plan) -> list[str]:
+    """The fewest flags that give `plan`. `shlex.join` makes them a command line."""
+    flags = _flags(plan.to_dict(), Plan().to_dict(), _PLAN_FLAGS)
+    if plan.fpdt:
+        flags += _flags(plan.fpdt.to_dict(), FPDT().to_dict() | {"chunk": None}, _FPDT_FLAGS)
+    return flags
