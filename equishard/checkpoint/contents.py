@@ -1,0 +1,104 @@
+"""What a checkpoint holds. A writer gives each tensor as a `Share`; a reader gets it back as a `Lazy`."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+
+from equishard.checkpoint.lazy import Lazy
+from equishard.layout import Box, Shape
+
+FORMAT = "equishard-checkpoint"
+VERSION = 1
+MANIFEST = "manifest.json"
+
+
+def piece_name(key: str, offset: Sequence[int]) -> str:
+    """The name of one box in its safetensors file."""
+    return f"{key}@{','.join(map(str, offset))}"
+
+
+@dataclass(frozen=True)
+class Share:
+    """The boxes of one tensor that one rank writes. Over all ranks they must hold each element exactly once."""
+
+    shape: Shape
+    dtype: np.dtype
+    boxes: Sequence[tuple[Box, np.ndarray | Lazy]]
+
+    @classmethod
+    def whole(cls, array: np.ndarray | Lazy) -> "Share":
+        return cls(array.shape, array.dtype, [(Box.whole(array.shape), array)])
+
+
+T = TypeVar("T", Share, Lazy)
+
+
+@dataclass
+class OptimizerState(Generic[T]):
+    """One optimizer, in torch's terms.
+
+    Attributes:
+        kind: the name of torch's class, such as "AdamW" or "SGD".
+        groups: the settings of each group, with its parameters' names under "params".
+        sharded: by parameter name and key ("exp_avg"), the state that has the parameter's shape.
+        whole: by parameter name and key ("step"), all other state. The first rank that gives a value counts.
+    """
+
+    kind: str
+    groups: list[dict[str, Any]] = field(default_factory=list)
+    sharded: dict[str, dict[str, T]] = field(default_factory=dict)
+    whole: dict[str, dict[str, Any]] = field(default_factory=dict)
+
+
+@dataclass
+class ModelInfo:
+    """What export needs to know besides the tensors.
+
+    Attributes:
+        config: the contents of config.json.
+        generation_config: the contents of generation_config.json.
+        source: the folder or hub name that has the tokenizer.
+        tied: the names that transformers ties again by itself, so that export may leave them out. None: any alias.
+        adapter: a LoRA adapter's "name", its "config" (adapter_config.json), the "scales" of its plain LoRA
+            modules by name, and the names of those whose weights are "transposed".
+    """
+
+    config: dict[str, Any] | None = None
+    generation_config: dict[str, Any] | None = None
+    source: str | None = None
+    tied: list[str] | None = None
+    adapter: dict[str, Any] | None = None
+
+
+@dataclass
+class Contents(Generic[T]):
+    """A checkpoint, or one rank's part of it. Of fields that hold no `Share`, rank 0's count, except `rng`.
+
+    Attributes:
+        weights: parameters in master precision, by the names of the plain model.
+        buffers: the other tensors of its state dict.
+        aliases: for each further name of a tied tensor, the name under which it is stored.
+        omitted: frozen parameters that were left out.
+        optimizers: in the caller's order.
+        loss_scale: the state of fp16 loss scaling.
+        rng: random-number state by rank. Each writer gives its own.
+        extra: the caller's data.
+        model: what export needs.
+    """
+
+    weights: dict[str, T] = field(default_factory=dict)
+    buffers: dict[str, T] = field(default_factory=dict)
+    aliases: dict[str, str] = field(default_factory=dict)
+    omitted: list[str] = field(default_factory=list)
+    optimizers: list[OptimizerState[T]] = field(default_factory=list)
+    loss_scale: Any = None
+    rng: dict[int, Any] = field(default_factory=dict)
+    extra: Any = None
+    model: ModelInfo = field(default_factory=ModelInfo)
+
+    def state_dict(self) -> dict[str, T]:
+        """Weights and buffers under all their names."""
+        tensors = self.weights | self.buffers
+        return tensors | {alias: tensors[name] for alias, name in self.aliases.items() if name in tensors}

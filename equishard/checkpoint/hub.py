@@ -1,0 +1,92 @@
+"""Hugging Face folders and hub names, as lazy tensors."""
+
+import os
+import re
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from equishard.checkpoint.contents import Contents, ModelInfo
+from equishard.checkpoint.files import inside, read_json, read_safetensors
+from equishard.checkpoint.lazy import Lazy
+from equishard.errors import EquishardError
+
+SAFETENSORS, PICKLES = "model.safetensors", "pytorch_model.bin"
+_OTHER_WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".h5", ".msgpack", ".gguf", ".onnx", ".ckpt")
+
+
+def locate(name_or_path: str | os.PathLike[str], patterns: Sequence[str]) -> Path:
+    """The folder itself, or the cached copy of a hub model with the files that match `patterns`."""
+    name = os.fspath(name_or_path)
+    if (folder := Path(name).expanduser()).is_dir():
+        return folder
+    if folder.exists() or not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", name):
+        raise EquishardError(f"{name} is not a folder. Give a Hugging Face model's folder, or its name on the hub.")
+    import huggingface_hub
+
+    try:
+        return Path(huggingface_hub.snapshot_download(name, allow_patterns=list(patterns)))
+    except Exception as error:  # the hub's client raises its own errors, its HTTP library's and the system's
+        cause = str(error).strip().partition("\n")[0]
+        raise EquishardError(f"{name} is not a folder, and the hub did not provide it: {cause}") from error
+
+
+def source_name(name_or_path: str | os.PathLike[str]) -> str:
+    """A name for the model that holds from any working directory."""
+    folder = Path(name_or_path).expanduser()
+    return str(folder.resolve()) if folder.is_dir() else os.fspath(name_or_path)
+
+
+def _weight_files(folder: Path, name: str) -> list[Path]:
+    if (folder / name).is_file():
+        return [folder / name]
+    index = f"{name}.index.json"
+    if not (folder / index).is_file():
+        return []
+    listed = read_json(folder / index).get("weight_map")
+    if not listed or not isinstance(listed, dict):
+        raise EquishardError(f"{folder / index} has no weight_map. Copy or download it again.")
+    return [inside(folder, file, index) for file in dict.fromkeys(map(str, listed.values()))]
+
+
+def read_pretrained(
+    name_or_path: str | os.PathLike[str], read_pickle: Callable[[Path], dict[str, Lazy]] | None = None
+) -> Contents[Lazy]:
+    """A model's config, and its tensors under the names that its files use. A config alone gives no weights.
+
+    `read_pickle` opens .bin files where there are no safetensors; that takes torch.
+    """
+    configs = ["config.json", "generation_config.json"]
+    read: Callable[[Path], dict[str, Lazy]] | None = read_safetensors
+    folder = locate(name_or_path, [*configs, f"{SAFETENSORS}*", "model-*.safetensors"])
+    if not (files := _weight_files(folder, SAFETENSORS)):
+        folder = locate(name_or_path, [*configs, f"{PICKLES}*", "pytorch_model-*.bin"])
+        files, read = _weight_files(folder, PICKLES), read_pickle
+    if not (folder / "config.json").is_file():
+        raise EquishardError(
+            f"{name_or_path} has no config.json, so it is not a whole Hugging Face model. "
+            "`equishard export` makes one from a checkpoint; an adapter needs --merge."
+        )
+    if not files:
+        _check_weightless(name_or_path, folder)
+    weights: dict[str, Lazy] = {}
+    origins: dict[str, Path] = {}
+    for file in files:
+        if read is None:
+            raise EquishardError(f"{name_or_path} has only .bin files, which need torch. Convert them to safetensors.")
+        for name, tensor in read(file).items():
+            if name in weights:
+                raise EquishardError(f"{name} is doubled: both {origins[name]} and {file} hold it. Remove one copy.")
+            weights[name], origins[name] = tensor, file
+    config, generation = (read_json(folder / name) if (folder / name).is_file() else None for name in configs)
+    return Contents(weights, model=ModelInfo(config, generation, source_name(name_or_path)))
+
+
+def _check_weightless(name_or_path: str | os.PathLike[str], folder: Path) -> None:
+    """Weights in a form that is not read must not pass for a wish to start from random ones."""
+    if not Path(name_or_path).expanduser().is_dir():
+        raise EquishardError(f"{name_or_path} has neither {SAFETENSORS} nor {PICKLES}, on the hub or in the cache.")
+    if found := sorted(file.name for file in folder.iterdir() if file.suffix in _OTHER_WEIGHTS):
+        raise EquishardError(
+            f"{folder} holds {found[0]}, but neither {SAFETENSORS}, {PICKLES} nor an index of their parts. "
+            "Copy the whole folder, or keep only config.json to start from random weights."
+        )

@@ -1,0 +1,148 @@
+"""Tensors that are read one box at a time. Checkpoints, Hugging Face files and DeepSpeed's all become these."""
+
+import itertools
+import math
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from equishard.errors import EquishardError
+from equishard.layout import Box, Shape, flat_boxes
+
+BLOCK = 4 << 20
+"""Bytes that streaming holds at a time."""
+
+
+@dataclass(frozen=True)
+class Lazy:
+    """A tensor that stays where it is. `fill(box, out)` copies one box into `out`, converting the dtype."""
+
+    shape: Shape
+    dtype: np.dtype
+    fill: Callable[[Box, np.ndarray], None]
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def read(self, box: Box | None = None, out: np.ndarray | None = None) -> np.ndarray:
+        """One box, or the whole tensor. It takes the memory of the result and a few MiB."""
+        whole = Box.whole(self.shape)
+        box = box or whole
+        out = np.empty(box.shape, self.dtype) if out is None else out
+        if out.shape != box.shape or (box.size and whole.intersect(box) != box):
+            raise ValueError(f"Cannot read {box} of a tensor of shape {self.shape} into shape {out.shape}.")
+        if box.size:
+            self.fill(box, out)
+        return out
+
+    def blocks(self) -> Iterator[np.ndarray]:
+        """Every element in row-major order, about `BLOCK` bytes at a time."""
+        size, step = math.prod(self.shape), BLOCK // self.dtype.itemsize
+        for start in range(0, size, step):
+            yield from map(self.read, flat_boxes(self.shape, start, min(start + step, size)))
+
+    def view(self, box: Box, drop: int = 0) -> "Lazy":
+        """One box as a tensor of its own, without its first `drop` dimensions, which have length 1."""
+
+        def fill(inner: Box, out: np.ndarray) -> None:
+            offset = tuple(a + b for a, b in zip(box.offset, (0,) * drop + inner.offset, strict=True))
+            self.fill(Box(offset, (1,) * drop + inner.shape), out[(*(None,) * drop, ...)])
+
+        return Lazy(box.shape[drop:], self.dtype, fill)
+
+    def unsqueeze(self) -> "Lazy":
+        """This tensor with a first dimension of length 1."""
+        return Lazy(
+            (1, *self.shape), self.dtype, lambda box, out: self.fill(Box(box.offset[1:], box.shape[1:]), out[0, ...])
+        )
+
+
+def _at(array: np.ndarray, box: Box, within: Box | None = None) -> np.ndarray:
+    return array[(*box.slices(within), ...)]  # the ellipsis keeps a scalar an array
+
+
+def as_bytes(array: np.ndarray) -> memoryview:
+    """The memory of a contiguous array; a copy of any other."""
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
+
+
+def in_memory(array: np.ndarray) -> Lazy:
+    return Lazy(array.shape, array.dtype, lambda box, out: np.copyto(out, _at(array, box), casting="unsafe"))
+
+
+def in_file(path: Path, start: int, shape: Shape, dtype: np.dtype, strides: Shape | None = None) -> Lazy:
+    """The tensor at byte `start` of a file; `strides` count elements. Not mapped: mapped pages stay resident."""
+    steps = strides or tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape)))
+
+    def read_into(buffer: np.ndarray, first: int) -> None:
+        try:
+            with path.open("rb") as file:
+                file.seek(start + first * dtype.itemsize)
+                if file.readinto(as_bytes(buffer)) != buffer.nbytes:
+                    raise EquishardError(f"{path} is truncated. Copy or download it again.")
+        except OSError as error:
+            raise EquishardError(f"Cannot read {path}: {error.strerror}.") from None
+
+    def fill(box: Box, out: np.ndarray) -> None:
+        first = sum(o * step for o, step in zip(box.offset, steps, strict=True))
+        reach = [(n - 1) * step for n, step in zip(box.shape, steps, strict=True)]
+        span = sum(reach) + 1
+        if strides is None and span == box.size and out.dtype == dtype and out.flags.c_contiguous:
+            read_into(out, first)
+        elif span * dtype.itemsize <= BLOCK:
+            buffer = np.empty(span, dtype)
+            read_into(buffer, first)
+            spread = np.ndarray(box.shape, dtype, buffer.view(np.uint8), 0, [s * dtype.itemsize for s in steps])
+            np.copyto(out, spread, casting="unsafe")
+        else:
+            dim = reach.index(max(reach))
+            low, half = box.offset[dim], box.shape[dim] // 2
+            for part in (box.along(dim, low, half), box.along(dim, low + half, box.shape[dim] - half)):
+                fill(part, _at(out, part, box))
+
+    return Lazy(shape, dtype, fill)
+
+
+def assemble(shape: Shape, dtype: np.dtype, pieces: Sequence[tuple[Box, Lazy]]) -> Lazy:
+    """The tensor made of `pieces`, which must tile it."""
+
+    def fill(box: Box, out: np.ndarray) -> None:
+        for place, piece in pieces:
+            if common := place.intersect(box):
+                offset = tuple(index.start for index in common.slices(place))
+                piece.fill(Box(offset, common.shape), _at(out, common, box))
+
+    return Lazy(shape, dtype, fill)
+
+
+def concatenate(tensors: Sequence[Lazy], dim: int) -> Lazy:
+    """Like `numpy.concatenate`."""
+    dim %= len(tensors[0].shape)
+    if len({(t.shape[:dim], t.shape[dim + 1 :], len(t.shape)) for t in tensors}) > 1:
+        raise ValueError(f"shapes {sorted({t.shape for t in tensors})} do not fit together")
+    edges = [0, *itertools.accumulate(t.shape[dim] for t in tensors)]
+    pieces = [(Box.whole(t.shape).along(dim, edge, t.shape[dim]), t) for edge, t in zip(edges, tensors, strict=False)]
+    return assemble(Box.whole(tensors[0].shape).along(dim, 0, edges[-1]).shape, tensors[0].dtype, pieces)
+
+
+def tiles(shape: Shape, boxes: Iterable[Box]) -> bool:
+    """Whether `boxes` hold every element of `shape` exactly once.
+
+    Differencing the count of copies along every dimension leaves ±1 at the corners of each box. The count is 1
+    everywhere exactly if all corners inside the tensor cancel but the origin, which takes linear time to check.
+    """
+    whole, corners = Box.whole(shape), Counter[Shape]()
+    for box in boxes:
+        if len(box.offset) != len(shape) or len(box.shape) != len(shape) or whole.intersect(box) != box:
+            return False
+        edges = [
+            [(o, 1), (o + n, -1)] if o + n < end else [(o, 1)]
+            for o, n, end in zip(box.offset, box.shape, shape, strict=True)
+        ]
+        for corner in itertools.product(*edges):
+            corners[tuple(index for index, _ in corner)] += math.prod(sign for _, sign in corner)
+    return {corner: n for corner, n in corners.items() if n} == ({whole.offset: 1} if whole.size else {})
