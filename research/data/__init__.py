@@ -1,0 +1,6 @@
+"""Training data: files → records → tokens → packed batches. Every stage streams, and none knows the mesh."""
+
+from equishard.research.data.batches import IGNORED, Batch, Dataset, Position
+from equishard.research.data.tokens import Encoder, byte_tokenizer
+
+__all__ = ["IGNORED", "Batch", "Dataset", "Encoder", "Position", "byte_tokenizer"]
