@@ -127,8 +127,8 @@ def _model_files(
     tensors = {name: _cast(name, tensor, dtype) for name, tensor in contents.weights.items()}
     stored = next((tensor.dtype for tensor in tensors.values() if tensor.dtype in FLOATS.values()), FLOATS["fp32"])
     tensors |= {name: tensor if dtype else _cast(name, tensor, None) for name, tensor in contents.buffers.items()}
-    if info.tied is not None:  # transformers must find every name that it does not tie itself
-        tensors |= {alias: tensors[name] for alias, name in contents.aliases.items() if alias not in info.tied}
+    if info.tied is not None or not info.config:  # a loader must find every name that it does not tie itself
+        tensors |= {alias: tensors[name] for alias, name in contents.aliases.items() if alias not in (info.tied or ())}
     documents: dict[str, Any] = {}
     if info.config:
         documents["config.json"] = {k: v for k, v in info.config.items() if k != "torch_dtype"} | {"dtype": stored.name}

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import math
 import os
 import zlib
 from collections.abc import Iterator, Mapping
@@ -12,7 +13,7 @@ import ml_dtypes
 import numpy as np
 import safetensors
 
-from equishard.checkpoint.lazy import Lazy, as_bytes, in_file
+from equishard.checkpoint.lazy import Lazy, as_bytes, in_file, unflatten
 from equishard.errors import EquishardError
 
 _TYPES: dict[str, Any] = {
@@ -107,7 +108,8 @@ def read_safetensors(path: Path) -> dict[str, Lazy]:
         if entry["dtype"] not in DTYPES:
             raise EquishardError(f"{name} in {path} has dtype {entry['dtype']}. Use weights that are not quantized.")
         start = 8 + length + entry["data_offsets"][0]
-        tensors[name] = in_file(path, start, tuple(entry["shape"]), DTYPES[entry["dtype"]])
+        shape = tuple(entry["shape"])
+        tensors[name] = unflatten(in_file(path, start, math.prod(shape), DTYPES[entry["dtype"]]), shape)
     return tensors
 
 

@@ -11,6 +11,7 @@ from equishard.checkpoint.lazy import Lazy
 from equishard.errors import EquishardError
 
 SAFETENSORS, PICKLES = "model.safetensors", "pytorch_model.bin"
+_CONFIGS = ("config.json", "generation_config.json")
 _OTHER_WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".h5", ".msgpack", ".gguf", ".onnx", ".ckpt")
 
 
@@ -48,6 +49,16 @@ def _weight_files(folder: Path, name: str) -> list[Path]:
     return [inside(folder, file, index) for file in dict.fromkeys(map(str, listed.values()))]
 
 
+def _info(folder: Path, name_or_path: str | os.PathLike[str]) -> ModelInfo:
+    config, generation = (read_json(folder / name) if (folder / name).is_file() else None for name in _CONFIGS)
+    return ModelInfo(config, generation, source_name(name_or_path))
+
+
+def read_model_info(name_or_path: str | os.PathLike[str]) -> ModelInfo:
+    """A model's configs, where it has them."""
+    return _info(locate(name_or_path, _CONFIGS), name_or_path)
+
+
 def read_pretrained(
     name_or_path: str | os.PathLike[str], read_pickle: Callable[[Path], dict[str, Lazy]] | None = None
 ) -> Contents[Lazy]:
@@ -55,11 +66,10 @@ def read_pretrained(
 
     `read_pickle` opens .bin files where there are no safetensors; that takes torch.
     """
-    configs = ["config.json", "generation_config.json"]
     read: Callable[[Path], dict[str, Lazy]] | None = read_safetensors
-    folder = locate(name_or_path, [*configs, f"{SAFETENSORS}*", "model-*.safetensors"])
+    folder = locate(name_or_path, [*_CONFIGS, f"{SAFETENSORS}*", "model-*.safetensors"])
     if not (files := _weight_files(folder, SAFETENSORS)):
-        folder = locate(name_or_path, [*configs, f"{PICKLES}*", "pytorch_model-*.bin"])
+        folder = locate(name_or_path, [*_CONFIGS, f"{PICKLES}*", "pytorch_model-*.bin"])
         files, read = _weight_files(folder, PICKLES), read_pickle
     if not (folder / "config.json").is_file():
         raise EquishardError(
@@ -77,8 +87,7 @@ def read_pretrained(
             if name in weights:
                 raise EquishardError(f"{name} is doubled: both {origins[name]} and {file} hold it. Remove one copy.")
             weights[name], origins[name] = tensor, file
-    config, generation = (read_json(folder / name) if (folder / name).is_file() else None for name in configs)
-    return Contents(weights, model=ModelInfo(config, generation, source_name(name_or_path)))
+    return Contents(weights, model=_info(folder, name_or_path))
 
 
 def _check_weightless(name_or_path: str | os.PathLike[str], folder: Path) -> None:

@@ -74,29 +74,18 @@ def in_memory(array: np.ndarray) -> Lazy:
     return Lazy(array.shape, array.dtype, lambda box, out: np.copyto(out, _at(array, box), casting="unsafe"))
 
 
-def in_file(path: Path, start: int, shape: Shape, dtype: np.dtype, strides: Shape | None = None) -> Lazy:
-    """The tensor at byte `start` of a file; `strides` count elements. Not mapped: mapped pages stay resident."""
+def unflatten(flat: Lazy, shape: Shape, strides: Shape | None = None) -> Lazy:
+    """The tensor whose elements lie in `flat`, in row-major order or `strides` elements apart."""
     steps = strides or tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape)))
-
-    def read_into(buffer: np.ndarray, first: int) -> None:
-        try:
-            with path.open("rb") as file:
-                file.seek(start + first * dtype.itemsize)
-                if file.readinto(as_bytes(buffer)) != buffer.nbytes:
-                    raise EquishardError(f"{path} is truncated. Copy or download it again.")
-        except OSError as error:
-            raise EquishardError(f"Cannot read {path}: {error.strerror}.") from None
+    size = flat.dtype.itemsize
 
     def fill(box: Box, out: np.ndarray) -> None:
-        first = sum(o * step for o, step in zip(box.offset, steps, strict=True))
         reach = [(n - 1) * step for n, step in zip(box.shape, steps, strict=True)]
-        span = sum(reach) + 1
-        if strides is None and span == box.size and out.dtype == dtype and out.flags.c_contiguous:
-            read_into(out, first)
-        elif span * dtype.itemsize <= BLOCK:
-            buffer = np.empty(span, dtype)
-            read_into(buffer, first)
-            spread = np.ndarray(box.shape, dtype, buffer.view(np.uint8), 0, [s * dtype.itemsize for s in steps])
+        run = Box((sum(o * step for o, step in zip(box.offset, steps, strict=True)),), (sum(reach) + 1,))
+        if strides is None and run.size == box.size and out.dtype == flat.dtype and out.flags.c_contiguous:
+            flat.read(run, out.reshape(-1))
+        elif run.size * size <= BLOCK:
+            spread = np.ndarray(box.shape, flat.dtype, flat.read(run).view(np.uint8), 0, [s * size for s in steps])
             np.copyto(out, spread, casting="unsafe")
         else:
             dim = reach.index(max(reach))
@@ -104,7 +93,25 @@ def in_file(path: Path, start: int, shape: Shape, dtype: np.dtype, strides: Shap
             for part in (box.along(dim, low, half), box.along(dim, low + half, box.shape[dim] - half)):
                 fill(part, _at(out, part, box))
 
-    return Lazy(shape, dtype, fill)
+    return Lazy(shape, flat.dtype, fill)
+
+
+def in_file(path: Path, start: int, count: int, dtype: np.dtype) -> Lazy:
+    """The `count` elements from byte `start` of a file, for `unflatten`. Not mapped: mapped pages stay resident."""
+
+    def fill(box: Box, out: np.ndarray) -> None:
+        buffer = out if out.dtype == dtype and out.flags.c_contiguous else np.empty(box.shape, dtype)
+        try:
+            with path.open("rb") as file:
+                file.seek(start + box.offset[0] * dtype.itemsize)
+                if file.readinto(as_bytes(buffer)) != buffer.nbytes:
+                    raise EquishardError(f"{path} is truncated. Copy or download it again.")
+        except OSError as error:
+            raise EquishardError(f"Cannot read {path}: {error.strerror}.") from None
+        if buffer is not out:
+            np.copyto(out, buffer, casting="unsafe")
+
+    return Lazy((count,), dtype, fill)
 
 
 def assemble(shape: Shape, dtype: np.dtype, pieces: Sequence[tuple[Box, Lazy]]) -> Lazy:

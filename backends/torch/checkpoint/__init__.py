@@ -1,0 +1,1 @@
+"""Sharded checkpoints, Hugging Face models in and out, and DeepSpeed's checkpoints."""
