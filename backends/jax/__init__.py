@@ -1,0 +1,46 @@
+"""The JAX backend: the same `Plan` from `shard_map`, flax.nnx and optax. It shares no logic with the torch backend."""
+
+from equishard.backends.jax.attention import fpdt_attention
+from equishard.backends.jax.checkpoint import export, load, save
+from equishard.backends.jax.collectives import (
+    all_gather,
+    all_reduce,
+    all_to_all,
+    copy_to,
+    gather_from,
+    reduce_from,
+    reduce_scatter,
+)
+from equishard.backends.jax.decoder import Decoder
+from equishard.backends.jax.model import full_gradients, full_state_dict, gathered, local_batch, shard
+from equishard.backends.jax.optim import optimizer
+from equishard.backends.jax.pretrained import from_pretrained
+from equishard.backends.jax.step import train_step
+from equishard.backends.jax.tensor import column_linear, row_linear, vocab_cross_entropy, vocab_embedding
+
+__all__ = [
+    "Decoder",
+    "all_gather",
+    "all_reduce",
+    "all_to_all",
+    "column_linear",
+    "copy_to",
+    "export",
+    "fpdt_attention",
+    "from_pretrained",
+    "full_gradients",
+    "full_state_dict",
+    "gather_from",
+    "gathered",
+    "load",
+    "local_batch",
+    "optimizer",
+    "reduce_from",
+    "reduce_scatter",
+    "row_linear",
+    "save",
+    "shard",
+    "train_step",
+    "vocab_cross_entropy",
+    "vocab_embedding",
+]

@@ -1,0 +1,50 @@
+"""Checks of a decoder's batch. JAX would clamp an index that is out of range, and train on."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from equishard.backends.jax.config import Config
+from equishard.backends.jax.tensor import IGNORE
+from equishard.errors import EquishardError
+
+
+def as_array(value: Any) -> Any:
+    return value if isinstance(value, jax.Array) else np.asarray(value)
+
+
+def check_tokens(config: Config, batch: Mapping[str, Any]) -> dict[str, Any]:
+    """`batch` with arrays for values, without the entries that are None, and with a row of positions for each row."""
+    batch = {key: jax.tree.map(as_array, value, is_leaf=_is_list) for key, value in batch.items() if value is not None}
+    if "input_ids" not in batch:
+        return batch
+    shape = batch["input_ids"].shape
+    if len(shape) != 2 or 0 in shape:
+        raise EquishardError(f"input_ids must be [rows, tokens] with at least one of each, not {list(shape)}.")
+    if "position_ids" in batch and batch["position_ids"].shape == (1, shape[1]):
+        batch["position_ids"] = batch["position_ids"].repeat(shape[0], 0)
+    for key in ("labels", "attention_mask", "position_ids"):
+        if key in batch and batch[key].shape != shape:
+            raise EquishardError(f"{key} must be {list(shape)} like input_ids, not {list(batch[key].shape)}.")
+    for key in ("input_ids", "labels"):
+        if key in batch:
+            _check_ids(key, batch[key], config.vocabulary)
+    return batch
+
+
+def _is_list(value: Any) -> bool:
+    return isinstance(value, list)
+
+
+def _check_ids(key: str, ids: Any, vocabulary: int) -> None:
+    if not jnp.issubdtype(ids.dtype, jnp.integer):
+        raise EquishardError(f"{key} must hold integers, not {ids.dtype}.")
+    if isinstance(ids, jax.core.Tracer):
+        return
+    ids = np.asarray(ids)
+    wrong = ids[((ids < 0) | (ids >= vocabulary)) & ((ids != IGNORE) | (key != "labels"))]
+    if wrong.size:
+        raise EquishardError(f"{key} holds {wrong[0]}, outside the vocabulary of {vocabulary}. Check the tokenizer.")

@@ -1,0 +1,77 @@
+"""Checkpoints in the neutral format, which any mesh and either backend can resume, and export."""
+
+import dataclasses
+import os
+from typing import Any
+
+import numpy as np
+
+from equishard.backends.jax.decoder import match_weights
+from equishard.backends.jax.model import ShardedModel, check_model
+from equishard.backends.jax.optim import Optimizer, check_optimizer
+from equishard.backends.jax.optim_state import pack_state, unpack_state
+from equishard.checkpoint import Contents, Lazy, Shard, Share, commit, export_folder, read_checkpoint
+from equishard.checkpoint.lazy import assemble
+from equishard.errors import EquishardError
+
+Path = str | os.PathLike[str]
+
+
+def _contents(model: ShardedModel) -> Contents[Share]:
+    structure, stored = check_model(model), model.weights | model.masters
+    weights = {name: layout.share(stored[name]) for name, layout in structure.layouts.items()}
+    return Contents(weights, aliases=structure.aliases, model=model.info)
+
+
+def save(
+    path: Path, model: ShardedModel, optimizer: Optimizer | None = None, extra: Any = None, *, frozen: bool = True
+) -> None:
+    """Write master weights, optimizer state and `extra`, and commit them atomically.
+
+    `frozen=False` leaves out the frozen weights; `load` then keeps the model's own.
+    """
+    contents = dataclasses.replace(_contents(model), extra=extra)
+    if optimizer is not None:
+        check_optimizer(model, optimizer)
+        contents.optimizers = [pack_state(optimizer)]
+    if not frozen:
+        contents.omitted = sorted(model.structure.frozen)
+        contents.weights = {name: share for name, share in contents.weights.items() if name not in contents.omitted}
+    commit(path, [Shard(0, contents).write(path)])
+
+
+def load(path: Path, model: ShardedModel, optimizer: Optimizer | None = None) -> Any:
+    """Restore `model` and `optimizer` from a checkpoint of any mesh or backend, and return its `extra`.
+
+    Gradients are dropped. If anything does not match, nothing changes.
+    """
+    structure, saved = check_model(model), read_checkpoint(path, optimizers=optimizer is not None)
+    omitted = {structure.aliases.get(name, name) for name in saved.omitted}
+    shapes = {name: shape for name, shape in structure.shapes.items() if name not in omitted}
+    given = saved.state_dict()
+    for alias, name in structure.aliases.items():
+        if given.get(alias) is given.get(name):
+            given.pop(alias, None)
+    tensors = match_weights(given, shapes, structure.aliases)
+    if optimizer is not None:
+        check_optimizer(model, optimizer)
+        if len(saved.optimizers) != 1:
+            raise EquishardError(f"{path} holds {len(saved.optimizers)} optimizers, not one. Load only the model.")
+        state = unpack_state(optimizer, saved.optimizers[0])
+    model.fill(tensors)
+    model.gradients = {}
+    if optimizer is not None:
+        optimizer.state = state
+    return saved.extra
+
+
+def export(path: Path, model: ShardedModel, *, dtype: str | None = None) -> None:
+    """Write a Hugging Face folder, in fp32 unless `dtype` is "bf16", "fp16" or "fp64", or the model is float64."""
+
+    def joined(share: Share) -> Lazy:
+        pieces: list[Any] = list(share.boxes)
+        return assemble(share.shape, np.dtype(share.dtype), pieces)
+
+    contents = _contents(model)
+    weights = {name: joined(share) for name, share in contents.weights.items()}
+    export_folder(path, Contents(weights, aliases=contents.aliases, model=contents.model), dtype=dtype)

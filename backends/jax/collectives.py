@@ -1,0 +1,92 @@
+"""Differentiable collectives, for use inside `jax.shard_map(..., check_vma=False)`.
+
+`axis` is the name of a mesh axis, or a tuple of names; the empty tuple stands for a single rank.
+
+    forward          backward
+    all_reduce       all_reduce        The backward is the adjoint: use these
+    all_gather       reduce_scatter    where every rank has a loss of its own,
+    reduce_scatter   all_gather        and the losses add up.
+    all_to_all       all_to_all
+
+    copy_to          all_reduce        Use these at the borders of a split
+    reduce_from      identity          region, where all ranks compute one and
+    gather_from      own piece         the same loss (Megatron's f and g).
+"""
+
+from functools import partial
+
+import jax
+from jax import Array, lax
+
+from equishard.mesh import Mesh
+
+Axis = str | tuple[str, ...]
+
+BATCH = ("replica", "data")
+"""The axes that split the rows of a batch."""
+SHARDS = ("data", "sequence")
+"""The axes that ZeRO shards over."""
+
+
+def axes(mesh: Mesh, *names: str) -> tuple[str, ...]:
+    """Those of `names` that have more than one rank."""
+    return tuple(name for name in names if mesh.size(name) > 1)
+
+
+def size(axis: Axis) -> int:
+    return lax.axis_size(axis) if axis else 1
+
+
+def rank(axis: Axis) -> Array | int:
+    return lax.axis_index(axis) if axis else 0
+
+
+def own_piece(x: Array, axis: Axis, dim: int) -> Array:
+    """This rank's equal piece of dimension `dim`."""
+    width = x.shape[dim] // size(axis)
+    return lax.dynamic_slice_in_dim(x, rank(axis) * width, width, dim) if axis else x
+
+
+def all_reduce(x: Array, axis: Axis) -> Array:
+    """Addends → their sum, on every rank."""
+    return lax.psum(x, axis) if axis else x
+
+
+def all_gather(x: Array, axis: Axis, dim: int = 0) -> Array:
+    """Split along `dim` → whole."""
+    return lax.all_gather(x, axis, axis=dim % x.ndim, tiled=True) if axis else x
+
+
+def reduce_scatter(x: Array, axis: Axis, dim: int = 0) -> Array:
+    """Whole addends → their sum, split along `dim`."""
+    return lax.psum_scatter(x, axis, scatter_dimension=dim % x.ndim, tiled=True) if axis else x
+
+
+def all_to_all(x: Array, axis: Axis, scatter: int, gather: int) -> Array:
+    """Split along `gather` → split along `scatter`."""
+    return lax.all_to_all(x, axis, scatter % x.ndim, gather % x.ndim, tiled=True) if axis else x
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(1,))
+def copy_to(x: Array, axis: Axis) -> Array:
+    """Whole → whole, to be used differently on each rank."""
+    return x
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(1,))
+def reduce_from(x: Array, axis: Axis) -> Array:
+    """Addends → their sum, to be used alike on every rank."""
+    return all_reduce(x, axis)
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(1, 2))
+def gather_from(x: Array, axis: Axis, dim: int = 0) -> Array:
+    """Split along `dim` → whole, to be used alike on every rank."""
+    return all_gather(x, axis, dim)
+
+
+copy_to.defvjp(lambda x, axis: (x, None), lambda axis, _, dy: (all_reduce(dy, axis),))
+reduce_from.defvjp(lambda x, axis: (all_reduce(x, axis), None), lambda axis, _, dy: (dy,))
+gather_from.defvjp(
+    lambda x, axis, dim: (all_gather(x, axis, dim), None), lambda axis, dim, _, dy: (own_piece(dy, axis, dim),)
+)

@@ -1,0 +1,124 @@
+"""An optax transform on sharded master weights, with global clipping."""
+
+import math
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array
+from jax.sharding import PartitionSpec
+
+from equishard.backends.jax import elementwise, zero
+from equishard.backends.jax.arrays import wide
+from equishard.backends.jax.model import ShardedModel, check_model
+from equishard.backends.jax.structure import Structure
+from equishard.errors import EquishardError
+
+Tensors = dict[str, Array]
+
+
+class Optimizer:
+    """Steps a model with its accumulated gradients.
+
+    Attributes:
+        state: the transform's state. Leaves that mirror a parameter are stored and sharded like its master.
+        grad_norm: the global norm before clipping, at the last step.
+    """
+
+    def __init__(
+        self, model: ShardedModel, transform: optax.GradientTransformation, max_grad_norm: float | None
+    ) -> None:
+        self.model, self.transform, self.max_grad_norm = model, transform, max_grad_norm
+        self.state = _initialise(model.structure, transform, _masters(model.structure, model.weights, model.masters))
+        self.grad_norm: Array | None = None
+
+    def step(self) -> None:
+        model = self.model
+        if not model.gradients:
+            raise EquishardError("There are no gradients to step with. Call train_step().backward(model, batch) first.")
+        trained = {name: model.weights[name] for name in model.structure.trainable}
+        trained, model.masters, self.state, self.grad_norm = _update(
+            check_model(model), self.transform, trained, model.masters, self.state, model.gradients, self.max_grad_norm
+        )
+        model.weights = model.weights | trained
+
+    def zero_grad(self) -> None:
+        self.model.gradients = {}
+
+
+def optimizer(
+    model: ShardedModel, transform: optax.GradientTransformation, max_grad_norm: float | None = None
+) -> Optimizer:
+    """An optimizer for `model`. `transform` sees a dict of the trainable parameters by name.
+
+    Gradients are first scaled by min(1, max_grad_norm / (norm + 1e-6)).
+    """
+    if not check_model(model).trainable:
+        raise EquishardError("Every parameter is frozen, so there is nothing to optimize. Freeze fewer.")
+    if not (hasattr(transform, "init") and hasattr(transform, "update")):
+        raise EquishardError(f"Pass an optax transform such as optax.adamw(3e-4), not {transform!r}.")
+    if max_grad_norm is not None and not (isinstance(max_grad_norm, int | float) and 0 < max_grad_norm <= math.inf):
+        raise EquishardError(f"max_grad_norm must be a positive number or None, not {max_grad_norm!r}.")
+    return Optimizer(model, transform, max_grad_norm)
+
+
+def check_optimizer(model: ShardedModel, optimizer: object) -> None:
+    if not isinstance(optimizer, Optimizer) or optimizer.model is not model:
+        raise EquishardError("The optimizer is not this model's. Make it with optimizer(model, transform).")
+
+
+def whole_state(structure: Structure, transform: optax.GradientTransformation) -> Any:
+    """The shapes and dtypes of the state that `transform` has for the unsharded model."""
+    shapes = structure.shapes
+    masters = {name: jax.ShapeDtypeStruct(shapes[name], wide(structure.dtypes[name])) for name in structure.trainable}
+    return jax.eval_shape(transform.init, masters)
+
+
+def clip_factor(norm: Array, limit: Array | float) -> Array:
+    return jnp.minimum(1, limit / (norm + 1e-6))
+
+
+def _masters(structure: Structure, weights: Tensors, masters: Tensors) -> Tensors:
+    """A weight of 32 bits or more is its own master."""
+    return {name: masters.get(name, weights[name]) for name in structure.trainable}
+
+
+@partial(jax.jit, static_argnums=(0, 1))
+def _initialise(structure: Structure, transform: optax.GradientTransformation, masters: Tensors) -> Any:
+    return elementwise.apply(structure, transform.init, ({name: structure.layouts[name] for name in masters},), masters)
+
+
+@partial(jax.jit, static_argnums=(0, 1), donate_argnums=(2, 3, 4))
+def _update(
+    structure: Structure,
+    transform: optax.GradientTransformation,
+    weights: Tensors,
+    masters: Tensors,
+    state: Any,
+    gradients: Tensors,
+    limit: float | None,
+) -> tuple[Tensors, Tensors, Any, Array]:
+    layouts, shards = {name: structure.layouts[name] for name in weights}, structure.specs(weights, 1)
+    norm = structure.on_devices(partial(zero.global_norm, layouts=layouts), (shards,), PartitionSpec())(gradients)
+    factor = 1 if limit is None else clip_factor(norm, limit)
+    old = _masters(structure, weights, masters)
+    gradients = {name: (x * factor).astype(old[name].dtype) for name, x in gradients.items()}
+
+    def advance(old: Tensors, gradients: Tensors, state: Any) -> Any:
+        updates, state = transform.update(gradients, state, old)
+        return optax.apply_updates(old, updates), state
+
+    def publish(new: Tensors) -> tuple[Tensors, Tensors]:
+        """Shards of the masters → the weights and masters that the model keeps, with their padding zero again."""
+        new = {name: layouts[name].select(x, layouts[name].real) for name, x in new.items()}
+        cast = {name: x.astype(structure.dtypes[name]) for name, x in new.items()}
+        if structure.plan.zero < 3:
+            cast = {name: zero.gather(x, layouts[name]) for name, x in cast.items()}
+        return cast, {name: new[name] for name in masters}
+
+    state_layouts = elementwise.find_layouts(structure, whole_state(structure, transform))
+    new, state = elementwise.apply(structure, advance, (layouts, layouts, state_layouts), old, gradients, state)
+    outputs = structure.specs(weights, 3), structure.specs(masters, 1)
+    return *structure.on_devices(publish, (shards,), outputs)(new), state, norm

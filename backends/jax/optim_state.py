@@ -1,0 +1,115 @@
+"""optax state in the checkpoint's terms, which are torch's.
+
+    ScaleByAdamState   mu → exp_avg, nu → exp_avg_sq, count → step
+    TraceState         trace → momentum_buffer
+
+Other leaves keep their optax paths as keys: with their parameter if they mirror one, else under the group's "optax".
+Hyperparameters are part of the transform, and are neither saved nor loaded.
+"""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+import optax
+from jax.sharding import NamedSharding, PartitionSpec
+
+from equishard.backends.jax.elementwise import owner
+from equishard.backends.jax.optim import Optimizer, whole_state
+from equishard.checkpoint import Lazy, OptimizerState, Share
+from equishard.errors import EquishardError
+
+TORCH_KEYS = {"mu": "exp_avg", "nu": "exp_avg_sq", "count": "step", "trace": "momentum_buffer"}
+KINDS = {frozenset({"exp_avg", "exp_avg_sq"}): "AdamW", frozenset({"momentum_buffer"}): "SGD", frozenset(): "SGD"}
+
+
+class Leaf(NamedTuple):
+    """A leaf of the state: the parameter that it mirrors, its path, its key in torch, and its stored value."""
+
+    name: str | None
+    path: str
+    key: str
+    value: Any
+
+
+def _leaves(optimizer: Optimizer) -> Iterator[Leaf]:
+    structure = optimizer.model.structure
+    whole = whole_state(structure, optimizer.transform)
+
+    def known(node: Any) -> bool:
+        return isinstance(node, optax.ScaleByAdamState | optax.TraceState)
+
+    nodes = [path for path, node in jax.tree.leaves_with_path(whole, is_leaf=known) if known(node)]
+    taken = set()
+    for (path, leaf), value in zip(jax.tree.leaves_with_path(whole), jax.tree.leaves(optimizer.state), strict=True):
+        name, text = owner(structure, path, leaf), jax.tree_util.keystr(path)
+        key = next((TORCH_KEYS[path[len(node)].name] for node in nodes if path[: len(node)] == node), None)
+        if key is None or (name and (name, key) in taken):
+            key = text.replace(f"[{name!r}]", "")
+        taken.add((name, key))
+        yield Leaf(name, text, key, value)
+
+
+def _kind(leaves: list[Leaf]) -> str:
+    return KINDS.get(frozenset(leaf.key for leaf in leaves if leaf.name), "optax")
+
+
+def _is_random_key(value: Any) -> bool:
+    return jax.dtypes.issubdtype(jax.typeof(value).dtype, jax.dtypes.prng_key)
+
+
+def pack_state(optimizer: Optimizer) -> OptimizerState[Share]:
+    structure, leaves = optimizer.model.structure, list(_leaves(optimizer))
+    rest: dict[str, np.ndarray] = {}
+    state = OptimizerState[Share](_kind(leaves), [{"params": structure.trainable, "optax": rest}])
+    for name, path, key, value in leaves:
+        if name:
+            state.sharded.setdefault(name, {})[key] = structure.layouts[name].share(value)
+        else:
+            rest[path] = np.asarray(jax.random.key_data(value) if _is_random_key(value) else value)
+    if counts := [leaf.path for leaf in leaves if leaf.key == "step"]:
+        state.whole = {name: {"step": jax.device_put(rest[counts[0]].astype(np.float32))} for name in state.sharded}
+    return state
+
+
+def unpack_state(optimizer: Optimizer, saved: OptimizerState[Lazy]) -> Any:
+    """The state that `saved` describes, on the optimizer's mesh. The optimizer is left as it is."""
+    structure, leaves = optimizer.model.structure, list(_leaves(optimizer))
+    remedy = "Use the optimizer and the frozen weights that it was saved with, or load without an optimizer."
+    if {"Adam": "AdamW"}.get(saved.kind, saved.kind) != _kind(leaves):
+        raise EquishardError(f"The checkpoint has {saved.kind} state, but this transform {_kind(leaves)}'s. {remedy}")
+    rest = saved.groups[0].get("optax") if saved.groups else None
+    fresh = rest is None and not any(saved.sharded.values())  # torch makes its state at the first step
+    stored = {(name, key) for name, state in saved.sharded.items() for key in state}
+    if not fresh and (odd := sorted(stored ^ {(leaf.name, leaf.key) for leaf in leaves if leaf.name})):
+        raise EquishardError(f"Only one of checkpoint and optimizer has the {odd[0][1]} of {odd[0][0]}. {remedy}")
+
+    def restore(leaf: Leaf) -> Any:
+        if leaf.name:
+            layout = structure.layouts[leaf.name]
+            read = (lambda box: np.zeros(box.shape)) if fresh else saved.sharded[leaf.name][leaf.key].read
+            return layout.place(read, leaf.value.dtype, structure.mesh, True)
+        like = jax.random.key_data(leaf.value) if _is_random_key(leaf.value) else jax.numpy.asarray(leaf.value)
+        if rest and leaf.path in rest and rest[leaf.path].shape == like.shape:
+            value = rest[leaf.path]
+        elif leaf.path.endswith(".count"):
+            value = _count(saved)
+        elif ".hyperparams[" in leaf.path:
+            return leaf.value
+        else:
+            raise EquishardError(f"The checkpoint lacks the optimizer state {leaf.path}. {remedy}")
+        placed = jax.device_put(np.asarray(value, like.dtype), NamedSharding(structure.mesh, PartitionSpec()))
+        return jax.random.wrap_key_data(placed, dtype=leaf.value.dtype) if _is_random_key(leaf.value) else placed
+
+    return jax.tree.unflatten(jax.tree.structure(optimizer.state), map(restore, leaves))
+
+
+def _count(saved: OptimizerState[Lazy]) -> int:
+    steps = {int(state["step"]) for state in saved.whole.values() if "step" in state}
+    if len(steps) > 1 or (not steps and saved.kind == "SGD"):
+        raise EquishardError(
+            "This transform counts steps, but the checkpoint has no single step count. "
+            "Use a transform without a schedule, or load without an optimizer."
+        )
+    return steps.pop() if steps else 0

@@ -1,0 +1,66 @@
+"""From a Hugging Face folder straight to shards."""
+
+import functools
+import os
+import warnings
+from collections.abc import Iterable, Sequence
+
+import jax
+import numpy as np
+
+from equishard.backends.jax.config import Config, read_config
+from equishard.backends.jax.decoder import initial_weight, match_weights
+from equishard.backends.jax.model import ShardedModel
+from equishard.backends.jax.structure import make_structure
+from equishard.checkpoint import Lazy, read_pretrained
+from equishard.layout import Box
+from equishard.plan import Plan
+from equishard.records import check_choice
+
+
+def from_pretrained(
+    name_or_path: str | os.PathLike[str],
+    plan: Plan,
+    *,
+    frozen: Iterable[str] = (),
+    devices: Sequence[jax.Device] | None = None,
+    seed: int = 0,
+) -> ShardedModel:
+    """`shard` for a Hugging Face folder or hub name; only the box that a device holds is read for it.
+
+    A folder with only a config starts from random weights, drawn from `seed`, and warns of it.
+    """
+    contents = read_pretrained(name_or_path)
+    config = read_config(contents.model.config)
+    if contents.weights:
+        tensors = _stored_tensors(config, contents.weights)
+    else:
+        warnings.warn(f"{name_or_path} has only a config: starting from random weights.", stacklevel=2)
+        tensors = _random_tensors(config, seed)
+    declared = config.source.get("dtype") or config.source.get("torch_dtype")
+    check_choice("The config's dtype", declared, (None, "float16", "bfloat16", "float32", "float64"))
+    abstract = {name: jax.ShapeDtypeStruct(t.shape, np.dtype(declared or t.dtype)) for name, t in tensors.items()}
+    model = ShardedModel(make_structure(config, abstract, plan, frozen, devices), tensors)
+    model.info = contents.model
+    return model
+
+
+def _stored_tensors(config: Config, stored: dict[str, Lazy]) -> dict[str, Lazy]:
+    """Each parameter's tensor in the files, whose names may lack "model.". Old files also hold RoPE's frequencies."""
+    shapes = config.shapes()
+    named = {
+        f"model.{name}" if f"model.{name}" in shapes and f"model.{name}" not in stored else name: tensor
+        for name, tensor in stored.items()
+        if not name.endswith("rotary_emb.inv_freq")
+    }
+    return match_weights(named, shapes, config.aliases)
+
+
+def _random_tensors(config: Config, seed: int) -> dict[str, Lazy]:
+    shapes = config.shapes()
+    draw = functools.lru_cache(1)(lambda name: initial_weight(config, name, shapes[name], seed))
+
+    def fill(name: str, box: Box, out: np.ndarray) -> None:
+        out[...] = draw(name)[box.slices()]
+
+    return {name: Lazy(shape, np.dtype(np.float32), functools.partial(fill, name)) for name, shape in shapes.items()}

@@ -1,0 +1,74 @@
+"""The training step: one traced program in which every device differentiates its own share of the loss."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.sharding import PartitionSpec
+
+from equishard.backends.jax.collectives import BATCH
+from equishard.backends.jax.model import ShardedModel, check_model, local_batch, row_specs
+from equishard.backends.jax.optim import Optimizer, check_optimizer
+from equishard.backends.jax.structure import Structure
+from equishard.errors import EquishardError
+
+LossFunction = Callable[[Any, Any], Array]
+
+
+def causal_lm_loss(model: Any, batch: Any) -> Array:
+    return model(**batch).loss
+
+
+class TrainStep:
+    """A loss and its compiled gradient, which serves every model and batch of the same structure."""
+
+    def __init__(self, loss_fn: LossFunction) -> None:
+        self._differentiate = jax.jit(partial(_differentiate, loss_fn), static_argnums=0)
+
+    def __call__(self, model: ShardedModel, optimizer: Optimizer, batch: Any) -> Array:
+        """`backward`, `optimizer.step()` and `optimizer.zero_grad()`. Returns the loss."""
+        check_optimizer(model, optimizer)
+        loss = self.backward(model, batch)
+        optimizer.step()
+        optimizer.zero_grad()
+        return loss
+
+    def backward(self, model: ShardedModel, batch: Any) -> Array:
+        """Add the gradients of a global `batch` to the model's. Returns the loss."""
+        loss, gradients = self._differentiate(check_model(model), model.weights, local_batch(model, batch))
+        model.gradients = _add(model.gradients, gradients) if model.gradients else gradients
+        return loss
+
+
+def train_step(loss_fn: LossFunction = causal_lm_loss) -> TrainStep:
+    """The step that minimises `loss_fn(model, batch)`, by default `model(**batch).loss`.
+
+    `loss_fn` is traced once and runs on each device's rows. Losses and gradients are averaged over replica × data.
+    """
+    if not callable(loss_fn) or isinstance(loss_fn, ShardedModel):
+        raise EquishardError("train_step takes a function (model, batch) → loss, and returns the step to call.")
+    return TrainStep(loss_fn)
+
+
+def _differentiate(loss_fn: LossFunction, structure: Structure, weights: dict[str, Array], batch: Any) -> Any:
+    def on_device(weights: dict[str, Array], batch: Any) -> tuple[Array, dict[str, Array]]:
+        def objective(sinks: dict[str, Array]) -> Array:
+            loss = loss_fn(structure.local_model(weights, sinks), batch)
+            if getattr(loss, "shape", None) != ():
+                raise EquishardError(f"The loss must be a scalar, not {loss!r}. Does the batch have labels?")
+            return loss
+
+        loss, gradients = jax.value_and_grad(objective)(structure.sinks(weights, structure.trainable))
+        return lax.pmean(loss, BATCH), gradients
+
+    inputs = structure.specs(weights, 3), row_specs(batch)
+    outputs = PartitionSpec(), structure.specs(structure.trainable, 2)
+    return structure.on_devices(on_device, inputs, outputs)(weights, batch)
+
+
+@partial(jax.jit, donate_argnums=0)
+def _add(total: dict[str, Array], gradients: dict[str, Array]) -> dict[str, Array]:
+    return jax.tree.map(jnp.add, total, gradients)

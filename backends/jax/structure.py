@@ -1,0 +1,165 @@
+"""Everything about a sharded model but its values. Equal structures share their compiled programs."""
+
+import dataclasses
+import fnmatch
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax import Array
+from jax.sharding import PartitionSpec
+
+from equishard.backends.jax import zero
+from equishard.backends.jax.arrays import check_dtype
+from equishard.backends.jax.collectives import SHARDS
+from equishard.backends.jax.config import EMBEDDING, Config
+from equishard.backends.jax.decoder import dotted
+from equishard.backends.jax.layout import Layout, decoder_layouts
+from equishard.backends.jax.llama import LocalDecoder
+from equishard.errors import EquishardError, suggest
+from equishard.mesh import AXES
+from equishard.plan import Plan
+
+
+@dataclass(frozen=True)
+class Graph:
+    """Any other module than the decoder, without its values."""
+
+    definition: nnx.GraphDef
+    abstract: nnx.State = field(compare=False)
+
+    def build(self, weights: Mapping[str, Any]) -> Any:
+        state = nnx.map_state(lambda path, variable: variable.replace(weights.get(dotted(path))), self.abstract)
+        return nnx.merge(self.definition, state)
+
+
+@dataclass(frozen=True)
+class Structure:
+    """`dtypes` are those of the forward; `plan.mesh` has its `data` filled in."""
+
+    module: Config | Graph
+    plan: Plan
+    mesh: jax.sharding.Mesh
+    frozen: frozenset[str]
+    layouts: Mapping[str, Layout] = field(hash=False)
+    dtypes: Mapping[str, np.dtype] = field(hash=False)
+
+    @property
+    def trainable(self) -> list[str]:
+        return [name for name in self.layouts if name not in self.frozen]
+
+    @property
+    def aliases(self) -> dict[str, str]:
+        return self.module.aliases if isinstance(self.module, Config) else {}
+
+    @property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        return {name: layout.shape for name, layout in self.layouts.items()}
+
+    def specs(self, names: Iterable[str], stage: int) -> dict[str, PartitionSpec]:
+        """The specs of tensors that ZeRO shards from `stage` on."""
+        return {name: self.layouts[name].spec(self.plan.zero >= stage) for name in names}
+
+    def on_devices(self, function: Callable[..., Any], inputs: Any, outputs: Any) -> Callable[..., Any]:
+        return jax.shard_map(function, mesh=self.mesh, in_specs=inputs, out_specs=outputs, check_vma=False)
+
+    def sinks(self, weights: Mapping[str, Array], names: Iterable[str]) -> dict[str, Array]:
+        return {name: zero.make_sink(weights[name], self.layouts[name], self.plan) for name in names}
+
+    def local_model(self, weights: Mapping[str, Array], sinks: Mapping[str, Array]) -> Any:
+        """Inside `shard_map`: the model as this device sees it. The gradients of `weights` reach `sinks`."""
+        sinks = self.sinks(weights, [name for name in weights if name not in sinks]) | dict(sinks)
+        held = {name: (weight, sinks[name]) for name, weight in weights.items()}
+
+        def use(name: str, pair: tuple[Array, Array]) -> Array:
+            return zero.use(self.layouts[name], self.plan, *pair)
+
+        if isinstance(self.module, Config):
+            return LocalDecoder(self.module, self.plan, self.dtypes[EMBEDDING], held, use)
+        return self.module.build({name: use(name, pair).astype(self.dtypes[name]) for name, pair in held.items()})
+
+
+def make_structure(
+    module: Config | Graph,
+    tensors: Mapping[str, Any],
+    plan: Plan,
+    frozen: Iterable[str],
+    devices: Sequence[jax.Device] | None,
+) -> Structure:
+    """The structure of `module` under `plan`. Of `tensors`, only the shapes and dtypes count."""
+    if not isinstance(plan, Plan):
+        raise EquishardError(f"plan must be an equishard.Plan(...), not {plan!r}.")
+    plan, mesh = _make_mesh(plan, list(jax.devices() if devices is None else devices))
+    _check_plan(plan, isinstance(module, Config), mesh.devices.flat[0])
+    shards = plan.mesh.size(*SHARDS) if plan.zero else 1
+    chosen = {None: None, "fp32": jnp.float32, "bf16": jnp.bfloat16}[plan.precision]
+    dtypes = {name: check_dtype(chosen or tensor.dtype) for name, tensor in tensors.items()}
+    for name, tensor in tensors.items():
+        if dtypes[name] not in (jnp.bfloat16, jnp.float32, jnp.float64) or not jnp.issubdtype(
+            tensor.dtype, jnp.floating
+        ):
+            raise EquishardError(
+                f"{name} is {tensor.dtype}, but the JAX backend trains in bfloat16, float32 or float64. "
+                'Give it floating-point weights, and set precision="bf16" or "fp32".'
+            )
+    if isinstance(module, Graph):
+        layouts = {name: Layout(tensor.shape, shards if tensor.shape else 1) for name, tensor in tensors.items()}
+        return Structure(module, plan, mesh, _match(frozen, list(layouts), {}), layouts, dtypes)
+    if len(set(dtypes.values())) > 1:
+        raise EquishardError('The decoder\'s weights differ in dtype. Set precision="bf16" or "fp32".')
+    layouts = decoder_layouts(module, plan.mesh.tensor, shards)
+    return Structure(module, plan, mesh, _match(frozen, list(layouts), module.aliases), layouts, dtypes)
+
+
+def _make_mesh(plan: Plan, devices: list[jax.Device]) -> tuple[Plan, jax.sharding.Mesh]:
+    if jax.process_count() > 1:
+        raise EquishardError("The JAX backend drives its devices from one process. Use the torch backend on several.")
+    need, open_data = plan.mesh.size(), plan.mesh.data is None
+    if len(devices) < need or (open_data and len(devices) % need):
+        raise EquishardError(
+            f"{plan.mesh} needs {'a multiple of ' * open_data}{need} devices, but JAX has {len(devices)}. Set "
+            f"Mesh.data to use only the first ones, change the mesh, or on a CPU set JAX_NUM_CPU_DEVICES={need}."
+        )
+    mesh = plan.mesh.resolve(len(devices) if open_data else need)
+    grid = np.array(devices[: mesh.size()]).reshape([mesh.size(axis) for axis in AXES])
+    return dataclasses.replace(plan, mesh=mesh), jax.sharding.Mesh(grid, AXES)
+
+
+def _check_plan(plan: Plan, decoder: bool, device: jax.Device) -> None:
+    fpdt, host = plan.fpdt, any(memory.kind == "pinned_host" for memory in device.addressable_memories())
+    asked = {
+        'precision="fp16"': plan.precision == "fp16",
+        "offload.optimizer": plan.offload.optimizer,
+        "offload.parameters": plan.offload.parameters,
+        "sequence_split": plan.sequence_split,
+        "tensor_rules": plan.tensor_rules,
+        "hierarchical_gather": plan.hierarchical_gather,
+        "fpdt.device_budget": fpdt and fpdt.offload and fpdt.device_budget,
+        f"fpdt.offload on {device.platform}, which has no pinned host memory": fpdt and fpdt.offload and not host,
+    }
+    if not decoder:
+        needs = {
+            "mesh.sequence": plan.mesh.sequence > 1,
+            "mesh.tensor": plan.mesh.tensor > 1,
+            "fpdt": fpdt,
+            "checkpointing": plan.checkpointing,
+        }
+        asked |= {f"{name} for another module than its Decoder": value for name, value in needs.items()}
+    if refused := [name for name, value in asked.items() if value]:
+        raise EquishardError(
+            f"The JAX backend cannot honour the plan's {', '.join(refused)}. Turn it off, or use the torch backend."
+        )
+
+
+def _match(patterns: Iterable[str], names: list[str], aliases: Mapping[str, str]) -> frozenset[str]:
+    found = set()
+    for pattern in [patterns] if isinstance(patterns, str) else patterns:
+        matched = [name for name in [*names, *aliases] if fnmatch.fnmatchcase(name, pattern)]
+        if not matched:
+            raise EquishardError(f"frozen: {pattern!r} matches no parameter. {suggest(pattern, names)}")
+        found |= {aliases.get(name, name) for name in matched}
+    return frozenset(found)

@@ -1,0 +1,88 @@
+"""ZeRO (arXiv 1910.02054) and MiCS (arXiv 2205.00119), inside `shard_map`.
+
+    stage   weights   gradients   masters and optimizer state
+    0       local     local       local
+    1       local     local       shard
+    2       local     shard       shard
+    3       shard     shard       shard
+
+A gradient can differ from its weight in shape and dtype, which JAX does not allow. So the step differentiates with
+respect to a *sink* per weight: zeros in the gradient's form, which the forward never reads.
+"""
+
+from collections.abc import Mapping
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from equishard.backends.jax.arrays import pad_to, wide
+from equishard.backends.jax.collectives import BATCH, SHARDS, all_gather, all_reduce, axes, rank, reduce_scatter
+from equishard.backends.jax.layout import Layout
+from equishard.mesh import AXES, Mesh
+from equishard.plan import Plan
+
+
+def gather(shard: Array, layout: Layout) -> Array:
+    """Shard → local, with the padding rows."""
+    return all_gather(shard, SHARDS) if layout.shards > 1 else shard
+
+
+def sum_copies(gradient: Array, layout: Layout) -> Array:
+    """Add up a local gradient over the tensor ranks that hold copies of its rows."""
+    if layout.dim is None:
+        return all_reduce(gradient, "tensor")
+    rows = jnp.asarray(layout.indices(0).reshape(len(layout.ranges), -1))[rank("tensor"), : len(gradient)]
+    # Padding has the index -1, which is the spare row at the end.
+    whole = jnp.zeros((layout.shape[0] + 1, *gradient.shape[1:]), gradient.dtype).at[rows].add(gradient)
+    return all_reduce(whole, "tensor")[rows]
+
+
+def average(gradient: Array, mesh: Mesh) -> Array:
+    """The objective is the mean of the losses of the ranks that split the batch. Sequence ranks share one loss."""
+    return gradient / mesh.size(*BATCH)
+
+
+def reduce_gradient(gradient: Array, layout: Layout, plan: Plan, dtype: jnp.dtype) -> Array:
+    """One device's local gradient → the sum over all rows and tokens, as a shard from stage 2 on."""
+    gradient = average(sum_copies(gradient, layout) if layout.summed else gradient, plan.mesh).astype(dtype)
+    if layout.shards > 1:
+        gradient = pad_to(gradient, 0, layout.shard_shape[0] * layout.shards)
+        if plan.zero >= 2:
+            return all_reduce(reduce_scatter(gradient, SHARDS), axes(plan.mesh, "replica"))
+    return all_reduce(gradient, axes(plan.mesh, "replica", *SHARDS))
+
+
+def make_sink(weight: Array, layout: Layout, plan: Plan) -> Array:
+    dtype = {None: wide(weight.dtype), "fp32": jnp.float32, "bf16": jnp.bfloat16}[plan.reduce_dtype]
+    return jnp.zeros(layout.shard_shape if plan.zero >= 2 else weight.shape, dtype)
+
+
+def use(layout: Layout, plan: Plan, weight: Array, sink: Array) -> Array:
+    """The local weight, widened so that the gradients of its uses add up in at least float32. They reach `sink`."""
+    return _use(layout, plan, sink.dtype, weight, sink)
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2))
+def _use(layout: Layout, plan: Plan, dtype: jnp.dtype, weight: Array, sink: Array) -> Array:
+    local = gather(weight, layout) if plan.zero == 3 else weight
+    return local[tuple(map(slice, layout.local_shape))].astype(wide(weight.dtype))
+
+
+_use.defvjp(
+    lambda *arguments: (_use(*arguments), None),
+    lambda layout, plan, dtype, _, gradient: (None, reduce_gradient(gradient, layout, plan, dtype)),
+)
+
+
+def owned(shard: Array, layout: Layout) -> Array:
+    """`shard` with zeros for padding, and for every element that another device counts in a norm."""
+    split = {axis for dim in range(shard.ndim) for axis in layout.axes(dim)}
+    copies = tuple(axis for axis in AXES if axis not in split)
+    return jnp.where(rank(copies) == 0, layout.select(shard, layout.firsts), 0)
+
+
+def global_norm(shards: Mapping[str, Array], layouts: Mapping[str, Layout]) -> Array:
+    squares = (jnp.square(owned(x, layouts[name]).astype(wide(x.dtype))).sum() for name, x in shards.items())
+    return jnp.sqrt(all_reduce(sum(squares, jnp.float32(0)), AXES))
