@@ -81,6 +81,7 @@ class Contents(Generic[T]):
         buffers: the other tensors of its state dict.
         aliases: for each further name of a tied tensor, the name under which it is stored.
         omitted: frozen parameters that were left out.
+        module_state: by module name, what torch modules give as `get_extra_state()`.
         optimizers: in the caller's order.
         loss_scale: the state of fp16 loss scaling.
         rng: random-number state by rank. Each writer gives its own.
@@ -92,6 +93,7 @@ class Contents(Generic[T]):
     buffers: dict[str, T] = field(default_factory=dict)
     aliases: dict[str, str] = field(default_factory=dict)
     omitted: list[str] = field(default_factory=list)
+    module_state: dict[str, Any] = field(default_factory=dict)
     optimizers: list[OptimizerState[T]] = field(default_factory=list)
     loss_scale: Any = None
     rng: dict[int, Any] = field(default_factory=dict)

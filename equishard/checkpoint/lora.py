@@ -15,6 +15,11 @@ _PREFIX = "base_model.model."
 _ADAPTED = re.compile(r"(.*)\.(lora_\w+|modules_to_save|trainable_tokens_\w+)\.([^.]+)(\..*)?")
 
 
+def plain(name: str) -> str:
+    """The plain model's name for a base weight, or for a copy of one that is trained whole."""
+    return re.sub(r"\.(base_layer|original_module|modules_to_save\.[^.]+)\.", ".", name.removeprefix(_PREFIX))
+
+
 def adapter_tensors(contents: Contents[Lazy], adapter: dict[str, Any]) -> dict[str, Lazy]:
     """What PEFT keeps in adapter_model.safetensors: the adapter, and whatever else its config says was trained."""
     tensors, bias, found = contents.state_dict(), adapter["config"].get("bias", "none"), {}
@@ -56,17 +61,14 @@ def merged(contents: Contents[Lazy], adapter: dict[str, Any]) -> Contents[Lazy]:
         base = tensors.get(f"{module}.base_layer.weight")
         if kind == "modules_to_save":
             changed[f"{module}.original_module{rest}"] = tensor
-        elif kind in ("lora_A", "lora_embedding_A") and base and len(base.shape) == len(tensor.shape) == 2:
+        elif module not in adapter["scales"] or base is None or not len(base.shape) == len(tensor.shape) == 2:
+            raise EquishardError(f"Only plain LoRA can be merged, and {name} is not. Export the adapter instead.")
+        elif kind in ("lora_A", "lora_embedding_A"):
             b = tensors[f"{module}.{kind[:-1]}B.{own}{rest}"]
             transposed = kind == "lora_embedding_A" or module in adapter["transposed"]
             changed[f"{module}.base_layer.weight"] = _plus_product(
                 base, tensor, b, adapter["scales"][module], transposed
             )
-        elif (kind, rest) not in (("lora_B", ".weight"), ("lora_embedding_B", "")) or module not in adapter["scales"]:
-            raise EquishardError(f"Only plain LoRA can be merged, and {name} is not. Export the adapter instead.")
-
-    def plain(name: str) -> str:
-        return re.sub(r"\.(base_layer|original_module)\.", ".", name.removeprefix(_PREFIX))
 
     def kept(stored: dict[str, Lazy]) -> dict[str, Lazy]:
         return {plain(name): changed.get(name, t) for name, t in stored.items() if not _ADAPTED.fullmatch(name)}

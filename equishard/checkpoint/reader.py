@@ -110,6 +110,7 @@ def _contents(
         buffers=lazy(manifest["buffers"]),
         aliases=dict(value(manifest["aliases"])),
         omitted=list(manifest["omitted"]),
+        module_state=dict(value(manifest["module_state"])),
         optimizers=[
             OptimizerState(
                 entry["kind"],

@@ -54,7 +54,7 @@ class Shard:
                 {"kind": optimizer.kind, "groups": groups, "sharded": sharded, "whole": whole}
             )
         if rank == 0:
-            for name in ("aliases", "omitted", "loss_scale", "extra"):
+            for name in ("aliases", "omitted", "module_state", "loss_scale", "extra"):
                 self._record[name] = self._encode(getattr(contents, name), name)
             self._record["model"] = self._encode(vars(contents.model), "model")
 
