@@ -52,10 +52,10 @@ class Tokens:
 
 
 class Encoder:
-    """Turns records into tokens. `fold` takes every id modulo a vocabulary that is smaller than the tokenizer's."""
+    """Turns records into tokens. An id beyond the model's `vocabulary` is refused, or with `fold` taken modulo it."""
 
-    def __init__(self, tokenizer: Any, fold: int | None = None) -> None:
-        self.tokenizer, self.fold = tokenizer, fold
+    def __init__(self, tokenizer: Any, vocabulary: int | None = None, fold: bool = False) -> None:
+        self.tokenizer, self.vocabulary, self.fold = tokenizer, vocabulary or len(tokenizer), fold
         marked, plain = tokenizer.encode("a"), self._plain("a")
         self._begin = marked[: marked.index(plain[0])] if plain else []
         self._end = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
@@ -71,7 +71,12 @@ class Encoder:
         else:
             ids, learnt = self._with_spans(*self._chat(record), record.where)
         array = np.array(ids, dtype=np.int64)
-        return Tokens(array % self.fold if self.fold else array, np.array(learnt, dtype=np.bool_))
+        if not self.fold and (largest := array.max(initial=0)) >= self.vocabulary:
+            raise EquishardError(
+                f"The tokenizer gave token {largest}, and the model has only {self.vocabulary}. "
+                "Pass the model's own --tokenizer."
+            )
+        return Tokens(array % self.vocabulary, np.array(learnt, dtype=np.bool_))
 
     def _plain(self, text: str) -> list[int]:
         return self.tokenizer.encode(text, add_special_tokens=False, verbose=False)

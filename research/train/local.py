@@ -1,0 +1,165 @@
+"""Start ranks on this machine, and end them together."""
+
+import contextlib
+import multiprocessing
+import os
+import signal
+import socket
+import sys
+import threading
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from datetime import timedelta
+from multiprocessing.connection import Connection, wait
+from typing import Any
+
+from equishard.errors import EquishardError
+from equishard.mesh import Mesh
+
+MAX_CPU_RANKS = 256
+LOOPBACK = "127.0.0.1"
+
+
+def count_ranks(mesh: Mesh, gpus: int) -> int:
+    """As many ranks as `mesh` needs; one for every GPU if its `data` is open."""
+    need = mesh.size()
+    if not gpus:
+        if need > MAX_CPU_RANKS:
+            raise EquishardError(f"{mesh} needs {need} processes. Choose a --mesh of at most {MAX_CPU_RANKS} ranks.")
+        return need
+    if need > gpus:
+        raise EquishardError(
+            f"{mesh} needs {need} GPUs, and this machine has {gpus}. Choose a smaller --mesh, start several machines "
+            'with torchrun, or run on the CPU with CUDA_VISIBLE_DEVICES="".'
+        )
+    if mesh.data is None and gpus % need:
+        raise EquishardError(f"{mesh} does not divide {gpus} GPUs. Add data={gpus // need} to leave some of them idle.")
+    return gpus if mesh.data is None else need
+
+
+@contextlib.contextmanager
+def on_sigterm(action: Callable[[], object]) -> Iterator[None]:
+    """Call `action` instead of dying. Only the main thread can."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    previous = signal.signal(signal.SIGTERM, lambda *_: action())
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+
+
+def _die_with_parent() -> None:
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os._exit(1)
+
+
+def _rank(work: Callable[[], int], environment: dict[str, str], threads: int, report: Connection) -> None:
+    """Report a status, or a fault with whether it is the user's. The parent ends the process, so no peer sees it go."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    threading.Thread(target=_die_with_parent, daemon=True).start()
+    os.environ.update(environment)
+    outcome: int | tuple[bool, str]
+    try:
+        import torch
+
+        torch.set_num_threads(threads)
+        outcome = work()
+    except EquishardError as error:
+        outcome = True, str(error)
+    except Exception:
+        outcome = False, traceback.format_exc()
+    sys.stdout.flush()
+    report.send(outcome)
+    with contextlib.suppress(EOFError):
+        report.recv()
+
+
+def _death(rank: int, code: int) -> tuple[int, str]:
+    if code >= 0:
+        return 1, f"rank {rank} exited with status {code} before its work was done"
+    hint = ". If the system ran out of memory, lower --batch or --seq-len" if code == -signal.SIGKILL else ""
+    return 128 - code if code == -signal.SIGTERM else 1, f"rank {rank} was ended by {signal.Signals(-code).name}{hint}"
+
+
+def _watch(processes: Sequence[Any], reports: list[Connection]) -> int:
+    """Wait for every rank's status, or for the first failure."""
+    status, sentinels = 0, [process.sentinel for process in processes]
+    while reports:
+        ready = wait([*sentinels, *reports])
+        report = next((report for report in reports if report in ready), None)
+        outcome = None
+        if report:
+            with contextlib.suppress(EOFError, ConnectionError):
+                outcome = report.recv()
+        if report and isinstance(outcome, int):
+            status = max(status, outcome)
+            reports = [other for other in reports if other is not report]
+            continue
+        if dead := wait(sentinels, timeout=0.2 if outcome else None):  # a death is the cause of its peers' errors
+            rank = sentinels.index(dead[0])
+            processes[rank].join()
+            status, message = _death(rank, processes[rank].exitcode)
+        elif outcome and outcome[0]:
+            raise EquishardError(outcome[1])
+        else:
+            status, message = 1, f"a rank failed, so all were ended.\n{outcome and outcome[1]}"
+        print(f"\nequishard: {message}", file=sys.stderr)
+        break
+    return status
+
+
+def run_ranks(work: Callable[[], int], ranks: int, fork: bool, timeout: float) -> int:
+    """Run `work` in `ranks` processes that meet on loopback, and return their highest status.
+
+    The first rank to fail ends all, as does Ctrl-C or the death of this process; SIGTERM is passed on to them.
+    `fork` saves each rank its imports, but is safe only before threads or CUDA have run.
+    """
+    import torch
+
+    context: Any = multiprocessing.get_context("fork" if fork else "spawn")
+    threads = max(torch.get_num_threads() // ranks, 1)
+    listener = socket.create_server((LOOPBACK, 0))  # torch's own would listen on every interface
+    port, interface = listener.getsockname()[1], "lo0" if sys.platform == "darwin" else "lo"
+    environment = {
+        "MASTER_ADDR": LOOPBACK,
+        "MASTER_PORT": str(port),
+        "TORCHELASTIC_USE_AGENT_STORE": "True",  # this process serves the store, as torchrun does
+        "TORCHELASTIC_RESTART_COUNT": "0",
+        "WORLD_SIZE": str(ranks),
+        "LOCAL_WORLD_SIZE": str(ranks),
+        "GLOO_SOCKET_IFNAME": interface,
+        "NCCL_SOCKET_IFNAME": interface,
+        "RAYON_NUM_THREADS": str(threads),
+    }
+    processes, reports = [], []
+    try:
+        for rank in range(ranks):
+            ours, theirs = context.Pipe()
+            own = environment | {"RANK": str(rank), "LOCAL_RANK": str(rank)}
+            process = context.Process(target=_rank, args=(work, own, threads, theirs))
+            process.start()
+            theirs.close()
+            processes.append(process)
+            reports.append(ours)
+        _store = torch.distributed.TCPStore(
+            LOOPBACK,
+            port,
+            is_master=True,
+            timeout=timedelta(seconds=timeout),
+            wait_for_workers=False,
+            master_listen_fd=listener.detach(),
+        )
+        with on_sigterm(lambda: [process.terminate() for process in processes]):
+            return _watch(processes, reports)
+    finally:
+        listener.close()
+        for process in processes:  # all stop before any dies, or the survivors would each report the loss
+            if process.is_alive():
+                os.kill(process.pid, signal.SIGSTOP)
+        for process in processes:
+            process.kill()
+        for process in processes:
+            process.join()
