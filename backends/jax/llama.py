@@ -24,9 +24,11 @@ from equishard.backends.jax.mask import Mask, make_mask
 from equishard.backends.jax.rope import rotate
 from equishard.backends.jax.tensor import IGNORE
 from equishard.backends.jax.ulysses import Exchange
+from equishard.errors import EquishardError, suggest
 from equishard.plan import Plan
 
 Weights = Mapping[str, Array]
+INPUTS = ("input_ids", "labels", "attention_mask", "position_ids", "num_items_in_batch")
 
 
 class Output(NamedTuple):
@@ -95,8 +97,11 @@ class LocalDecoder:
         attention_mask: Array | None = None,
         position_ids: Array | None = None,
         num_items_in_batch: Array | int | None = None,
+        **others: Any,
     ) -> Output:
         """All arrays are this device's whole rows, and mean what they do in transformers."""
+        for name in others:
+            raise EquishardError(f"The decoder has no input {name!r}. {suggest(name, INPUTS)}")
         config, mesh, tokens = self.config, self.plan.mesh, input_ids.shape[1]
         sequence, split = axes(mesh, "sequence"), axes(mesh, "tensor")
         chunk = min(self.plan.fpdt.chunk, tokens) if self.plan.fpdt else tokens

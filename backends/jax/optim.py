@@ -31,7 +31,7 @@ class Optimizer:
         self, model: ShardedModel, transform: optax.GradientTransformation, max_grad_norm: float | None
     ) -> None:
         self.model, self.transform, self.max_grad_norm = model, transform, max_grad_norm
-        self.state = _initialise(model.structure, transform, _masters(model.structure, model.weights, model.masters))
+        self.state = initialise(model.structure, transform, _masters(model.structure, model.weights, model.masters))
         self.grad_norm: Array | None = None
 
     def step(self) -> None:
@@ -39,7 +39,7 @@ class Optimizer:
         if not model.gradients:
             raise EquishardError("There are no gradients to step with. Call train_step().backward(model, batch) first.")
         trained = {name: model.weights[name] for name in model.structure.trainable}
-        trained, model.masters, self.state, self.grad_norm = _update(
+        trained, model.masters, self.state, self.grad_norm = update(
             check_model(model), self.transform, trained, model.masters, self.state, model.gradients, self.max_grad_norm
         )
         model.weights = model.weights | trained
@@ -86,12 +86,12 @@ def _masters(structure: Structure, weights: Tensors, masters: Tensors) -> Tensor
 
 
 @partial(jax.jit, static_argnums=(0, 1))
-def _initialise(structure: Structure, transform: optax.GradientTransformation, masters: Tensors) -> Any:
+def initialise(structure: Structure, transform: optax.GradientTransformation, masters: Tensors) -> Any:
     return elementwise.apply(structure, transform.init, ({name: structure.layouts[name] for name in masters},), masters)
 
 
 @partial(jax.jit, static_argnums=(0, 1), donate_argnums=(2, 3, 4))
-def _update(
+def update(
     structure: Structure,
     transform: optax.GradientTransformation,
     weights: Tensors,

@@ -4,7 +4,7 @@
     TraceState         trace → momentum_buffer
 
 Other leaves keep their optax paths as keys: with their parameter if they mirror one, else under the group's "optax".
-Hyperparameters are part of the transform, and are neither saved nor loaded.
+Settings are part of the transform. Those in its state (`hyperparams`) keep their values if a checkpoint lacks them.
 """
 
 from collections.abc import Iterator

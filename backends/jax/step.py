@@ -26,7 +26,7 @@ class TrainStep:
     """A loss and its compiled gradient, which serves every model and batch of the same structure."""
 
     def __init__(self, loss_fn: LossFunction) -> None:
-        self._differentiate = jax.jit(partial(_differentiate, loss_fn), static_argnums=0)
+        self._differentiate = jax.jit(partial(differentiate, loss_fn), static_argnums=0)
 
     def __call__(self, model: ShardedModel, optimizer: Optimizer, batch: Any) -> Array:
         """`backward`, `optimizer.step()` and `optimizer.zero_grad()`. Returns the loss."""
@@ -53,12 +53,16 @@ def train_step(loss_fn: LossFunction = causal_lm_loss) -> TrainStep:
     return TrainStep(loss_fn)
 
 
-def _differentiate(loss_fn: LossFunction, structure: Structure, weights: dict[str, Array], batch: Any) -> Any:
+def differentiate(loss_fn: LossFunction, structure: Structure, weights: dict[str, Array], batch: Any) -> Any:
+    """The loss, and the reduced gradients of the trainable weights."""
+
     def on_device(weights: dict[str, Array], batch: Any) -> tuple[Array, dict[str, Array]]:
         def objective(sinks: dict[str, Array]) -> Array:
             loss = loss_fn(structure.local_model(weights, sinks), batch)
-            if getattr(loss, "shape", None) != ():
-                raise EquishardError(f"The loss must be a scalar, not {loss!r}. Does the batch have labels?")
+            if (shape := getattr(loss, "shape", None)) != ():
+                raise EquishardError(
+                    f"The loss must be a scalar, but its shape is {shape}. Does the batch have labels?"
+                )
             return loss
 
         loss, gradients = jax.value_and_grad(objective)(structure.sinks(weights, structure.trainable))

@@ -1,5 +1,10 @@
 import fnmatch
+import itertools
+import math
+import random
 
+import jax
+import numpy as np
 import optax
 import pytest
 import torch
@@ -39,7 +44,35 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize(("source", "layout", "kind", "frozen"), CASES.values(), ids=CASES)
+def drawn(seed):
+    rng = random.Random(seed)
+    family, key_value = rng.choice(["llama", "mistral", "qwen2", "qwen3"]), rng.randint(1, 4)
+    heads = key_value * rng.randint(1, 4)
+    source = config(
+        family,
+        num_attention_heads=heads,
+        num_key_value_heads=key_value,
+        hidden_size=heads * rng.randint(2, 3),
+        intermediate_size=rng.randint(1, 9),
+        num_hidden_layers=rng.randint(1, 3),
+        tie_word_embeddings=rng.random() < 0.5,
+        pad_token_id=rng.choice([None, 0, 22]),
+        **{"llama": {"attention_bias": True, "mlp_bias": True}, "mistral": {"sliding_window": 3}}.get(family, WINDOWED),
+    )
+    meshes = [m for m in itertools.product((1, 2), (1, 2), range(1, 9), range(1, 9)) if math.prod(m) <= 8]
+    fpdt = es.FPDT(chunk=rng.randint(1, 19), offload=rng.random() < 0.5, recompute=rng.choice([None, True]))
+    settings = {"zero": rng.randrange(4), "fpdt": rng.choice([None, fpdt]), "checkpointing": rng.random() < 0.3}
+    frozen = rng.sample(["model.embed_tokens.weight", "model.layers.0.*", "*k_proj.weight"], rng.randint(0, 2))
+    kind = rng.choice(["plain", "packed", "padded", "both"])
+    return pytest.param(
+        source, plan(*rng.choice(meshes), **settings), kind, frozen, id=str(seed), marks=pytest.mark.slow
+    )
+
+
+@pytest.mark.parametrize(
+    ("source", "layout", "kind", "frozen"),
+    [*(pytest.param(*case, id=name) for name, case in CASES.items()), *map(drawn, range(40))],
+)
 def test_accumulated_clipped_steps_equal_transformers(source, layout, kind, frozen):
     model, plain = sharded(source, layout, frozen=frozen), Reference(source, weights(source))
     for name, parameter in plain.model.named_parameters():
@@ -61,3 +94,31 @@ def test_accumulated_clipped_steps_equal_transformers(source, layout, kind, froz
         assert norm > 0.3
         assert_close(optimizer.grad_norm, norm)
         assert_close(backend.full_state_dict(model), plain.weights())
+
+
+def test_a_loss_of_the_logits_is_averaged_over_the_data_ranks():
+    source, ids = config(num_hidden_layers=1), batch()["input_ids"]
+    model, plain = sharded(source, plan(data=2, sequence=2, tensor=2, zero=2)), Reference(source, weights(source))
+    loss = backend.train_step(lambda model, ids: jax.numpy.sin(model(ids).logits).mean()).backward(model, ids)
+    expected = plain(input_ids=ids).logits.sin().mean()
+    expected.backward()
+    assert_close(loss, expected.item())
+    assert_close(backend.full_gradients(model), plain.gradients())
+
+
+@pytest.mark.parametrize("reduce_dtype", [None, pytest.param("bf16", marks=pytest.mark.slow)])
+def test_bf16_gradients_are_near_the_exact_ones(reduce_dtype):
+    """bf16 has 8 bits, so each rounding errs by up to 0.4%."""
+    source, layout = (
+        config(num_hidden_layers=1),
+        plan(1, 1, 2, 2, 2, zero=3, precision="bf16", reduce_dtype=reduce_dtype),
+    )
+    with jax.enable_x64(False):
+        model = sharded(source, layout, dtype=np.float32)
+        loss = float(backend.train_step().backward(model, batch()))
+        gradients = backend.full_gradients(model)
+    plain = Reference(source, weights(source))
+    assert loss == pytest.approx(plain.backward(batch()), rel=0.01)
+    for name, expected in plain.gradients().items():
+        assert gradients[name].dtype.name == ("bfloat16" if reduce_dtype else "float32")
+        assert np.linalg.norm(gradients[name] - expected) < 0.05 * np.linalg.norm(expected), name
