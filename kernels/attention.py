@@ -5,8 +5,10 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from equishard.errors import EquishardError
+from equishard.kernels import attention_launch
 from equishard.kernels.mask import BlockMask
-from equishard.kernels.runtime import wide
+from equishard.kernels.runtime import use_triton, wide
 
 __all__ = ["BlockMask", "attention_backward", "attention_forward"]
 
@@ -21,6 +23,8 @@ def attention_forward(
 
     `k` and `v` are [batch, keys, kv_heads, dim]. A query that sees nothing gives 0 and -inf.
     """
+    if _use_kernels(fused, q, k, v):
+        return attention_launch.forward(q, k, v, mask, scale)
     with torch.autocast(q.device.type, enabled=False):
         return forward_twin(q, k, v, mask, scale)
 
@@ -39,8 +43,19 @@ def attention_backward(
     fused: bool = True,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """This block's share of the gradients of q, k and v, given `out` and `lse` merged over all blocks."""
+    if _use_kernels(fused, q, k, v):
+        return attention_launch.backward(grad_out, q, k, v, out, lse, mask, scale)
     with torch.autocast(q.device.type, enabled=False):
         return backward_twin(grad_out, q, k, v, out, lse, mask, scale)
+
+
+def _use_kernels(fused: bool, q: Tensor, k: Tensor, v: Tensor) -> bool:
+    if k.shape != v.shape or (k.shape[0], k.shape[3]) != (q.shape[0], q.shape[3]) or q.shape[2] % k.shape[2]:
+        raise EquishardError(
+            f"Attention got q {tuple(q.shape)}, k {tuple(k.shape)} and v {tuple(v.shape)}. Pass [batch, tokens, heads, "
+            "dim] with one batch and one dim, and a number of query heads that the key and value heads divide."
+        )
+    return use_triton(fused, q, k, v) and q.dtype == k.dtype == v.dtype and q.shape[-1] <= 256
 
 
 def forward_twin(q: Tensor, k: Tensor, v: Tensor, mask: BlockMask, scale: float) -> tuple[Tensor, Tensor]:

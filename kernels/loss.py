@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from equishard.errors import EquishardError
-from equishard.kernels.runtime import cdiv, use_triton, wide
+from equishard.kernels.runtime import cdiv, jit, launch, power_of_two, tanh, tl, use_triton, wide
 
 __all__ = ["linear_cross_entropy"]
 
@@ -48,7 +48,7 @@ def linear_cross_entropy(
             "Use the model's own tokenizer, or resize its embeddings."
         )
     kernels = use_triton(fused, hidden, weight)
-    statistics, gradient_ = statistics_twin, gradient_twin_
+    statistics, gradient_ = (_statistics, _gradient_) if kernels else (statistics_twin, gradient_twin_)
     dtype = hidden.dtype if hidden.is_cuda or kernels else wide(hidden.dtype)
     weight, bias = weight.to(dtype), None if bias is None else bias.to(dtype)
     ignored, targets = labels < 0, labels.long() - vocab_start
@@ -129,3 +129,71 @@ def _capped_twin(logits: Tensor, scale: float, softcap: float | None) -> Tensor:
     if softcap:
         return (logits * (scale / softcap)).tanh_().mul_(softcap)
     return logits if scale == 1 else logits * scale
+
+
+def _statistics(logits: Tensor, targets: Tensor, scale: float, softcap: float | None) -> Tensor:
+    stats = logits.new_empty(2, len(logits), dtype=torch.float32)
+    launch(
+        _statistics_kernel, len(logits), logits, targets, stats, logits.stride(0), logits.shape[1],
+        *_factors(scale, softcap), BLOCK=min(power_of_two(logits.stride(0)), 8192), num_warps=8,
+    )  # fmt: skip
+    return stats
+
+
+def _gradient_(
+    logits: Tensor, targets: Tensor, lse: Tensor, weights: Tensor, scale: float, softcap: float | None
+) -> None:
+    block = min(power_of_two(logits.stride(0)), 4096)
+    launch(
+        _gradient_kernel, len(logits) * cdiv(logits.shape[1], block), logits, targets, lse, weights,
+        logits.stride(0), logits.shape[1], *_factors(scale, softcap), BLOCK=block, num_warps=8,
+    )  # fmt: skip
+
+
+def _factors(scale: float, softcap: float | None) -> tuple[float, float | None]:
+    return (scale / softcap, float(softcap)) if softcap else (float(scale), None)
+
+
+# Both kernels mask their accesses by the padded row, `stride`, which keeps them vectorised for any vocabulary `size`.
+@jit("targets", "stats", "size")
+def _statistics_kernel(
+    logits: tl.tensor, targets: tl.tensor, stats: tl.tensor,
+    stride: int, size: int, gain: float, cap: float | None, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    row = tl.program_id(0)
+    logits += row.to(tl.int64) * stride
+    top, total = tl.full((), -1e38, tl.float32), tl.zeros((), tl.float32)
+    for first in range(0, size, BLOCK):
+        column = first + tl.arange(0, BLOCK)
+        x = tl.where(column < size, _capped(tl.load(logits + column, column < stride), gain, cap), -float("inf"))
+        peak = tl.maximum(top, tl.max(x, 0))
+        total = total * tl.exp(top - peak) + tl.sum(tl.exp(x - peak), 0)
+        top = peak
+    target = tl.load(targets + row)
+    here = (target >= 0) & (target < size)
+    picked = _capped(tl.load(logits + target, here), gain, cap)
+    tl.store(stats + row, top + tl.log(total))
+    tl.store(stats + tl.num_programs(0) + row, tl.where(here, picked, -float("inf")))
+
+
+@jit("targets", "lse", "weights", "size")
+def _gradient_kernel(
+    logits: tl.tensor, targets: tl.tensor, lse: tl.tensor, weights: tl.tensor,
+    stride: int, size: int, gain: float, cap: float | None, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    blocks = tl.cdiv(size, BLOCK)
+    row, column = tl.program_id(0) // blocks, tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
+    logits += row.to(tl.int64) * stride + column
+    x = _capped(tl.load(logits, column < stride), gain, cap)
+    grad = tl.exp(x - tl.load(lse + row)) - tl.where(column == tl.load(targets + row), 1.0, 0.0)
+    if cap is not None:
+        grad *= 1 - (x / cap) * (x / cap)
+    tl.store(logits, tl.where(column < size, grad * tl.load(weights + row), 0.0), column < stride)
+
+
+@jit()
+def _capped(raw: tl.tensor, gain: float, cap: float | None) -> tl.tensor:
+    x = raw.to(tl.float32) * gain
+    if cap is not None:
+        x = cap * tanh(x)
+    return x

@@ -1,11 +1,18 @@
-"""The mask of one block of attention, and the dropout pattern that goes with it."""
+"""The mask of one block of attention, its dropout pattern, and the tiles that it leaves to compute."""
+
+from __future__ import annotations
 
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from equishard.kernels.runtime import cdiv, jit, tl
+
 __all__ = ["BlockMask"]
+
+PAD = 128
+"""Every tile size divides this."""
 
 
 @dataclass(frozen=True)
@@ -46,19 +53,22 @@ class BlockMask:
         blind = start >= stop
         return torch.where(blind, keys, start), torch.where(blind, 0, stop)
 
-    def kept(self, batch: int, heads: int, queries: slice, keys: slice) -> Tensor:
-        """Which probabilities of a tile survive dropout: bool [batch, heads, queries, keys]."""
+    def hashes(self, batch: int, heads: int, queries: slice, keys: slice) -> tuple[Tensor, Tensor]:
+        """One word per query [batch, heads, queries] and one per key; dropout mixes the two."""
 
         def count(start: int, stop: int, offset: int = 0) -> Tensor:
             return torch.arange(start + offset, stop + offset, dtype=torch.int32, device=self.start.device)
 
-        state = _mix_twin(
-            _mix_twin(self.start.new_full((1,), self.seed ^ 0x3C6EF372, dtype=torch.int32)) + count(0, batch)
-        )
+        state = _mix_twin(self.start.new_full((1,), self.seed ^ 0x3C6EF372, dtype=torch.int32))
+        state = _mix_twin(state + count(0, batch))
         state = _mix_twin(state[:, None] + count(0, heads, self.head_offset))
         state = _mix_twin(state[..., None] + count(queries.start, queries.stop, self.query_offset))
-        state = _mix_twin(state[..., None] ^ _mix_twin(count(keys.start, keys.stop, self.key_offset)))
-        return (state & 0xFFFFFF) >= self.threshold
+        return state, _mix_twin(count(keys.start, keys.stop, self.key_offset))
+
+    def kept(self, batch: int, heads: int, queries: slice, keys: slice) -> Tensor:
+        """Which probabilities of a tile survive dropout: bool [batch, heads, queries, keys]."""
+        query_hash, key_hash = self.hashes(batch, heads, queries, keys)
+        return (_mix_twin(query_hash[..., None] ^ key_hash) & 0xFFFFFF) >= self.threshold
 
 
 def _mix_twin(x: Tensor) -> Tensor:
@@ -66,3 +76,61 @@ def _mix_twin(x: Tensor) -> Tensor:
     x = (x ^ ((x >> 16) & 0xFFFF)) * 0x21F0AAAD
     x = (x ^ ((x >> 15) & 0x1FFFF)) * 0x735A2D97
     return x ^ ((x >> 15) & 0x1FFFF)
+
+
+@jit()
+def survives(query_hash: tl.tensor, key_hash: tl.tensor, threshold: int) -> tl.tensor:
+    """`BlockMask.kept` within a kernel."""
+    x = (query_hash ^ key_hash).to(tl.uint32, bitcast=True)
+    x = (x ^ (x >> 16)) * 0x21F0AAAD
+    x = (x ^ (x >> 15)) * 0x735A2D97
+    return ((x ^ (x >> 15)) & 0xFFFFFF).to(tl.int32) >= threshold
+
+
+def padded(tensor: Tensor) -> Tensor:
+    """A copy of `tensor` whose last entry repeats up to a multiple of `PAD`, so that kernels read it without a mask."""
+    return torch.cat([tensor, tensor[..., -1:].expand(*tensor.shape[:-1], -tensor.shape[-1] % PAD)], -1).contiguous()
+
+
+def key_spans(mask: BlockMask, keys: int, query_tile: int, key_tile: int) -> Tensor:
+    """For each tile of queries, the tiles of keys to visit. See `_spans`."""
+    start, stop = (_per_tile(bound, query_tile) for bound in mask.intervals(keys))
+    first, last = start.amin(-1) // key_tile, -(-stop.amax(-1) // key_tile)
+    return _spans(mask, first, last, -(-start.amax(-1) // key_tile), stop.amin(-1) // key_tile)
+
+
+def query_spans(mask: BlockMask, keys: int, query_tile: int, key_tile: int) -> Tensor:
+    """For each tile of keys, the tiles of queries to visit. See `_spans`.
+
+    Running extremes make the bounds sorted, so a binary search finds the spans in linear memory. They are right for
+    any mask, and tight if `start` and `stop` never fall, as with causality, windows, documents and padding.
+    """
+
+    def from_left(bound: Tensor) -> Tensor:
+        return _per_tile(bound, query_tile).amax(-1).cummax(-1).values
+
+    def from_right(bound: Tensor) -> Tensor:
+        return _per_tile(bound, query_tile).amin(-1).flip(-1).cummin(-1).values.flip(-1)
+
+    start, stop = mask.intervals(keys)
+    low = torch.arange(0, keys, key_tile, dtype=start.dtype, device=start.device).repeat(len(start), 1)
+    high = low + key_tile
+    first = torch.searchsorted(from_left(stop), low, right=True)
+    last = torch.searchsorted(from_right(start), high.clamp(max=keys))
+    start, stop = torch.broadcast_tensors(mask.start - mask.key_offset, (mask.stop - mask.key_offset).clamp_(max=keys))
+    whole_first = torch.searchsorted(from_right(stop), high)
+    whole_last = torch.searchsorted(from_left(start), low, right=True).clamp_(max=start.shape[1] // query_tile)
+    return _spans(mask, first, last, whole_first, whole_last)
+
+
+def _per_tile(bound: Tensor, tile: int) -> Tensor:
+    return padded(bound).unflatten(-1, (-1, tile))[:, : cdiv(bound.shape[1], tile)]
+
+
+def _spans(mask: BlockMask, first: Tensor, last: Tensor, whole_first: Tensor, whole_last: Tensor) -> Tensor:
+    """int32 [batch or 1, tiles, 4]: the numbers of whole and of cut tiles, then the first whole and the first of all.
+
+    Whole tiles need no mask and form one run; cut tiles lie on either side of it. Nothing here waits for the device.
+    """
+    whole = (whole_last - whole_first).clamp_(min=0) if mask.valid is None else torch.zeros_like(first)
+    return torch.stack([whole, (last - first).clamp_(min=0) - whole, whole_first, first], -1).int()

@@ -1,5 +1,7 @@
 """What every kernel module shares: Triton if it is installed, and the choice between a kernel and its twin."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from typing import Any
 
@@ -34,7 +36,10 @@ def use_triton(fused: bool, first: Tensor, *others: Tensor | None) -> bool:
 
 
 def jit(*varying: str) -> Callable[[Callable[..., Any]], Any]:
-    """`triton.jit`, with no new compilation for new values of the integer arguments named in `varying`."""
+    """`triton.jit`, with no new compilation for a new value or alignment of the arguments named in `varying`.
+
+    Triton reads a kernel's annotations: `int` makes an argument 32 bits wide, so strides are `tl.int64`.
+    """
     return triton.jit(do_not_specialize=varying) if triton else lambda function: function
 
 
@@ -57,3 +62,14 @@ def power_of_two(size: int) -> int:
 def dense_rows(tensor: Tensor) -> Tensor:
     """`tensor` with a unit stride in its last dimension, copied only if it has another."""
     return tensor if tensor.stride(-1) == 1 or tensor.shape[-1] == 1 else tensor.contiguous()
+
+
+def as_rows(tensor: Tensor) -> Tensor:
+    """`tensor` as a matrix with dense rows: a view wherever its strides allow one."""
+    return dense_rows(tensor.reshape(-1, tensor.shape[-1]))
+
+
+@jit()
+def tanh(x: tl.tensor) -> tl.tensor:
+    """tanh within a kernel, to an absolute error of a few 1e-7, from one exponential."""
+    return 1 - 2 / (tl.exp2(x * 2.8853900817779268) + 1)

@@ -1,0 +1,132 @@
+"""The kernels build for real cards. A stand-in driver names the card, so each call takes Triton's own path from the
+arguments to the machine code, and stops just short of the launch."""
+
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from equishard.kernels import attention_launch, runtime
+from equishard.kernels.adamw import adamw_step_
+from equishard.kernels.attention import BlockMask, attention_backward, attention_forward
+from equishard.kernels.glu import glu
+from equishard.kernels.loss import linear_cross_entropy
+from equishard.kernels.merge import merge_
+from equishard.kernels.norm import rms_norm
+from equishard.kernels.rope import rope
+from tests.kernels.support import with_gradients
+
+SHARED_KIB = {80: 99, 86: 99, 90: 227}
+"""What one program may use. sm_80 allows 163 KiB, but its tilings also serve the cards that allow 99."""
+
+
+@pytest.fixture
+def card(monkeypatch):
+    """card(arch) returns the list to which the kernels of later calls are added."""
+    triton = pytest.importorskip("triton")
+    from triton.backends.compiler import GPUTarget
+
+    def choose(arch):
+        built, run = [], triton.JITFunction.run
+        driver = SimpleNamespace(
+            get_current_device=lambda: f"sm_{arch}",
+            get_current_stream=lambda device: 0,
+            get_current_target=lambda: GPUTarget("cuda", arch, 32),
+        )
+
+        def build(kernel, *args, warmup, **settings):
+            built.append(run(kernel, *args, warmup=True, **settings))
+            assert built[-1].asm["cubin"]
+            assert built[-1].metadata.shared <= SHARED_KIB[arch] * 1024
+
+        monkeypatch.setattr(triton.runtime.driver, "_active", driver)
+        monkeypatch.setattr(triton.JITFunction, "run", build)
+        monkeypatch.setattr(runtime, "supported", lambda device: True)
+        monkeypatch.setattr(attention_launch, "is_hopper", lambda device: arch == 90)
+        return built
+
+    return choose
+
+
+def call_attention(tokens, dim, dtype=torch.bfloat16, extras=False):
+    q, k = torch.zeros(2, tokens, 4, dim, dtype=dtype), torch.zeros(2, tokens + 1, 2, dim, dtype=dtype)
+    bound = torch.arange(2 * tokens, dtype=torch.int32)[None, tokens:]
+    more = {"valid": k[:, :, 0, 0] == 0, "softcap": 30, "dropout": 1 / (tokens + 1), "seed": tokens} if extras else {}
+    mask = BlockMask(bound - 9, bound, query_offset=tokens, key_offset=tokens - 1, **more)
+    attention_backward(q, q, k, k, *attention_forward(q, k, k, mask, 0.1), mask, 0.1)
+
+
+def call_the_others(tokens, dtype=torch.bfloat16, extras=False):
+    x, heads = torch.zeros(2, tokens, 2048, dtype=dtype), torch.zeros(2, tokens, 8, 64, dtype=dtype)
+    table, lse = torch.zeros(2, tokens, 32 if extras else 64, dtype=dtype), torch.zeros(2, 8, 2 * tokens)
+    merge_(heads.float(), lse[..., :tokens].contiguous(), heads, lse[..., tokens:])
+    with_gradients(rms_norm, x, x[0, 0], eps=1e-6, round_first=not extras)
+    with_gradients(rope, heads.transpose(1, 2), cos=table, sin=table)
+    with_gradients(glu, x, activation="gelu_tanh" if extras else "silu")
+    hidden, labels = heads[0, :, 0], torch.zeros(tokens, dtype=torch.long)
+    weight = hidden.new_zeros(8200 + tokens, 64)
+    linear_cross_entropy(hidden, weight, None, labels, token_weights=labels + 1.0, softcap=30 if extras else None)
+    adamw_step_(
+        *(torch.zeros(tokens) for _ in range(4)), torch.tensor(1.0), torch.zeros(tokens, dtype=dtype),
+        lr=tokens, beta1=0.9, beta2=0.99, eps=1e-8, weight_decay=0, grad_scale=lse[0, 0, 1], skip=torch.tensor(False),
+    )  # fmt: skip
+
+
+@pytest.mark.parametrize("arch", [80, 90])
+def test_attention_builds_once_for_all_lengths_offsets_and_seeds(card, arch):
+    built = card(arch)
+    for tokens in (32, 1, 17, 300):
+        call_attention(tokens, 128, extras=arch == 80)
+    assert len(set(built)) == 3
+    for kernel in built[:3]:
+        assert ("wgmma.mma_async" if arch == 90 else "mma.sync") in kernel.asm["ptx"]
+        assert "cp.async" in kernel.asm["ptx"]
+
+
+@pytest.mark.parametrize("arch", [80, 90])
+def test_the_others_build_once_for_all_lengths_with_vector_loads(card, arch):
+    built = card(arch)
+    for tokens in (32, 1, 17):
+        call_the_others(tokens, extras=arch == 80)
+    assert len(set(built)) == 10
+    for kernel in built[:10]:
+        assert "ld.global.v4" in kernel.asm["ptx"], kernel.name
+
+
+def test_sizes_and_strides_past_32_bits_arrive_whole(card):
+    built = card(90)
+    x = torch.empty(2, 2**21, 8, 128, dtype=torch.bfloat16, device="meta")
+    lse, table, flat = x[..., 0].mT.float().contiguous(), x[:, :, 0], x.view(-1).float()
+    merge_(x.float(), lse, x, lse)
+    rope(x.transpose(1, 2), table, table)
+    settings = {"lr": 1, "beta1": 0.9, "beta2": 0.99, "eps": 1, "weight_decay": 0}
+    adamw_step_(flat, flat, flat, flat, flat[0], None, **settings, grad_scale=flat[0], skip=flat[0].bool())
+    widths = [kernel.src.signature[name] for kernel, name in zip(built, ("out_row", "x_row", "size"), strict=True)]
+    assert widths == ["i64"] * 3
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("arch", SHARED_KIB)
+@pytest.mark.parametrize("dtype", runtime.DTYPES, ids=str)
+@pytest.mark.parametrize("extras", [False, True])
+def test_every_tiling_fits_its_card(card, arch, dtype, extras):
+    built = card(arch)
+    for dim in (64, 128, 256):
+        call_attention(32, dim, dtype, extras)
+    call_the_others(32, dtype, extras)
+    assert len(set(built)) == 19
+
+
+def test_every_module_imports_and_runs_without_triton():
+    program = """
+import importlib, pkgutil, sys, torch
+sys.modules["triton"] = None
+import equishard.kernels as kernels
+for module in pkgutil.iter_modules(kernels.__path__):
+    importlib.import_module(f"equishard.kernels.{module.name}")
+assert not kernels.runtime.supported(torch.device("cuda"))
+assert kernels.norm.rms_norm(torch.full((4,), 3.0), torch.ones(4), 0).tolist() == [1] * 4
+"""
+    subprocess.run([sys.executable, "-c", program], check=True, timeout=120)

@@ -1,0 +1,31 @@
+import pytest
+import torch
+
+from equishard.kernels.merge import merge_
+from tests.kernels.support import close
+
+
+def test_twin_merges_64_distant_blocks_into_one_softmax():
+    torch.manual_seed(0)
+    scores = torch.randn(2, 3, 5, 64, 4, dtype=torch.float64) + 100 * torch.randint(-1, 2, (2, 3, 5, 64, 1))
+    scores[0, 0, 0], scores[0, 1, :, :9], scores[1, 2, :, 30:] = -torch.inf, -torch.inf, -torch.inf
+    values = torch.randn(2, 3, 64, 4, 7, dtype=torch.float64)
+    out, lse = scores.new_full((2, 5, 3, 7), torch.nan), scores.new_full((2, 3, 5), -torch.inf)
+    for block, value in zip(scores.unbind(3), values.unbind(2), strict=True):
+        merge_(out, lse, (block.softmax(-1) @ value).transpose(1, 2), block.logsumexp(-1))
+    expected = scores.flatten(3).softmax(-1).nan_to_num() @ values.flatten(2, 3)
+    close(out, expected.transpose(1, 2), 1e-13)  # Scores of 100 carry an absolute error of 1e-14.
+    close(lse, scores.flatten(3).logsumexp(-1))
+
+
+@pytest.mark.parametrize(("tokens", "dim", "step"), [(37, 80, 1), (1, 1, 1), (5, 7, 2)])
+def test_kernel_equals_twin(target, tokens, dim, step):
+    out, block_out = target.randn(2, tokens, 3, dim).float(), target.randn(2, 3, tokens, dim * step)
+    block_out = block_out.transpose(1, 2)[..., ::step]
+    lse, block_lse = target.randn(2, 3, tokens).float(), target.randn(tokens, 3, 2).float().permute(2, 1, 0)
+    lse[0, :2], block_lse[0, 1:], block_lse[1, 0] = -torch.inf, -torch.inf, 100
+    out[0, :, :2], block_out[0, :, 1:] = torch.nan, torch.nan
+    expected = out.clone(), lse.clone()
+    merge_(*expected, block_out, block_lse, fused=False)
+    merge_(out, lse, block_out, block_lse)
+    target.close((out, lse), expected, 1e-6)
