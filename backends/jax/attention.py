@@ -136,7 +136,7 @@ def fpdt_attention(
         window: a query sees the keys fewer than `window` tokens away.
         documents: [batch, all tokens]; attention stays within a run of equal ids.
         valid: [batch, all tokens]; keys that are False are hidden. A query that sees no key gives 0.
-        offload: keep waiting chunks in pinned host memory. Call under `jax.jit`.
+        offload: keep waiting chunks in pinned host memory.
         axis: inside `shard_map`, the axis whose rank r holds the r-th equal run of the tokens.
     """
     check_integer("chunk", chunk, 1)

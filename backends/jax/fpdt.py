@@ -54,7 +54,7 @@ def chunked_block(block: Block, held: Any, x: Array, rotation: Array, mask: Mask
 
 
 def _run(block: Block, weights: Any, x: Array, rotation: Array, mask: Mask) -> tuple[Array, tuple[Pair, Pair]]:
-    def step(stores: Pair, index: Array) -> tuple[Pair, tuple[Array, Pair]]:
+    def step(stores: Pair, index: Array) -> tuple[Pair, Any]:
         chunk = fetch(x, index)
         q, k, v = block.before(weights, chunk, fetch(rotation, index))
         stores = put(stores[0], index, k), put(stores[1], index, v)
@@ -88,7 +88,7 @@ def _backward(block: Block, saved: Any, dy: Array) -> tuple[Any, Array, None, No
 
     zeros = jax.tree.map(jnp.zeros_like, weights), zero_totals(stores)
     (dweights, _), dx = lax.scan(step, zeros, jnp.arange(len(x)), reverse=True)
-    return *reduce(dweights), dx, None, None
+    return reduce(dweights)[0], dx, None, None
 
 
 chunked_block.defvjp(_forward, _backward)

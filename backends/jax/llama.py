@@ -58,7 +58,9 @@ def _layer(weights: Weights, name: str) -> tuple[Array, Array | None]:
     return weights[f"{name}.weight"], weights.get(f"{name}.bias")
 
 
-def _before(config: Config, exchange: Exchange, weights: Weights, x: Array, rotation: Array) -> tuple[Array, ...]:
+def _before(
+    config: Config, exchange: Exchange, weights: Weights, x: Array, rotation: Array
+) -> tuple[Array, Array, Array]:
     x = copy_to(rms_norm(x, weights["input_layernorm.weight"], config.epsilon), exchange.tensor)
     q, k, v = (
         tensor.linear(x, *_layer(weights, f"self_attn.{name}_proj")).reshape(*x.shape[:2], -1, config.head_dim)
@@ -160,7 +162,7 @@ class LocalDecoder:
         slots = mask.start.shape[0] * mask.start.shape[2]
         windows = np.array([min(window or slots, slots) for window in config.windows], np.int32)
 
-        def step(x: Array, layer: tuple[Any, Array]) -> tuple[Array, None]:
+        def step(x: Array, layer: tuple[Any, Any]) -> tuple[Array, None]:
             return run(block, layer[0], x, rotation, mask.within(layer[1]) if any(config.windows) else mask), None
 
         return lax.scan(step, x, (jax.tree.map(lambda *each: jnp.stack(each), *layers), windows))[0]

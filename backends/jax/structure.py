@@ -99,6 +99,8 @@ def make_structure(
     chosen = {None: None, "fp32": jnp.float32, "bf16": jnp.bfloat16}[plan.precision]
     dtypes = {name: check_dtype(chosen or tensor.dtype) for name, tensor in tensors.items()}
     for name, tensor in tensors.items():
+        if 0 in tensor.shape:
+            raise EquishardError(f"{name} is empty, which XLA cannot shard. Remove it, or use the torch backend.")
         if dtypes[name] not in (jnp.bfloat16, jnp.float32, jnp.float64) or not jnp.issubdtype(
             tensor.dtype, jnp.floating
         ):

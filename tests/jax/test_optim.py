@@ -101,6 +101,7 @@ def test_mistakes_are_named():
         "no gradients": optimizer.step,
         "not this model's": lambda: STEP(other, optimizer, BATCH),
         "returned": lambda: backend.optimizer(Network(), optax.sgd(0.1)),
+        "is empty": lambda: backend.shard(nnx.Dict(weight=nnx.Param(np.zeros((5, 0)))), plan()),
         "mesh.tensor": lambda: backend.shard(Network(), plan(tensor=2)),
         "mean is not an nnx.Param": lambda: backend.shard(nnx.BatchNorm(2, rngs=nnx.Rngs(0)), plan()),
     }.items():

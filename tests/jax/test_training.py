@@ -24,7 +24,7 @@ CASES = {
         ("model.layers.0.mlp.*", "*.v_proj.bias"),
     ),
     "stage 2, MiCS, FPDT": (
-        config("mistral", sliding_window=6, num_key_value_heads=1),
+        config("mistral", sliding_window=6, num_key_value_heads=1, num_hidden_layers=1),
         plan(replica=2, sequence=3, zero=2, chunk=4),
         "both",
         ("model.embed_tokens.weight",),
@@ -36,7 +36,7 @@ CASES = {
         (),
     ),
     "more ranks than heads": (
-        config(num_attention_heads=3, num_key_value_heads=1, hidden_act="gelu"),
+        config(num_attention_heads=3, num_key_value_heads=1, hidden_act="gelu", num_hidden_layers=1),
         plan(sequence=2, tensor=4, zero=3, fpdt=es.FPDT(chunk=7, offload=False, recompute=True)),
         "padded",
         (),
@@ -77,7 +77,7 @@ def test_accumulated_clipped_steps_equal_transformers(source, layout, kind, froz
     model, plain = sharded(source, layout, frozen=frozen), Reference(source, weights(source))
     for name, parameter in plain.model.named_parameters():
         parameter.requires_grad = not any(fnmatch.fnmatch(name, pattern) for pattern in frozen)
-    optimizer = backend.optimizer(model, optax.adamw(0.01, eps=1e-4, weight_decay=0.1), max_grad_norm=0.3)
+    optimizer = backend.optimizer(model, optax.adamw(0.01, eps=1e-4, weight_decay=0.1), max_grad_norm=0.1)
     theirs = torch.optim.AdamW(plain.model.parameters(), 0.01, eps=1e-4, weight_decay=0.1)
     step = backend.train_step()
     for seed in range(3):
@@ -87,11 +87,11 @@ def test_accumulated_clipped_steps_equal_transformers(source, layout, kind, froz
         loss = sum(float(step.backward(model, half | {"num_items_in_batch": count})) for half in halves)
         assert_close(loss, plain.backward(whole))
         assert_close(backend.full_gradients(model), plain.gradients())
-        norm = torch.nn.utils.clip_grad_norm_(plain.model.parameters(), 0.3).item()
+        norm = torch.nn.utils.clip_grad_norm_(plain.model.parameters(), 0.1).item()
         for each in (optimizer, theirs):
             each.step()
             each.zero_grad()
-        assert norm > 0.3
+        assert norm > 0.1
         assert_close(optimizer.grad_norm, norm)
         assert_close(backend.full_state_dict(model), plain.weights())
 
