@@ -40,7 +40,8 @@ def adamw_step_(
     # Near 1, fp32 holds 1 - beta and log(beta) to full precision, and beta itself to too little.
     logs = [math.log(max(beta, 1e-300)) for beta in (beta1, beta2)]
     settings = map(float, (lr, 1 - lr * weight_decay, 1 - beta1, beta2, 1 - beta2, *logs, eps))
-    launch(_adamw, cdiv(len(master), 2048), *tensors, step, grad_scale, skip, *settings, len(master), BLOCK=2048)
+    size = len(master)
+    launch(_adamw, cdiv(size, 1024), *tensors, step, grad_scale, skip, *settings, size, BLOCK=1024, num_warps=8)
 
 
 def adamw_twin_(

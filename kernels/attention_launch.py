@@ -21,13 +21,15 @@ class Tiling(NamedTuple):
     keys: int
     warps: int
     stages: int
+    apart: bool = False
+    """Compute dk and dv in a launch each, as the registers cannot hold both."""
 
 
 # For each largest head size: the forward, dq and dk/dv kernels. Only Hopper's need over 99 KiB of shared memory.
 HOPPER = {
     64: (Tiling(128, 64, 4, 3), Tiling(64, 64, 4, 3), Tiling(64, 64, 4, 3)),
     128: (Tiling(128, 64, 8, 3), Tiling(128, 64, 8, 3), Tiling(64, 128, 8, 3)),
-    256: (Tiling(128, 64, 8, 2), Tiling(128, 32, 8, 2), Tiling(32, 64, 8, 2)),
+    256: (Tiling(128, 64, 8, 2), Tiling(128, 32, 8, 2), Tiling(32, 128, 8, 2, apart=True)),
 }
 OTHERS = {
     64: (Tiling(128, 64, 4, 3), Tiling(64, 64, 4, 3), Tiling(32, 64, 4, 3)),
@@ -80,9 +82,10 @@ def backward(
     tensors = (q, k, v, grad, out, dq)
     spans = key_spans(mask, keys, by_query.queries, by_query.keys)
     _run(query_gradient_kernel, by_query, spans, heads, (*tensors, *map(_strides, tensors), *shared), settings)
-    tensors = (q, k, v, grad, dk, dv)
+    strides = [_strides(x) for x in (q, k, v, grad, dk, dv)]
     spans = query_spans(mask, keys, by_key.queries, by_key.keys)
-    _run(key_gradient_kernel, by_key, spans, k.shape[2], (*tensors, *map(_strides, tensors), *shared), settings)
+    for results in ((dk, None), (None, dv)) if by_key.apart else ((dk, dv),):
+        _run(key_gradient_kernel, by_key, spans, k.shape[2], (q, k, v, grad, *results, *strides, *shared), settings)
     return dq[..., :dim].contiguous(), dk[..., :dim].contiguous(), dv[..., :dim].contiguous()
 
 

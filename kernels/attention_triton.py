@@ -100,7 +100,7 @@ def query_gradient_kernel(
 
 @jit(*VARYING)
 def key_gradient_kernel(
-    q: tl.tensor, k: tl.tensor, v: tl.tensor, grad: tl.tensor, dk: tl.tensor, dv: tl.tensor,
+    q: tl.tensor, k: tl.tensor, v: tl.tensor, grad: tl.tensor, dk: tl.tensor | None, dv: tl.tensor | None,
     q_strides: tl.tuple, k_strides: tl.tuple, v_strides: tl.tuple, grad_strides: tl.tuple, dk_strides: tl.tuple,
     dv_strides: tl.tuple, norms: tl.tensor, deltas: tl.tensor, scale: float,
     spans: tl.tensor, start: tl.tensor, stop: tl.tensor, valid: tl.tensor | None,
@@ -108,7 +108,10 @@ def key_gradient_kernel(
     gain: float, cap: float | None, queries: int, keys: int, heads: int, group: int,
     DIM: tl.constexpr, WIDTH: tl.constexpr, M: tl.constexpr, N: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Writes dk and dv, summed over the query heads of a group. Its scores are transposed: [keys, queries]."""
+    """Writes dk and dv, summed over the query heads of a group. Its scores are transposed: [keys, queries].
+
+    If one of the two is None, the compiler drops the work that only it needs.
+    """
     row, kv_head, tile, span = _place(spans, keys, heads // group, N, False)
     key = tile * N + tl.arange(0, N)
     k_tile = _load(k, k_strides, row, kv_head, tile, keys, N, DIM, WIDTH, True)
@@ -117,9 +120,9 @@ def key_gradient_kernel(
         words = tl.load(key_hash + key)[:, None]
 
     k_acc, v_acc = tl.zeros((N, WIDTH), tl.float32), tl.zeros((N, WIDTH), tl.float32)
-    for member in range(group):
-        head = kv_head * group + member
-        for cut in tl.static_range(2):
+    for cut in tl.static_range(2):
+        for member in range(group):
+            head = kv_head * group + member
             for step in range(span[cut]):
                 at = _visit(span, step, cut)
                 query = at * M + tl.arange(0, M)
@@ -140,8 +143,10 @@ def key_gradient_kernel(
                     dweights = tl.where(kept, dweights * boost, 0.0)
                 delta = _vector(deltas, row * heads + head, queries, query)[None, :]
                 k_acc = _dot(weights * (dweights - delta) * slope, q_tile, k_acc)
-    _store(dk, dk_strides, row, kv_head, tile, keys, k_acc * scale, N, DIM, WIDTH)
-    _store(dv, dv_strides, row, kv_head, tile, keys, v_acc * boost, N, DIM, WIDTH)
+    if dk is not None:
+        _store(dk, dk_strides, row, kv_head, tile, keys, k_acc * scale, N, DIM, WIDTH)
+    if dv is not None:
+        _store(dv, dv_strides, row, kv_head, tile, keys, v_acc * boost, N, DIM, WIDTH)
 
 
 @jit()

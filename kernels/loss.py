@@ -94,10 +94,14 @@ def tile_tokens(tokens: int, vocab_size: int | None, dtype: torch.dtype, device:
 def _add_product_(total: Tensor, left: Tensor, right: Tensor) -> None:
     """total += left @ right, without rounding the product to 16 bits."""
     narrow = left.dtype.itemsize == 2 and total.dtype == torch.float32
-    if narrow and total.is_cuda and torch.cuda.get_device_capability(total.device) >= (8, 0):
-        torch.addmm(total, left, right, out_dtype=total.dtype, out=total)
-    else:
+    if not (narrow and total.is_cuda and torch.cuda.get_device_capability(total.device) >= (8, 0)):
         total.addmm_(left.to(total.dtype), right.to(total.dtype))
+        return
+    try:
+        torch.addmm(total, left, right, out_dtype=total.dtype, out=total)
+    except RuntimeError:  # Some releases of torch refuse an fp32 addend, before they write anything.
+        for part, rows in zip(total.split(16384), left.split(16384), strict=True):
+            part += torch.mm(rows, right, out_dtype=total.dtype)
 
 
 def statistics_twin(logits: Tensor, targets: Tensor, scale: float, softcap: float | None) -> Tensor:

@@ -21,10 +21,10 @@ def merge_(out: Tensor, lse: Tensor, block_out: Tensor, block_lse: Tensor, *, fu
         return merge_twin_(out, lse, block_out, block_lse)
     batch, tokens, heads, dim = out.shape
     block_out, width = dense_rows(block_out), power_of_two(dim)
-    rows = max(2048 // width, 1)
+    rows = max(1024 // width, 1)
     launch(
         _merge, batch * cdiv(tokens, rows) * heads, out, lse, block_out, block_lse,
-        *block_out.stride()[:3], *block_lse.stride(), tokens, heads, dim, width, rows,
+        *block_out.stride()[:3], *block_lse.stride(), tokens, heads, dim, width, rows, num_warps=8,
     )  # fmt: skip
 
 

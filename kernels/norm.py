@@ -30,7 +30,7 @@ def rms_norm(
     if not (use_triton(fused, x, weight) and weight.shape == x.shape[-1:] and len(weight) <= WIDEST):
         return rms_norm_twin(x, weight, eps, offset, round_first)
     # Rows are taken in their order in memory, so heads that were transposed with tokens need no copy.
-    order = [*sorted(range(x.ndim - 1), key=lambda axis: -x.stride(axis)), x.ndim - 1]
+    order = [*sorted(range(x.ndim - 1), key=x.stride().__getitem__, reverse=True), x.ndim - 1]
     out = _Norm.apply(x.permute(order), weight, float(eps), float(offset), round_first)
     return out.permute([order.index(axis) for axis in range(x.ndim)])
 

@@ -8,7 +8,7 @@ import copy
 import inspect
 import itertools
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import WRAPPER_ASSIGNMENTS, partial
 from types import CellType, FunctionType, MethodType
 from typing import Any
@@ -34,7 +34,7 @@ MIXED_DTYPES = ((torch.bfloat16, torch.float32), (torch.float32, torch.bfloat16)
 def apply_kernels(model: nn.Module, patches: Patches, device: torch.device) -> dict[str, int]:
     """Replace `forward` wherever a kernel computes the same function, and count the modules of each kind."""
     device = torch.device(device)
-    verdicts: dict[Hashable, tuple[str, Forward] | None] = {}
+    verdicts: dict[tuple[Any, ...], tuple[str, Forward] | None] = {}
     counts: Counter[str] = Counter()
     with (
         torch.random.fork_rng([device] if device.type == "cuda" else []),
@@ -56,7 +56,7 @@ def apply_kernels(model: nn.Module, patches: Patches, device: torch.device) -> d
     return dict(counts)
 
 
-def _settings(module: nn.Module) -> Hashable:
+def _settings(module: nn.Module) -> tuple[Any, ...]:
     """Equal for modules that a probe cannot tell apart."""
     own = {name: value for name, value in vars(module).items() if name not in BOOKKEEPING}
     return (
