@@ -73,7 +73,7 @@ def check_rules(rules: object) -> dict[str, str]:
     return dict(rules)
 
 
-def _matches(name: str, pattern: str) -> bool:
+def matches(name: str, pattern: str) -> bool:
     return fnmatch.fnmatchcase(name, pattern) or fnmatch.fnmatchcase(name, f"*.{pattern}")
 
 
@@ -92,22 +92,22 @@ def find_styles(
     for pattern, theirs in tp_plan.items():
         style = _TP_PLAN.get(theirs)
         for name in names:
-            if style and name not in styles and (name in linear or style == "partial") and _matches(name, pattern):
+            if style and name not in styles and (name in linear or style == "partial") and matches(name, pattern):
                 styles[name] = style
     for pattern, style in rules.items():
-        matched = [name for name in names if _matches(name, pattern)]
+        matched = [name for name in names if matches(name, pattern)]
         if not matched:
             raise EquishardError(f"tensor_rules: {pattern!r} matches no module. Use names from model.named_modules().")
         styles |= dict.fromkeys(matched, style)
     return styles
 
 
-def even_ranges(features: int, ranks: int, halves: int = 1) -> tuple[tuple[range, ...], ...]:
-    """Each rank's features of a layer made of `halves` equal components, each split evenly."""
+def even_ranges(features: int, ranks: int, halves: int = 1, grain: int = 1) -> tuple[tuple[range, ...], ...]:
+    """Each rank's features of a layer made of `halves` equal components, each split evenly in runs of `grain`."""
     width = features // halves
     return tuple(
-        tuple(range(half * width + run.start, half * width + run.stop) for half in range(halves))
-        for run in split(width, ranks)
+        tuple(range(half * width + run.start * grain, half * width + run.stop * grain) for half in range(halves))
+        for run in split(width // grain, ranks)
     )
 
 

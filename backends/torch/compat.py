@@ -1,0 +1,102 @@
+"""Every private torch call, and every name that differs between supported torch versions."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from equishard.errors import EquishardError
+
+aten = torch.ops.aten
+
+all_gather_single = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+reduce_scatter_single = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+
+ATTENTION_OPERATORS = (
+    aten._scaled_dot_product_cudnn_attention.default,
+    aten._scaled_dot_product_flash_attention.default,
+    aten._scaled_dot_product_efficient_attention.default,
+    aten._scaled_dot_product_flash_attention_for_cpu.default,
+)
+
+
+def default_store() -> dist.Store:
+    return dist.distributed_c10d._get_default_store()
+
+
+def backward_pass() -> int | None:
+    """A number that names the running backward pass; None outside one. A nested pass has its own."""
+    task = torch._C._current_graph_task_id()
+    return None if task < 0 else task
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def unguarded() -> Any:
+    """A context in which tensor subclasses do not intercept torch functions."""
+    return torch._C.DisableTorchFunctionSubclass()
+
+
+def version(tensor: Tensor) -> int:
+    """How often `tensor` was changed in place."""
+    with unguarded():
+        return tensor._version
+
+
+def norms(tensors: Sequence[Tensor], dtype: torch.dtype) -> Sequence[Tensor]:
+    return torch._foreach_norm(list(tensors), 2, dtype=dtype)
+
+
+def add_to_each(tensors: Sequence[Tensor], amount: Tensor) -> None:
+    torch._foreach_add_(list(tensors), [amount] * len(tensors))
+
+
+def has_forward_hooks(module: torch.nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks)
+
+
+# The attention operators take [batch, heads, tokens, dim] with grouped KV heads. Forward returns the output and its
+# log-sum-exp [batch, heads, tokens]; backward takes (grad, q, k, v, out, lse) and returns (dq, dk, dv).
+
+
+def cpu_forward(q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float) -> Sequence[Tensor]:
+    return aten._scaled_dot_product_flash_attention_for_cpu(q, k, v, 0.0, causal, scale=scale)
+
+
+def cpu_backward(tensors: Sequence[Tensor], causal: bool, scale: float) -> Sequence[Tensor]:
+    return aten._scaled_dot_product_flash_attention_for_cpu_backward(*tensors, 0.0, causal, scale=scale)
+
+
+def cudnn_forward(q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float) -> Sequence[Tensor]:
+    out, lse, *_ = aten._scaled_dot_product_cudnn_attention(q, k, v, None, True, 0.0, causal, False, scale=scale)
+    return out, lse.reshape(q.shape[:3])
+
+
+def cudnn_backward(tensors: Sequence[Tensor], causal: bool, scale: float) -> Sequence[Tensor]:
+    grad, q, k, v, out, lse = tensors
+    unused = q.new_zeros((), dtype=torch.int64)  # the dropout seed and offset
+    rest = (unused, unused, None, None, None, q.shape[2], k.shape[2], 0.0, causal)
+    return aten._scaled_dot_product_cudnn_attention_backward(grad, q, k, v, out, lse[..., None], *rest, scale=scale)
+
+
+def flash_forward(q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float) -> Sequence[Tensor]:
+    return aten._scaled_dot_product_flash_attention(q, k, v, 0.0, causal, False, scale=scale)[:2]
+
+
+def flash_backward(tensors: Sequence[Tensor], causal: bool, scale: float) -> Sequence[Tensor]:
+    _, q, k, *_ = tensors
+    unused = q.new_empty(2, dtype=torch.uint64)  # the dropout state
+    rest = (None, None, q.shape[2], k.shape[2], 0.0, causal, unused, unused)
+    return aten._scaled_dot_product_flash_attention_backward(*tensors, *rest, scale=scale)
+
+
+def require(condition: Tensor, message: str) -> None:
+    """Raise unless `condition` holds. On a GPU the device asserts instead, so that the host need not wait."""
+    if not condition.is_cpu:
+        torch._assert_async(condition, message)
+    elif not condition:
+        raise EquishardError(message)

@@ -1,0 +1,120 @@
+"""Decides by behaviour what a causal language model can do: on a twin, the chunked run must equal the whole one."""
+
+import dataclasses
+import itertools
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from equishard.backends.torch.lm.causal import Behaviour, CausalLM, splits_tokens
+from equishard.backends.torch.lm.decoder import Decoder
+from equishard.backends.torch.patches import Patches
+from equishard.backends.torch.twin import Trace, differs, first_difference, gradients, make_twin
+from equishard.backends.torch.world import World
+from equishard.errors import EquishardError
+from equishard.plan import FPDT, Plan
+
+_TOKENS, _CHUNK = 7, 4
+
+
+def probe_causal_lm(model: Any, plan: Plan, batch_ranks: int) -> Behaviour:
+    name = type(model).__name__
+    try:
+        twin = make_twin(model)
+        ids = torch.arange(2 * _TOKENS, device="cpu").view(2, -1) * 5 % len(twin.get_input_embeddings().weight)
+        behaviour, plain_loss = _probe_head(twin, ids)
+    except Exception as error:  # it may need a GPU, say; its own loss still serves where the tokens stay together
+        if splits_tokens(plan):
+            raise _refusal(
+                name, f"a copy of it does not run on the CPU, so it cannot be checked ({error!r})"
+            ) from error
+        return Behaviour()
+    if not plain_loss and (batch_ranks > 1 or splits_tokens(plan)):
+        raise EquishardError(
+            f"{name}'s loss is not the mean cross-entropy of its next tokens, so splitting the batch could change it. "
+            "Use tensor parallelism alone, or wrap its base model and head in a module of your own."
+        )
+    if not splits_tokens(plan):
+        return behaviour
+    if not behaviour.known_head:
+        raise _refusal(name, "it changes the logits after its head in a way other than a scale or a soft cap")
+    if getattr(model.config, "layerdrop", 0):
+        raise _refusal(name, "it drops layers at random (config.layerdrop), which would differ from chunk to chunk")
+    with torch.enable_grad():
+        return _probe_chunks(name, twin, ids, behaviour)
+
+
+@torch.no_grad()
+def _probe_head(twin: Any, ids: Tensor) -> tuple[Behaviour, bool]:
+    """Feeds known values through the end of the model. Also says whether the loss is their plain cross-entropy."""
+    decoder, config = Decoder(twin), twin.config.get_text_config()
+    shape = (*ids.shape, len(decoder.head.weight))
+    raw = 20 * torch.randn(shape, generator=torch.Generator().manual_seed(0), dtype=torch.float32)
+    with decoder.head_replaced(lambda _: raw.clone()):
+        result = twin(input_ids=ids, labels=ids, use_cache=False)
+    expected = F.cross_entropy(result.logits[:, :-1].flatten(0, 1), ids[:, 1:].flatten())
+    plain_loss = bool(torch.isclose(expected, result.loss, rtol=1e-5))
+    scales = (1.0, getattr(config, "logit_scale", None), 1 / (getattr(config, "logits_scaling", None) or 1))
+    caps = (None, getattr(config, "final_logit_softcapping", None), getattr(config, "logits_soft_cap", None))
+    for scale, cap in itertools.product(filter(None, scales), caps):
+        logits = raw * scale if cap is None else cap * torch.tanh(raw * scale / cap)
+        if plain_loss and logits.shape == result.logits.shape and torch.allclose(logits, result.logits, 1e-5, 1e-6):
+            return Behaviour(known_head=True, scale=scale, softcap=cap), True
+    return Behaviour(), plain_loss
+
+
+def _probe_chunks(name: str, twin: Any, ids: Tensor, behaviour: Behaviour) -> Behaviour:
+    """Tries a padded and a packed batch, each under the conventions that models have for it."""
+    mask = torch.ones_like(ids)
+    mask[1, 1:3] = 0
+    packed = torch.tensor([[0, 1, 2, 0, 1, 2, 3], [0, 1, 2, 3, 4, 0, 1]], device="cpu")
+    trials = (
+        ({"attention_mask": mask}, "counts_positions", (False, True)),
+        ({"position_ids": packed}, "reads_documents", (True, False)),
+    )
+    for extra, convention, choices in trials:
+        inputs, whole, why = {"input_ids": ids, "use_cache": False, **extra}, Trace(), []
+        with whole.watching(twin):
+            expected = twin(**inputs).logits
+        expected_grads = gradients(twin, expected) if "position_ids" in extra else None
+        for choice in choices:
+            behaviour = dataclasses.replace(behaviour, **{convention: choice})
+            why.append(_compare(twin, inputs, behaviour, whole, expected, expected_grads))
+            if why[-1] is None:
+                break
+        else:
+            raise _refusal(name, str(why[0]))
+    return behaviour
+
+
+def _compare(
+    twin: Any, inputs: dict[str, Any], behaviour: Behaviour, whole: Trace, expected: Tensor, grads: Any
+) -> str | None:
+    """Why the chunked twin is not the whole one; None if it is."""
+
+    def same(name: str, result: Tensor, pieces: list[Tensor]) -> bool:
+        if result.shape[:2] != expected.shape[:2] or len(pieces) < 2 or pieces[0].shape[:2] != (2, _CHUNK):
+            return True
+        return not differs(result, torch.cat(pieces[:2], 1))
+
+    patches, chunked = Patches(), Trace()
+    try:
+        CausalLM(twin, Plan(fpdt=FPDT(chunk=_CHUNK, offload=False)), World.alone(), patches, behaviour, None)
+        with chunked.watching(twin), torch.set_grad_enabled(grads is not None):
+            got = twin(**inputs).logits
+        if differs(expected, got):
+            return f"{whole.culprit(chunked, same)} mixes tokens, or reads positions, outside transformers' attention"
+        name = None if grads is None else first_difference(grads, gradients(twin, got))
+        return name and f"{name} gets another gradient in chunks"
+    except EquishardError as error:
+        return f"{error}, in {chunked.failed_in()}"
+    except (RuntimeError, ValueError, TypeError, LookupError, AttributeError) as error:
+        return f"{chunked.failed_in()} does not run on a chunk ({error!r})"
+    finally:
+        patches.undo()
+
+
+def _refusal(name: str, why: str) -> EquishardError:
+    return EquishardError(f"{name}'s tokens cannot be split: {why}. Use a plan with sequence=1 and no fpdt.")

@@ -1,0 +1,46 @@
+"""Reversible changes to the objects of one model. No class and no library is ever patched."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch import nn
+
+_MISSING = object()
+
+
+class Patches:
+    def __init__(self) -> None:
+        self._changes: list[tuple[object, str, object, object]] = []
+
+    def set(self, target: object, name: str, value: object) -> None:
+        """Set an instance attribute."""
+        self._changes.append((target, name, vars(target).get(name, _MISSING), value))
+        vars(target)[name] = value
+
+    def wrap(self, module: nn.Module, around: Callable[..., Any], method: str = "forward") -> None:
+        """Make `module.method(...)` call `around(inner, ...)`."""
+        inner = getattr(module, method)
+
+        @functools.wraps(inner)
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            return around(inner, *args, **kwargs)
+
+        self.set(module, method, wrapper)
+
+    def undo(self) -> None:
+        for target, name, old, _ in reversed(self._changes):
+            if old is _MISSING:
+                del vars(target)[name]
+            else:
+                vars(target)[name] = old
+
+    @contextlib.contextmanager
+    def suspended(self) -> Iterator[None]:
+        self.undo()
+        try:
+            yield
+        finally:
+            for target, name, _, value in self._changes:
+                vars(target)[name] = value

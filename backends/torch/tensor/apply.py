@@ -1,0 +1,236 @@
+"""Makes a model's modules compute with their slices: Megatron's f and g, or their sequence-split forms."""
+
+import copy
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from equishard import rules
+from equishard.backends.torch import collectives, compat
+from equishard.backends.torch.group import Group
+from equishard.backends.torch.patches import Patches
+from equishard.backends.torch.randomness import Stream, draw_seed, mix, seeded
+from equishard.backends.torch.tensor import layers
+from equishard.backends.torch.tensor.placing import Attention, Linear, Placing
+from equishard.backends.torch.trees import first_tensor
+from equishard.errors import EquishardError
+from equishard.layout import Placement
+from equishard.plan import Plan
+
+Forward = Callable[..., Any]
+
+
+@dataclass
+class _Region:
+    """One call of a module that holds column layers."""
+
+    stream: Stream | None  # for dropout between the column and the row layers, which must differ by rank
+    entered: list[tuple[Tensor, Tensor]] = field(default_factory=list)  # so that q, k and v share one collective
+
+    def split_randomness(self, inside: bool) -> None:
+        if self.stream is not None:
+            self.stream.switch(inside)
+
+
+class TensorSplit:
+    """`blocks` are the decoder's blocks if norms and residuals are to be split by token."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        plan: Plan,
+        group: Group,
+        patches: Patches,
+        device: torch.device,
+        blocks: list[nn.Module],
+    ) -> None:
+        self.model, self.group, self.patches, self.device = model, group, patches, device
+        self.placing = placing = Placing(model, plan, group.size)
+        self.placements = placing.placements
+        self.by_token = bool(blocks)
+        self._regions: list[_Region] = []
+        parents = {}
+        styled = {placing.modules[name]: (name, style) for name, style in placing.styles.items()}
+        for module, (name, style) in styled.items():
+            if style in rules.COLUMN_STYLES:
+                self._column(module, style, placing.attention.get(name))
+                parents[placing.modules[name.rpartition(".")[0]]] = placing.attention.get(name)
+            elif style in rules.ROW_STYLES:
+                self._row(module)
+            elif style == "vocabulary":
+                self._vocabulary(module)
+            elif style == "experts":
+                patches.wrap(module, self._experts)
+        for parent, attention in parents.items():
+            if attention is not None:
+                self._count_heads(attention)
+            if not hasattr(type(parent), "gradient_checkpointing"):
+                # A block's own checkpointing would replay its forward without this wrapper.
+                patches.wrap(parent, functools.partial(self._region, parent, attention is not None))
+        for block in blocks:
+            for name, parameter in block.named_parameters():
+                if id(parameter) not in self.placements:
+                    placing.whole_but_partial(name, parameter)
+            patches.wrap(block, functools.partial(self._token_block, block is blocks[0], block is blocks[-1]))
+
+    def sum_copies(self) -> None:
+        """Add up the gradients of what several ranks hold and use differently. Call it once parameters are cut."""
+        for parameter in self.model.parameters():
+            placement = self.placements.get(id(parameter))
+            if placement and parameter.requires_grad and (shared := _shared_runs(placement)):
+                parameter.register_hook(functools.partial(sum_shared, placement, shared, self.group))
+
+    def rows(self, module: Any) -> range | None:
+        """This rank's token ids, if `module` is split by vocabulary."""
+        placement = self.placements.get(id(module.weight))
+        return placement.ranges[self.group.rank][0] if placement else None
+
+    def _region(self, module: nn.Module, attends: bool, inner: Forward, /, *args: Any, **kwargs: Any) -> Any:
+        own = module.training and not self.by_token
+        self._regions.append(_Region(Stream(mix(draw_seed(), self.group.rank), self.device) if own else None))
+        try:
+            if attends and self.by_token:  # attention reads its number of tokens from its input
+                args, kwargs = first_tensor(self._enter, args, kwargs)
+            return inner(*args, **kwargs)
+        finally:
+            self._regions.pop().split_randomness(False)
+
+    def _current(self) -> _Region:
+        return self._regions[-1] if self._regions else _Region(None)
+
+    def _enter(self, x: Tensor) -> Tensor:
+        region = self._current()
+        for given, entered in region.entered:
+            if x is given or x is entered:
+                return entered
+        entered = collectives.all_gather(x, -2, self.group) if self.by_token else collectives.replicate(x, self.group)
+        region.entered.append((x, entered))
+        return entered
+
+    def _leave(self, x: Tensor) -> Tensor:
+        return collectives.reduce_scatter(x, -2, self.group) if self.by_token else collectives.all_reduce(x, self.group)
+
+    def _column(self, module: nn.Module, style: str, attention: Attention | None) -> None:
+        layer = Linear.of(module)
+        assert layer is not None
+        if layer.transposed:
+            placement = self.placements[id(layer.base.weight)]
+            self.patches.set(layer.base, "nf", sum(map(len, placement.ranges[self.group.rank])))
+        features = self._expansion(style, attention) if attention else None
+
+        def forward(inner: Forward, x: Tensor, /, *args: Any, **kwargs: Any) -> Tensor:
+            self._current().split_randomness(False)
+            y = inner(self._enter(x), *args, **kwargs)
+            self._current().split_randomness(True)
+            return y if features is None else y.index_select(-1, features)
+
+        self.patches.wrap(module, forward)
+
+    def _expansion(self, style: str, attention: Attention) -> Tensor | None:
+        """Where this rank's queries cut a KV group: the output features with KV heads repeated into even groups."""
+        own = attention.heads[self.group.rank]
+        queries, held = len(own.query), len(own.key_value)
+        if style == "query" or len(own.expand) == held:
+            return None
+        heads = list(own.expand)
+        if style == "qkv":
+            heads = [*range(queries), *(queries + h for h in heads), *(queries + held + h for h in heads)]
+        return torch.tensor([h * attention.size + i for h in heads for i in range(attention.size)], device=self.device)
+
+    def _row(self, module: nn.Module) -> None:
+        layer = Linear.of(module)
+        assert layer is not None
+        base = layer.base
+        if base.bias is not None:
+            self.patches.set(base, "forward", lambda x: F.linear(x, base.weight.T if layer.transposed else base.weight))
+
+        def forward(inner: Forward, /, *args: Any, **kwargs: Any) -> Tensor:
+            y = inner(*args, **kwargs)
+            self._current().split_randomness(False)
+            return layers.add_bias(self._leave(y), base.bias)
+
+        self.patches.wrap(module, forward)
+
+    def _vocabulary(self, module: Any) -> None:
+        ranges = [held[0] for held in self.placements[id(module.weight)].ranges]
+        rows, size = ranges[self.group.rank], ranges[-1].stop
+
+        def embed(inner: Forward, ids: Tensor) -> Tensor:
+            compat.require(((ids >= 0) & (ids < size)).all(), f"A token id is outside the vocabulary of {size}.")
+            return layers.look_up(inner, ids, rows, self.group)
+
+        def head(inner: Forward, x: Tensor) -> Tensor:
+            logits = inner(collectives.replicate(x, self.group))
+            return collectives.gather(logits, -1, self.group, [len(run) for run in ranges])
+
+        if isinstance(module, nn.Embedding):
+            padding = module.padding_idx
+            self.patches.set(
+                module, "padding_idx", rows.index(padding) if padding is not None and padding in rows else None
+            )
+        self.patches.wrap(module, embed if isinstance(module, nn.Embedding) else head)
+
+    def _experts(self, inner: Forward, hidden: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
+        if self.by_token:
+            chosen = collectives.gather(chosen, -2, self.group)
+        return self._leave(inner(self._enter(hidden), chosen, self._enter(weights)))
+
+    def _count_heads(self, attention: Attention) -> None:
+        own, module = attention.heads[self.group.rank], attention.module
+        heads, key_value = len(own.query), len(own.expand)
+        counts = {
+            "heads": heads,
+            "key_value_heads": key_value,
+            "groups": heads // key_value,
+            "width": heads * attention.size,
+        }
+        config = copy.copy(vars(module).get("config"))
+        if config is not None:
+            self.patches.set(module, "config", config)
+        for kind, names in rules.ATTENTION_ATTRIBUTES.items():
+            for name in names:
+                if name in vars(module):
+                    self.patches.set(module, name, counts[kind])
+                if config is not None and name in vars(config):
+                    vars(config)[name] = counts[kind]
+
+    def _token_block(self, first: bool, last: bool, inner: Forward, /, *args: Any, **kwargs: Any) -> Any:
+        def scatter(hidden: Tensor) -> Tensor:
+            if hidden.shape[1] % self.group.size:
+                raise EquishardError("With sequence_split, call the whole model: it pads the tokens to an even split.")
+            return collectives.scatter(hidden, 1, self.group)
+
+        if not self.by_token:
+            return inner(*args, **kwargs)
+        if first:
+            args, kwargs = first_tensor(scatter, args, kwargs)
+        with seeded(mix(draw_seed(), self.group.rank), self.device):
+            hidden = inner(*args, **kwargs)
+        return collectives.gather(hidden, 1, self.group) if last else hidden
+
+
+def _shared_runs(placement: Placement) -> list[range]:
+    runs = {run for rank in range(len(placement.ranges)) for _, run, holders in placement.segments(rank) if holders[1:]}
+    return sorted(runs, key=lambda run: run.start)
+
+
+def sum_shared(placement: Placement, shared: list[range], group: Group, grad: Tensor) -> Tensor:
+    """`grad` with each run of indices that several ranks hold summed over them."""
+    grad = grad.clone()
+    moved = grad.movedim(placement.dim, 0)
+    total = moved.new_zeros(
+        sum(map(len, shared)), *moved.shape[1:], dtype=torch.promote_types(grad.dtype, torch.float32)
+    )
+    places = dict(zip(shared, total.split([len(run) for run in shared]), strict=True))
+    held = [(moved[at : at + len(run)], places[run]) for at, run, _ in placement.segments(group.rank) if run in places]
+    for own, place in held:
+        place.copy_(own)
+    group.all_reduce(total).wait()
+    for own, place in held:
+        own.copy_(place)
+    return grad

@@ -1,0 +1,34 @@
+"""Megatron's parallel layers as functions of this rank's slice of the weight."""
+
+from collections.abc import Callable
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from equishard.backends.torch.collectives import AnyGroup, all_reduce, replicate
+
+
+def column_parallel_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, group: AnyGroup = None) -> Tensor:
+    """Replicated `x` → output split by feature. `weight` and `bias` hold this rank's output features."""
+    return F.linear(replicate(x, group), weight, bias)
+
+
+def row_parallel_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, group: AnyGroup = None) -> Tensor:
+    """`x` split by feature → replicated output. `weight` holds this rank's input features; `bias` is whole."""
+    return add_bias(all_reduce(F.linear(x, weight), group), bias)
+
+
+def vocab_parallel_embedding(ids: Tensor, weight: Tensor, start: int, group: AnyGroup = None) -> Tensor:
+    """Replicated `ids` → replicated vectors. `weight` holds the rows from `start` on."""
+    return look_up(lambda local: F.embedding(local, weight), ids, range(start, start + len(weight)), group)
+
+
+def add_bias(total: Tensor, bias: Tensor | None) -> Tensor:
+    """A row-parallel layer's bias comes once, after the sum."""
+    return total if bias is None else total + bias.to(total.dtype)
+
+
+def look_up(embed: Callable[[Tensor], Tensor], ids: Tensor, rows: range, group: AnyGroup) -> Tensor:
+    foreign = (ids < rows.start) | (ids >= rows.stop)
+    vectors = embed((ids - rows.start).masked_fill(foreign, 0))
+    return all_reduce(vectors.masked_fill(foreign[..., None], 0), group)

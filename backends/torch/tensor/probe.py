@@ -1,0 +1,82 @@
+"""Compares the split model with the whole one before any training, so that no rule has to be trusted."""
+
+import dataclasses
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from equishard.backends.torch.group import Group
+from equishard.backends.torch.patches import Patches
+from equishard.backends.torch.tensor.apply import TensorSplit
+from equishard.backends.torch.trees import map_tensors, tensors_in
+from equishard.backends.torch.twin import Trace, differs, first_difference, gradients
+from equishard.errors import EquishardError
+from equishard.layout import Placement
+from equishard.plan import Plan
+from equishard.rules import matches
+
+
+def example_inputs(model: Any, tokens: int) -> dict[str, Tensor] | None:
+    """Inputs for a transformers model that reads token ids; None for any other."""
+    if getattr(model, "main_input_name", None) != "input_ids":
+        return None
+    ids = torch.arange(2 * tokens, device="cpu").view(2, tokens) * 7 % len(model.get_input_embeddings().weight)
+    return {"input_ids": ids} | ({"decoder_input_ids": ids.flip(1)} if model.config.is_encoder_decoder else {})
+
+
+def probe_split(twin: nn.Module, plan: Plan, group: Group, blocks: list[nn.Module], args: Any, kwargs: Any) -> None:
+    """Splits `twin` on every rank of `group`, and raises if that changes its result or a gradient."""
+
+    def on_cpu(tensor: Tensor) -> Tensor:
+        return tensor.detach().to("cpu", torch.float32 if tensor.is_floating_point() else tensor.dtype, copy=True)
+
+    def run(trace: Trace) -> tuple[Tensor, dict[str, Tensor]]:
+        given = map_tensors(on_cpu, (args, kwargs))
+        with trace.watching(twin):
+            results = tensors_in(twin(*given[0], **given[1]))
+        result = torch.cat([tensor.flatten() for tensor in results if tensor.is_floating_point()])
+        return result.detach(), gradients(twin, result)
+
+    whole, split = Trace(), Trace()
+    with torch.inference_mode(False), torch.enable_grad():
+        expected, expected_grads = run(whole)
+        # The rules were checked on the model; here they may name blocks that the twin has dropped.
+        rules = {k: v for k, v in (plan.tensor_rules or {}).items() if _names_a_module(twin, k)}
+        plan = dataclasses.replace(plan, tensor_rules=rules)
+        tensor = TensorSplit(twin, plan, group.uncounted(), Patches(), torch.device("cpu"), blocks)
+        for name, parameter in twin.named_parameters():
+            if placement := tensor.placements.get(id(parameter)):
+                parameter.grad, parameter.data = None, _cut(parameter.data, placement, group.rank)
+                if name in expected_grads:
+                    expected_grads[name] = _cut(expected_grads[name], placement, group.rank)
+        tensor.sum_copies()
+        try:
+            got, grads = run(split)
+        except (RuntimeError, ValueError, TypeError, IndexError, AssertionError) as error:
+            raise _refusal(group, f"{split.failed_in()} fails on its slice ({str(error).splitlines()[0]})") from None
+
+    def same(name: str, result: Tensor, others: list[Tensor]) -> bool:
+        partial = any(name.startswith(f"{styled}.") for styled in tensor.placing.styles)
+        return partial or not others or others[0].shape != result.shape or not differs(result, others[0])
+
+    if differs(expected, got):
+        raise _refusal(group, f"{whole.culprit(split, same)} gives another result than when it is whole")
+    if name := first_difference(expected_grads, grads):
+        raise _refusal(group, f"{name} gets another gradient than when the model is whole")
+
+
+def _names_a_module(twin: nn.Module, pattern: str) -> bool:
+    return any(matches(name, pattern) for name, _ in twin.named_modules(remove_duplicate=False))
+
+
+def _cut(whole: Tensor, placement: Placement, rank: int) -> Tensor:
+    parts = [whole.narrow(placement.dim, run.start, len(run)) for run in placement.ranges[rank]]
+    return parts[0] if len(parts) == 1 else torch.cat(parts, placement.dim)
+
+
+def _refusal(group: Group, why: str) -> EquishardError:
+    return EquishardError(
+        f"This model cannot be split over {group.size} tensor ranks: {why}. "
+        "Give that module other styles with Plan.tensor_rules, or use tensor=1."
+    )

@@ -1,0 +1,49 @@
+"""Finding and replacing the tensors in a module's arguments and results."""
+
+import copy
+import dataclasses
+from collections.abc import Callable, MutableMapping
+from typing import Any
+
+from torch import Tensor
+
+
+def map_tensors(function: Callable[[Tensor], Tensor], tree: Any) -> Any:
+    """`tree` with each tensor replaced. Containers in which nothing changes are returned as they are."""
+    if isinstance(tree, Tensor):
+        return function(tree)
+    if isinstance(tree, tuple | list):
+        items = [map_tensors(function, item) for item in tree]
+        if all(new is old for new, old in zip(items, tree, strict=True)):
+            return tree
+        return type(tree)(*items) if hasattr(tree, "_fields") else type(tree)(items)
+    if isinstance(tree, MutableMapping):
+        old, assign = dict(tree), type(tree).__setitem__
+    elif dataclasses.is_dataclass(tree) and not isinstance(tree, type):
+        old, assign = {f.name: getattr(tree, f.name, None) for f in dataclasses.fields(tree)}, object.__setattr__
+    else:
+        return tree
+    changed = {key: new for key, value in old.items() if (new := map_tensors(function, value)) is not value}
+    if changed:
+        tree = copy.copy(tree)
+        for key, value in changed.items():
+            assign(tree, key, value)
+    return tree
+
+
+def tensors_in(tree: Any) -> list[Tensor]:
+    found: list[Tensor] = []
+
+    def note(tensor: Tensor) -> Tensor:
+        found.append(tensor)
+        return tensor
+
+    map_tensors(note, tree)
+    return found
+
+
+def first_tensor(function: Callable[[Tensor], Tensor], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """(args, kwargs) with the hidden states replaced, whether they come first or by name."""
+    if args:
+        return (function(args[0]), *args[1:]), kwargs
+    return args, {**kwargs, "hidden_states": function(kwargs["hidden_states"])}

@@ -1,0 +1,116 @@
+"""This rank's place on the mesh, and its groups."""
+
+import contextlib
+import weakref
+from collections.abc import Iterator
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from equishard.backends.torch.control import Control, name_ranks
+from equishard.backends.torch.counting import Traffic
+from equishard.backends.torch.group import Group
+from equishard.backends.torch.launch import find_launch
+from equishard.errors import EquishardError
+from equishard.mesh import AXES, Mesh
+
+
+class Links:
+    """Process groups by their ranks. They are costly and never freed, so all models of a run share them."""
+
+    def __init__(self, device: torch.device, timeout: float, alone: bool = False) -> None:
+        self.device, self.timeout = device, timeout
+        self.rank, self.size = (0, 1) if alone else (dist.get_rank(), dist.get_world_size())
+        self._made: dict[tuple[int, ...], tuple[Any, Any]] = {}
+        self.control = Control(self._group("world", [list(range(self.size))]), timeout)
+        self.control.world.explain = self.control.explain
+
+    def group(self, name: str, partition: list[list[int]], traffic: Traffic) -> Group:
+        """This rank's group in `partition`. Every rank must ask for the same partitions in the same order."""
+        group = self._group(name, partition)
+        group.traffic, group.explain = traffic, self.control.explain
+        return group
+
+    def _group(self, name: str, partition: list[list[int]]) -> Group:
+        own = next(ranks for ranks in partition if self.rank in ranks)
+        if len(own) == 1:
+            return Group(name)
+        for ranks in map(tuple, partition):
+            if ranks not in self._made:
+                fake, limit = dist.get_backend() == "fake", timedelta(seconds=self.timeout)
+                host = dist.new_group(list(ranks), limit, "fake" if fake else "gloo")
+                card = self.device.type == "cuda" and not fake
+                self._made[ranks] = host, dist.new_group(list(ranks), limit, "nccl") if card else host
+        return Group(name, own.index(self.rank), len(own), *self._made[tuple(own)])
+
+
+# The groups belong to torch's default process group, and are forgotten with it.
+_LINKS: weakref.WeakKeyDictionary[Any, dict[tuple[torch.device, float], Links]] = weakref.WeakKeyDictionary()
+
+
+def find_links(device: torch.device, timeout: float) -> Links:
+    if not dist.is_initialized():
+        return Links(device, timeout, alone=True)
+    known = _LINKS.setdefault(dist.group.WORLD, {})
+    if (device, timeout) not in known:
+        known[device, timeout] = Links(device, timeout)
+    return known[device, timeout]
+
+
+class World:
+    def __init__(self, links: Links, mesh: Mesh) -> None:
+        self.links, self.mesh = links, mesh.resolve(links.size)
+        self.rank, self.device, self.control = links.rank, links.device, links.control
+        self.traffic = Traffic()
+        self.all = self._along("world", *AXES)
+        self.replica = self._along("replica", "replica")
+        self.sequence = self._along("sequence", "sequence")
+        self.tensor = self._along("tensor", "tensor")
+        self.shard = self._along("shard", "data", "sequence")
+        self.batch = self._along("batch", "replica", "data")
+        self.tokens = self._along("tokens", "replica", "data", "sequence")
+        self.model = self._along("model", "sequence", "tensor")
+
+    @staticmethod
+    def alone() -> "World":
+        """One CPU rank, whatever process group exists."""
+        return World(Links(torch.device("cpu"), 1.0, alone=True), Mesh())
+
+    def node_groups(self) -> tuple[Group, Group]:
+        """The shard group cut two ways: the ranks with this one's place on every node, and the ranks of this node."""
+        launch = find_launch()
+        nodes = self.all.exchange(self.rank - launch.local_rank if launch else 0)  # a node's name is its first rank
+        across, within = [], []
+        for ranks in self.mesh.groups(("data", "sequence")):
+            local = [[r for r in ranks if nodes[r] == node] for node in dict.fromkeys(nodes[r] for r in ranks)]
+            if len({len(node) for node in local}) > 1 or [r for node in local for r in node] != ranks:
+                raise EquishardError(
+                    f"hierarchical_gather needs the same number of consecutive ranks of a shard group on each node, "
+                    f"but one is spread as {local}. Change the mesh, or turn hierarchical_gather off."
+                )
+            within += local
+            across += [list(column) for column in zip(*local, strict=True)]
+        make = self.links.group
+        return make("across nodes", across, self.traffic), make("within node", within, self.traffic)
+
+    @contextlib.contextmanager
+    def together(self) -> Iterator[None]:
+        """Raise on every rank if the body raises on any."""
+        failure: Exception | None = None
+        try:
+            yield
+        except Exception as error:
+            failure = error
+        ours = failure is None or isinstance(failure, EquishardError)
+        messages = self.all.exchange(failure and (str(failure) if ours else repr(failure)))
+        if failure is not None:
+            raise failure
+        if failed := [rank for rank, message in enumerate(messages) if message is not None]:
+            raise EquishardError(f"{messages[failed[0]]} (on {name_ranks(failed)})")
+
+    def _along(self, name: str, *axes: str) -> Group:
+        if self.mesh.size(*axes) == 1:
+            return Group(name)
+        return self.links.group(name, self.mesh.groups(axes), self.traffic)

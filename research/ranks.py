@@ -1,0 +1,124 @@
+"""Real ranks on this machine that stay up between jobs, for tests, checks and experiments."""
+
+import contextlib
+import multiprocessing
+import os
+import pickle
+import sys
+import tempfile
+import time
+import traceback
+from collections.abc import Callable
+from datetime import timedelta
+from multiprocessing.connection import Connection, wait
+from typing import Any, Self
+
+from equishard.errors import EquishardError
+
+__all__ = ["RankFailure", "Ranks"]
+
+_PRELOAD = ["torch", "torch._dynamo", "transformers.models.llama.modeling_llama", "equishard.backends.torch"]
+
+
+class RankFailure(RuntimeError):
+    """A rank raised something other than an `EquishardError`, died, or took too long."""
+
+
+class Ranks:
+    """`run(size, function, *args)` calls a module-level function on `size` ranks and returns each rank's result.
+
+    The ranks of each size start on first use, from a server that has torch imported, and share one process group on
+    loopback. After any error they are discarded, since they may be out of step. With `cuda` they use NCCL, and share
+    cards if there are too few.
+    """
+
+    def __init__(self, cuda: bool = False, timeout: float = 600) -> None:
+        self.cuda, self.timeout = cuda, timeout
+        self._pools: dict[int, tuple[list[tuple[Any, Connection]], tempfile.TemporaryDirectory[str]]] = {}
+
+    def run(self, size: int, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> list[Any]:
+        job = pickle.dumps((function, args, kwargs))
+        try:
+            pipes = [pipe for _, pipe in self._pool(size)]
+            for pipe in pipes:
+                pipe.send_bytes(job)
+            return self._collect(pipes)
+        except BaseException:
+            self.close(size)
+            raise
+
+    def close(self, *sizes: int) -> None:
+        """End the ranks of `sizes`, by default all."""
+        for size in sizes or list(self._pools):
+            if size in self._pools:
+                workers, folder = self._pools.pop(size)
+                for process, pipe in workers:
+                    process.kill()
+                    process.join()
+                    pipe.close()
+                folder.cleanup()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _pool(self, size: int) -> list[tuple[Any, Connection]]:
+        if size not in self._pools:
+            context = multiprocessing.get_context("forkserver")
+            context.set_forkserver_preload(_PRELOAD)
+            workers, folder = self._pools[size] = list[Any](), tempfile.TemporaryDirectory(prefix="equishard-")
+            for rank in range(size):
+                ours, theirs = context.Pipe()
+                process = context.Process(target=_serve, args=(theirs, rank, size, folder.name, self.cuda), daemon=True)
+                process.start()
+                theirs.close()
+                workers.append((process, ours))
+        return self._pools[size][0]
+
+    def _collect(self, pipes: list[Connection]) -> list[Any]:
+        results, deadline = {}, time.monotonic() + self.timeout
+        while waiting := [pipe for pipe in pipes if pipe not in results]:
+            ready = wait(waiting, max(deadline - time.monotonic(), 0))
+            if not ready:
+                raise RankFailure(f"Ranks {[pipes.index(p) for p in waiting]} took over {self.timeout:g} s.")
+            for pipe in (pipe for pipe in waiting if pipe in ready):
+                try:
+                    outcome, value = pickle.loads(pipe.recv_bytes())  # from our own child
+                except (EOFError, ConnectionError):
+                    raise RankFailure(f"Rank {pipes.index(pipe)} died.") from None
+                if outcome == "refused":
+                    raise EquishardError(value)
+                if outcome == "failed":
+                    raise RankFailure(f"Rank {pipes.index(pipe)} failed:\n{value}")
+                results[pipe] = value
+        return [results[pipe] for pipe in pipes]
+
+
+def _serve(pipe: Connection, rank: int, size: int, folder: str, cuda: bool) -> None:
+    import torch
+    import torch.distributed as dist
+
+    loopback = "lo0" if sys.platform == "darwin" else "lo"
+    os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback, NCCL_IB_DISABLE="1")
+    torch.set_num_threads(1)
+    if cuda:
+        torch.cuda.set_device(rank % torch.cuda.device_count())
+        if size > torch.cuda.device_count():  # NCCL lets ranks share a card if it takes them for separate hosts
+            os.environ["NCCL_HOSTID"] = f"equishard-{rank}"
+    store = dist.FileStore(os.path.join(folder, "store"), size)
+    dist.init_process_group(
+        "nccl" if cuda else "gloo", store=store, rank=rank, world_size=size, timeout=timedelta(0, 600)
+    )
+    with contextlib.suppress(EOFError, ConnectionError, KeyboardInterrupt):
+        while True:
+            job = pipe.recv_bytes()
+            try:
+                function, args, kwargs = pickle.loads(job)  # from our own parent
+                answer = pickle.dumps(("done", function(*args, **kwargs)))
+            except EquishardError as error:
+                answer = pickle.dumps(("refused", str(error)))
+            except BaseException:  # pytest's failures are not Exceptions
+                answer = pickle.dumps(("failed", traceback.format_exc()))
+            pipe.send_bytes(answer)
