@@ -1,0 +1,139 @@
+"""What a benchmark is made of, and what it finds."""
+
+import statistics
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+OURS = "equishard"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Size:
+    """A Llama's shape and each rank's batch. The defaults are Llama-3.2-1B's."""
+
+    tokens: int
+    rows: int = 1
+    ranks: int = 1
+    hidden: int = 2048
+    mlp: int = 8192
+    layers: int = 16
+    heads: int = 32
+    kv_heads: int = 8
+    vocabulary: int = 128256
+    tied: bool = True
+    chunk: int = 16384
+    window: int = 4096  # also the length of a packed document
+    precision: str = "bf16"
+
+    @property
+    def dim(self) -> int:
+        return self.hidden // self.heads
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return {"bf16": torch.bfloat16, "fp32": torch.float32}[self.precision]
+
+
+@dataclass
+class Trial:
+    """One contender, ready to run on one rank.
+
+    Attributes:
+        step: the timed work. The tensors that it returns are compared with the reference's.
+        trains: compare the results of every step, not only the first's.
+        calls: steps in one timing, for work that is too short to time alone.
+        flops: of one step on one rank. They count the mask, and no recomputation.
+        traffic: the bytes that one step has to read and write.
+    """
+
+    step: Callable[[], Mapping[str, Tensor]]
+    trains: bool = False
+    calls: int = 1
+    flops: float = 0
+    traffic: int = 0
+    parameters: int = 0
+    note: str = ""
+
+
+class Unavailable(Exception):
+    """A contender cannot run here. The message says why."""
+
+
+@dataclass(frozen=True)
+class Contender:
+    """Contenders of one `case` compute the same thing; the first peer among them that ran is their reference."""
+
+    name: str
+    build: Callable[[Size, torch.device], Trial]
+    case: str = ""
+    resize: Callable[[Size], Size] = lambda size: size
+
+    @property
+    def label(self) -> str:
+        return f"{self.case}: {self.name}" if self.case else self.name
+
+
+@dataclass
+class Row:
+    """A contender's results over all rounds. Times are per step; memory is in bytes, on the rank that used most."""
+
+    label: str
+    ours: bool
+    size: Size
+    problem: str = ""
+    note: str = ""
+    wall_seconds: list[float] = field(default_factory=list)
+    cpu_seconds: list[float] = field(default_factory=list)
+    peak_host: int = 0
+    peak_device: int | None = None
+    resting_device: int | None = None
+    flops: float = 0
+    traffic: int = 0
+    parameters: int = 0
+    values: dict[str, list[float]] = field(default_factory=dict)
+    reference: str = ""
+    difference: float | None = None
+    agrees: bool = True
+
+    @property
+    def wall(self) -> float:
+        return statistics.median(self.wall_seconds)
+
+    @property
+    def cpu(self) -> float:
+        return statistics.median(self.cpu_seconds)
+
+
+@dataclass(frozen=True)
+class Target:
+    """`figure`, of the rows with these `labels`, should be at least `least` or at most `most`.
+
+    With neither it is only shown. Meeting the target before it also counts if `alternative` is set, and vice versa.
+    """
+
+    name: str
+    figure: Callable[..., float | None]
+    labels: tuple[str, ...]
+    least: float | None = None
+    most: float | None = None
+    alternative: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Workload:
+    """`tiny` runs the same code in seconds on any machine. `counts` are facts of `full` that need no hardware."""
+
+    summary: str
+    full: Size
+    tiny: Size
+    contenders: tuple[Contender, ...]
+    targets: tuple[Target, ...]
+    gpu: bool = True
+    warmup: int = 2
+    steps: int = 5
+    rounds: int = 1
+    counts: Callable[[Size], list[dict[str, Any]]] = lambda size: []

@@ -1,0 +1,55 @@
+"""Runs workloads, and writes the results after each."""
+
+import dataclasses
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+
+from equishard.errors import EquishardError, suggest
+from equishard.research.bench.measure import Timing, measure
+from equishard.research.bench.report import Result, judge, machine, markdown, plot, write
+from equishard.research.bench.workloads import WORKLOADS
+
+
+def run_workloads(
+    names: Sequence[str], out: Path, tiny: bool = False, only: Sequence[str] = (), timeout: float = 900, **counts: int
+) -> int:
+    """Returns 1 if one of ours failed or gave another result than its reference, else 0.
+
+    `only` names the contenders to run, by default all. `counts` override `warmup`, `steps` and `rounds`.
+    """
+    for name in names:
+        if name not in WORKLOADS:
+            raise EquishardError(f"There is no workload {name!r}. {suggest(name, WORKLOADS)}")
+    chosen = {name: WORKLOADS[name] for name in names or WORKLOADS}
+    known = dict.fromkeys(contender.name for workload in chosen.values() for contender in workload.contenders)
+    for name in only:
+        if name not in known:
+            raise EquishardError(f"There is no contender {name!r} in {', '.join(chosen)}. {suggest(name, known)}")
+    log = out.resolve() / "log.txt"
+    try:
+        out.mkdir(parents=True, exist_ok=True)
+        log.write_text("")
+    except OSError as error:
+        raise EquishardError(f"Cannot write to {out}: {error.strerror}. Choose another --out.") from None
+
+    about, results = machine(), []
+    for name, workload in chosen.items():
+        cuda, rows, how = workload.gpu and torch.cuda.is_available(), [], {}
+        if cuda or tiny or not workload.gpu:
+            usual = (1, 2, 1) if tiny else (workload.warmup, workload.steps, workload.rounds)
+            repeats = dict(zip(("warmup", "steps", "rounds"), usual, strict=True)) | counts
+            how = {"size": "tiny" if tiny else "full", "device": "GPU" if cuda else "CPU", **repeats}
+            contenders = [contender for contender in workload.contenders if not only or contender.name in only]
+            size = workload.tiny if tiny else workload.full
+            if tiny and cuda:  # cuDNN and FlashAttention take no fp32
+                size = dataclasses.replace(size, precision=workload.full.precision)
+            rows = measure(contenders, size, Timing(cuda=cuda, timeout=timeout, log=log, **repeats))
+        verdicts = judge(workload.targets, rows, full=not tiny)
+        results.append(Result(name, workload.summary, how, rows, verdicts, workload.counts(workload.full)))
+        print(markdown(results[-1]), flush=True)
+        write(out, about, results)
+        plot(out / f"{name}.png", results[-1])
+    print(f"The tables, JSON, plots and the contenders' own output are in {out}.")
+    return int(any(row.ours and (row.problem or not row.agrees) for result in results for row in result.rows))

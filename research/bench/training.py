@@ -1,0 +1,177 @@
+"""A whole training step of a random Llama: forward, backward, clipping and fp32 AdamW, always on the same batch."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
+
+from equishard.backends import torch as backend
+from equishard.backends.torch.compat import ATTENTION_OPERATORS
+from equishard.plan import FPDT, Offload, Plan
+from equishard.research.bench.peers import start_deepspeed, triton_runs
+from equishard.research.bench.records import Size, Trial
+
+ADAMW: dict[str, Any] = {"lr": 1e-4, "betas": (0.9, 0.95), "eps": 1e-8, "weight_decay": 0.1}
+CLIP = 1.0
+
+Step = Callable[[dict[str, Any]], tuple[Tensor, Any]]
+"""A batch → the loss, and the gradients' norm before clipping."""
+
+
+def ours(size: Size, device: torch.device, fpdt: bool = False, offload: bool = False) -> Trial:
+    plan = Plan(
+        zero=3,
+        precision=size.precision,
+        fpdt=FPDT(chunk=size.chunk) if fpdt else None,
+        offload=Offload(optimizer="cpu" if offload else None),
+    )
+    model = backend.shard(llama(size, device), plan)
+    optimizer = backend.optimizer(model, torch.optim.AdamW, max_grad_norm=CLIP, **ADAMW)
+
+    def step(batch: dict[str, Any]) -> tuple[Tensor, Any]:
+        loss = model(**batch).loss
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        return loss, optimizer.grad_norm
+
+    return _trial(step, size, device)
+
+
+def ddp(size: Size, device: torch.device) -> Trial:
+    model = torch.nn.parallel.DistributedDataParallel(llama(size, device), gradient_as_bucket_view=True)
+    return _trial(_plain_step(model), size, device)
+
+
+def fsdp2(size: Size, device: torch.device, liger: bool = False, recompute: str | None = None) -> Trial:
+    """`recompute` checkpoints each block: "all" of it, or all "but attention"."""
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+    model = llama(size, device)
+    note = _apply_liger(model, device) if liger else ""
+    options: dict[str, Any] = {"use_reentrant": False}
+    if recompute == "but attention":
+        options["context_fn"] = functools.partial(create_selective_checkpoint_contexts, list(ATTENTION_OPERATORS))
+    if recompute:
+        model.gradient_checkpointing_enable(options)
+        model.disable_input_require_grads()
+    mesh = init_device_mesh(device.type, (size.ranks,))
+    # One rank adds nothing up, so it needs no fp32 copy of the gradients for the reduction.
+    policy = MixedPrecisionPolicy(size.dtype, torch.float32 if size.ranks > 1 else None, cast_forward_inputs=False)
+    for module in (*model.model.layers, model):
+        fully_shard(module, mesh=mesh, mp_policy=policy)
+    return _trial(_plain_step(model), size, device, note)
+
+
+def deepspeed(
+    size: Size, device: torch.device, stage: int = 3, liger: bool = False, long: bool = False, offload: bool = False
+) -> Trial:
+    """`long` adds the rest of ALST's recipe (arXiv 2506.13996): a tiled MLP, and checkpoints on the host."""
+    library = start_deepspeed(device)
+    model = llama(size, device)
+    note = _apply_liger(model, device) if liger else ""
+    if long:
+        for block in model.model.layers:
+            block.mlp.forward = functools.partial(_tiled, block.mlp, block.mlp.forward, size.chunk)
+            block.forward = functools.partial(_checkpoint_on_host, block.forward)
+    zero: dict[str, Any] = {"stage": stage, "overlap_comm": device.type == "cuda"}
+    config = {
+        "train_micro_batch_size_per_gpu": size.rows,
+        "gradient_clipping": CLIP,
+        "bf16": {"enabled": size.precision == "bf16"},
+        "zero_optimization": zero,
+    }
+    optimizer = None
+    if offload:  # DeepSpeed then builds its own CPU Adam
+        zero["offload_optimizer"] = {"device": "cpu", "pin_memory": device.type == "cuda"}
+        config["optimizer"] = {"type": "AdamW", "params": ADAMW}
+    else:
+        optimizer = torch.optim.AdamW(model.parameters(), fused=True, **ADAMW)
+    engine, *_ = library.initialize(
+        model=model, model_parameters=list(model.parameters()), optimizer=optimizer, config=config
+    )
+
+    def step(batch: dict[str, Any]) -> tuple[Tensor, Any]:
+        loss = engine(**batch).loss
+        engine.backward(loss)
+        engine.step()
+        return loss, engine.get_global_grad_norm()
+
+    return _trial(step, size, device, note)
+
+
+def llama(size: Size, device: torch.device) -> Any:
+    """In fp32, with weights that `size.dtype` holds exactly, so that every contender starts from the same."""
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    config = LlamaConfig(
+        hidden_size=size.hidden,
+        intermediate_size=size.mlp,
+        num_hidden_layers=size.layers,
+        num_attention_heads=size.heads,
+        num_key_value_heads=size.kv_heads,
+        vocab_size=size.vocabulary,
+        tie_word_embeddings=size.tied,
+        max_position_embeddings=size.tokens,
+        use_cache=False,
+        attn_implementation="sdpa",
+    )
+    torch.manual_seed(0)
+    with device:
+        model = LlamaForCausalLM(config)
+    for parameter in model.parameters():
+        parameter.data.copy_(parameter.data.to(size.dtype))
+    return model.train()
+
+
+def _plain_step(model: Any) -> Step:
+    optimizer = torch.optim.AdamW(model.parameters(), fused=True, **ADAMW)
+
+    def step(batch: dict[str, Any]) -> tuple[Tensor, Any]:
+        loss = model(**batch).loss
+        loss.backward()
+        norm = torch.nn.utils.clip_grad_norm_(model.parameters(), CLIP)
+        optimizer.step()
+        optimizer.zero_grad()
+        return loss, getattr(norm, "full_tensor", lambda: norm)()
+
+    return step
+
+
+def _apply_liger(model: Any, device: torch.device) -> str:
+    if not triton_runs(device):
+        return "without Liger, which needs a GPU"
+    from liger_kernel.transformers import apply_liger_kernel_to_llama
+
+    apply_liger_kernel_to_llama(model=model)
+    return ""
+
+
+def _tiled(mlp: Any, forward: Callable[[Tensor], Tensor], chunk: int, hidden: Tensor) -> Tensor:
+    from deepspeed.runtime.sequence_parallel.ulysses_sp import TiledMLP
+
+    return TiledMLP.apply(lambda _, x: forward(x), mlp, hidden, -(-hidden.shape[1] // chunk), list(mlp.parameters()))
+
+
+def _checkpoint_on_host(forward: Callable[..., Tensor], hidden: Tensor, **kwargs: Any) -> Tensor:
+    with torch.autograd.graph.save_on_cpu(pin_memory=hidden.is_cuda):
+        return checkpoint(functools.partial(forward, **kwargs), hidden, use_reentrant=True)
+
+
+def _trial(step: Step, size: Size, device: torch.device, note: str = "") -> Trial:
+    generator = torch.Generator().manual_seed(dist.get_rank())
+    tokens = torch.randint(size.vocabulary, (size.rows, size.tokens), generator=generator).to(device)
+
+    def run() -> dict[str, Tensor]:
+        loss, norm = step({"input_ids": tokens, "labels": tokens})
+        return {"loss": loss.detach(), "grad_norm": torch.as_tensor(norm)}
+
+    blocks = size.layers * size.hidden * (2 * size.hidden + 2 * size.kv_heads * size.dim + 3 * size.mlp)
+    head, norms = size.vocabulary * size.hidden, (2 * size.layers + 1) * size.hidden
+    flops = 6 * tokens.numel() * (blocks + head + size.layers * size.hidden * (size.tokens + 1))
+    return Trial(run, trains=True, flops=flops, parameters=blocks + norms + head * (2 - size.tied), note=note)

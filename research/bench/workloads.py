@@ -1,0 +1,208 @@
+"""The workloads, their contenders and their targets."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+
+from equishard.research.bench import attention, tokenwise, training
+from equishard.research.bench.records import OURS, Contender, Row, Size, Target, Workload
+
+K = 1024
+TINY = Size(
+    tokens=64, hidden=64, mlp=96, layers=2, heads=4, kv_heads=2, vocabulary=128, chunk=16, window=8, precision="fp32"
+)
+
+
+def speed(row: Row, other: Row) -> float:
+    return other.wall / row.wall
+
+
+def cpu_speed(row: Row, other: Row) -> float:
+    return other.cpu / row.cpu
+
+
+def time_share(row: Row, other: Row) -> float:
+    return row.wall / other.wall
+
+
+def bandwidth_share(row: Row, other: Row) -> float:
+    return (row.traffic / row.wall) / (other.traffic / other.wall)
+
+
+def host_share(row: Row, other: Row) -> float:
+    return row.peak_host / other.peak_host
+
+
+def device_share(row: Row, other: Row) -> float | None:
+    return row.peak_device / other.peak_device if row.peak_device and other.peak_device else None
+
+
+def growth(short: Row, long: Row) -> float | None:
+    """KiB of device memory for each further token."""
+    if not (short.peak_device and long.peak_device):
+        return None
+    return (long.peak_device - short.peak_device) / (long.size.tokens - short.size.tokens) / K
+
+
+def resting_bytes(row: Row) -> float | None:
+    return None if row.resting_device is None else row.resting_device / row.parameters
+
+
+def _faster(peer: str, least: float) -> Target:
+    return Target(f"speed ÷ {peer}'s", speed, (OURS, peer), least=least)
+
+
+_FPDT = Contender(OURS, partial(training.ours, fpdt=True))
+_A = Contender("A", partial(training.fsdp2, liger=True, recompute="all"))
+_B = Contender("B", partial(training.fsdp2, liger=True, recompute="but attention"))
+_C = Contender("C", partial(training.deepspeed, liger=True, long=True))
+
+_LENGTHS: dict[str, Callable[[Size], Size]] = {
+    "half length": lambda size: replace(size, tokens=size.tokens // 2),
+    "full length": lambda size: size,
+}
+_LONGEST = replace(_FPDT, case="8× length, 2 layers", resize=lambda s: replace(s, tokens=8 * s.tokens, layers=2))
+
+_KERNELS = {
+    "RMSNorm": (tokenwise.norm, "torch", "Liger"),
+    "RoPE": (tokenwise.rotary, "torch", "Liger"),
+    "SwiGLU": (tokenwise.swiglu, "torch", "Liger"),
+    "loss": (tokenwise.loss, "torch", "Liger"),
+    "accumulate": (tokenwise.accumulate,),
+    "AdamW": (tokenwise.adamw, "torch"),
+    "merge": (tokenwise.merge, "torch"),
+}
+
+
+def _kernel_contenders() -> Iterator[Contender]:
+    yield Contender("torch", tokenwise.copy, "copy")
+    for case, (build, *peers) in _KERNELS.items():
+        yield Contender(OURS, partial(build, who="ours"), case)
+        yield from (Contender(peer, partial(build, who=peer.lower()), case) for peer in peers)
+
+
+def _kernel_targets() -> Iterator[Target]:
+    for case, (_, *peers) in _KERNELS.items():
+        own, liger = f"{case}: {OURS}", "Liger" in peers
+        if liger:
+            yield Target(f"{case}: speed ÷ Liger's", speed, (own, f"{case}: Liger"), least=1)
+        if case != "loss":  # its matrix products bound it, not the memory
+            yield Target(f"{case}: bandwidth ÷ a copy's", bandwidth_share, (own, "copy: torch"), 0.85, None, liger)
+
+
+def _mask_contenders() -> Iterator[Contender]:
+    for mask in attention.MASKS:
+        yield Contender(OURS, partial(attention.masked_ours, mask=mask), mask)
+        if mask == "causal":
+            yield Contender("cuDNN", attention.masked_cudnn, mask)
+        else:
+            yield Contender(f"{OURS} kernel", partial(attention.masked_kernel, mask=mask), mask)
+            yield Contender("FlexAttention", partial(attention.masked_flex, mask=mask), mask)
+
+
+def _mask_targets() -> Iterator[Target]:
+    for mask, most in (("window", 0.15), ("documents", 0.10)):
+        yield Target(f"{mask}: time ÷ causal's", time_share, (f"{mask}: {OURS}", f"causal: {OURS}"), most=most)
+        labels = (f"{mask}: {OURS} kernel", f"{mask}: FlexAttention")
+        yield Target(f"{mask}: the kernel's speed ÷ FlexAttention's", speed, labels, least=1)
+
+
+WORKLOADS = {
+    "long-step": Workload(
+        summary="A training step at 1 × 128K tokens, with chunks on the host",
+        full=Size(tokens=128 * K),
+        tiny=TINY,
+        contenders=(_FPDT, _A, _B, _C),
+        targets=(_faster("A", 1.2), _faster("B", 1), _faster("C", 1.25)),
+        steps=3,
+    ),
+    "memory": Workload(
+        summary="Device memory from 64K to 128K tokens, and 1M tokens on 2 layers",
+        full=Size(tokens=128 * K),
+        tiny=TINY,
+        contenders=(
+            *(replace(c, case=case, resize=resize) for case, resize in _LENGTHS.items() for c in (_FPDT, _A, _B)),
+            _LONGEST,
+        ),
+        targets=(
+            *(
+                Target(f"{name}: KiB a token", growth, tuple(f"{case}: {name}" for case in _LENGTHS), most=most)
+                for name, most in ((OURS, 8), ("A", None), ("B", None))
+            ),
+            Target("most tokens run, in K", lambda row: row.size.tokens / K, (_LONGEST.label,), least=1024),
+        ),
+        warmup=1,
+        steps=1,
+    ),
+    "short-step": Workload(
+        summary="A training step at 4 × 4K tokens, without recomputation",
+        full=Size(rows=4, tokens=4 * K),
+        tiny=replace(TINY, rows=4, tokens=16),
+        contenders=(Contender(OURS, training.ours), Contender("A", partial(training.fsdp2, liger=True))),
+        targets=(_faster("A", 1.05), Target("peak device memory ÷ A's", device_share, (OURS, "A"), most=1)),
+        warmup=3,
+        steps=10,
+    ),
+    "attention-layer": Workload(
+        summary="One attention layer with its projections at 128K tokens, with offload",
+        full=Size(tokens=128 * K, hidden=4096),
+        tiny=TINY,
+        contenders=(
+            Contender(OURS, attention.layer_ours),
+            Contender("cuDNN", attention.layer_cudnn),
+            Contender("DeepSpeed FPDT", attention.layer_deepspeed),
+        ),
+        targets=(_faster("DeepSpeed FPDT", 1.7), Target("time ÷ cuDNN's", time_share, (OURS, "cuDNN"), most=1.05)),
+    ),
+    "masked-attention": Workload(
+        summary="Attention alone at 128K tokens: causal, a 4K window, and 32 packed 4K documents",
+        full=Size(tokens=128 * K, hidden=4096),
+        tiny=TINY,
+        contenders=tuple(_mask_contenders()),
+        targets=tuple(_mask_targets()),
+        counts=attention.skipped_blocks,
+    ),
+    "kernels": Workload(
+        summary="Each token-wise kernel on 64K tokens, and the loss on 16K",
+        full=Size(tokens=64 * K),
+        tiny=TINY,
+        contenders=tuple(_kernel_contenders()),
+        targets=tuple(_kernel_targets()),
+        steps=10,
+    ),
+    "offload": Workload(
+        summary="The step at 4 × 4K tokens, with the optimizer on the CPU",
+        full=Size(rows=4, tokens=4 * K),
+        tiny=replace(TINY, rows=4, tokens=16),
+        contenders=(
+            Contender(OURS, partial(training.ours, offload=True)),
+            Contender("ZeRO-Offload", partial(training.deepspeed, stage=2, liger=True, offload=True)),
+        ),
+        targets=(
+            _faster("ZeRO-Offload", 1),
+            Target("device bytes a parameter between steps", resting_bytes, (OURS,), most=2.5),
+        ),
+        warmup=3,
+    ),
+    "cpu-ranks": Workload(
+        summary="A 34M-parameter Llama at stage 3 on 2 CPU ranks, with 256 tokens and one thread each",
+        full=Size(
+            tokens=256, ranks=2, hidden=512, mlp=1376, layers=8, heads=8, vocabulary=8192, tied=False, precision="fp32"
+        ),
+        tiny=replace(TINY, ranks=2, tokens=16, tied=False),
+        contenders=(
+            Contender(OURS, training.ours),
+            Contender("DDP", training.ddp),
+            Contender("FSDP2", training.fsdp2),
+            Contender("DeepSpeed", training.deepspeed),
+        ),
+        targets=(
+            _faster("FSDP2", 1.2),
+            _faster("DeepSpeed", 1.4),
+            Target("peak resident memory ÷ DDP's", host_share, (OURS, "DDP"), most=1),
+            *(Target(f"speed ÷ {peer}'s, by CPU time", cpu_speed, (OURS, peer)) for peer in ("FSDP2", "DeepSpeed")),
+        ),
+        gpu=False,
+        rounds=3,
+    ),
+}
