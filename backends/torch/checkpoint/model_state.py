@@ -1,0 +1,138 @@
+"""A sharded model's weights and buffers, to and from a checkpoint."""
+
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from equishard.backends.torch.checkpoint.arrays import lazy, numpy_dtype, to_tensor
+from equishard.backends.torch.zero.engine import Engine
+from equishard.backends.torch.zero.parameter import Slot
+from equishard.checkpoint import Contents, Lazy, ModelInfo, Share
+from equishard.checkpoint.hub import source_name
+from equishard.errors import EquishardError
+
+
+def listed(names: Iterable[str]) -> str:
+    names = list(names)
+    return ", ".join(names[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")
+
+
+def share(slot: Slot, piece: Tensor) -> Share:
+    """The boxes of `piece` that this rank alone saves."""
+    return Share(slot.shape, numpy_dtype(piece.dtype), [(box, lazy(view)) for box, view in slot.boxes(piece, True)])
+
+
+def saved_buffers(model: nn.Module) -> dict[str, Tensor]:
+    """The buffers of the plain model's state dict."""
+    return {
+        f"{prefix}.{name}".lstrip("."): buffer
+        for prefix, module in model.named_modules(remove_duplicate=False)
+        for name, buffer in module.named_buffers(recurse=False, remove_duplicate=False)
+        if name not in module._non_persistent_buffers_set
+    }
+
+
+def _stateful(model: nn.Module) -> dict[str, nn.Module]:
+    return {name: m for name, m in model.named_modules() if type(m).get_extra_state is not nn.Module.get_extra_state}
+
+
+def pack_model(model: nn.Module, engine: Engine, frozen: bool) -> Contents[Share]:
+    """This rank's part of the weights. Rank 0 adds all else."""
+    contents, first = Contents[Share](), engine.world.rank == 0
+    for slot in engine.slots.values():
+        contents.aliases |= dict.fromkeys(slot.names[1:], slot.name)
+        if not frozen and not slot.bucket.trainable:
+            contents.omitted.append(slot.name)
+        elif (own := share(slot, slot.piece(slot.bucket.master))).boxes or first:
+            contents.weights[slot.name] = own
+    if first:
+        names: dict[int, str] = {}
+        for name, buffer in saved_buffers(model).items():
+            if names.setdefault(id(buffer), name) == name:
+                contents.buffers[name] = Share.whole(lazy(buffer))
+            else:
+                contents.aliases[name] = names[id(buffer)]
+        contents.module_state = {name: module.get_extra_state() for name, module in _stateful(model).items()}
+        contents.model = _model_info(model)
+    return contents
+
+
+def _model_info(model: Any) -> ModelInfo:
+    adapted = bool(getattr(model, "peft_config", None))
+    adapter = _adapter(model) if adapted else None
+    base = model.get_base_model() if adapter and hasattr(model, "get_base_model") else model
+    if not hasattr(base, "all_tied_weights_keys") or (adapted and not adapter):  # transformers would not open it
+        return ModelInfo(adapter=adapter)
+    generation = getattr(base, "generation_config", None)
+    return ModelInfo(
+        config=json.loads(base.config.to_json_string()) | {"architectures": [type(base).__name__]},
+        generation_config=json.loads(generation.to_json_string()) if generation is not None else None,
+        source=source_name(base.name_or_path) if base.name_or_path else None,
+        tied=sorted({name for pair in base.all_tied_weights_keys.items() for name in pair}),
+        adapter=adapter,
+    )
+
+
+def _adapter(model: Any) -> dict[str, Any] | None:
+    """The active adapter, if it is one LoRA adapter."""
+    layers = {name: module for name, module in model.named_modules() if hasattr(module, "lora_embedding_A")}
+    active = {name for layer in layers.values() for name in layer.active_adapters}
+    if len(active) != 1 or model.peft_config[own := active.pop()].peft_type != "LORA":
+        return None
+    plain = {name: m for name, m in layers.items() if own in m.scaling and own not in m.lora_variant and not m.merged}
+    config = model.peft_config[own].to_dict() | {"inference_mode": True}
+    return {
+        "name": own,
+        "config": json.loads(json.dumps(config, default=sorted)),
+        "scales": {name: layer.scaling[own] for name, layer in plain.items()},
+        "transposed": [name for name, layer in plain.items() if getattr(layer, "fan_in_fan_out", False)],
+    }
+
+
+def check_shapes(where: object, tensors: Mapping[str, Lazy], shapes: Mapping[str, Sequence[int]]) -> None:
+    if missing := [name for name in shapes if name not in tensors]:
+        raise EquishardError(f"{where} does not fit the model: it lacks {listed(missing)}.")
+    if wrong := [name for name, shape in shapes.items() if tensors[name].shape != tuple(shape)]:
+        raise EquishardError(
+            f"{where} does not fit the model: {wrong[0]} has shape {tensors[wrong[0]].shape} there and "
+            f"{tuple(shapes[wrong[0]])} in the model." + (f" Also misshapen: {listed(wrong[1:])}." if wrong[1:] else "")
+        )
+
+
+def check_model(where: object, saved: Contents[Lazy], model: nn.Module, engine: Engine) -> None:
+    tensors, omitted = saved.state_dict(), set(saved.omitted)
+    shapes = {name: slot.shape for slot in engine.slots.values() for name in slot.names}
+    shapes = {name: shape for name, shape in shapes.items() if saved.aliases.get(name, name) not in omitted}
+    shapes |= {name: tuple(buffer.shape) for name, buffer in saved_buffers(model).items()}
+    check_shapes(where, tensors, shapes)
+    if extra := [name for name in tensors if name not in shapes]:
+        raise EquishardError(f"{where} does not fit the model, which has no {listed(extra)}.")
+    if odd := saved.module_state.keys() ^ _stateful(model).keys():
+        raise EquishardError(f"{where} does not fit the model: only one of them has extra state for {min(odd)!r}.")
+    for slot in engine.slots.values():
+        if len({saved.aliases.get(name, name) for name in slot.names}) > 1:
+            raise EquishardError(f"{where} does not fit the model, which ties {listed(slot.names)}: there they differ.")
+
+
+@torch.no_grad()
+def fill_buffers(model: nn.Module, tensors: Mapping[str, Lazy]) -> None:
+    for name, buffer in saved_buffers(model).items():
+        if name in tensors:
+            buffer.copy_(to_tensor(tensors[name].read()))
+
+
+def unpack_model(saved: Contents[Lazy], model: nn.Module, engine: Engine) -> None:
+    """Set masters and their 16-bit copies, and drop all gradients. Collective."""
+    tensors = saved.state_dict()
+    for bucket in engine.buckets:
+        bucket.fill(
+            lambda name, box: to_tensor(tensors[name].read(box)), [s for s in bucket.slots if s.name in tensors]
+        )
+        for slot in bucket.slots if bucket.trainable else ():
+            bucket.gradients.clear(slot)
+    fill_buffers(model, tensors)
+    for name, module in _stateful(model).items():
+        module.set_extra_state(saved.module_state[name])

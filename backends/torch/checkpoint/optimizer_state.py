@@ -1,0 +1,106 @@
+"""An optimizer's state by parameter name, to and from a checkpoint."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from equishard.backends.torch.checkpoint.arrays import lazy, to_tensor, torch_dtype
+from equishard.backends.torch.checkpoint.model_state import listed, share
+from equishard.backends.torch.trees import map_tensors
+from equishard.backends.torch.zero.optimizer import ShardedOptimizer
+from equishard.backends.torch.zero.parameter import Slot
+from equishard.backends.torch.zero.updates import KernelUpdate, ShardUpdate, Update, settings_of
+from equishard.checkpoint import Contents, Lazy, OptimizerState, Share
+from equishard.errors import EquishardError
+
+_SHARED = ""
+"""In place of a parameter's name, for the state that some optimizers keep under keys of their own."""
+_IMPLEMENTATION = ("fused", "foreach", "capturable", "differentiable")
+
+
+def _members(optimizer: ShardedOptimizer) -> list[list[str]]:
+    groups: list[list[str]] = [[] for _ in optimizer.param_groups]
+    for slot, update in optimizer.update_of.items():
+        groups[update.members[slot]].append(slot.name)
+    return groups
+
+
+def pack_optimizer(optimizer: ShardedOptimizer) -> OptimizerState[Share]:
+    """This rank's part. Of a parameter's other state, the rank that saves its first element saves the one copy."""
+    groups = zip(optimizer.param_groups, _members(optimizer), strict=True)
+    saved = OptimizerState[Share](optimizer.cls.__name__, [settings_of(g) | {"params": names} for g, names in groups])
+    for update in optimizer.updates:
+        in_pieces = isinstance(update, ShardUpdate)
+        for slot, tensor in update.tensors.items():
+            owned = [box for box, _ in slot.boxes(tensor, owned=True)] if in_pieces else []
+            for key, value in update.state(slot).items():
+                if isinstance(value, Tensor) and value.shape == tensor.shape and key != "step":
+                    if owned or not in_pieces:
+                        own = share(slot, value) if in_pieces else Share.whole(lazy(value))
+                        saved.sharded.setdefault(slot.name, {})[key] = own
+                elif not in_pieces or any(not any(box.offset) for box in owned):
+                    saved.whole.setdefault(slot.name, {})[key] = value
+        if shared := {key: value for key, value in update.inner.state.items() if isinstance(key, str)}:
+            saved.whole[_SHARED] = shared
+    return saved
+
+
+def _from_optax(saved: OptimizerState[Lazy]) -> bool:
+    """optax has no groups, and its settings are not state."""
+    return any("optax" in group for group in saved.groups)
+
+
+def check_optimizer(where: object, saved: OptimizerState[Lazy], optimizer: ShardedOptimizer) -> None:
+    remedy = "Build the optimizer as it was saved, or load without one."
+    kind, ours = optimizer.cls.__name__, _members(optimizer)
+    if _from_optax(saved):
+        kind, ours = {"Adam": "AdamW"}.get(kind, kind), [[name for names in ours for name in names]]
+    if saved.kind != kind:
+        raise EquishardError(f"{where} holds the state of {saved.kind}, not {optimizer.cls.__name__}. {remedy}")
+    if len(saved.groups) != len(ours):
+        raise EquishardError(f"{where} has {len(saved.groups)} parameter groups, not {len(ours)}. {remedy}")
+    for index, (group, names) in enumerate(zip(saved.groups, ours, strict=True)):
+        if odd := sorted(set(group.get("params", ())) ^ set(names)):
+            raise EquishardError(
+                f"Of {where} and the optimizer, only one trains {listed(odd)} in group {index}. {remedy}"
+            )
+    for slot in optimizer.update_of:
+        for key, tensor in saved.sharded.get(slot.name, {}).items():
+            if tensor.shape != slot.shape:
+                raise EquishardError(f"{where} holds the {key} of {slot.name} in shape {tensor.shape}. {remedy}")
+
+
+@torch.no_grad()
+def unpack_optimizer(saved: OptimizerState[Lazy], contents: Contents[Lazy], optimizer: ShardedOptimizer) -> None:
+    if not _from_optax(saved):
+        for group, settings in zip(optimizer.param_groups, saved.groups, strict=True):
+            group.update({key: value for key, value in settings_of(settings).items() if key not in _IMPLEMENTATION})
+    for update in optimizer.updates:
+        for slot, like in update.tensors.items():
+            state = update.state(slot)
+            new = {key: _whole(update, slot, key, value) for key, value in saved.whole.get(slot.name, {}).items()}
+            for key, stored in saved.sharded.get(slot.name, {}).items():
+                follows_master = stored.dtype == contents.weights.get(slot.name, stored).dtype
+                dtype = like.dtype if follows_master else torch_dtype(stored.dtype)
+                if isinstance(update, ShardUpdate):  # an existing tensor may be a file's
+                    new[key] = state[key] if isinstance(state.get(key), Tensor) else torch.empty_like(like)
+                    for box, view in slot.boxes(new[key]):
+                        view.copy_(to_tensor(stored.read(box)))
+                else:
+                    new[key] = to_tensor(stored.read()).to(like.device, dtype)
+            state.clear()
+            state.update(new)
+        update.inner.state.update(saved.whole.get(_SHARED, {}))  # type: ignore[arg-type]
+        if isinstance(update, ShardUpdate):
+            update.spill()
+
+
+def _whole(update: Update, slot: Slot, key: str, value: Any) -> Any:
+    """torch counts steps on the host, except in fused and capturable optimizers."""
+    group = update.inner.param_groups[update.members[slot]]
+    on_device = key != "step" or isinstance(update, KernelUpdate) or group.get("fused") or group.get("capturable")
+    if key == "step" and isinstance(update, ShardUpdate) and isinstance(value, int | float | np.ndarray | np.generic):
+        value = torch.tensor(float(value), dtype=torch.float32)
+    return map_tensors(lambda tensor: tensor.to(update.tensors[slot].device if on_device else "cpu"), value)
