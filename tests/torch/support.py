@@ -5,6 +5,7 @@ import copy
 import torch
 import torch.nn.functional as F
 import transformers
+from torch import nn
 
 from equishard.backends import torch as backend
 
@@ -88,14 +89,78 @@ def randomise(model, seed=0):
     return model
 
 
+def dense_attention(q, k, v, allowed, scale=None, softcap=None):
+    """[batch, tokens, heads, dim], by the definition. A query that sees no key gives zeros."""
+    k, v = (t.repeat_interleave(q.shape[2] // k.shape[2], 2) for t in (k, v))
+    scores = torch.einsum("bqhd,bkhd->bhqk", q, k) * (scale or q.shape[-1] ** -0.5)
+    if softcap:
+        scores = softcap * torch.tanh(scores / softcap)
+    weights = scores.masked_fill(~allowed, torch.finfo(q.dtype).min).softmax(-1) * allowed
+    return torch.einsum("bhqk,bkhd->bqhd", weights, v)
+
+
+def _capped_attention(module, q, k, v, mask, scaling, softcap, **_):
+    """sdpa has no soft cap, and in float64 transformers' eager attention gives NaN for a fully masked row."""
+    allowed = (
+        torch.ones(q.shape[2], k.shape[2], dtype=torch.bool, device=q.device).tril(k.shape[2] - q.shape[2])
+        if mask is None
+        else mask
+    )
+    return dense_attention(*(t.transpose(1, 2) for t in (q, k, v)), allowed, scaling, softcap), None
+
+
+class Net(nn.Module):
+    """No transformers in it: odd sizes, three blocks, and parameters outside them."""
+
+    def __init__(self, width=7, depth=3):
+        super().__init__()
+        self.first = nn.Linear(5, width)
+        self.blocks = nn.ModuleList(
+            nn.Sequential(nn.Linear(width, width + 4), nn.Tanh(), nn.Linear(width + 4, width)) for _ in range(depth)
+        )
+        self.last = nn.Linear(width, 3)
+
+    def forward(self, x):
+        x = self.first(x)
+        for block in self.blocks:
+            x = x + block(x)
+        return self.last(x)
+
+
+def net(kind=Net, *args, dtype=torch.float64):
+    return randomise(kind(*args).to(dtype))
+
+
+def net_batches(rows=6, steps=3, shape=(5,), dtype=torch.float64):
+    generator = torch.Generator().manual_seed(1)
+    return [{"x": torch.randn(rows, *shape, generator=generator, dtype=dtype)} for _ in range(steps)]
+
+
+def square_loss(model, batch):
+    return model(**batch).square().mean()
+
+
+def compare_net(plain, plan, batches=None, loss=square_loss, tolerance=1e-10, **options):
+    return compare(plain, plan, batches or net_batches(), tolerance, loss_of=loss, sharded_loss=loss, **options)
+
+
 def build(family, dtype=torch.float64, **changes):
     config = transformers.AutoConfig.for_model(family, **((DECODERS | OTHERS).get(family, _LLAMA) | changes))
     auto = {"t5": transformers.AutoModelForSeq2SeqLM, "bert": transformers.AutoModelForMaskedLM}
     options = {"experts_implementation": "eager"} if family == "mixtral" and dtype == torch.float64 else {}
     if family == "gemma2":
-        options["attn_implementation"] = "eager"
+        transformers.AttentionInterface.register("capped", _capped_attention)
+        transformers.AttentionMaskInterface.register("capped", transformers.masking_utils.sdpa_mask)
+        options["attn_implementation"] = "capped"
     model = auto.get(family, transformers.AutoModelForCausalLM).from_config(config, **options)
     return randomise(model.to(dtype)).train()
+
+
+def with_lora(model, targets="all-linear", **options):
+    import peft
+
+    config = peft.LoraConfig(r=3, target_modules=targets, task_type="CAUSAL_LM", **options)
+    return randomise(peft.get_peft_model(model, config))
 
 
 def make_batch(rows=2, tokens=17, kind="plain", seed=0):
@@ -116,7 +181,7 @@ def make_batch(rows=2, tokens=17, kind="plain", seed=0):
 
 def plain_loss(model, batch, count=None):
     """transformers' own loss is fp32, so take it from the logits."""
-    if not model.can_generate() or model.config.is_encoder_decoder:
+    if model.config.model_type in OTHERS:
         return model(**batch).loss
     logits = model(**{k: v for k, v in batch.items() if k != "labels"}, use_cache=False).logits
     targets = batch["labels"][:, 1:]
