@@ -60,6 +60,10 @@ class Encoder:
         self._begin = marked[: marked.index(plain[0])] if plain else []
         self._end = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
 
+    @property
+    def has_plain_template(self) -> bool:
+        return self.tokenizer.chat_template == PLAIN_TEMPLATE
+
     def __call__(self, record: Record) -> Tokens:
         if isinstance(record, Text):
             ids = self._text(record)
@@ -106,7 +110,7 @@ class Encoder:
     def _render(self, chat: Chat, messages: list[dict[str, Any]]) -> str:
         if not self.tokenizer.chat_template:
             self.tokenizer.chat_template = PLAIN_TEMPLATE  # kept, so that the exported model chats as it was taught
-        if self.tokenizer.chat_template == PLAIN_TEMPLATE and any(message.get("tool_calls") for message in messages):
+        if self.has_plain_template and any(message.get("tool_calls") for message in messages):
             raise EquishardError(f"{chat.where}: tool calls need a tokenizer with a chat template. Pass --tokenizer.")
         try:
             return self.tokenizer.apply_chat_template(messages, tools=chat.tools, tokenize=False)

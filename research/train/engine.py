@@ -37,6 +37,9 @@ class Engine(Protocol):
 
     def is_out_of_memory(self, error: Exception) -> bool: ...
 
+    def take_tokenizer_from(self, path: Path) -> None:
+        """Where exports, now or from a checkpoint, will find the tokenizer."""
+
     def save(self, path: Path, extra: dict[str, Any]) -> None: ...
 
     def load(self, path: Path) -> dict[str, Any]:

@@ -46,7 +46,7 @@ class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.record, self.metrics = path / "run.json", path / "metrics.jsonl"
-        self.plot, self.model = path / "loss.png", path / "model"
+        self.plot, self.model, self.tokenizer = path / "loss.png", path / "model", path / "tokenizer"
         self._log: IO[str] | None = None
 
     def checkpoint(self, step: int) -> Path:
@@ -59,7 +59,7 @@ class RunFolder:
     def check_unused(self) -> None:
         trained = self.metrics.exists() and self.metrics.stat().st_size
         foreign = not self.metrics.exists() and (self.record.exists() or self.plot.exists())
-        if trained or foreign or self.model.exists() or _numbered(self.path, "step"):
+        if trained or foreign or self.model.exists() or self.tokenizer.exists() or _numbered(self.path, "step"):
             raise EquishardError(
                 f"{self.path} already holds a run. Continue it with --resume, choose another --out, or delete it."
             )
@@ -119,9 +119,9 @@ class RunFolder:
                 json.dumps({key: value if math.isfinite(value) else None for key, value in row.items()}), file=self._log
             )
 
-    def add_tokenizer(self, tokenizer: Any) -> None:
-        with reporting(f"write to {self.model}"):
-            tokenizer.save_pretrained(self.model)
+    def save_tokenizer(self, tokenizer: Any) -> None:
+        with reporting(f"write to {self.path}"):
+            tokenizer.save_pretrained(self.tokenizer)
 
     def prune(self, keep: int) -> None:
         """Remove all but the last `keep` checkpoints, and the saves before them that never finished."""

@@ -105,6 +105,9 @@ class JaxEngine:
     def is_out_of_memory(self, error: Exception) -> bool:
         return "RESOURCE_EXHAUSTED" in str(error)
 
+    def take_tokenizer_from(self, path: Path) -> None:
+        self.model.info.source = str(path)
+
     def save(self, path: Path, extra: dict[str, Any]) -> None:
         backend.save(path, self.model, self.optimizer, extra)
 

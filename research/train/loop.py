@@ -31,6 +31,7 @@ def train(job: Job, engine: Engine) -> int:
     with contextlib.ExitStack() as cleanup:
         cleanup.enter_context(warnings.catch_warnings())
         warnings.showwarning = lambda message, *_, **__: None if engine.rank else report.say(f"Warning: {message}")
+        warnings.filterwarnings("ignore", ".* has only a config")  # the run's first lines say so
         run = Run(job, engine, Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="equishard-"))))
         cleanup.enter_context(watch_memory(engine, run.source, run.recipe, run.plan, run.rows))
         run.start(cleanup)
@@ -196,8 +197,17 @@ class Run:
         self.say(f"step {self.step}: evaluation loss {total / count:.4f}")
         return total / count
 
+    def _keep_tokenizer(self) -> None:
+        """Exports copy the tokenizer from the model's source. Where that will not do, the run's folder holds it."""
+        encoder = self.source.encoder
+        changed = not (self.recipe.model and self.source.own_tokenizer) or encoder.has_plain_template
+        if self.engine.on_first(lambda: changed and not encoder.fold):  # ranks read ahead at their own pace
+            self.engine.on_first(lambda: self.folder.save_tokenizer(encoder.tokenizer))
+            self.engine.take_tokenizer_from(self.folder.tokenizer.resolve())
+
     def _save(self) -> None:
         if self.saved != self.step:
+            self._keep_tokenizer()
             extra = {"step": self.step, "position": dataclasses.asdict(self.position)}
             self.engine.save(self.folder.checkpoint(self.step), extra)
             self.saved = self.step
@@ -211,9 +221,8 @@ class Run:
         folder = self.folder
         written = [folder.metrics, folder.plot]
         if complete and self.job.export:
+            self._keep_tokenizer()
             self.engine.export(folder.model)
-            if not self.source.encoder.fold:
-                self.engine.on_first(lambda: folder.add_tokenizer(self.source.encoder.tokenizer))
             written.append(folder.model)
         self.engine.on_first(self._plot)
         if not complete:

@@ -21,6 +21,7 @@ class Source:
     name: str
     config: Any
     encoder: Encoder
+    own_tokenizer: bool
     notes: list[str]
 
     @property
@@ -91,10 +92,10 @@ def open_source(name: str, tokenizer_name: str | None) -> Source:
         tokenizer_name or name, locate(tokenizer_name, TOKENIZER_FILES) if tokenizer_name else folder
     )
     if tokenizer is not None:
-        return Source(name, config, Encoder(tokenizer, vocabulary), notes)
+        return Source(name, config, Encoder(tokenizer, vocabulary), not tokenizer_name, notes)
     if tokenizer_name:
         raise EquishardError(f"{tokenizer_name} has no tokenizer files. Give --tokenizer a folder with tokenizer.json.")
     fold = vocabulary < BYTE_VOCABULARY
     folded = f", modulo its vocabulary of {vocabulary}" if fold else ""
     notes.append(f"{name} has no tokenizer, so text is read as bytes{folded}. --tokenizer names another.")
-    return Source(name, config, Encoder(byte_tokenizer(), vocabulary, fold), notes)
+    return Source(name, config, Encoder(byte_tokenizer(), vocabulary, fold), False, notes)

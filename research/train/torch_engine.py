@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from transformers import AutoModelForCausalLM
 
 from equishard.backends import torch as backend
 from equishard.backends.torch.launch import start
@@ -28,11 +29,10 @@ def started(plan: Plan) -> Iterator["TorchEngine"]:
         dist.destroy_process_group()
 
 
-def _add_lora(model: Any, rank: int) -> Any:
+def _lora(rank: int) -> Any:
     import peft
 
-    config = peft.LoraConfig(task_type="CAUSAL_LM", r=rank, lora_alpha=2 * rank, target_modules="all-linear")
-    return peft.get_peft_model(model, config)
+    return peft.LoraConfig(task_type="CAUSAL_LM", r=rank, lora_alpha=2 * rank, target_modules="all-linear")
 
 
 class TorchEngine:
@@ -58,7 +58,9 @@ class TorchEngine:
 
     def build(self, source: Source, recipe: Recipe, plan: Plan) -> str:
         torch.manual_seed(recipe.seed)
-        self.model = backend.from_pretrained(source.name, plan)
+        lora = _lora(recipe.lora) if recipe.lora else None
+        self.model = backend.from_pretrained(source.name, plan, model_class=AutoModelForCausalLM, lora=lora)
+        self.base = self.model.get_base_model() if lora else self.model
         self.training = recipe.dropout or not source.has_dropout
         settings = {"lr": recipe.lr, "weight_decay": recipe.weight_decay, **recipe.optimizer_settings}
         kind, limit = getattr(torch.optim, recipe.optimizer), recipe.max_grad_norm or None
@@ -94,6 +96,9 @@ class TorchEngine:
 
     def is_out_of_memory(self, error: Exception) -> bool:
         return isinstance(error, torch.OutOfMemoryError) or "can't allocate memory" in str(error)
+
+    def take_tokenizer_from(self, path: Path) -> None:
+        self.base.name_or_path = str(path)
 
     def save(self, path: Path, extra: dict[str, Any]) -> None:
         backend.save(path, self.model, self.optimizer, extra)
