@@ -58,7 +58,7 @@ def linear_cross_entropy(
         token_weights = (token_weights.to(losses.dtype) * scale).masked_fill_(ignored, 0).contiguous()
         grad_hidden = hidden.new_empty(hidden.shape, dtype=dtype)
 
-    tile = tile_tokens(tokens, vocab_size, dtype, hidden.device)
+    tile = tile_tokens(tokens, vocab_size, dtype, hidden.device, hidden.shape[1])
     # Rows start on aligned addresses whatever the vocabulary, which cuBLAS and vector loads both need.
     buffer = hidden.new_empty(tile, cdiv(local, 64) * 64 if hidden.is_cuda or kernels else local, dtype=dtype)
     for first in range(0, tokens, tile):
@@ -84,11 +84,12 @@ def linear_cross_entropy(
     return losses.masked_fill_(ignored, 0), None if grad_hidden is None else grad_hidden.to(hidden.dtype)
 
 
-def tile_tokens(tokens: int, vocab_size: int | None, dtype: torch.dtype, device: torch.device) -> int:
+def tile_tokens(tokens: int, vocab_size: int | None, dtype: torch.dtype, device: torch.device, features: int = 0) -> int:
     """Tokens per tile. It reads nothing that differs between shards, as they must gather equally often."""
     budget, step = (2**29, 256) if device.type == "cuda" else (2**24, 64)
     tile = max(budget // ((vocab_size or 2**17) * dtype.itemsize) // step, 1) * step
-    return min(tile, cdiv(tokens, 4)) if tokens > 16 else max(tokens, 1)
+    # Each tile reads the whole head three times, so logits under half the head's size are not worth cutting.
+    return min(tile, max(cdiv(tokens, 4), features // 2), tokens) if tokens > 16 else max(tokens, 1)
 
 
 def _add_product_(total: Tensor, left: Tensor, right: Tensor) -> None:
