@@ -92,7 +92,7 @@ def _on_rank(build: Callable[[Size, torch.device], Trial], size: Size, timing: T
         torch.set_num_threads(max(_cores() // size.ranks, 1))
     torch.manual_seed(0)
     try:
-        return _time(build(size, device), timing)
+        return time_trial(build(size, device), timing)
     except Unavailable as error:
         raise EquishardError(f"not run: {error}") from None
     except Exception as error:
@@ -108,7 +108,7 @@ def _cores() -> int:
     return int(min(psutil.cpu_count(logical=False) or 1, allowed))
 
 
-def _time(trial: Trial, timing: Timing) -> dict[str, Any]:
+def time_trial(trial: Trial, timing: Timing) -> dict[str, Any]:
     values: dict[str, list[float]] = {}
     wall, cpu = [], []
     for index in range(timing.warmup + timing.steps):
@@ -123,8 +123,8 @@ def _time(trial: Trial, timing: Timing) -> dict[str, Any]:
         elapsed = (_clocks(timing.cuda) - start) / calls
         wall.append(elapsed[0])
         cpu.append(elapsed[1])
-        if trial.trains or not index:
-            for key in results:
+        for key in results:
+            if not index or key in trial.followed:
                 values.setdefault(key, []).extend(_sample(results[key]))
         del results
     memory = {"peak_host": peak_resident()}

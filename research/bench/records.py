@@ -44,14 +44,14 @@ class Trial:
 
     Attributes:
         step: the timed work. The tensors that it returns are compared with the reference's.
-        trains: compare the results of every step, not only the first's.
+        followed: the results that are compared at every step, not only at the first.
         calls: steps in one timing, for work that is too short to time alone.
         flops: of one step on one rank. They count the mask, and no recomputation.
         traffic: the bytes that one step has to read and write.
     """
 
     step: Callable[[], Mapping[str, Tensor]]
-    trains: bool = False
+    followed: tuple[str, ...] = ()
     calls: int = 1
     flops: float = 0
     traffic: int = 0

@@ -174,4 +174,4 @@ def _trial(step: Step, size: Size, device: torch.device, note: str = "") -> Tria
     blocks = size.layers * size.hidden * (2 * size.hidden + 2 * size.kv_heads * size.dim + 3 * size.mlp)
     head, norms = size.vocabulary * size.hidden, (2 * size.layers + 1) * size.hidden
     flops = 6 * tokens.numel() * (blocks + head + size.layers * size.hidden * (size.tokens + 1))
-    return Trial(run, trains=True, flops=flops, parameters=blocks + norms + head * (2 - size.tied), note=note)
+    return Trial(run, ("loss",), flops=flops, parameters=blocks + norms + head * (2 - size.tied), note=note)
