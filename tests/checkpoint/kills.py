@@ -1,0 +1,54 @@
+"""Kills two ranks at 20 random moments while they save over one checkpoint, and starts them again from it.
+
+After each kill it prints the checkpoint's step, and whether a save was left half done.
+"""
+
+import multiprocessing
+import os
+import random
+import sys
+import time
+from multiprocessing.connection import wait
+from pathlib import Path
+
+import torch._dynamo
+import torch.distributed as dist
+
+from equishard.checkpoint import is_checkpoint, read_checkpoint
+from tests.checkpoint.runs import Run, layout
+
+
+def work(rank, folder, life, saving):
+    dist.init_process_group("gloo", store=dist.FileStore(str(folder / f"store-{life}"), 2), rank=rank, world_size=2)
+    run, path = Run(layout(data=2, zero=life % 4)), folder / "checkpoint"
+    if is_checkpoint(path):
+        run.load(path)
+    run.train(1).save(path)
+    run.train(1)
+    saving.send(rank)
+    while True:
+        run.save(path, background=bool(life % 2))
+
+
+def main(folder):
+    torch.set_num_threads(1)
+    if sys.platform == "linux":
+        os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    context, moments = multiprocessing.get_context("fork"), random.Random(0)
+    for life in range(20):
+        heard, saving = context.Pipe(duplex=False)
+        ranks = [context.Process(target=work, args=(rank, folder, life, saving), daemon=True) for rank in range(2)]
+        for process in ranks:
+            process.start()
+        assert heard in wait([heard, *(process.sentinel for process in ranks)], 60), "the ranks did not resume"
+        time.sleep(moments.uniform(0, 0.08))
+        for process in moments.sample(ranks, 2):
+            process.kill()
+        for process in ranks:
+            process.join()
+        torn = len(list((folder / "checkpoint").iterdir())) > 3
+        print(read_checkpoint(folder / "checkpoint").extra["step"], int(torn), flush=True)
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))
