@@ -29,7 +29,7 @@ CONFIG = {
     "initializer_range": 0.2,
 }
 SMALL = ("--seq-len", 41, "--batch", 5, "--lr", 0.01)
-FOR_EVER = ("--seq-len", 16, "--steps", 10**6, "--mesh", "data=2", "--zero", 3, "--out", "run")
+LONG = ("--seq-len", 16, "--steps", 2000, "--mesh", "data=2", "--zero", 3, "--out", "run")
 
 
 def write_config(folder, **changes):
@@ -241,13 +241,13 @@ def test_a_late_broken_record_loses_nothing(train, tmp_path, model):
 def started(train, *flags):
     run, log = train.start(*flags), train.folder / "run/metrics.jsonl"
     until(lambda: not run.processes() or (log.exists() and log.read_text().count("\n") > 1))
-    assert len(run.processes()) == 3, run.wait().err
+    assert len(run.processes()) == 3, (run.logs / "2").read_text()
     return run
 
 
 @pytest.mark.parametrize("send", [os.kill, os.killpg])
 def test_sigterm_saves_and_the_run_goes_on(train, tmp_path, send):
-    run = started(train, *FOR_EVER)
+    run = started(train, *LONG)
     send(run.pid, signal.SIGTERM)
     assert run.wait().status == 143 and not run.processes(), run.err
     step = len(metrics(tmp_path / "run"))
@@ -257,7 +257,7 @@ def test_sigterm_saves_and_the_run_goes_on(train, tmp_path, send):
 
 @pytest.mark.parametrize("victim", ["rank", "parent", "terminal"])
 def test_all_ranks_end_together(train, victim):
-    run = started(train, *FOR_EVER)
+    run = started(train, *LONG)
     listening = [c.laddr.ip for p in run.processes() for c in p.net_connections() if c.status == psutil.CONN_LISTEN]
     assert set(listening) == {"127.0.0.1"}
     if victim == "terminal":
@@ -331,7 +331,7 @@ def test_a_launcher_gives_the_ranks(train, tmp_path, model, data):
     first, second = map(output, ranks)
     train(*flags)
     launched, alone = (metrics(tmp_path / f"runs/train-{number}", "loss", "grad_norm") for number in (1, 2))
-    assert launched == pytest.approx(alone, rel=1e-5) and "2 data ranks" in first and not second
+    assert launched == pytest.approx(alone, rel=1e-5) and "data=2" in first and not second
 
 
 @pytest.mark.slow
@@ -383,6 +383,6 @@ def test_llama_1b_shape_at_128k_tokens(tmp_path):
     print(
         out, *(f"{131072 / r['tokens_per_second']:.2f} s, {r['peak_memory'] / 2**30:.1f} GiB" for r in rows), sep="\n"
     )
-    assert "random weights" in out and "cuda" in out.lower()
+    assert "random weights" in out and "NCCL" in out
     assert rows[0]["loss"] == pytest.approx(math.log(128256), abs=2) and rows[-1]["loss"] < rows[0]["loss"]
     assert rows[-1]["peak_memory"] < 34 * 2**30  # 21 GiB of weights, gradients and optimizer state, and the chunks

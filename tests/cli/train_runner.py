@@ -109,14 +109,14 @@ def serve():
     for line in sys.stdin:
         args, cwd, logs = json.loads(line)
         if pid := os.fork():
-            print(pid, flush=True)
             print(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]), flush=True)
             continue
         os.setsid()
+        print(os.getpid(), flush=True)
         os.chdir(cwd)
         signal.signal(signal.SIGINT, signal.default_int_handler)
         for stream in 1, 2:
-            os.dup2(os.open(f"{logs}/{stream}", os.O_WRONLY | os.O_CREAT | os.O_APPEND), stream)
+            os.dup2(os.open(f"{logs}/{stream}", os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600), stream)
         status = main(args)
         sys.stdout.flush()
         os._exit(status)
