@@ -96,6 +96,15 @@ class Ranks:
         return [results[pipe] for pipe in pipes]
 
 
+def share_cores() -> None:
+    """Call in a rank before it joins a process group. With more ranks than cores, gloo's socket threads preempt the
+    thread whose lock they then spin on; batch scheduling stops that, and makes small collectives three times faster.
+    """
+    if hasattr(os, "SCHED_BATCH"):
+        with contextlib.suppress(OSError):
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
+
 def _serve(pipe: Connection, rank: int, size: int, folder: str, cuda: bool) -> None:
     import torch
     import torch.distributed as dist
@@ -103,6 +112,7 @@ def _serve(pipe: Connection, rank: int, size: int, folder: str, cuda: bool) -> N
     loopback = "lo0" if sys.platform == "darwin" else "lo"
     os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback, NCCL_IB_DISABLE="1")
     torch.set_num_threads(1)
+    share_cores()
     if cuda:
         torch.cuda.set_device(rank % torch.cuda.device_count())
         if size > torch.cuda.device_count():  # NCCL lets ranks share a card if it takes them for separate hosts
