@@ -1,0 +1,193 @@
+"""Predict a plan's memory and traffic from a model's config, and find the plans that fit."""
+
+import argparse
+import dataclasses
+import json
+import shlex
+from collections.abc import Sequence
+from typing import Any
+
+from equishard.cli.plan_flags import add_plan_flags, byte_count, plan_flags, plan_from_args, plan_given
+from equishard.cli.train import _place, _whole
+from equishard.cost import Architecture, Hardware, Prediction, Workload, longest_context, predict, rank_plans
+from equishard.cost.inputs import USABLE, USABLE_HOST
+from equishard.cost.search import frugal_plans
+from equishard.cost.words import need, size
+from equishard.errors import EquishardError
+from equishard.plan import Plan
+
+_HOST_MEMORY = 128 << 30
+_MOST_DEVICES = 2**20
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    count: dict[str, Any] = {"type": _whole(1), "metavar": "N"}
+    add = parser.add_argument_group("workload").add_argument
+    add("--model", type=_place, required=True, metavar="NAME|DIR", help="a hub name, a folder or a config file")
+    add("--seq-len", **count, required=True, help="tokens in a row")
+    add("--batch", **count, help="rows in a step, over all ranks (default: one for each data rank and pass)")
+    add("--accumulate", **count, default=1, help="cut each step's batch into N forward passes")
+    add("--packed", action="store_true", help="rows are padded or hold several documents")
+    add = parser.add_argument_group("hardware").add_argument
+    add("--devices", type=_whole(1, _MOST_DEVICES + 1), metavar="N", help="default: as many as the mesh names")
+    add("--memory", type=byte_count, metavar="SIZE", help="of one device, as 80GiB; ranks the plans that fit")
+    add("--host-memory", type=byte_count, default=_HOST_MEMORY, metavar="SIZE", help="for each device (default 128GiB)")
+    add("--node", **count, default=Hardware.node, help=f"devices in one machine (default {Hardware.node})")
+    add("--device", choices=("cuda", "cpu"), default="cuda", help="default cuda")
+    add = parser.add_argument_group("output").add_argument
+    add("--top", **count, default=5, help="plans to list (default 5)")
+    add("--json", action="store_true", help="print JSON, with sizes in bytes")
+    add_plan_flags(parser)
+
+
+@dataclasses.dataclass
+class _Answer:
+    """`shown` is the given plan, or else the best. `own_longest` is its longest context, `longest` any plan's."""
+
+    model: Architecture
+    hardware: Hardware
+    shown: Prediction | None = None
+    ranked: Sequence[Prediction] = ()
+    own_longest: Prediction | None = None
+    longest: Prediction | None = None
+
+
+def run(args: argparse.Namespace) -> int:
+    plan = plan_from_args(args)
+    for flag, count in (("--memory", args.memory), ("--host-memory", args.host_memory)):
+        if count is not None and count < 1 << 20:
+            raise EquishardError(f"{flag} is only {count:,} bytes. Give it a unit, as in 80GiB.")
+    model = Architecture.read(args.model)
+    workload = Workload(seq_len=args.seq_len, batch=args.batch, accumulate=args.accumulate, masked=args.packed)
+    devices = args.devices or plan.mesh.size()
+    if devices % plan.mesh.size() or (plan.mesh.data and devices != plan.mesh.size()) or devices > _MOST_DEVICES:
+        raise EquishardError(
+            f"The mesh needs {'' if plan.mesh.data else 'a multiple of '}{plan.mesh.size():,} devices, and --devices "
+            f"is {min(devices, _MOST_DEVICES):,} (at most {_MOST_DEVICES:,}). Change --mesh or --devices."
+        )
+    hardware = Hardware(
+        devices=devices, memory=args.memory, host_memory=args.host_memory, node=args.node, kind=args.device
+    )
+    # The search keeps the precision, so flags that set nothing else ask for no particular plan.
+    only_precision = plan == Plan(precision=plan.precision, reduce_dtype=plan.reduce_dtype, kernels=plan.kernels)
+    given = not args.memory or (plan_given(args) and not (only_precision and args.zero is None))
+    answer = _Answer(model, hardware, predict(model, plan, workload, hardware) if given else None)
+    if args.memory:
+        answer.ranked = rank_plans(model, workload, hardware, plan)[: args.top]
+        answer.shown = answer.shown or next(iter(answer.ranked), None)
+        own = [answer.shown.plan] if answer.shown else []
+        answer.own_longest = longest_context(model, own, answer.shown.workload, hardware) if answer.shown else None
+        one_row = Workload(seq_len=1, masked=args.packed)
+        answer.longest = longest_context(model, [*own, *frugal_plans(model, hardware, plan)], one_row, hardware)
+    print(json.dumps(_data(answer), indent=2) if args.json else "\n".join(_lines(answer, args)))
+    return 0
+
+
+def _data(answer: _Answer) -> dict[str, Any]:
+    def entry(cost: Prediction | None) -> dict[str, Any] | None:
+        if cost is None:
+            return None
+        sent = [
+            {"collective": key[0], "group": key[1], "calls": calls, "bytes": cost.traffic.bytes[key]}
+            for key, calls in sorted(cost.traffic.calls.items())
+        ]
+        return {
+            "plan": cost.plan.to_dict(),
+            "flags": plan_flags(cost.plan),
+            "seq_len": cost.workload.seq_len,
+            "batch": cost.batch,
+            "accumulate": cost.passes,
+            "fits": cost.fits if answer.hardware.memory else None,
+            "peak": cost.peak,
+            "device": cost.device,
+            "host": cost.host,
+            "disk": cost.disk,
+            "state": dataclasses.asdict(cost.state),
+            "traffic": sent,
+            "host_link": cost.host_link,
+        }
+
+    return {
+        "parameters": answer.model.parameters,
+        "hardware": dataclasses.asdict(answer.hardware),
+        "prediction": entry(answer.shown),
+        "longest_context": answer.own_longest and answer.own_longest.workload.seq_len,
+        "ranked": [entry(cost) for cost in answer.ranked],
+        "longest": entry(answer.longest),
+    }
+
+
+def _table(rows: Sequence[Sequence[str]], text: Sequence[int]) -> list[str]:
+    """The columns in `text` align left, and the others right."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    aligned = ([f"{cell:{'<' if i in text else '>'}{widths[i]}}" for i, cell in enumerate(row)] for row in rows)
+    return ["  " + "   ".join(row).rstrip() for row in aligned]
+
+
+def _details(cost: Prediction) -> list[str]:
+    state = {kind: count for kind, count in dataclasses.asdict(cost.state).items() if kind != "offloaded"}
+    places = {"model state": state, "device at peak": cost.device, "host": cost.host, "disk": cost.disk}
+    places = {name: kinds for name, kinds in places.items() if kinds}
+    rows = [
+        [kind, *(size(kinds[kind]) if kinds.get(kind) else "-" for kinds in places.values())]
+        for kind in dict.fromkeys([*state, *cost.device, *cost.host])
+    ]
+    totals = ["total", *(size(sum(kinds.values())) for kinds in places.values())]
+    sent = [[*key, f"{n:,}", size(cost.traffic.bytes[key])] for key, n in sorted(cost.traffic.calls.items())]
+    sent += [["copies", "host link", "", size(cost.host_link)]] if cost.host_link else []
+    return [
+        f"Plan: {shlex.join(plan_flags(cost.plan))}",
+        f"Step: {cost.batch:,} × {cost.workload.seq_len:,} tokens; each data rank runs {cost.passes:,} × {cost.rows:,} "
+        f"of the rows{'; FPDT stores only block inputs' * cost.recompute}",
+        "",
+        *_table([["memory of a rank", *places], *rows, totals], text=[0]),
+        *(["", *_table([["traffic of a rank", "group", "calls", "sent in a step"], *sent], [0, 1])] if sent else []),
+    ]
+
+
+def _command(cost: Prediction, args: argparse.Namespace) -> str:
+    step = ["--seq-len", str(cost.workload.seq_len), "--batch", str(cost.batch)]
+    step += ["--accumulate", str(cost.passes)] if cost.passes > 1 else []
+    return "  " + shlex.join(["equishard", "train", "--model", args.model, *step, *plan_flags(cost.plan)])
+
+
+def _lines(answer: _Answer, args: argparse.Namespace) -> list[str]:
+    model, hardware, shown = answer.model, answer.hardware, answer.shown
+    devices = f"{hardware.devices:,} {'GPU' if hardware.kind == 'cuda' else 'CPU rank'}{'s' * (hardware.devices > 1)}"
+    precision = (shown.plan.precision if shown else args.precision) or model.precision
+    lines = [f"{args.model}: {model.parameters:,} parameters in {precision}, with AdamW, on {devices}"]
+    lines += _details(shown) if shown else []
+    if not hardware.memory:
+        return [*lines, "", "Add --memory, as in --memory 80GiB, to see what fits."]
+    margin = f"up to {USABLE:.0%} of a device and {USABLE_HOST:.0%} of the host count as free"
+    if shown:
+        lines += ["", f"{'It fits' if shown.fits else 'It does not fit'}: a rank needs {need(shown)} ({margin})."]
+    if answer.own_longest:
+        lines.append(f"Its longest context is {answer.own_longest.workload.seq_len:,} tokens.")
+    if answer.ranked:
+        rows = [
+            [
+                f"{cost.effort / answer.ranked[0].effort:.2f}",
+                size(cost.peak),
+                size(sum(cost.host.values())) if cost.host else "-",
+                f"{cost.batch:,}",
+                f"{cost.passes:,}",
+                shlex.join(plan_flags(cost.plan)),
+            ]
+            for cost in answer.ranked
+        ]
+        lines += ["", "Plans that fit, by a rough estimate of their time for each token:"]
+        lines += _table([["time", "device", "host", "batch", "passes", "flags"], *rows], text=[5])
+        lines += ["", "The best:", _command(answer.ranked[0], args)]
+    else:
+        narrower = "--precision bf16, " if precision == "fp32" and hardware.kind == "cuda" else ""
+        lines += [
+            "",
+            f"No plan fits {args.seq_len:,} tokens in {size(hardware.memory)}, with {size(args.host_memory)} of host "
+            f"memory for each device. Try {narrower}more --devices, more --host-memory, or --offload optimizer=disk.",
+        ]
+    if answer.longest:
+        tokens = answer.longest.workload.seq_len
+        bound = ", all the positions that the model has" * (tokens == model.positions)
+        lines += ["", f"The longest context of any plan is {tokens:,} tokens{bound}:", _command(answer.longest, args)]
+    return lines

@@ -1,0 +1,17 @@
+"""Memory and traffic of a plan, from a model's config alone. See docs/planning.md."""
+
+from equishard.cost.architecture import Architecture
+from equishard.cost.inputs import Hardware, Workload
+from equishard.cost.prediction import Prediction, predict
+from equishard.cost.search import frugal_plans, longest_context, rank_plans
+
+__all__ = [
+    "Architecture",
+    "Hardware",
+    "Prediction",
+    "Workload",
+    "frugal_plans",
+    "longest_context",
+    "predict",
+    "rank_plans",
+]

@@ -1,0 +1,235 @@
+"""A decoder's weights and sizes, from its `config.json` alone."""
+
+import math
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from equishard.errors import EquishardError, suggest
+from equishard.records import check_integer
+from equishard.settings_file import read_settings
+
+_LARGEST = 2**24  # for any one size in a config
+_MOST_HEADS = 1024
+_GEMMA = {"head_dim": 256, "tie_word_embeddings": True, "num_key_value_heads": 4}
+FAMILIES: dict[str, dict[str, Any]] = {
+    "llama": {},
+    "granite": {},
+    "smollm3": {"num_key_value_heads": 4, "tie_word_embeddings": True},
+    "mistral": {"num_key_value_heads": 8, "sliding_window": 4096},
+    "mixtral": {"num_key_value_heads": 8, "num_local_experts": 8, "num_experts_per_tok": 2},
+    "qwen2": {"num_key_value_heads": 32, "use_sliding_window": False, "sliding_window": 4096},
+    "qwen3": {"num_key_value_heads": 32, "use_sliding_window": False, "sliding_window": 4096, "head_dim": 128},
+    "gemma": _GEMMA | {"num_key_value_heads": 16},
+    "gemma2": _GEMMA | {"sliding_window": 4096, "sliding_window_pattern": 2},
+    "gemma3_text": _GEMMA | {"sliding_window": 4096, "sliding_window_pattern": 6},
+    "phi3": {},
+    "gpt2": {"tie_word_embeddings": True, "activation_function": "gelu_new"},
+    "opt": {"tie_word_embeddings": True, "activation_function": "relu"},
+}
+"""The model types, with what transformers assumes where a config is silent."""
+
+_ALIASES = {
+    "n_embd": "hidden_size",
+    "n_layer": "num_hidden_layers",
+    "n_head": "num_attention_heads",
+    "n_inner": "intermediate_size",
+    "ffn_dim": "intermediate_size",
+    "n_positions": "max_position_embeddings",
+    "torch_dtype": "dtype",
+}
+_PRECISIONS = {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16", None: "fp32"}
+
+
+@dataclass(frozen=True)
+class Weight:
+    """Tensor parallelism splits dimension `dim` in one of the `rules.STYLES`, or not at all."""
+
+    shape: tuple[int, ...]
+    style: str | None = None
+    dim: int = 0
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Architecture:
+    """What the cost model knows of a decoder.
+
+    Attributes:
+        root, block: the weights outside the blocks and those of each block, in the model's own order.
+        embedding: the width of the token embedding and of the head.
+        width: the feed-forward layer's, or one expert's. Each token uses `chosen` of the `experts`.
+        windowed: how many layers see only `window` tokens.
+        positions: the rows of a table of learnt positions, which bound the context. None with rotary ones.
+        precision: that of the stored weights.
+    """
+
+    family: str
+    layers: int
+    hidden: int
+    embedding: int
+    vocabulary: int
+    heads: int
+    key_value_heads: int
+    head_size: int
+    width: int
+    experts: int
+    chosen: int
+    activation: str
+    tied: bool
+    window: int
+    windowed: int
+    positions: int | None
+    precision: str
+    root: tuple[Weight, ...]
+    block: tuple[Weight, ...]
+
+    @property
+    def parameters(self) -> int:
+        return sum(math.prod(w.shape) for w in self.root) + self.layers * sum(math.prod(w.shape) for w in self.block)
+
+    @property
+    def head_norms(self) -> bool:
+        return self.family in ("qwen3", "gemma3_text")
+
+    @property
+    def output_norms(self) -> bool:
+        """Whether attention and the feed-forward layer each have a norm after them too."""
+        return self.family in ("gemma2", "gemma3_text")
+
+    @classmethod
+    def read(cls, name_or_path: str | os.PathLike[str]) -> "Architecture":
+        """From a hub name, a model's folder or a config file. No weights are read or fetched."""
+        path = Path(name_or_path).expanduser()
+        if not os.path.exists(path):
+            from equishard.checkpoint.hub import locate  # slow to import
+
+            path = locate(name_or_path, ["config.json"])
+        if not os.path.isfile(path) and not os.path.isfile(path := path / "config.json"):
+            raise EquishardError(f"{name_or_path} has no config.json. Give a Hugging Face model.")
+        return cls.from_config(read_settings(path))
+
+    @classmethod
+    def from_config(cls, config: Mapping[str, Any]) -> "Architecture":
+        """From the contents of a `config.json`."""
+        family = config.get("model_type")
+        if not isinstance(family, str) or family not in FAMILIES:
+            raise EquishardError(
+                f"The cost model does not know the model type {family!r}. {suggest(family, FAMILIES)} "
+                "For any other, train a few steps and read peak_memory."
+            )
+        given = {_ALIASES.get(key, key): value for key, value in config.items() if value is not None}
+        settings = _Settings(FAMILIES[family] | dict.fromkeys(config) | given)
+        if settings.get("quantization_config") or settings.get("add_cross_attention"):
+            raise EquishardError("The cost model knows neither quantised weights nor cross-attention.")
+        if not isinstance(dtype := settings.get("dtype"), str | None) or dtype not in _PRECISIONS:
+            raise EquishardError(f"The config's dtype must be float32, bfloat16 or float16, not {dtype!r}.")
+        hidden, heads = settings.size("hidden_size"), settings.size("num_attention_heads", most=_MOST_HEADS)
+        layers, learnt = settings.size("num_hidden_layers"), family in ("gpt2", "opt")
+        window = settings.size("sliding_window", 0) if settings.get("use_sliding_window", True) else 0
+        sizes: dict[str, Any] = {
+            "hidden": hidden,
+            "embedding": settings.size("word_embed_proj_dim", hidden),
+            "vocabulary": settings.size("vocab_size"),
+            "heads": heads,
+            "key_value_heads": settings.size("num_key_value_heads", heads),
+            "head_size": settings.size("head_dim", hidden // heads or None),
+            "width": settings.size("intermediate_size", 4 * hidden if family == "gpt2" else None),
+            "experts": settings.size("num_local_experts") if family == "mixtral" else 0,
+            "tied": bool(settings.get("tie_word_embeddings")),
+            "positions": settings.size("max_position_embeddings") if learnt else None,
+        }
+        if heads % sizes["key_value_heads"]:
+            raise EquishardError(f"The config's {heads} heads do not divide by its num_key_value_heads. Mend it.")
+        root, block = {"gpt2": _gpt2, "opt": _opt}.get(family, _llama)(settings, **sizes)
+        head = [] if sizes["tied"] else [Weight((sizes["vocabulary"], sizes["embedding"]), "vocabulary")]
+        return cls(
+            family=family,
+            layers=layers,
+            chosen=settings.size("num_experts_per_tok") if sizes["experts"] else 1,
+            activation=str(settings["activation_function"]) if learnt else "gated",
+            window=window,
+            windowed=_windowed(settings, layers) if window else 0,
+            precision=_PRECISIONS[dtype],
+            root=(Weight((sizes["vocabulary"], sizes["embedding"]), "vocabulary"), *root, *head),
+            block=tuple(block),
+            **sizes,
+        )
+
+
+class _Settings(dict[str, Any]):
+    def size(self, key: str, default: int | None = None, most: int = _LARGEST) -> int:
+        if self.get(key) is None and default is not None:
+            return default
+        check_integer(f"The config's {key}", self.get(key), 1)
+        if self[key] > most:
+            raise EquishardError(f"The config's {key} is {self[key]:,}, above the limit of {most:,}.")
+        return self[key]
+
+
+def _windowed(settings: _Settings, layers: int) -> int:
+    if isinstance(kinds := settings.get("layer_types"), list):
+        return kinds.count("sliding_attention")
+    if settings["model_type"] in ("qwen2", "qwen3"):
+        return max(layers - settings.size("max_window_layers", 28), 0)
+    return layers - layers // settings.size("sliding_window_pattern", layers + 1)
+
+
+Weights = tuple[list[Weight], list[Weight]]
+"""Those between the embedding and the head but outside the blocks, and those of a block."""
+
+
+def _linear(outputs: int, inputs: int, style: str, bias: object, transposed: bool = False) -> list[Weight]:
+    row = style in ("row", "attention_output")
+    weight = Weight((inputs, outputs) if transposed else (outputs, inputs), style, int(row != transposed))
+    return [weight, Weight((outputs,), None if row else style)] if bias else [weight]
+
+
+def _llama(
+    settings: _Settings,
+    *,
+    hidden: int,
+    heads: int,
+    key_value_heads: int,
+    head_size: int,
+    width: int,
+    experts: int,
+    **_: Any,
+) -> Weights:
+    family, query, key_value = settings["model_type"], heads * head_size, key_value_heads * head_size
+    bias = settings.get("attention_bias") and family not in ("mistral", "mixtral", "qwen2", "phi3")
+    mlp_bias = settings.get("mlp_bias") and family in ("llama", "granite", "smollm3")
+    output, norm = _linear(hidden, query, "attention_output", bias), Weight((hidden,))
+    if family == "phi3":
+        block = output + _linear(query + 2 * key_value, hidden, "qkv", False)
+        block += _linear(2 * width, hidden, "gate_up", False) + _linear(hidden, width, "row", False)
+        return [norm], [*block, norm, norm]
+    block = _linear(query, hidden, "query", bias or family == "qwen2")
+    block += 2 * _linear(key_value, hidden, "key_value", bias or family == "qwen2") + output
+    block += 2 * [Weight((head_size,), "partial")] if family in ("qwen3", "gemma3_text") else []
+    if experts:
+        block += [Weight((experts, hidden)), Weight((experts, 2 * width, hidden), "experts", 1)]
+        block += [Weight((experts, hidden, width), "experts", 2)]
+    else:
+        block += 2 * _linear(width, hidden, "column", mlp_bias) + _linear(hidden, width, "row", mlp_bias)
+    return [norm], block + [norm] * (4 if family in ("gemma2", "gemma3_text") else 2)
+
+
+def _gpt2(settings: _Settings, *, hidden: int, width: int, positions: int, **_: Any) -> Weights:
+    norm = 2 * [Weight((hidden,))]
+    block = norm + _linear(3 * hidden, hidden, "qkv", True, True)
+    block += _linear(hidden, hidden, "attention_output", True, True) + norm
+    block += _linear(width, hidden, "column", True, True) + _linear(hidden, width, "row", True, True)
+    return [Weight((positions, hidden)), *norm], block
+
+
+def _opt(settings: _Settings, *, hidden: int, embedding: int, width: int, positions: int, **_: Any) -> Weights:
+    bias = settings.get("enable_bias", True)
+    norm = 2 * [Weight((hidden,))] if settings.get("layer_norm_elementwise_affine", True) else []
+    root = [Weight((positions + 2, hidden))]
+    root += [Weight((embedding, hidden)), Weight((hidden, embedding))] if embedding != hidden else []
+    root += norm if settings.get("do_layer_norm_before", True) and not settings.get("_remove_final_layer_norm") else []
+    block = 2 * _linear(hidden, hidden, "key_value", bias) + _linear(hidden, hidden, "query", bias)
+    block += _linear(hidden, hidden, "attention_output", bias) + norm
+    return root, block + _linear(width, hidden, "column", bias) + _linear(hidden, width, "row", bias) + norm

@@ -1,0 +1,112 @@
+"""Device memory through a step. It rises in forward and changes evenly in backward, so a few moments bound it."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from equishard.cost.activations import Activations, Store
+from equishard.cost.rank import Rank
+
+
+class Moment(NamedTuple):
+    """What a step has added to the parameters, masters and optimizer state that are always there.
+
+    `buffers` are gathered weights and gradients on their way to being kept.
+    """
+
+    gradients: int
+    activations: int
+    buffers: int
+
+
+def moments(rank: Rank, recompute: bool) -> Iterator[Moment]:
+    plan, model, size, wide = rank.plan, rank.model, rank.itemsize, rank.gradient_itemsize
+    root, block, live, trained = rank.root, rank.block, Activations(rank), not rank.workload.frozen
+
+    # Gradients stay whole below stage 2. From it on they are reduced as backward goes, and then perhaps offloaded.
+    reduces = plan.zero >= 2 and (rank.shards > 1 or plan.offload.optimizer is not None)
+    kept = 0 if reduces and plan.offload.optimizer else wide / (rank.owners if reduces else 1)
+    earlier = rank.passes > 1  # the gradients of earlier passes are all there
+
+    def gradients(blocks: int, with_root: bool) -> int:
+        if earlier:
+            blocks, with_root = block.count, True
+        return round(kept * (blocks * block.size + (with_root and (earlier or not reduces)) * root.size))
+
+    def gathered(blocks: int) -> int:
+        return 0 if rank.resident else size * (root.size + min(blocks, block.count) * block.size)
+
+    def unreduced(blocks: int) -> int:
+        """The root's and those of `blocks`. Gloo receives the other ranks' parts beside the last of them."""
+        inbox = 0 if rank.on_card or blocks < 2 else block.size - block.width
+        return wide * (root.size + blocks * block.size + inbox) if reduces else 0
+
+    table = rank.slices.vocabulary * model.embedding * trained
+    head = 4 * table + (size * table if size < 4 else 0)  # summed in fp32, then rounded
+    if size < 4 and not rank.on_card:  # a CPU also widens the weight
+        head = 4 * table + 4 * rank.slices.vocabulary * model.embedding
+    waiting = size * table if model.tied and not rank.fpdt else 0  # for the embedding's part
+    largest = size * max(rank.slices.block) * trained
+
+    def saved(layers: int, backward: bool = True) -> int:
+        """With the lowest `layers` still to run backward; the highest of them is in its `backward`, or not yet."""
+        if rank.fpdt:
+            return _stored(rank, layers, recompute, backward) + live.working * backward
+        if plan.checkpointing:
+            return layers * live.checkpoint + live.working * backward
+        return (layers - backward) * live.block + live.working * backward
+
+    top, later_chunk = live.around + saved(model.layers, backward=False), rank.chunks > 1
+    yield Moment(
+        gradients(0, later_chunk), top + live.tail + live.logits, gathered(2) + head + unreduced(0) * later_chunk
+    )
+    yield Moment(gradients(0, True), top + live.tail_backward, gathered(1) + unreduced(0) + size * table)
+    for done in {0, min(1, model.layers - 1), model.layers - 1}:
+        yield Moment(
+            gradients(max(done - 1, 0) if reduces else done + 1, True),
+            live.around + saved(model.layers - done),
+            gathered(min(2, model.layers - done)) + unreduced(1 + (done > 0)) + waiting + largest,
+        )
+    yield Moment(
+        gradients(block.count, True),
+        live.around + (_stored(rank, 0, recompute, False) if rank.fpdt else 0) + live.hidden,
+        gathered(0) + unreduced(1) + 2 * waiting + size * table,  # the two parts, and their sum
+    )
+    # Without the kernel, the update scales one bucket's gradients into new memory.
+    scaled = 0 if rank.fused or plan.offload.optimizer or not trained else 4 * max(root.width, block.width)
+    yield Moment(round(kept * (root.size + block.count * block.size)), 0, scaled)
+
+
+def _stored(rank: Rank, layers: int, recompute: bool, backward: bool) -> int:
+    """The part of FPDT's store that is on the device."""
+    assert rank.fpdt is not None
+    store = Store.of(rank)
+    total = store.total(rank, layers, recompute, backward)
+    if not rank.fpdt.offload:
+        return total - backward * (store.output + 2 * store.hidden)  # the block that runs has taken these
+    whole = store.hidden * (rank.mesh.tensor if rank.by_token else 1)  # before the first block, and after the last
+    if backward:  # four entries are leaving; the next chunk's inputs, and two chunks of keys, have come back
+        key_gradients = min(rank.chunks - 1, 5)
+        travelling = key_gradients * store.key_gradients + (key_gradients < 5) * whole
+        travelling += whole + store.hidden + store.output + min(rank.chunks, 2) * store.keys
+    else:
+        travelling = min(1 + 2 * (rank.chunks - 1), 5) * whole
+    return min(total, rank.fpdt.device_budget + travelling)
+
+
+def host_chunks(rank: Rank, recompute: bool) -> int:
+    """The most bytes that FPDT's store has in host memory."""
+    if not (rank.fpdt and rank.fpdt.offload):
+        return 0
+    store = Store.of(rank, rank.on_card)
+    # By the time all of dK and dV exist, the last chunk has been taken. Dropped keys linger while they are in flight.
+    passing = -store.output - store.hidden if rank.chunks > 1 else recompute * store.keys
+    return max(store.total(rank, rank.model.layers, recompute) + passing - rank.fpdt.device_budget, 0)
+
+
+def host_demand(rank: Rank, recompute: bool) -> int:
+    """The host memory without which the backend will not start a forward: its own bound, a little above the peak."""
+    if not (rank.fpdt and rank.fpdt.offload):
+        return 0
+    store, layers = Store.of(rank, rank.on_card), rank.model.layers
+    each = (layers + 2) * store.hidden + (1 if recompute else layers) * (store.keys + store.output) + 2 * store.keys
+    return max(rank.chunks * each - rank.fpdt.device_budget, host_chunks(rank, recompute))

@@ -1,0 +1,44 @@
+"""Model state: ZeRO's arithmetic (arXiv 1910.02054, section 5), with the padding of the real buffers."""
+
+from dataclasses import dataclass
+
+from equishard.cost.rank import Bucket, Rank
+from equishard.layout import pack
+
+
+@dataclass(frozen=True)
+class State:
+    """Bytes on one rank after a step, as `backend.memory` counts them.
+
+    `offloaded` is the part of the other four that is in host memory or on disk.
+    """
+
+    parameters: int
+    gradients: int
+    master: int
+    optimizer: int
+    offloaded: int
+
+    @property
+    def total(self) -> int:
+        return self.parameters + self.gradients + self.master + self.optimizer
+
+
+def model_state(rank: Rank) -> State:
+    plan, offload, trained = rank.plan, rank.plan.offload, not rank.workload.frozen
+    whole = rank.root.size + rank.block.count * rank.block.size
+    shard = whole // rank.owners
+    parameters = (whole if rank.resident else shard) * rank.itemsize
+    gradients = (shard if plan.zero >= 2 or offload.optimizer else whole) * rank.gradient_itemsize
+    master = 4 * shard if trained and (rank.itemsize < 4 or offload.optimizer != offload.parameters) else 0
+    optimizer = sum(bucket.count * _moments(rank, bucket) for bucket in (rank.root, rank.block)) if trained else 0
+    offloaded = (parameters if offload.parameters else 0) + (gradients + master + optimizer if offload.optimizer else 0)
+    return State(parameters, gradients, master, optimizer, offloaded)
+
+
+def _moments(rank: Rank, bucket: Bucket) -> int:
+    """Each parameter of which the rank has a run also has a step count."""
+    runs = bucket.runs * rank.workload.moments
+    if not runs:
+        return 0
+    return 4 * ((pack(runs, 1)[1] if rank.plan.offload.optimizer == "disk" else sum(runs)) + len(bucket.runs))

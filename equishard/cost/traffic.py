@@ -1,0 +1,118 @@
+"""The collectives of one step on one rank, as `backend.traffic` counts them."""
+
+from collections import Counter
+
+from equishard.cost.rank import Rank
+from equishard.errors import EquishardError
+
+
+class Traffic:
+    """Calls, and bytes that the rank sends in a ring, keyed by (collective, group)."""
+
+    def __init__(self) -> None:
+        self.calls: Counter[tuple[str, str]] = Counter()
+        self.bytes: Counter[tuple[str, str]] = Counter()
+
+    def _send(self, collective: str, group: str, ranks: int, sent: int, times: int) -> None:
+        if ranks > 1 and times:
+            self.calls[collective, group] += times
+            self.bytes[collective, group] += times * sent
+
+    def _ring(self, collective: str, group: str, ranks: int, whole: int, times: int) -> None:
+        laps = 2 if collective == "all_reduce" else 1
+        self._send(collective, group, ranks, laps * whole * (ranks - 1) // ranks, times)
+
+
+def step_traffic(rank: Rank, recompute: bool) -> Traffic:
+    traffic, mesh = Traffic(), rank.mesh
+    _zero(traffic, rank)
+    for count, _, tokens in rank.pieces:
+        if mesh.tensor > 1:
+            _tensor(traffic, rank, tokens, count * rank.passes, recompute)
+        if mesh.sequence > 1:
+            _sequence(traffic, rank, tokens, count * rank.passes * rank.model.layers, recompute)
+    losses = ("tokens", rank.data_ranks * mesh.sequence) if rank.splits_tokens else ("batch", rank.data_ranks)
+    traffic._ring("all_reduce", *losses, 4, rank.passes)
+    traffic._ring("all_reduce", "world", mesh.size(), 8, 1)  # the gradient norm
+    return traffic
+
+
+def _zero(traffic: Traffic, rank: Rank) -> None:
+    stage, trained = rank.plan.zero, not rank.workload.frozen
+    for bucket in (rank.root, rank.block):
+        gathers = bucket.count * (2 * rank.passes if stage == 3 else trained)
+        shard = bucket.width * rank.itemsize
+        if rank.plan.hierarchical_gather and rank.owners > 1:
+            within = _within_node(rank)
+            nodes = rank.owners // within
+            traffic._ring("all_gather", "across nodes", nodes, shard * nodes, gathers)
+            traffic._ring("all_gather", "within node", within, shard * within, gathers * nodes)
+        else:
+            traffic._ring("all_gather", "shard", rank.owners, shard * rank.owners, gathers)
+        if trained:
+            reductions = bucket.count * (rank.passes if stage >= 2 else 1)
+            whole = bucket.size * rank.gradient_itemsize
+            traffic._ring("reduce_scatter" if stage else "all_reduce", "shard", rank.shards, whole, reductions)
+            traffic._ring("all_reduce", "replica", rank.mesh.replica, whole // rank.owners, bucket.count)
+
+
+def _within_node(rank: Rank) -> int:
+    """The ranks of a shard group that share a node."""
+    node, tensor = min(rank.hardware.node, rank.mesh.size()), rank.mesh.tensor
+    span = rank.shards * tensor
+    if node % span and tensor < node and (span % node or node % tensor):
+        raise EquishardError(
+            f"hierarchical_gather needs shard groups that lie evenly on nodes of {node}, which those of {rank.mesh} "
+            "do not. Change the mesh, or turn hierarchical_gather off."
+        )
+    return max(min(node, span) // tensor, 1)
+
+
+def _tensor(traffic: Traffic, rank: Rank, tokens: int, times: int, recompute: bool) -> None:
+    """One forward and backward of `tokens`, `times` over. FPDT runs each block again, and twice with `recompute`."""
+    model, ranks = rank.model, rank.mesh.tensor
+    hidden, forwards = tokens * model.hidden * rank.itemsize, 1 + (rank.fpdt is not None) + recompute
+    routing = tokens * model.chosen * 4
+
+    def ring(collective: str, whole: int, calls: int) -> None:
+        traffic._ring(collective, "tensor", ranks, whole, calls * times)
+
+    if rank.by_token:
+        for collective in ("all_gather", "reduce_scatter"):
+            ring(collective, hidden, 2 * (forwards + 1) * model.layers)
+        ring("all_gather", hidden, forwards + 1)  # after the last block, and in backward before the first
+        if model.experts:
+            ring("all_gather", routing, forwards * model.layers)
+            ring("all_gather", tokens * model.chosen * 8, forwards * model.layers)
+            ring("reduce_scatter", routing, model.layers)
+    else:
+        # A checkpointed block runs again only up to the last tensor that it saves.
+        again = 1 + model.output_norms if rank.plan.checkpointing and not rank.fpdt else 0
+        ring("all_reduce", hidden, (2 * (forwards + 1) + again) * model.layers)
+        ring("all_reduce", routing, model.layers if model.experts else 0)
+    for elements in () if rank.workload.frozen else rank.slices.copied:
+        ring("all_reduce", 4 * elements, model.layers)
+
+    # The embedding in forward, and the head in backward; then two numbers for each token, whenever logits are made.
+    ring("all_reduce", tokens * model.embedding * rank.itemsize, 3 if rank.fpdt else 2)
+    tile = rank.loss_tile(tokens)
+    for size, tiles in ((tile, tokens // tile), (tokens % tile, tokens % tile > 0)):
+        ring("all_gather", 2 * size * 4 * ranks, tiles * logit_passes(rank))
+
+
+def logit_passes(rank: Rank) -> int:
+    """How often a forward and its backward compute the logits."""
+    return 3 if rank.fpdt else 2 if rank.splits_tokens or rank.precision == "fp16" else 1
+
+
+def _sequence(traffic: Traffic, rank: Rank, tokens: int, times: int, recompute: bool) -> None:
+    """Ulysses: a tensor is spread to the ranks that have its heads, and its result or gradient collected from them."""
+    ranks, head = rank.mesh.sequence, tokens * rank.model.head_size * rank.itemsize
+    # Queries or the output travel once each way in every pass; FPDT's rerun reads keys and values from its store.
+    for kind, spreads, collects in (
+        ("query", 2 + (rank.fpdt is not None) + recompute, 2 + (rank.fpdt is not None) + recompute),
+        ("key_value", 2 * (1 + recompute), 2),
+    ):
+        own, everyone = len(getattr(rank.attended, kind)), sum(len(getattr(h, kind)) for h in rank.sequence_heads)
+        traffic._send("all_to_all", "sequence", ranks, (everyone - own) * head, spreads * times)
+        traffic._send("all_to_all", "sequence", ranks, own * (ranks - 1) * head, collects * times)

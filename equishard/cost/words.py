@@ -1,0 +1,20 @@
+"""Sizes and predictions as people read them."""
+
+from equishard.cost.prediction import Prediction
+
+
+def size(count: float) -> str:
+    power = min(max((int(count).bit_length() - 1) // 10, 0), 4)
+    return f"{count / 1024**power:,.{1 if power else 0}f} {('B', 'KiB', 'MiB', 'GiB', 'TiB')[power]}"
+
+
+def need(cost: Prediction) -> str:
+    """What a rank needs, beside what it has."""
+    hardware, host = cost.hardware, sum(cost.host.values())
+    if hardware.kind == "cpu":
+        places = [(cost.peak + host, hardware.memory, "memory")]
+    else:
+        places = [(cost.peak, hardware.memory, "device memory"), (host, hardware.host_memory, "host memory")]
+    return " and ".join(
+        f"{size(used)}{f' of its {size(limit)}' if limit else ''} of {name}" for used, limit, name in places if used
+    )
