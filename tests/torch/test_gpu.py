@@ -1,0 +1,188 @@
+"""The CUDA path in bf16, on NCCL ranks that share a card if there is only one.
+
+Each check also runs on the CPU, so that a card meets faults of the CUDA path and not of the checks.
+"""
+
+import contextlib
+
+import pytest
+import torch
+
+from equishard import FPDT, Mesh, Offload, Plan
+from equishard.backends import torch as backend
+from equishard.backends.torch.group import Group
+from equishard.backends.torch.launch import start
+from equishard.backends.torch.streams import Lane
+from tests.torch.support import dense_attention, make_batch, plain_gradients, plain_loss
+
+CHUNKS = FPDT(chunk=128)
+PLANS = {
+    "alone": (1, {}),
+    "checkpointing": (1, {"checkpointing": True}),
+    "no kernels": (1, {"kernels": False, "fpdt": CHUNKS}),
+    "fpdt": (1, {"fpdt": CHUNKS}),
+    "fpdt recomputed": (1, {"fpdt": FPDT(chunk=128, recompute=True, device_budget=2**20)}),
+    **{f"stage {zero}": (2, {"zero": zero}) for zero in range(4)},
+    "mics": (2, {"mesh": Mesh(replica=2), "zero": 3}),
+    "tensor": (2, {"mesh": Mesh(tensor=2)}),
+    "sequence split": (2, {"mesh": Mesh(tensor=2), "sequence_split": True}),
+    "ulysses": (2, {"mesh": Mesh(sequence=2), "zero": 1}),
+    "cpu offload": (2, {"zero": 3, "offload": Offload(optimizer="cpu", parameters="cpu")}),
+    "disk offload": (2, {"zero": 3, "offload": Offload(optimizer="disk", parameters="disk")}),
+    "composed": (4, {"mesh": Mesh(sequence=2, tensor=2), "zero": 3, "fpdt": CHUNKS}),
+}
+
+
+def llama():
+    import transformers
+
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 256, "intermediate_size": 328, "num_attention_heads": 4, "num_key_value_heads": 2}
+    config = transformers.LlamaConfig(vocab_size=1001, num_hidden_layers=2, tie_word_embeddings=True, **sizes)
+    model = transformers.LlamaForCausalLM(config)
+    for p in model.parameters():
+        p.data = p.data.bfloat16().float()
+    return model
+
+
+def error(got, expected):
+    return float(torch.cat([(got[k].cpu().float() - g.cpu()).flatten() for k, g in expected.items()]).norm())
+
+
+def as_close_as_plain_bf16(options, kind):
+    device, batch = start(), make_batch(2, 333, kind)
+    exact, rounded = llama().to(device), llama().to(device)
+    for p in rounded.parameters():  # not the buffers
+        p.data = p.data.bfloat16()
+    model = backend.shard(llama(), Plan(precision="bf16", **options))
+    on_device = {key: value.to(device) for key, value in batch.items()}
+    expected = plain_loss(exact, on_device)
+    expected.backward()
+    rounded(**on_device, use_cache=False).loss.backward()
+    loss = model(**backend.local_batch(model, batch)).loss
+    loss.backward()
+    reference = plain_gradients(exact)
+    assert loss.item() == pytest.approx(expected.item(), abs=0.01)
+    grads = backend.full_gradients(model)
+    assert error(grads, reference) <= 1.5 * error(plain_gradients(rounded), reference)
+    for name, p in exact.named_parameters():
+        p.grad = grads[name].to(device)
+    torch.nn.utils.clip_grad_norm_(exact.parameters(), 0.1)
+    torch.optim.AdamW(exact.parameters()).step()
+    backend.optimizer(model, torch.optim.AdamW, max_grad_norm=0.1).step()
+    torch.testing.assert_close(backend.full_state_dict(model), exact.cpu().state_dict(), rtol=0, atol=1e-6)
+    master = backend.full_state_dict(model)["lm_head.weight"]
+    with backend.gathered(model):
+        assert torch.equal(model.lm_head.weight.cpu(), master.bfloat16())
+    return backend.describe(model)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", ["plain", "packed"])
+@pytest.mark.parametrize("name", PLANS)
+def test_bf16_gradients_and_step(gpu_ranks, name, kind):
+    size, options = PLANS[name]
+    described = gpu_ranks.run(size, as_close_as_plain_bf16, options, kind)[0]
+    assert "NCCL" in described
+    if name == "fpdt" and torch.cuda.get_device_capability() >= (9, 0):
+        assert "whole blocks on cuDNN" in described
+
+
+@pytest.mark.parametrize("name", ["alone", "composed"])
+def test_bf16_gradients_and_step_on_the_cpu(ranks, name):
+    size, options = PLANS[name]
+    assert "CPU" in ranks.run(size, as_close_as_plain_bf16, options, "packed")[0]
+
+
+def three_steps(options, hostile):
+    """`hostile` stalls every side stream and collective, fills free memory with NaN, and leaves the default stream."""
+    cuda = start().type == "cuda"
+    running, begin = Lane.running, Group._start
+
+    @contextlib.contextmanager
+    def slow_lane(self, after=None):
+        with running(self, after) as done:
+            if cuda:
+                torch.cuda._sleep(5_000_000)
+            yield done
+
+    def slow_collective(self, *call):
+        if cuda and torch.distributed.get_rank() == 1:  # the other rank's collective then ends late
+            torch.cuda._sleep(5_000_000)
+        return begin(self, *call)
+
+    with (
+        pytest.MonkeyPatch.context() as patch,
+        torch.cuda.stream(torch.cuda.Stream()) if hostile and cuda else contextlib.nullcontext(),
+    ):
+        if hostile:
+            patch.setattr(Lane, "running", slow_lane)
+            patch.setattr(Group, "_start", slow_collective)
+            patch.setattr(torch, "empty", lambda *a, empty=torch.empty, **k: poisoned(empty(*a, **k)))
+        model = backend.shard(llama(), Plan(precision="fp32", **options))  # fp32 attention is deterministic
+        optimizer = backend.optimizer(model, torch.optim.SGD, lr=0.1)
+        for seed in range(3):
+            model(**backend.local_batch(model, make_batch(2, 333 if cuda else 133, seed=seed))).loss.backward()
+            optimizer.step(), optimizer.zero_grad()
+        return backend.full_state_dict(model)
+
+
+def poisoned(tensor):
+    if tensor.is_floating_point() and not tensor.is_meta:
+        tensor.data.fill_(torch.nan)
+    return tensor
+
+
+def unmoved_by_timing(options):
+    torch.testing.assert_close(three_steps(options, True), three_steps(options, False), rtol=0, atol=1e-7)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["fpdt", "stage 1", "stage 2", "stage 3", "cpu offload", "composed"])
+def test_slow_streams_and_poisoned_buffers_change_nothing(gpu_ranks, name):
+    gpu_ranks.run(PLANS[name][0], unmoved_by_timing, PLANS[name][1])
+
+
+@pytest.mark.parametrize("name", ["fpdt", "cpu offload"])
+def test_poisoned_buffers_change_nothing_on_the_cpu(ranks, name):
+    ranks.run(PLANS[name][0], unmoved_by_timing, PLANS[name][1])
+
+
+def never_waits(options):
+    model = backend.shard(llama(), Plan(precision="bf16", **options))
+    optimizer = backend.optimizer(model, torch.optim.AdamW, max_grad_norm=1.0)
+    for mode in ("default", "error"):
+        torch.cuda.set_sync_debug_mode(mode)
+        try:
+            model(**backend.local_batch(model, make_batch(2, 333))).loss.backward()
+            optimizer.step(), optimizer.zero_grad()
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    return optimizer.skipped
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["alone", "fpdt", "stage 3"])
+def test_a_step_never_makes_the_host_wait(gpu_ranks, name):
+    assert not any(gpu_ranks.run(PLANS[name][0], never_waits, PLANS[name][1]))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("cudnn", [True, False])
+@pytest.mark.parametrize("dim", [20, 64, 128, 256])
+@pytest.mark.parametrize("tokens", [1024, 1025, 1100])
+def test_attention_operators(tokens, dim, cudnn):
+    from torch.nn.attention import SDPBackend, sdpa_kernel
+
+    torch.manual_seed(0)
+    q, k, v, grad = (torch.randn(2, tokens, heads, dim, device="cuda").bfloat16() for heads in (4, 2, 2, 4))
+    ours, exact = (
+        [t.to(dtype).detach().requires_grad_() for t in (q, k, v)] for dtype in (torch.bfloat16, torch.float32)
+    )
+    with sdpa_kernel([SDPBackend.FLASH_ATTENTION, *[SDPBackend.CUDNN_ATTENTION] * cudnn]):
+        got = backend.fpdt_attention(*ours, chunk=256, offload=True)
+        got.backward(grad)
+    expected = dense_attention(*exact, torch.ones(tokens, tokens, dtype=torch.bool, device="cuda").tril())
+    expected.backward(grad.float())
+    for a, b in zip((got, *(t.grad for t in ours)), (expected, *(t.grad for t in exact)), strict=True):
+        assert (a.float() - b).norm() < 2**-7 * b.norm()
