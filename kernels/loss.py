@@ -84,7 +84,9 @@ def linear_cross_entropy(
     return losses.masked_fill_(ignored, 0), None if grad_hidden is None else grad_hidden.to(hidden.dtype)
 
 
-def tile_tokens(tokens: int, vocab_size: int | None, dtype: torch.dtype, device: torch.device, features: int = 0) -> int:
+def tile_tokens(
+    tokens: int, vocab_size: int | None, dtype: torch.dtype, device: torch.device, features: int = 0
+) -> int:
     """Tokens per tile. It reads nothing that differs between shards, as they must gather equally often."""
     budget, step = (2**29, 256) if device.type == "cuda" else (2**24, 64)
     tile = max(budget // ((vocab_size or 2**17) * dtype.itemsize) // step, 1) * step
