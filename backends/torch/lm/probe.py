@@ -97,14 +97,16 @@ def _compare(
     def same(name: str, result: Tensor, pieces: list[Tensor]) -> bool:
         if result.shape[:2] != expected.shape[:2] or len(pieces) < 2 or pieces[0].shape[:2] != (2, _CHUNK):
             return True
-        return not differs(result, torch.cat(pieces[:2], 1))
+        return not differs(result[real], torch.cat(pieces[:2], 1)[real])
 
+    # Under a short window a padding token sees no key, and what eager attention then gives it means nothing.
+    real = inputs.get("attention_mask", torch.ones_like(inputs["input_ids"])).bool()
     patches, chunked = Patches(), Trace()
     try:
         CausalLM(twin, Plan(fpdt=FPDT(chunk=_CHUNK, offload=False)), World.alone(), patches, behaviour, None)
         with chunked.watching(twin), torch.set_grad_enabled(grads is not None):
             got = twin(**inputs).logits
-        if differs(expected, got):
+        if differs(expected[real], got[real]):
             return f"{whole.culprit(chunked, same)} mixes tokens, or reads positions, outside transformers' attention"
         name = None if grads is None else first_difference(grads, gradients(twin, got))
         return name and f"{name} gets another gradient in chunks"
