@@ -57,7 +57,7 @@ def compare(rows: Sequence[Row]) -> None:
         row.agrees = all(math.isfinite(value) for values in row.values.values() for value in values)
         if reference is not None and row is not reference:
             pairs = [(np.array(row.values[k]), np.array(v)) for k, v in reference.values.items() if k in row.values]
-            errors = [np.linalg.norm(own - other) / max(np.linalg.norm(other), 1e-30) for own, other in pairs]
+            errors = [np.linalg.norm(own - other) / (np.linalg.norm(other) + 1e-30) for own, other in pairs]
             row.reference, row.difference = reference.label, float(np.max(errors))
             row.agrees &= row.difference <= TOLERANCE[row.size.precision]
 

@@ -1,4 +1,4 @@
-"""Starting DeepSpeed and Liger. Both change the process that imports them, which here lives for one contender."""
+"""Starting DeepSpeed. It changes the process that imports it, which here lives for one contender."""
 
 import os
 from pathlib import Path
@@ -22,8 +22,3 @@ def start_deepspeed(device: torch.device) -> Any:
     for path in Path("/dev/shm").glob(f"deepspeed_*_127.0.0.1_{job[0]}_{rank}"):
         path.unlink()
     return deepspeed
-
-
-def triton_runs(device: torch.device) -> bool:
-    """Whether Liger's kernels can run: on a card, or in Triton's interpreter."""
-    return device.type == "cuda" or os.environ.get("TRITON_INTERPRET") == "1"

@@ -112,7 +112,7 @@ class Row:
 class Target:
     """`figure`, of the rows with these `labels`, should be at least `least` or at most `most`.
 
-    With neither it is only shown. Meeting the target before it also counts if `alternative` is set, and vice versa.
+    With neither it is only shown. With `alternative`, meeting either it or the target before it is enough.
     """
 
     name: str

@@ -17,7 +17,6 @@ from equishard.kernels.merge import merge_
 from equishard.kernels.norm import rms_norm
 from equishard.kernels.rope import rope
 from equishard.research.bench.inputs import differentiate, randn
-from equishard.research.bench.peers import triton_runs
 from equishard.research.bench.records import Size, Trial, Unavailable
 
 CALLS = 20
@@ -117,6 +116,6 @@ def _choose(
 ) -> Callable[..., Any]:
     if who != "liger":
         return ours if who == "ours" else plain
-    if not triton_runs(device):
+    if device.type != "cuda":
         raise Unavailable("Liger needs a GPU")
     return functools.partial(getattr(importlib.import_module("liger_kernel.transformers.functional"), liger), **options)

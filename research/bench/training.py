@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 from equishard.backends import torch as backend
 from equishard.backends.torch.compat import ATTENTION_OPERATORS
 from equishard.plan import FPDT, Offload, Plan
-from equishard.research.bench.peers import start_deepspeed, triton_runs
+from equishard.research.bench.peers import start_deepspeed
 from equishard.research.bench.records import Size, Trial
 
 ADAMW: dict[str, Any] = {"lr": 1e-4, "betas": (0.9, 0.95), "eps": 1e-8, "weight_decay": 0.1}
@@ -57,9 +57,8 @@ def fsdp2(size: Size, device: torch.device, liger: bool = False, recompute: str 
     options: dict[str, Any] = {"use_reentrant": False}
     if recompute == "but attention":
         options["context_fn"] = functools.partial(create_selective_checkpoint_contexts, list(ATTENTION_OPERATORS))
-    if recompute:
-        model.gradient_checkpointing_enable(options)
-        model.disable_input_require_grads()
+    for block in model.model.layers if recompute else ():
+        block.forward = functools.partial(checkpoint, block.forward, **options)
     mesh = init_device_mesh(device.type, (size.ranks,))
     # One rank adds nothing up, so it needs no fp32 copy of the gradients for the reduction.
     policy = MixedPrecisionPolicy(size.dtype, torch.float32 if size.ranks > 1 else None, cast_forward_inputs=False)
@@ -144,7 +143,7 @@ def _plain_step(model: Any) -> Step:
 
 
 def _apply_liger(model: Any, device: torch.device) -> str:
-    if not triton_runs(device):
+    if device.type != "cuda":
         return "without Liger, which needs a GPU"
     from liger_kernel.transformers import apply_liger_kernel_to_llama
 

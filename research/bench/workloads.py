@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import partial
 
 from equishard.research.bench import attention, tokenwise, training
-from equishard.research.bench.records import OURS, Contender, Row, Size, Target, Workload
+from equishard.research.bench.records import OURS, Contender, Row, Size, Target, Trial, Workload
 
 K = 1024
 TINY = Size(
@@ -63,26 +63,26 @@ _LENGTHS: dict[str, Callable[[Size], Size]] = {
 }
 _LONGEST = replace(_FPDT, case="8× length, 2 layers", resize=lambda s: replace(s, tokens=8 * s.tokens, layers=2))
 
-_KERNELS = {
-    "RMSNorm": (tokenwise.norm, "torch", "Liger"),
-    "RoPE": (tokenwise.rotary, "torch", "Liger"),
-    "SwiGLU": (tokenwise.swiglu, "torch", "Liger"),
-    "loss": (tokenwise.loss, "torch", "Liger"),
-    "accumulate": (tokenwise.accumulate,),
-    "AdamW": (tokenwise.adamw, "torch"),
-    "merge": (tokenwise.merge, "torch"),
+_KERNELS: dict[str, tuple[Callable[..., Trial], tuple[str, ...]]] = {
+    "RMSNorm": (tokenwise.norm, ("torch", "Liger")),
+    "RoPE": (tokenwise.rotary, ("torch", "Liger")),
+    "SwiGLU": (tokenwise.swiglu, ("torch", "Liger")),
+    "loss": (tokenwise.loss, ("torch", "Liger")),
+    "accumulate": (tokenwise.accumulate, ()),
+    "AdamW": (tokenwise.adamw, ("torch",)),
+    "merge": (tokenwise.merge, ("torch",)),
 }
 
 
 def _kernel_contenders() -> Iterator[Contender]:
     yield Contender("torch", tokenwise.copy, "copy")
-    for case, (build, *peers) in _KERNELS.items():
+    for case, (build, peers) in _KERNELS.items():
         yield Contender(OURS, partial(build, who="ours"), case)
         yield from (Contender(peer, partial(build, who=peer.lower()), case) for peer in peers)
 
 
 def _kernel_targets() -> Iterator[Target]:
-    for case, (_, *peers) in _KERNELS.items():
+    for case, (_, peers) in _KERNELS.items():
         own, liger = f"{case}: {OURS}", "Liger" in peers
         if liger:
             yield Target(f"{case}: speed ÷ Liger's", speed, (own, f"{case}: Liger"), least=1)
@@ -203,6 +203,7 @@ WORKLOADS = {
             *(Target(f"speed ÷ {peer}'s, by CPU time", cpu_speed, (OURS, peer)) for peer in ("FSDP2", "DeepSpeed")),
         ),
         gpu=False,
-        rounds=3,
+        steps=6,
+        rounds=2,
     ),
 }

@@ -20,8 +20,8 @@ CPU = torch.device("cpu")
 DEEPSPEED = {"C", "DeepSpeed", "DeepSpeed FPDT", "ZeRO-Offload"}
 
 
-def timing(folder, **changes):
-    return Timing(**{"cuda": False, "warmup": 1, "steps": 1, "rounds": 1, "timeout": 120, "log": folder} | changes)
+def timing(log, **changes):
+    return Timing(**{"cuda": False, "warmup": 1, "steps": 1, "rounds": 1, "timeout": 120, "log": log} | changes)
 
 
 def values_of(build, size):
