@@ -62,7 +62,7 @@ class Lazy:
 
 
 def _at(array: np.ndarray, box: Box, within: Box | None = None) -> np.ndarray:
-    return array[(*box.slices(within), ...)]  # the ellipsis keeps a scalar an array
+    return array[box.slices(within) or ...]  # the ellipsis keeps a scalar an array
 
 
 def as_bytes(array: np.ndarray) -> memoryview:

@@ -107,13 +107,13 @@ class Shard:
 
 
 def _merge(records: Sequence[dict[str, Any]]) -> dict[str, Any]:
-    manifest = {"format": FORMAT, "version": VERSION} | records[0]
+    manifest: dict[str, Any] = {"format": FORMAT, "version": VERSION} | records[0]
     for section in ("weights", "buffers", "rng", "files"):
         manifest[section] = {key: value for record in records for key, value in record[section].items()}
     if len({tuple(optimizer["kind"] for optimizer in record["optimizers"]) for record in records}) > 1:
         raise EquishardError("The ranks were given different optimizers to save. Pass the same ones on every rank.")
     manifest["optimizers"] = [first | {"sharded": {}, "whole": {}} for first in records[0]["optimizers"]]
-    tensors = manifest["tensors"] = {}
+    tensors: dict[str, Any] = {}
     for record in records:
         for merged, own in zip(manifest["optimizers"], record["optimizers"], strict=True):
             for section in ("sharded", "whole"):
@@ -127,7 +127,7 @@ def _merge(records: Sequence[dict[str, Any]]) -> dict[str, Any]:
     for key, tensor in tensors.items():
         if not tiles(tuple(tensor["shape"]), (Box(tuple(b["offset"]), tuple(b["shape"])) for b in tensor["boxes"])):
             raise EquishardError(f"The ranks' boxes do not hold each element of {key} once. Nothing was saved.")
-    return manifest
+    return manifest | {"tensors": tensors}
 
 
 def commit(path: str | os.PathLike[str], records: Sequence[dict[str, Any]]) -> None:

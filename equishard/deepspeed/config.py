@@ -139,7 +139,7 @@ def _precision(top: Section) -> str | None:
 
 def _offload(zero: Section, stage: int) -> Offload:
     places: dict[str, str | None] = {}
-    paths = []
+    paths: list[str] = []
     for ours, key, old in (
         ("optimizer", "offload_optimizer", "cpu_offload"),
         ("parameters", "offload_param", "cpu_offload_param"),

@@ -40,7 +40,9 @@ def test_from_torch_to_jax_and_back(ranks, tmp_path, kind):
     other.train_step()(model, optimizer, {"input_ids": IDS[1].numpy(), "labels": IDS[1].numpy()})
     other.save(tmp_path / "checkpoint", model, optimizer, {"by": "jax"})
 
-    state = ranks.run(2, step_in_torch, tmp_path, es.Plan(zero=1), kind, 2)[0]
+    state = ranks.run(
+        2, step_in_torch, tmp_path, es.Plan(mesh=es.Mesh(sequence=2), zero=1, fpdt=es.FPDT(chunk=4)), kind, 2
+    )[0]
     reference = getattr(torch.optim, kind)(plain.parameters(), **SETTINGS[kind])
     for ids in IDS:
         reference.zero_grad()

@@ -214,3 +214,10 @@ def test_loading_smollm2_takes_a_ranks_share_plus_the_largest_tensor(ranks, tmp_
     for peak, share, held in ranks.run(3, memory_of_loading, "HuggingFaceTB/SmolLM2-135M", tmp_path, plan(3, 0)):
         print(f"peak {peak / 2**20:.0f} MiB, share {share / 2**20:.0f} MiB, {held / 134_515_008:.1%} of the parameters")
         assert held < 0.36 * 134_515_008 and peak < share + 49152 * 576 * 2
+
+
+def test_a_model_that_cannot_be_loaded_as_it_is_gets_a_reason(ranks, tmp_path):
+    config = tiny("llama").config.to_dict()
+    for change, message in [({"quantization_config": {"bits": 4}}, "quantized"), ({"model_type": "own"}, "never run")]:
+        (tmp_path / "config.json").write_text(json.dumps(config | change))
+        assert all(message in found for found in ranks.run(2, refusal, tmp_path))

@@ -42,7 +42,7 @@ def pack_optimizer(optimizer: ShardedOptimizer) -> OptimizerState[Share]:
                         saved.sharded.setdefault(slot.name, {})[key] = own
                 elif not in_pieces or any(not any(box.offset) for box in owned):
                     saved.whole.setdefault(slot.name, {})[key] = value
-        if shared := {key: value for key, value in update.inner.state.items() if isinstance(key, str)}:
+        if shared := {str(key): value for key, value in update.inner.state.items() if isinstance(key, str)}:
             saved.whole[_SHARED] = shared
     return saved
 
