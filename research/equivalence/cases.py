@@ -1,0 +1,111 @@
+"""A case: a small record from which a whole trial follows."""
+
+import fnmatch
+from dataclasses import dataclass, field
+
+import torch
+from torch import nn
+
+from equishard.errors import EquishardError
+from equishard.plan import Plan
+from equishard.records import check_choice, check_integer
+from equishard.research.equivalence import oracle
+from equishard.research.equivalence.exact import remove_casts
+from equishard.research.equivalence.models import Decoder, Network, network_loss, randomise
+from equishard.research.equivalence.optimizers import OPTIMIZERS
+from equishard.research.equivalence.trial import Batch, Trial
+
+MASKS = ("none", "documents", "left", "right", "holes")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Data:
+    """Random batches of token ids.
+
+    Attributes:
+        rows: of one micro-batch on one rank.
+        ignored: the share of labels that are −100. It varies from row to row around this.
+        mask: packed "documents"; padding on the "left", on the "right" or in "holes"; or "none".
+    """
+
+    steps: int = 3
+    micro_batches: int = 1
+    rows: int = 1
+    tokens: int = 17
+    ignored: float = 0.2
+    mask: str = "none"
+
+    def __post_init__(self) -> None:
+        for name in ("steps", "micro_batches", "rows", "tokens"):
+            check_integer(f"Data.{name}", getattr(self, name), 1)
+        check_choice("Data.mask", self.mask, MASKS)
+
+    def draw(self, model: nn.Module, vocabulary: int, ranks: int, seed: int) -> list[list[Batch]]:
+        """Each step's global micro-batches, for `ranks` ranks that split the rows."""
+        generator = torch.Generator().manual_seed(seed)
+        eager = getattr(getattr(model, "config", None), "_attn_implementation", None) == "eager"
+        return [
+            [self._batch(vocabulary, self.rows * ranks, eager, generator) for _ in range(self.micro_batches)]
+            for _ in range(self.steps)
+        ]
+
+    def _batch(self, vocabulary: int, rows: int, eager: bool, generator: torch.Generator) -> Batch:
+        def uniform(*shape: int) -> torch.Tensor:
+            return torch.rand(shape or (rows, self.tokens), generator=generator)
+
+        ids, index = (uniform() * vocabulary).long(), torch.arange(self.tokens).expand(rows, -1)
+        ids[-1, -1] = vocabulary - 1
+        ignored = uniform() < self.ignored ** (0.25 + 1.5 * uniform(rows, 1))
+        batch = {"input_ids": ids}
+        if self.mask == "documents":
+            batch["position_ids"] = index - torch.where(uniform() < 0.2, index, 0).cummax(1).values
+        elif self.mask != "none":
+            cut = (uniform(rows, 1) * self.tokens).long()
+            mask = {"left": index >= cut, "right": index <= cut, "holes": uniform() < 0.8}[self.mask]
+            batch["attention_mask"] = mask.long()
+            ignored |= ~mask
+            if eager:  # there, a query that sees no key averages all values, even later ones; elsewhere it gives 0
+                ignored |= ~mask.roll(1, 1)
+        return batch | {"labels": ids.masked_fill(ignored, -100)}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Case:
+    """Everything that decides a check. Its `repr` is the code that makes it.
+
+    Attributes:
+        plan: an open `data` axis counts as 1.
+        frozen: `fnmatch` patterns of the parameters that are not trained.
+        optimizer: "sgd", "adamw", "adagrad", "adafactor", or "muon" with AdamW for what is not a matrix.
+        seed: of the weights and the batches.
+    """
+
+    plan: Plan
+    model: Decoder | Network = field(default_factory=Decoder)
+    data: Data = Data()
+    frozen: tuple[str, ...] = ()
+    optimizer: str = "sgd"
+    max_grad_norm: float | None = None
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        check_choice("Case.optimizer", self.optimizer, tuple(OPTIMIZERS))
+        if self.plan.precision or self.plan.reduce_dtype:
+            raise EquishardError("A case runs in float64. Leave its plan's precision and reduce_dtype at None.")
+
+    def trial(self) -> Trial:
+        with torch.random.fork_rng([]):
+            model = self.model.build()
+        randomise(model, self.seed)
+        for name, parameter in model.named_parameters():
+            if any(fnmatch.fnmatchcase(name, pattern) for pattern in self.frozen):
+                parameter.requires_grad_(False)
+        steps = self.data.draw(model, self.model.vocabulary, self.plan.mesh.size("replica", "data"), self.seed)
+        loss = network_loss if isinstance(self.model, Network) else None
+        return exact(Trial(model, steps, loss, self.optimizer, self.max_grad_norm))
+
+
+def exact(trial: Trial) -> Trial:
+    """`trial`, with the casts to float32 taken out of its model."""
+    remove_casts(trial.model, lambda: oracle.loss_of(trial, trial.model, trial.steps[0][0], trial.steps[0]))
+    return trial

@@ -1,0 +1,71 @@
+"""Float64 throughout. transformers casts to float32 in norms, RoPE, routers and its loss, whatever the model's dtype.
+
+Such a cast turns a difference in the last bit into one of 1e-7. It is taken out of the modules that make it, on one
+instance, so the code around them, and with it every backend, runs as it always does.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+
+class Float64(torch.overrides.TorchFunctionMode):
+    """Inside, a request for float32 gives float64. `noticed` is called at each one."""
+
+    def __init__(self, noticed: Callable[[], object] = lambda: None) -> None:
+        super().__init__()
+        self.noticed = noticed
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        function, *args = map(self._widen, (function, *args))
+        return function(*args, **{key: self._widen(value) for key, value in (kwargs or {}).items()})
+
+    def _widen(self, value: Any) -> Any:
+        if value is not torch.float32 and value is not Tensor.float:
+            return value
+        self.noticed()
+        return torch.float64 if value is torch.float32 else Tensor.double
+
+
+def remove_casts(model: nn.Module, run: Callable[[], object]) -> None:
+    """Make exact every module of `model` that asks for float32 during `run()`. Buffers are left as they were."""
+    running: list[nn.Module] = []
+    casting: set[nn.Module] = set()
+
+    def leave(*_: object) -> None:
+        running.pop()
+
+    hooks = [module.register_forward_pre_hook(lambda module, _: running.append(module)) for module in model.modules()]
+    hooks += [module.register_forward_hook(leave) for module in model.modules()]
+    buffers = [(buffer, buffer.clone()) for buffer in model.buffers()]
+    try:
+        with torch.no_grad(), Float64(lambda: casting.update(running[-1:])):
+            run()
+    finally:
+        for hook in hooks:
+            hook.remove()
+        for buffer, before in buffers:
+            buffer.copy_(before)
+    for module in casting:
+        vars(module)["forward"] = _ExactForward(module)
+
+
+class _ExactForward:
+    """Unlike a closure, it follows its module through `copy.deepcopy` and `pickle`."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self.module = module
+
+    @property
+    def __wrapped__(self) -> Callable[..., Any]:  # `inspect.signature` reads it
+        return functools.partial(type(self.module).forward, self.module)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        tensors = (*args, *kwargs.values(), *self.module.parameters())
+        if not any(isinstance(tensor, Tensor) and tensor.dtype == torch.float64 for tensor in tensors):
+            return self.__wrapped__(*args, **kwargs)  # a float32 copy, such as the backend probes
+        with Float64():
+            return self.__wrapped__(*args, **kwargs)

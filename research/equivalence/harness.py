@@ -1,0 +1,100 @@
+"""Runs one case on the oracle, on torch ranks and on JAX devices, and compares them."""
+
+import dataclasses
+import importlib.util
+from concurrent.futures import Future
+from typing import Self
+
+from equishard.errors import EquishardError
+from equishard.plan import Plan
+from equishard.research.equivalence import jax_process, on_torch, oracle
+from equishard.research.equivalence.cases import Case
+from equishard.research.equivalence.optimizers import IN_JAX
+from equishard.research.equivalence.report import Report, first_module
+from equishard.research.equivalence.trial import Outcome, Trial, arrays
+from equishard.research.ranks import Ranks
+
+
+class Harness:
+    """Keeps its ranks and its JAX process from case to case, until `close` or the end of a `with` block.
+
+    Args:
+        ranks: a pool to use, and to leave open; by default one of its own.
+    """
+
+    def __init__(self, ranks: Ranks | None = None) -> None:
+        self.ranks, self._own_ranks = ranks or Ranks(), ranks is None
+        self.jax = jax_process.JaxProcess()
+
+    def check(self, case: Case, *, jax: bool = False, shard: on_torch.Shard | None = None) -> Report:
+        """`run`, which must find no difference. With `jax`, JAX must take part."""
+        report = self.run(case, jax=jax, shard=shard)
+        if not report.equal or (jax and report.absent):
+            raise AssertionError(f"{case}\n\n{report}")
+        return report
+
+    def run(self, case: Case, *, jax: bool = False, shard: on_torch.Shard | None = None) -> Report:
+        """Train `case` plainly and under its plan.
+
+        Args:
+            jax: also on JAX devices, if that backend takes the case.
+            shard: a module-level function that the torch ranks call in the place of `backend.shard`.
+        """
+        return self.compare(case.trial(), case.plan, jax=jax, shard=shard)
+
+    def close(self) -> None:
+        self.jax.close()
+        if self._own_ranks:
+            self.ranks.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def compare(self, trial: Trial, plan: Plan, *, jax: bool, shard: on_torch.Shard | None) -> Report:
+        """`run` for a trial that is already built."""
+        report, size = Report(), plan.mesh.size()
+        plan = dataclasses.replace(plan, mesh=plan.mesh.resolve(size))
+        obstacle = _keeps_jax_out(trial) if jax else "it was not asked for."
+        pending = None if obstacle else self._start_jax(trial, plan)
+        expected = oracle.train(trial)
+        outcomes = self.ranks.run(size, on_torch.train, trial, plan, shard)
+        if trial.loss is not None:  # each rank has the loss of its own rows
+            means = [sum(losses) / size for losses in zip(*(outcome.losses for outcome in outcomes), strict=True)]
+            for outcome in outcomes:
+                outcome.losses = means
+        report.add("torch", expected, outcomes)
+        if (where := report.differences.get("torch", "")).startswith("the loss at step 1"):
+            module = first_module(oracle.trace(trial), self.ranks.run(size, on_torch.trace, trial, plan, shard))
+            report.differences["torch"] = f"module {module}: its output, and then {where}" if module else where
+        if pending is not None:
+            try:
+                report.add("jax", expected, [pending.result(self.ranks.timeout)])
+            except EquishardError as refusal:
+                obstacle = str(refusal)
+            except BaseException:
+                self.jax.close()
+                raise
+        if obstacle:
+            report.absent["jax"] = obstacle
+        return report
+
+    def _start_jax(self, trial: Trial, plan: Plan) -> Future[Outcome]:
+        parameters = dict(trial.model.named_parameters())
+        frozen = [name for name, parameter in parameters.items() if not parameter.requires_grad]
+        steps = [list(map(arrays, step)) for step in trial.steps]
+        model = trial.model.config.to_dict(), arrays(parameters), frozen  # type: ignore[operator,union-attr]
+        return self.jax.submit(jax_process.train, plan, *model, steps, trial.optimizer, trial.max_grad_norm)
+
+
+def _keeps_jax_out(trial: Trial) -> str | None:
+    if not all(map(importlib.util.find_spec, ("jax", "flax", "optax"))):
+        return "it is not installed. Install equishard[jax]."
+    packages = {type(module).__module__.partition(".")[0] for module in trial.model.modules()}
+    if trial.loss is not None or not packages <= {"torch", "transformers"}:
+        return "it knows only transformers' own causal language models, with their own loss."
+    if trial.optimizer not in IN_JAX:
+        return f"optax has no optimizer that equals torch's {trial.optimizer}."
+    return None

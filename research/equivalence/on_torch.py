@@ -1,0 +1,54 @@
+"""A trial on one torch rank, through the backend's public interface alone."""
+
+import math
+from collections.abc import Callable
+
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from equishard.backends import torch as backend
+from equishard.plan import Plan
+from equishard.research.equivalence.optimizers import assign
+from equishard.research.equivalence.report import sampled
+from equishard.research.equivalence.trial import Batch, Outcome, Trial, arrays, count_labels, tracing
+
+Shard = Callable[[nn.Module, Plan], nn.Module]
+
+
+def loss_of(trial: Trial, model: nn.Module, batch: Batch, step: list[Batch]) -> Tensor:
+    local = backend.local_batch(model, batch)
+    if trial.loss is not None:
+        return trial.loss(model, local) / len(step)
+    return model(**local, **({"num_items_in_batch": count_labels(step)} if len(step) > 1 else {})).loss
+
+
+def train(trial: Trial, plan: Plan, shard: Shard | None) -> Outcome:
+    model, outcome = (shard or backend.shard)(trial.model, plan), Outcome()
+    optimizers = [
+        backend.optimizer(model, cls, parameters, trial.max_grad_norm, **settings)
+        for cls, parameters, settings in assign(model, trial.optimizer)
+    ]
+    for step in trial.steps:
+        outcome.losses.append(0.0)
+        for batch in step:
+            loss = loss_of(trial, model, batch, step)
+            loss.backward()
+            outcome.losses[-1] += loss.item()
+        outcome.gradients.append(arrays(backend.full_gradients(model)))
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
+        outcome.norms.append(math.hypot(*(float(optimizer.grad_norm or 0) for optimizer in optimizers)))
+    outcome.weights = arrays(backend.full_state_dict(model))
+    return sampled(outcome) if dist.get_rank() else outcome
+
+
+def trace(trial: Trial, plan: Plan, shard: Shard | None) -> Outcome:
+    """This rank's pieces of the modules' outputs for the first micro-batch."""
+    model, outcome = (shard or backend.shard)(trial.model, plan), Outcome()
+    with tracing(model, outcome.outputs):
+        loss_of(trial, model, trial.steps[0][0], trial.steps[0])
+    for name, module in model.named_modules():
+        if hasattr(model, "get_output_embeddings") and module is model.get_output_embeddings():  # type: ignore[operator]
+            outcome.outputs.pop(name, None)  # the head is fused into the loss, and makes no logits
+    return outcome

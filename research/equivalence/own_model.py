@@ -1,0 +1,129 @@
+"""A user's model, ready for a check: a float64 copy on the CPU, without dropout."""
+
+import copy
+import os
+import re
+from typing import Any
+
+import psutil
+import torch
+from torch import nn
+
+from equishard.checkpoint.files import read_json
+from equishard.checkpoint.hub import locate
+from equishard.errors import EquishardError
+from equishard.research.equivalence.exact import Float64
+from equishard.research.equivalence.models import from_config, randomise
+from equishard.research.equivalence.scaling import small_config
+
+_RANDOM = re.compile("dropout|pdrop|layerdrop|jitter|drop_path|drop_prob")
+
+
+def load(name: str | os.PathLike[str], full: bool, ranks: int) -> nn.Module:
+    """The architecture of a Hugging Face name or folder, with random weights."""
+    import transformers
+
+    path = locate(name, ["config.json"]) / "config.json"
+    if not path.is_file():
+        raise EquishardError(f"{name} has no config.json. Give a Hugging Face model's folder, or its name on the hub.")
+    settings = read_json(path)
+    for key in ("quantization_config", "auto_map", "dtype", "torch_dtype"):
+        settings.pop(key, None)
+    try:
+        config = transformers.AutoConfig.for_model(**settings)
+    except Exception as error:  # configs validate themselves, each with errors of its own
+        raise EquishardError(f"transformers cannot read the config of {name}: {_first_line(error)}") from error
+    auto = _auto_class(config)
+    try:
+        config = config if full else type(config).from_dict(small_config(config.to_dict()))
+        with torch.device("meta"):
+            outline = from_config(config, auto)
+    except Exception as error:
+        raise EquishardError(
+            f"{name} cannot be built{' scaled down' * (not full)}: {_first_line(error)} "
+            "Give a folder with a small config.json of this architecture, and pass --full."
+        ) from error
+    _check_memory(outline, ranks)
+    model = from_config(config, auto)
+    randomise(model, seed=0)
+    return _without_dropout(model)
+
+
+@torch.no_grad()
+def from_module(given: nn.Module, ranks: int) -> nn.Module:
+    """A copy with a little noise on its weights, since zero biases and zero adapters hide faults."""
+    if any(parameter.is_meta for parameter in given.parameters()):
+        raise EquishardError("This model is on the meta device. Build a small one on the CPU, or give verify its name.")
+    _check_memory(given, ranks)
+    model, generator = copy.deepcopy(given).to("cpu").double().train(), torch.Generator().manual_seed(0)
+    for parameter in model.parameters():
+        parameter.grad = None
+        if parameter.is_floating_point():
+            parameter.add_(torch.randn(parameter.shape, generator=generator, dtype=torch.float64), alpha=0.02)
+    for module in model.modules():
+        config = vars(module).get("config")
+        if hasattr(config, "_experts_implementation"):
+            config._experts_implementation = "eager"  # type: ignore[union-attr]
+        if re.fullmatch(r"transformers\..*\.(Llama|Mistral|Qwen2|Qwen3)RotaryEmbedding", _path(type(module))):
+            with Float64():  # JAX works the frequencies out in float64
+                module._buffers.update(type(module)(config)._buffers)
+    return _without_dropout(model)
+
+
+def base_of(model: Any) -> nn.Module:
+    """The model inside a peft wrapper."""
+    return model.get_base_model() if hasattr(model, "get_base_model") else model
+
+
+def is_causal(model: nn.Module) -> bool:
+    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+    return any(cls.__name__ in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values() for cls in type(base_of(model)).__mro__)
+
+
+def _auto_class(config: Any) -> Any:
+    import transformers
+
+    if config.is_encoder_decoder:
+        auto = transformers.AutoModelForSeq2SeqLM
+    elif type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False):
+        auto = transformers.AutoModelForMaskedLM
+    else:
+        auto = transformers.AutoModelForCausalLM
+    if type(config) not in auto._model_mapping:
+        raise EquishardError(
+            f"{config.model_type} is not a language model, so its inputs are unknown. "
+            "In Python, pass equishard.research.equivalence.verify the model, a `batch` and a `loss`."
+        )
+    return auto
+
+
+def _without_dropout(model: nn.Module) -> nn.Module:
+    """Dropout's masks depend on the plan."""
+    for module in model.modules():
+        if isinstance(module, nn.modules.dropout._DropoutNd):
+            module.p = 0.0
+        for settings in (vars(module), getattr(vars(module).get("config"), "__dict__", {})):
+            settings.update(
+                {key: 0.0 for key, value in settings.items() if _RANDOM.search(key) and type(value) is float}
+            )
+    return model
+
+
+def _check_memory(model: nn.Module, ranks: int) -> None:
+    """The oracle, JAX and each rank hold about twelve float64 copies: weights, moments and each step's gradients."""
+    size = sum(parameter.numel() for parameter in model.parameters())
+    needed, free = 12 * 8 * size * (ranks + 2), psutil.virtual_memory().available
+    if needed > free:
+        raise EquishardError(
+            f"Checking {size:,} parameters on {ranks} ranks takes about {needed / 2**30:,.0f} GiB, and "
+            f"{free / 2**30:.0f} GiB are free. Leave out --full, or give a narrower or shallower model."
+        )
+
+
+def _path(cls: type) -> str:
+    return f"{cls.__module__}.{cls.__name__}"
+
+
+def _first_line(error: Exception) -> str:
+    return " ".join(str(error).split())[:200]

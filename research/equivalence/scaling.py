@@ -1,0 +1,91 @@
+"""A user's config and plan, made small. What decides how a model splits stays: its modules, heads and ties."""
+
+import copy
+import dataclasses
+from typing import Any
+
+from equishard.plan import Plan
+
+TOKENS, CHUNK = 37, 16
+_HEADS = ("num_attention_heads", "n_head", "n_heads", "num_heads", "attention_heads", "encoder_attention_heads")
+_WIDTHS = ("hidden_size", "n_embd", "n_embed", "d_model")
+_HEAD_DIMS = ("head_dim", "d_kv")
+_DEPTHS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers", "num_decoder_layers")
+_AT_MOST = {
+    **dict.fromkeys(("intermediate_size", "ffn_dim", "n_inner", "d_ff", "ffn_hidden_size"), 67),
+    **dict.fromkeys(("encoder_ffn_dim", "decoder_ffn_dim"), 67),
+    **dict.fromkeys(("moe_intermediate_size", "shared_expert_intermediate_size"), 19),
+    **dict.fromkeys(("encoder_layers", "decoder_layers"), 2),
+    "sliding_window": 11,
+    "vocab_size": 131,
+}
+
+
+def small_config(config: dict[str, Any]) -> dict[str, Any]:
+    """A transformers config's settings with few layers and narrow heads. Sizes under unknown names stay."""
+    config = {
+        key: small_config(value) if key.endswith("_config") and isinstance(value, dict) else copy.deepcopy(value)
+        for key, value in config.items()
+    }
+
+    def sizes(*keys: str) -> list[str]:
+        return [key for key in keys if type(config.get(key)) is int]
+
+    for key in sizes(*_AT_MOST):
+        config[key] = min(config[key], _AT_MOST[key])
+    for key, value in config.items():
+        if key.endswith("_token_id") and value is not None and sizes("vocab_size"):
+            last = config["vocab_size"] - 1
+            config[key] = [min(one, last) for one in value] if isinstance(value, list) else min(value, last)
+    for key in sizes(*_DEPTHS):
+        _shorten(config, key)
+    if (heads := sizes(*_HEADS)) and (widths := sizes(*_WIDTHS)):
+        count, width = config[heads[0]], config[widths[0]]
+        head_dim = _narrow_rope(config, min([config[key] for key in sizes(*_HEAD_DIMS)] or [width // count]))
+        config |= dict.fromkeys(sizes(*_HEAD_DIMS), head_dim) | dict.fromkeys(widths, min(width, count * head_dim))
+        for key in sizes("word_embed_proj_dim"):  # OPT projects its embeddings only if the two differ
+            config[key] = max(config[widths[0]] * config[key] // width, 1)
+    return config
+
+
+def _shorten(config: dict[str, Any], key: str) -> None:
+    """Keep the first layer of each kind, and at least two."""
+    depth = config[key]
+    lists = [
+        name for name, value in config.items() if "layer" in name and isinstance(value, list) and len(value) == depth
+    ]
+    kinds = [repr([config[name][layer] for name in lists]) for layer in range(depth)]
+    kept = sorted({*map(kinds.index, kinds), *range(min(depth, 2))})
+    config |= {key: len(kept)} | {name: [config[name][layer] for layer in kept] for name in lists}
+
+
+def _narrow_rope(config: dict[str, Any], head_dim: int) -> int:
+    """The least head size from 8 on of which an even number of features rotate. RoPE's settings are cut to it."""
+    rope = config.get("rope_parameters") or {}
+    share = rope.get("partial_rotary_factor") or config.get("partial_rotary_factor") or 1
+    if "qk_rope_head_dim" in config:  # latent attention has sizes of its own
+        return head_dim
+    narrow = next((n for n in range(8, head_dim, 2) if int(n * share) and int(n * share) % 2 == 0), head_dim)
+    for key in ("short_factor", "long_factor"):
+        if key in rope:
+            rope[key] = rope[key][: int(narrow * share) // 2]
+    if config.get("rotary_dim"):
+        config["rotary_dim"] = min(config["rotary_dim"], narrow)
+    return narrow
+
+
+def local_plan(plan: Plan, tokens: int | None) -> Plan:
+    """`plan` in float64 on at most 16 ranks, with several chunks in a row of `tokens`. Every axis stays in use."""
+    mesh = dataclasses.replace(plan.mesh, data=plan.mesh.data or (2 if plan.mesh.size() <= 4 else 1))
+    if mesh.size() > 8:
+        mesh = dataclasses.replace(mesh, replica=min(mesh.replica, 2), data=min(mesh.size("data"), 2))
+    while mesh.size() > 16:
+        axis = max(("sequence", "tensor"), key=mesh.size)
+        mesh = dataclasses.replace(mesh, **{axis: max(mesh.size(axis) // 2, 2)})
+    fpdt = plan.fpdt
+    if fpdt and tokens and fpdt.chunk >= tokens:
+        fpdt = dataclasses.replace(
+            fpdt, chunk=max(tokens * CHUNK // TOKENS, 1), device_budget=min(fpdt.device_budget, 2**16)
+        )
+    offload = dataclasses.replace(plan.offload, path=None)
+    return dataclasses.replace(plan, mesh=mesh, fpdt=fpdt, offload=offload, precision=None, reduce_dtype=None)

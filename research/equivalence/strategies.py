@@ -1,0 +1,125 @@
+"""Hypothesis strategies for cases that the backends must take. They shrink towards one rank and a plain model.
+
+With `jax=True` a strategy keeps to what both backends support.
+"""
+
+import itertools
+import math
+
+from hypothesis import strategies as st
+
+from equishard.mesh import AXES, Mesh
+from equishard.plan import FPDT, Offload, Plan
+from equishard.research.equivalence.cases import MASKS, Case, Data
+from equishard.research.equivalence.models import FAMILIES, JAX_FAMILIES, ROPES, Decoder, Network
+from equishard.research.equivalence.optimizers import IN_JAX, OPTIMIZERS, WHOLE_TENSOR
+
+__all__ = ["batches", "cases", "decoders", "meshes", "networks", "plans"]
+
+_SOMETIMES = st.sampled_from([False, False, False, True])
+_HEADS = [(heads, group) for heads in range(1, 10) for group in range(1, heads + 1) if heads % group == 0]
+_FROZEN = ("*embed*", "*wte*", "*norm*", "*.0.*", "*.bias", "*k_proj*", "lm_head*")
+
+
+def meshes(max_ranks: int = 8, sequence: bool = True) -> st.SearchStrategy[Mesh]:
+    """Every mesh of up to `max_ranks` ranks. The number of ranks is drawn first, and small ones more often."""
+    by_size: dict[int, list[Mesh]] = {}
+    for sizes in itertools.product(range(1, max_ranks + 1), repeat=len(AXES)):
+        axes = dict(zip(AXES, sizes, strict=True))
+        if math.prod(sizes) <= max_ranks and (sequence or axes["sequence"] == 1):
+            by_size.setdefault(math.prod(sizes), []).append(Mesh(**axes))
+    sizes_drawn = sorted([*by_size, *(size for size in (2, 2, 2, 3, 3, 4, 4, 4, 4) if size in by_size)])
+    return st.sampled_from(sizes_drawn).flatmap(lambda size: st.sampled_from(by_size[size]))
+
+
+@st.composite
+def plans(draw: st.DrawFn, mesh: Mesh, *, jax: bool = False, decoder: bool = True, disk: bool = True) -> Plan:
+    """Plans on `mesh`, for a `Decoder` or else a `Network`. Without `disk`, optimizer state stays in memory."""
+    zero, fpdt, offload = draw(st.integers(0, 3)), None, Offload()
+    if decoder and draw(st.sampled_from([False, True, True])):
+        fpdt = FPDT(
+            chunk=draw(st.sampled_from([8, 5, 3, 4, 7, 2, 32])),
+            offload=draw(st.booleans()),
+            device_budget=0 if jax else draw(st.sampled_from([0, 3000, 2**30])),
+            recompute=draw(st.sampled_from([None, False, True])),
+        )
+    if not jax and draw(st.booleans()):
+        offload = Offload(
+            optimizer=draw(st.sampled_from([None, "cpu", *["disk"] * disk])),
+            parameters=draw(st.sampled_from([None, "cpu", "disk"])) if zero == 3 else None,
+        )
+    return Plan(
+        mesh=mesh,
+        zero=zero,
+        fpdt=fpdt,
+        offload=offload,
+        checkpointing=draw(_SOMETIMES),
+        sequence_split=decoder and not jax and mesh.tensor > 1 and draw(st.booleans()),
+        hierarchical_gather=not jax and draw(_SOMETIMES),
+        tensor_rules=None if decoder or mesh.tensor == 1 else Network.RULES,
+    )
+
+
+@st.composite
+def decoders(draw: st.DrawFn, tensor: int = 1, *, jax: bool = False) -> Decoder:
+    """Decoders with a query head for each of `tensor` ranks. No size need divide by anything."""
+    heads, group = draw(st.sampled_from([pair for pair in _HEADS if pair[0] >= tensor] or [(tensor, 1)]))
+    return Decoder(
+        family=draw(st.sampled_from(JAX_FAMILIES if jax else FAMILIES)),
+        layers=draw(st.sampled_from([1, 2, 2])),
+        heads=heads,
+        key_value_heads=heads // group,
+        head_dim=draw(st.sampled_from([4, 6])),
+        hidden=draw(st.integers(7, 13)),
+        intermediate=tensor + draw(st.integers(2, 11)),
+        vocabulary=tensor + draw(st.integers(7, 30)),
+        tied=draw(st.booleans()),
+        bias=not draw(_SOMETIMES),
+        window=draw(st.none() | st.integers(1, 9)),
+        rope=draw(st.just("default") | st.sampled_from([name for name in ROPES if not jax or name != "dynamic"])),
+        lora=0 if jax else 2 * draw(_SOMETIMES),
+    )
+
+
+def networks(tensor: int = 1) -> st.SearchStrategy[Network]:
+    return st.builds(
+        Network,
+        hidden=st.integers(4, 9),
+        intermediate=st.integers(tensor, tensor + 9),
+        vocabulary=st.integers(5, 12),
+        experts=st.integers(1, 5),
+        sparse=st.booleans(),
+        batch_norm=_SOMETIMES,
+    )
+
+
+def batches() -> st.SearchStrategy[Data]:
+    """From rows shorter than the number of ranks to many chunks, and from every label counted to none."""
+    return st.builds(
+        Data,
+        steps=st.sampled_from([2, 3]),
+        micro_batches=st.sampled_from([1, 1, 1, 2, 2, 3]),
+        rows=st.sampled_from([1, 1, 2, 3]),
+        tokens=st.sampled_from([9, 2, 5, 7, 8, 11, 13, 16, 17]),
+        ignored=st.sampled_from([0.0, 0.0, *[0.2] * 10, *[0.5] * 5, 0.8, 0.8, 1.0]),
+        mask=st.sampled_from(MASKS),
+    )
+
+
+@st.composite
+def cases(draw: st.DrawFn, *, jax: bool = False, max_ranks: int = 8, mesh: Mesh | None = None) -> Case:
+    """Whole cases, on `mesh` or on any of up to `max_ranks` ranks."""
+    decoder = jax or (mesh is not None and mesh.sequence > 1) or draw(st.integers(0, 5)) < 5
+    mesh = mesh or draw(meshes(max_ranks, sequence=decoder))
+    optimizer = draw(st.sampled_from(IN_JAX if jax else tuple(OPTIMIZERS)))
+    model = draw(decoders(mesh.tensor, jax=jax) if decoder else networks(mesh.tensor))
+    freezes = not getattr(model, "lora", 0) and draw(st.booleans())
+    return Case(
+        plan=draw(plans(mesh, jax=jax, decoder=decoder, disk=optimizer not in WHOLE_TENSOR)),
+        model=model,
+        data=draw(batches()),
+        frozen=tuple(draw(st.lists(st.sampled_from(_FROZEN), min_size=1, max_size=2, unique=True))) if freezes else (),
+        optimizer=optimizer,
+        max_grad_norm=draw(st.sampled_from([None, 0.01, 1.0])),
+        seed=draw(st.integers(0, 2**31)),
+    )

@@ -1,0 +1,75 @@
+"""What every side of a check is given, and what it hands back."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+Batch = dict[str, Any]
+Loss = Callable[[Any, Batch], Tensor]
+Arrays = dict[str, np.ndarray]
+
+
+@dataclass(frozen=True)
+class Trial:
+    """A few steps of training, with no word on how they are split.
+
+    Attributes:
+        model: whole and in float64. Each side trains a copy.
+        steps: each step's micro-batches, all global.
+        loss: a mean over a batch's rows. None stands for a causal language model's mean over the step's labels.
+        optimizer: a key of `OPTIMIZERS`.
+    """
+
+    model: nn.Module
+    steps: list[list[Batch]]
+    loss: Loss | None
+    optimizer: str
+    max_grad_norm: float | None
+
+
+@dataclass
+class Outcome:
+    """Each step's loss, raw gradients and their norm; the final weights; and each module's first outputs, if traced."""
+
+    losses: list[float] = field(default_factory=list)
+    gradients: list[Arrays] = field(default_factory=list)
+    norms: list[float] = field(default_factory=list)
+    weights: Arrays = field(default_factory=dict)
+    outputs: dict[str, list[np.ndarray]] = field(default_factory=dict)
+
+
+def arrays(tensors: Mapping[str, Any]) -> Arrays:
+    return {name: value.detach().numpy().copy() for name, value in tensors.items() if isinstance(value, Tensor)}
+
+
+def count_labels(batches: list[Batch]) -> int:
+    return sum(int((batch["labels"][:, 1:] != -100).sum()) for batch in batches)
+
+
+@contextlib.contextmanager
+def tracing(model: nn.Module, outputs: dict[str, list[np.ndarray]], mask: Tensor | None = None) -> Iterator[None]:
+    """Collects the modules' outputs, flat, in the order in which they first finish, but for tokens at 0 in `mask`."""
+
+    def record(name: str, module: nn.Module, args: Any, result: Any) -> None:
+        values = result.values() if isinstance(result, Mapping) else result if isinstance(result, tuple) else [result]
+        first = next(iter(values), None)
+        if isinstance(first, Tensor) and first.dtype == torch.float64:
+            if mask is not None and first.shape[: mask.ndim] == mask.shape:
+                first = first[mask != 0]
+            outputs.setdefault(name, []).append(first.detach().flatten().numpy().copy())
+
+    # Inside a LoRA layer, tensor ranks hold addends of the plain values.
+    adapted = tuple(f"{name}." for name, module in model.named_modules() if hasattr(module, "base_layer"))
+    watched = [(name, module) for name, module in model.named_modules() if name and not name.startswith(adapted)]
+    hooks = [module.register_forward_hook(functools.partial(record, name)) for name, module in watched]
+    try:
+        yield
+    finally:
+        for hook in hooks:
+            hook.remove()
