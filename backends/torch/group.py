@@ -60,6 +60,11 @@ class Group:
         group = group or dist.group.WORLD
         return Group("given", dist.get_rank(group), dist.get_world_size(group), group, group)
 
+    @property
+    def fake(self) -> bool:
+        """Whether this is torch's fake process group, in which one rank stands for all and nothing arrives."""
+        return self.size > 1 and dist.get_backend(self.host) == "fake"
+
     def all_reduce(self, tensor: Tensor, op: Any = dist.ReduceOp.SUM) -> Pending:
         """In place: each rank's tensor → their sum."""
         sent = 2 * tensor.nbytes * (self.size - 1) // self.size
@@ -119,7 +124,7 @@ class Group:
     def exchange(self, value: Any) -> list[Any]:
         """Every rank's JSON-able `value`, through the host. It is bookkeeping, and is not counted."""
         data = json.dumps(value).encode()
-        if self.size == 1 or dist.get_backend(self.host) == "fake":
+        if self.size == 1 or self.fake:
             return [json.loads(data)] * self.size
         quiet = self.uncounted()
         length = torch.tensor([len(data)], device="cpu")

@@ -172,10 +172,10 @@ def _probe(model: nn.Module, lm: Any, plan: Plan, world: World) -> tuple[Behavio
     """Checks the plan on twins of the model. If its inputs are unknown, a wrapper checks its first call."""
     behaviour, first_call = Behaviour(), None
     with seeded(0, world.device), world.together():
-        if lm is not None and world.rank == world.all.size - 1:
+        if lm is not None and (world.rank == world.all.size - 1 or world.all.fake):
             behaviour = probe_causal_lm(lm, plan, world.batch.size)
     behaviour = Behaviour(**world.all.exchange(dataclasses.asdict(behaviour))[-1])
-    if world.tensor.size > 1:
+    if world.tensor.size > 1 and not world.all.fake:
         inputs = example_inputs(model, tokens=2 * world.tensor.size)
         twins = [make_twin(model)] if inputs is None or world.tokens.rank == 0 else []
 
