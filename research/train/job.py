@@ -19,7 +19,7 @@ DECAYS = {
     "linear": lambda done: 1.0 - done,
     "cosine": lambda done: (1 + math.cos(math.pi * done)) / 2,
 }
-BUILTIN_LR = 2e-3
+BUILTIN_LR = 1e-3
 _MAY_CHANGE = ("steps", "data")  # on resuming; the data position has a checksum of its own
 _FLAGLESS = ("optimizer", "optimizer_settings", "schedule")
 
