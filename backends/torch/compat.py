@@ -55,8 +55,10 @@ def add_to_each(tensors: Sequence[Tensor], amount: Tensor) -> None:
     torch._foreach_add_(list(tensors), [amount] * len(tensors))
 
 
-def has_forward_hooks(module: torch.nn.Module) -> bool:
-    return bool(module._forward_hooks or module._forward_pre_hooks)
+def has_forward_hooks(module: torch.nn.Module, ignoring: tuple[str, ...] = ()) -> bool:
+    """`ignoring` gives the beginnings of the names of modules whose hooks do not count."""
+    hooks = (*module._forward_hooks.values(), *module._forward_pre_hooks.values())
+    return any(not getattr(hook, "__module__", "").startswith(ignoring) for hook in hooks)
 
 
 # The attention operators take [batch, heads, tokens, dim] with grouped KV heads. Forward returns the output and its

@@ -94,9 +94,10 @@ def first_difference(expected: dict[str, Tensor], got: dict[str, Tensor]) -> str
 
 
 class Trace:
-    """The first result of each call of each module, and the module in which an exception arose."""
+    """The first input and result of each call of each module, and the module in which an exception arose."""
 
     def __init__(self) -> None:
+        self.inputs: dict[str, list[Tensor]] = {}
         self.results: dict[str, list[Tensor]] = {}
         self.running: list[str] = []
 
@@ -104,7 +105,8 @@ class Trace:
     def watching(self, twin: nn.Module) -> Iterator["Trace"]:
         def finished(name: str, module: nn.Module, args: Any, result: Any) -> None:
             del self.running[self.running.index(name) :]
-            self.results.setdefault(name, []).extend(t.detach().clone() for t in tensors_in(result)[:1])
+            for table, values in ((self.inputs, args), (self.results, result)):
+                table.setdefault(name, []).extend(t.detach().clone() for t in tensors_in(values)[:1])
 
         hooks = []
         for name, module in twin.named_modules():
@@ -118,9 +120,13 @@ class Trace:
                 hook.remove()
 
     def culprit(self, other: "Trace", same: Callable[[str, Tensor, list[Tensor]], bool]) -> str:
-        """The first module to finish here whose results in `other` are not the `same`."""
+        """The first module to finish that gets the `same` input in `other`, yet gives another result."""
+
+        def agree(name: str, ours: list[Tensor], theirs: dict[str, list[Tensor]]) -> bool:
+            return not ours or not ours[0].is_floating_point() or same(name, ours[0], theirs.get(name, []))
+
         for name, results in self.results.items():
-            if results and results[0].is_floating_point() and not same(name, results[0], other.results.get(name, [])):
+            if agree(name, self.inputs[name], other.inputs) and not agree(name, results, other.results):
                 return name
         return "the model"
 

@@ -15,6 +15,7 @@ from typing import Any
 
 from equishard.errors import EquishardError
 from equishard.mesh import Mesh
+from equishard.research.ranks import share_cores
 
 MAX_CPU_RANKS = 256
 LOOPBACK = "127.0.0.1"
@@ -66,6 +67,8 @@ def _rank(work: Callable[[], int], environment: dict[str, str], threads: int, re
         import torch
 
         torch.set_num_threads(threads)
+        if not torch.cuda.is_available():
+            share_cores()
         outcome = work()
     except EquishardError as error:
         outcome = True, str(error)

@@ -78,6 +78,9 @@ def resident_edits():
     for target in (plain, model):
         target.first.weight.data[2] = 3
         nn.init.zeros_(target.last.bias)
+        target.last.bias.data += 1
+    with pytest.raises(EquishardError, match="gathered"):
+        model.last.bias.data = model.last.bias.data * 2
     square_loss(model, net_batches()[0]).backward()
     optimizer.step()
     assert_same(backend.full_state_dict(model), plain.state_dict(), 0)

@@ -196,6 +196,17 @@ def test_unusual_graphs(ranks, zero):
     ranks.run(2, unusual, zero)
 
 
+def test_side_results_in_fp16_are_scaled_or_refused():
+    plain = randomise(nn.Sequential(Aside(5, 4), nn.Linear(4, 3)))
+    model, x = backend.shard(copy.deepcopy(plain), Plan(precision="fp16")), net_batches()[0]["x"].float()
+    for target in (plain, model):
+        (0.01 * (target(x).mean() + target[0].penalty)).backward()
+    assert_same(backend.full_gradients(model), plain_gradients(plain), 2e-5)
+    model[0].register_forward_hook(lambda *_: None)
+    with pytest.raises(EquishardError, match="0 has a forward hook"):
+        model(x)
+
+
 def transformers_checkpointing(plan, reentrant):
     plain = build("gpt2")
     plain.transformer.h[1].requires_grad_(False)
@@ -249,24 +260,29 @@ def test_plain_clipping_and_optimizers_are_refused_not_ignored():
         torch.optim.AdamW(model.parameters()).step()
 
 
-def compiled():
-    plain, batch = net(), net_batches()[0]
-    model = copy.deepcopy(plain)
-    backend.shard(model, Plan(zero=3))
-    graphs = []
-    for block in model.blocks:
-        block.compile(
-            backend=lambda graph, inputs: (
-                graphs.append(graph) or torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
-            )
-        )
-    for _ in range(2):
-        square_loss(model, backend.local_batch(model, batch)).backward()
-        square_loss(plain, batch).backward()
+def compiled(plan):
+    plain, graphs = build("gpt2"), []
+    model = backend.shard(copy.deepcopy(plain), plan)
+
+    def compiler(graph, inputs):
+        graphs.append(graph.code)
+        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+
+    for block in model.transformer.h:
+        block.compile(backend=compiler)
+    for seed in range(2):
+        model(**backend.local_batch(model, make_batch(seed=seed))).loss.backward()
+        plain_loss(plain, make_batch(seed=seed)).backward()
     assert_same(backend.full_gradients(model), plain_gradients(plain), 1e-10)
-    assert any("linear" in graph.code for graph in graphs)
     torch.compiler.reset()
+    return [code.count("addmm(") for code in graphs if "addmm(" in code]
 
 
 def test_compiled_blocks(ranks):
-    ranks.run(2, compiled)
+    assert set(ranks.run(2, compiled, Plan(zero=3))[0]) == {4}  # a block's four matmuls, with no break between them
+
+
+@pytest.mark.parametrize("plan", [Plan(mesh=Mesh(tensor=2)), Plan(mesh=Mesh(sequence=2), zero=3, fpdt=FPDT(chunk=9))])
+@pytest.mark.slow
+def test_compiled_blocks_with_split_tensors_and_tokens(ranks, plan):
+    assert ranks.run(2, compiled, plan)[0]

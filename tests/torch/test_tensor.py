@@ -30,7 +30,7 @@ def test_copied_and_cut_kv_groups(ranks, family, heads, key_value, degree):
 
 def default_experts():
     compare(build("mixtral", torch.float32, intermediate_size=32), split(3), [make_batch()], 1e-5)
-    balanced = build("mixtral", output_router_logits=True)
+    balanced = build("mixtral", torch.float32, intermediate_size=32, output_router_logits=True)
     compare(balanced, split(3), [make_batch()], 1e-5, loss_of=lambda model, batch: model(**batch).loss)
 
 

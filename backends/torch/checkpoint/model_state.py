@@ -127,10 +127,12 @@ def fill_buffers(model: nn.Module, tensors: Mapping[str, Lazy]) -> None:
 def unpack_model(saved: Contents[Lazy], model: nn.Module, engine: Engine) -> None:
     """Set masters and their 16-bit copies, and drop all gradients. Collective."""
     tensors = saved.state_dict()
+    with engine.world.together():
+        for bucket in engine.buckets:
+            slots = [slot for slot in bucket.slots if slot.name in tensors]
+            bucket.fill(lambda name, box: to_tensor(tensors[name].read(box)), slots)
     for bucket in engine.buckets:
-        bucket.fill(
-            lambda name, box: to_tensor(tensors[name].read(box)), [s for s in bucket.slots if s.name in tensors]
-        )
+        bucket.publish().wait()
         for slot in bucket.slots if bucket.trainable else ():
             bucket.gradients.clear(slot)
     fill_buffers(model, tensors)

@@ -55,8 +55,10 @@ def apply_zero(
             source = read or _first_weights(own, modules, unset, initialiser, world)
             with world.together():
                 units.append(Unit(len(units), name or "the parameters outside the blocks", own, setting))
+                for bucket in units[-1].buckets:
+                    bucket.fill(source)
             for bucket in units[-1].buckets:
-                bucket.fill(source)
+                bucket.publish().wait()
             units[-1].rest()
 
     passes = Passes(Engine(setting, units), model)
@@ -69,6 +71,7 @@ def apply_zero(
             needed = needed if module in blocks else needed & {units[0]}
             passes.units_of[module] = sorted(needed, key=lambda unit: unit.index)
             patches.wrap(module, functools.partial(passes.forward, module))
+            patches.wrap(module, passes.zero_grad, "zero_grad")
     _guard_module_methods(model, slots, patches)
     return passes
 

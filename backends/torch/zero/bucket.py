@@ -16,7 +16,7 @@ from equishard.backends.torch.streams import Lane
 from equishard.backends.torch.world import World
 from equishard.backends.torch.zero.gradients import Gradients
 from equishard.backends.torch.zero.parameter import Slot
-from equishard.backends.torch.zero.tiers import Tier
+from equishard.backends.torch.zero.tiers import Tier, on_huge_pages
 from equishard.layout import Box, pack
 from equishard.plan import Plan
 
@@ -76,6 +76,7 @@ class Bucket:
             whole = self.whole
             if not self.resident:  # autograd's saved views of the weights come back to life with the storage
                 whole.untyped_storage().resize_(whole.nbytes)
+                on_huge_pages(whole)
         with torch.no_grad(), self.setting.gather_lane.running() as done:
             if not self.resident:
                 self.own(whole).copy_(self.shard, non_blocking=True)
@@ -102,11 +103,12 @@ class Bucket:
 
     @torch.no_grad()
     def fill(self, read: Reader, slots: list[Slot] | None = None) -> None:
-        """Set the values of `slots`, by default all, reading only this rank's boxes. Collective."""
+        """Set the master of `slots`, by default all, reading only this rank's boxes. `publish` must follow."""
+        if self.shard.is_cpu and self.whole.is_cuda:
+            torch.cuda.synchronize(self.whole.device)  # an earlier gather may still be reading the shard
         for slot in self.slots if slots is None else slots:
             for box, view in slot.boxes(slot.piece(self.master)):
                 view.copy_(read(slot.name, box))
-        self.publish().wait()
 
     @torch.no_grad()
     def publish(self, cast: bool = True) -> Pending:

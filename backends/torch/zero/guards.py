@@ -64,10 +64,8 @@ class Resting(nn.Parameter):
     @data.setter
     def data(self, value: Tensor) -> None:
         slot = _slot(self)
-        if (value.shape, value.dtype, value.device) != (slot.view.shape, slot.view.dtype, slot.view.device):
-            raise EquishardError(f"{slot.name} cannot change its shape, dtype or device after shard(). Do that first.")
-        with torch.no_grad():
-            self.copy_(value)
+        if not value.is_set_to(slot.view):  # as it is after `p.data += x`
+            _refuse_edit(slot.name)
 
     def __deepcopy__(self, memo: Any) -> NoReturn:
         raise EquishardError("A sharded model cannot be copied. Copy it before shard(), or use full_state_dict().")

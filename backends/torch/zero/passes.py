@@ -22,6 +22,7 @@ from equishard.backends.torch.zero.bucket import DTYPES
 from equishard.backends.torch.zero.engine import Engine
 from equishard.backends.torch.zero.parameter import Slot
 from equishard.backends.torch.zero.unit import Unit
+from equishard.errors import EquishardError
 
 
 @dataclass(eq=False)
@@ -42,13 +43,10 @@ class Passes:
         self._open: list[Call] = []
         self._tasks: list[int] = []
 
-    def forward(self, module: nn.Module, inner: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if self._depth and all(unit.running for unit in self.units_of[module]):
-            return inner(*args, **kwargs)
-        return self._forward(module, inner, args, kwargs)
-
     @torch.compiler.disable(recursive=False)
-    def _forward(self, module: nn.Module, inner: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    def forward(self, module: nn.Module, inner: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if self._is_whole(module):
+            return inner(*args, **kwargs)
         call, hooks, args, kwargs = self._enter(module, args, kwargs)
         try:
             result = inner(*args, **kwargs)
@@ -102,6 +100,14 @@ class Passes:
                     self.engine.release(unit)
             self.engine.drop_prefetched()
 
+    def zero_grad(self, inner: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
+        self.recover()  # the units that a failed backward left awake would hide their gradients
+        inner(*args, **kwargs)
+
+    @torch.compiler.disable
+    def _is_whole(self, module: nn.Module) -> bool:
+        return bool(self._depth) and all(unit.running for unit in self.units_of[module])
+
     @torch.compiler.disable
     def _enter(self, module: nn.Module, args: Any, kwargs: Any) -> tuple[Call, list[Any], Any, Any]:
         self.recover()
@@ -113,7 +119,9 @@ class Passes:
         # A user's hook may keep an inner result and put it in the loss; its backward needs the weights too.
         watch = functools.partial(self._watch, call)
         hooked = filter(compat.has_forward_hooks, self._exposed(call, module))
-        hooks = [inner.register_forward_hook(lambda _, *seen: watch(seen)) for inner in hooked if inner is not module]
+        hooks = [
+            inner.register_forward_hook(lambda _, given, made: watch(made)) for inner in hooked if inner is not module
+        ]
         return call, hooks, args, kwargs
 
     @torch.compiler.disable
@@ -168,11 +176,26 @@ class Passes:
         if made and torch.is_grad_enabled():
             marked = dict(zip(made, _Boundary.apply(self, call, scaled, *made.values()), strict=True))
             tree = map_tensors(lambda t: marked.get(id(t), t), tree)
+        if scaled and torch.is_grad_enabled():
+            self._scale_side_results(call, module)
         for inner in self._exposed(call, module):  # a balancing loss, say, kept as an attribute
             self._watch(call, [value for value in vars(inner).values() if isinstance(value, Tensor)])
         if opaque:
             vars(result).update(tree)
         return result if opaque else tree
+
+    def _scale_side_results(self, call: Call, module: nn.Module) -> None:
+        """What leaves the model by another way than its result must get the loss scale too."""
+        for name, inner in module.named_modules():
+            if inner is not module and compat.has_forward_hooks(inner, ignoring=("transformers.", "peft.")):
+                raise EquishardError(
+                    f"{name} has a forward hook. In fp16, a loss made from what a hook sees would miss the loss scale. "
+                    'Remove the hook while training, or use precision="bf16".'
+                )
+            for key, value in list(vars(inner).items()):
+                if isinstance(value, Tensor) and value.grad_fn is not None and not hasattr(value, "_scaled"):
+                    (vars(inner)[key],) = _Boundary.apply(self, call, True, value.float())
+                    vars(inner)[key]._scaled = True
 
     def _exposed(self, call: Call, module: nn.Module) -> Iterator[nn.Module]:
         """The modules whose weights this call frees. Those of inner calls are left to them."""
@@ -184,7 +207,7 @@ class Passes:
 
     @torch.compiler.disable
     def _watch(self, call: Call, tree: Any) -> None:
-        for tensor in tensors_in(tree[-1:] if isinstance(tree, tuple) else tree):
+        for tensor in tensors_in(tree):
             if tensor.grad_fn is not None:
                 tensor.register_hook(lambda _: self.open(call))
 
