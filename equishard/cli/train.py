@@ -5,6 +5,7 @@ import dataclasses
 import math
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from equishard.cli.plan_flags import add_plan_flags, plan_from_args
 from equishard.errors import EquishardError
@@ -43,10 +44,10 @@ def _place(text: str) -> str:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    count = {"type": _whole(1), "metavar": "N"}
-    on = {"action": "store_true", "default": None}
+    count: dict[str, Any] = {"type": _whole(1), "metavar": "N"}
+    on: dict[str, Any] = {"action": "store_true", "default": None}
 
-    add: Callable[..., object] = parser.add_argument_group("model and data").add_argument
+    add = parser.add_argument_group("model and data").add_argument
     add("--model", type=_place, metavar="NAME|DIR", help="a hub name or a folder; a config alone gets random weights")
     add("--tokenizer", type=_place, metavar="NAME|DIR", help="default: the model's, or bytes if it has none")
     add("--data", type=_place, metavar="PATH", help="text or JSON Lines, with or without gzip, or a folder of these")
@@ -85,5 +86,5 @@ def run(args: argparse.Namespace) -> int:
         raise EquishardError("--eval-every needs --eval-data.")
     base, deepspeed = (None, None) if args.plan is None else read_plan_file(args.plan)
     given = {f.name: value for f in dataclasses.fields(Recipe) if (value := getattr(args, f.name, None)) is not None}
-    others = {f.name: getattr(args, f.name, None) for f in dataclasses.fields(Job)}
-    return run_job(Job(**others | {"plan": plan_from_args(args, base), "given": given, "deepspeed": deepspeed}))
+    values = vars(args) | {"plan": plan_from_args(args, base), "given": given, "deepspeed": deepspeed}
+    return run_job(Job(**{f.name: values[f.name] for f in dataclasses.fields(Job)}))

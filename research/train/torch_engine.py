@@ -10,8 +10,10 @@ import torch.distributed as dist
 from transformers import AutoModelForCausalLM
 
 from equishard.backends import torch as backend
-from equishard.backends.torch.launch import start
+from equishard.backends.torch.fpdt.host_memory import available
+from equishard.backends.torch.launch import find_launch, start
 from equishard.backends.torch.world import World, find_links
+from equishard.cost import Hardware
 from equishard.errors import EquishardError
 from equishard.plan import Plan
 from equishard.research.data import Batch
@@ -84,12 +86,22 @@ class TorchEngine:
         self.optimizer.zero_grad()
         if self.world.device.type == "cuda":
             torch.cuda.synchronize()  # so that the step's time includes its update
-        return sum(loss.item() for loss in losses), float(self.optimizer.grad_norm)
+        assert self.optimizer.grad_norm is not None
+        return sum(loss.item() for loss in losses), self.optimizer.grad_norm.item()
 
     @torch.no_grad()
     def evaluate(self, batch: Batch) -> float:
         self.model.eval()
         return self._loss(batch, batch.labelled).item()
+
+    def hardware(self) -> Hardware:
+        device, launch = self.world.device, find_launch()
+        node = launch.local_ranks if launch else self.mesh.size()
+        memory = host = max(available() // node, 1)
+        if device.type == "cuda":
+            sharing = -(-node // torch.cuda.device_count())
+            memory = torch.cuda.get_device_properties(device).total_memory // sharing
+        return Hardware(devices=self.mesh.size(), memory=memory, host_memory=host, node=node, kind=device.type)
 
     def peak_memory(self) -> int:
         return torch.cuda.max_memory_allocated() if self.world.device.type == "cuda" else peak_resident()
