@@ -14,6 +14,7 @@ from torch import Tensor
 from equishard.backends.torch.group import Pending
 from equishard.backends.torch.streams import Done
 from equishard.backends.torch.zero.parameter import Slot
+from equishard.backends.torch.zero.tiers import on_huge_pages
 
 if TYPE_CHECKING:
     from equishard.backends.torch.zero.bucket import Bucket
@@ -35,7 +36,7 @@ class Gradients:
 
     def add(self, slot: Slot, grad: Tensor) -> None:
         if self.pending is None:
-            self.pending = torch.empty(self.bucket.size, dtype=self.dtype, device=self.world.device)
+            self.pending = on_huge_pages(torch.empty(self.bucket.size, dtype=self.dtype, device=self.world.device))
         window, grad = slot.window(self.pending), grad.detach()
         if grad.is_sparse:
             grad = grad.to(self.dtype).to_dense()

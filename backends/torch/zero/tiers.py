@@ -1,5 +1,6 @@
 """Where a flat buffer lives: on the device, in host memory or in a file."""
 
+import ctypes
 import mmap
 import os
 import tempfile
@@ -9,6 +10,16 @@ import torch
 from torch import Tensor
 
 from equishard.errors import EquishardError
+
+_MAPPED_AFRESH = 32 * 2**20  # bytes; glibc keeps no freed block this large
+
+
+def on_huge_pages(buffer: Tensor) -> Tensor:
+    """Ask Linux for huge pages under a new, large host `buffer`. Faulting in small ones costs more than filling it."""
+    if type(buffer) is Tensor and buffer.is_cpu and buffer.nbytes >= _MAPPED_AFRESH and hasattr(mmap, "MADV_HUGEPAGE"):
+        start = buffer.data_ptr() // mmap.PAGESIZE * mmap.PAGESIZE
+        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(buffer.nbytes), mmap.MADV_HUGEPAGE)
+    return buffer
 
 
 class Tier:
