@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from equishard.cost.rank import Rank
 
-_FEED_FORWARD = {"relu": (1, 1), "gelu_new": (5, 2)}
+_FEED_FORWARD = {"relu": (1, 2), "gelu_new": (5, 2)}
 """Tensors of the feed-forward width that are saved, and how many more its backward adds. Others take (2, 1)."""
 
 
@@ -49,6 +49,7 @@ class Activations:
         block: what a block saves, on average over the layers.
         checkpoint: what a checkpointed block saves.
         working: the most that a block holds during its own backward, with all it saved.
+        inner: one tensor of the feed-forward width.
         around: what the embedding saves, and the ids, labels and position tables of all chunks.
         tail: what the last norm saves, the head's input and its gradient.
         logits: one tile of them.
@@ -72,16 +73,23 @@ class Activations:
             attention += 2 * attended_keys
         masked = 0 if rank.splits_tokens else self._masked_layers()
         mask = tokens * rank.workload.seq_len * size + 2 * (query - keys)  # with a mask, keys and values are repeated
+        scores = 0
+        if model.capped and not rank.splits_tokens:  # transformers then attends eagerly, under masks that layers share
+            scores, masked, mask = tokens * len(rank.slices.heads.query) * rank.workload.seq_len, 0, 0
+            attention += scores * (size + 4 + size % 4) + 2 * (query - keys)
+        self.inner = tokens * model.chosen * rank.slices.width * size
         feed_forward, feed_forward_backward = self._feed_forward(tokens)
+        if rank.mesh.tensor > 1:  # a collective's input and result
+            feed_forward_backward = max(feed_forward_backward, 2 * self.hidden) + self.hidden * rank.by_token
         self.block = attention + norms + feed_forward + mask * masked // model.layers
-        self.checkpoint = own + output
+        self.checkpoint = own + (0 if scores else output)
 
-        attention_backward = 2 * attended + 2 * attended_keys
+        attention_backward = 2 * attended + 2 * attended_keys + scores * (8 - size % 4)
         if rank.fpdt and rank.chunks > 1:  # the sum of dq so far, and dK and dV in fp32
             attention_backward += attended * 4 // size + 2 * attended_keys * (4 // size > 1) * 2
         if rank.mesh.sequence > 1:
             attention_backward += query
-        if rank.splits_tokens and not rank.fused and (self._masked_layers() or model.family == "gemma2"):
+        if rank.splits_tokens and not rank.fused and (self._masked_layers() or model.capped):
             attention_backward += self._scores() + 4 * attended_keys * 4 // size
         held = own * (3 if rank.fpdt else 1)  # the gradient; FPDT also has the block's input and output in hand
         held -= own if rank.fpdt and size == 4 else 0
@@ -98,11 +106,14 @@ class Activations:
 
         whole = rank.rows * rank.workload.seq_len
         positions = 0 if model.positions else 2 * head * whole // rank.mesh.sequence // rank.rows
-        self.around = 16 * whole + positions + (tokens * rank.workload.seq_len if masked else 0)
+        masks = tokens * rank.workload.seq_len * (2 * size if scores else bool(masked))  # as the blocks are given them
+        self.around = 16 * whole + positions + masks * rank.plan.checkpointing
         self.tail = round(self.hidden * (norm + 2))
         self.tail_backward = round(self.hidden * (norm + norm_backward))
         self.logits = rank.loss_tile(tokens) * rank.slices.vocabulary * (size if rank.on_card else 4)
-        self.logits *= 1 if rank.fused or not rank.on_card else 1 + 8 // size
+        self.logits *= 1 if rank.fused or not rank.on_card else {4: 2, 2: 5}[size]  # fp32 temporaries
+        if size < 4 and not rank.on_card:  # a CPU widens the head's input and its gradient
+            self.logits += 4 * (tokens + rank.loss_tile(tokens)) * model.embedding
 
     def _norm(self) -> tuple[float, float]:
         """What a norm saves, and what its backward adds, in tensors of its input's size."""
@@ -112,10 +123,10 @@ class Activations:
         return (2 * wide if rank.model.family.startswith("gemma") else wide + 1), 4 * wide
 
     def _feed_forward(self, tokens: int) -> tuple[int, int]:
-        rank, model = self.rank, self.rank.model
-        inner = tokens * model.chosen * rank.slices.width * rank.itemsize
-        if model.experts:  # each token is copied to its experts, and their results are weighted
-            return 4 * inner + 2 * model.chosen * self.hidden, max(2 * inner, 3 * model.chosen * self.hidden)
+        rank, model, inner = self.rank, self.rank.model, self.inner
+        if model.experts:  # each token is copied to its experts, and their results are weighted in fp32
+            weighting = 3 * model.chosen * tokens * model.hidden * 4
+            return 4 * inner + 2 * model.chosen * self.hidden, max(2 * inner, weighting)
         if model.activation == "gated":
             return (3 if rank.fused else 4) * inner, 2 * inner
         saved, added = _FEED_FORWARD.get(model.activation, (2, 1))
@@ -124,13 +135,13 @@ class Activations:
     def _scores(self) -> int:
         """Plain torch takes a masked or capped block in fp32 tiles of 128 queries × 256 keys."""
         rank, model = self.rank, self.rank.model
-        everywhere = rank.workload.masked or model.family == "gemma2"
-        queries, keys = min(rank.chunk, 128), min(rank.chunk, 256 if everywhere else 128 + model.window, 256)
-        first, second = queries * queries, min(rank.chunk - queries, 128) * keys
-        if everywhere and rank.chunks > 1 and model.family == "gemma2":
-            first = queries * keys
-        later = second if rank.chunk > 256 else min(first, second)  # two of the tile before it are still held
-        return 4 * rank.rows * len(rank.attended.query) * (3 * max(first, second) + 2 * later)
+        queries = min(rank.chunk, 128)
+        keys = min(rank.chunk, 256, 256 if rank.workload.masked or model.capped else 128 + model.window)
+        first = queries * (keys if model.capped and rank.chunks > 1 else queries)
+        second = min(rank.chunk - queries, 128) * keys
+        earlier = second if rank.chunk > 256 else min(first, second)  # the tile before is still held in part
+        tiles = (3.5 + model.capped / 2) * max(first, second) + 1.5 * earlier
+        return round(4 * rank.rows * len(rank.attended.query) * tiles)
 
     def _masked_layers(self) -> int:
         model, workload = self.rank.model, self.rank.workload

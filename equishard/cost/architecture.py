@@ -98,6 +98,11 @@ class Architecture:
         """Whether attention and the feed-forward layer each have a norm after them too."""
         return self.family in ("gemma2", "gemma3_text")
 
+    @property
+    def capped(self) -> bool:
+        """Whether attention scores have a soft cap, which torch's fused attention cannot apply."""
+        return self.family == "gemma2"
+
     @classmethod
     def read(cls, name_or_path: str | os.PathLike[str]) -> "Architecture":
         """From a hub name, a model's folder or a config file. No weights are read or fetched."""

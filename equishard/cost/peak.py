@@ -45,7 +45,8 @@ def moments(rank: Rank, recompute: bool) -> Iterator[Moment]:
     if size < 4 and not rank.on_card:  # a CPU also widens the weight
         head = 4 * table + 4 * rank.slices.vocabulary * model.embedding
     waiting = size * table if model.tied and not rank.fpdt else 0  # for the embedding's part
-    largest = size * max(rank.slices.block) * trained
+    # A weight's own gradient exists only just before a block's activations peak, or after.
+    largest = max(size * max(rank.slices.block) * trained - live.inner, 0)
 
     def saved(layers: int, backward: bool = True) -> int:
         """With the lowest `layers` still to run backward; the highest of them is in its `backward`, or not yet."""
@@ -60,20 +61,23 @@ def moments(rank: Rank, recompute: bool) -> Iterator[Moment]:
         gradients(0, later_chunk), top + live.tail + live.logits, gathered(2) + head + unreduced(0) * later_chunk
     )
     yield Moment(gradients(0, True), top + live.tail_backward, gathered(1) + unreduced(0) + size * table)
-    for done in {0, min(1, model.layers - 1), model.layers - 1}:
+    on_their_way = 3 if plan.offload.optimizer else 2  # one is written, one is reduced, one leaves for the host
+    leaving = wide * block.size if reduces and plan.offload.optimizer and model.layers > 1 else 0
+    for done in {*range(min(on_their_way, model.layers)), model.layers - 1}:
         yield Moment(
             gradients(max(done - 1, 0) if reduces else done + 1, True),
             live.around + saved(model.layers - done),
-            gathered(min(2, model.layers - done)) + unreduced(1 + (done > 0)) + waiting + largest,
+            gathered(min(2, model.layers - done)) + unreduced(min(done + 1, on_their_way)) + waiting + largest,
         )
     yield Moment(
         gradients(block.count, True),
         live.around + (_stored(rank, 0, recompute, False) if rank.fpdt else 0) + live.hidden,
-        gathered(0) + unreduced(1) + 2 * waiting + size * table,  # the two parts, and their sum
+        gathered(0) + unreduced(1) + leaving + 2 * waiting + size * table,  # the two parts, and their sum
     )
     # Without the kernel, the update scales one bucket's gradients into new memory.
-    scaled = 0 if rank.fused or plan.offload.optimizer or not trained else 4 * max(root.width, block.width)
-    yield Moment(round(kept * (root.size + block.count * block.size)), 0, scaled)
+    scaled = max(4 * (sum(b.runs) + (wide < 4) * max(b.runs, default=0)) for b in (root, block)) * trained
+    scaled = 0 if rank.on_card and (rank.fused or plan.offload.optimizer) else scaled
+    yield Moment(0 if plan.offload.optimizer else round(kept * (root.size + block.count * block.size)), 0, scaled)
 
 
 def _stored(rank: Rank, layers: int, recompute: bool, backward: bool) -> int:
@@ -98,8 +102,7 @@ def host_chunks(rank: Rank, recompute: bool) -> int:
     if not (rank.fpdt and rank.fpdt.offload):
         return 0
     store = Store.of(rank, rank.on_card)
-    # By the time all of dK and dV exist, the last chunk has been taken. Dropped keys linger while they are in flight.
-    passing = -store.output - store.hidden if rank.chunks > 1 else recompute * store.keys
+    passing = store.keys if recompute and rank.chunks == 1 else 0  # dropped, but still in flight
     return max(store.total(rank, rank.model.layers, recompute) + passing - rank.fpdt.device_budget, 0)
 
 

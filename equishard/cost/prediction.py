@@ -7,7 +7,7 @@ import math
 from equishard.cost import speed
 from equishard.cost.architecture import Architecture
 from equishard.cost.inputs import USABLE, USABLE_HOST, Hardware, Workload
-from equishard.cost.peak import host_chunks, host_demand, moments
+from equishard.cost.peak import Moment, host_chunks, host_demand, moments
 from equishard.cost.rank import Rank
 from equishard.cost.state import model_state
 from equishard.cost.traffic import Traffic, step_traffic
@@ -49,6 +49,11 @@ class Prediction:
     @property
     def peak(self) -> int:
         return sum(self.device.values())
+
+    @property
+    def added(self) -> int:
+        """The part of `peak` that the step allocates and frees again."""
+        return sum(self.device[kind] for kind in Moment._fields)
 
     @property
     def fits(self) -> bool:

@@ -140,4 +140,4 @@ class Rank:
         """The tokens whose logits exist at one time."""
         budget, step, itemsize = (2**29, 256, self.itemsize) if self.on_card else (2**24, 64, 4)
         tile = max(budget // (self.model.vocabulary * itemsize) // step, 1) * step
-        return min(tile, -(-tokens // 4)) if tokens > 16 else tokens
+        return min(tile, max(-(-tokens // 4), self.model.embedding // 2), tokens) if tokens > 16 else tokens

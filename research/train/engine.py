@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
+from equishard.cost import Hardware
 from equishard.mesh import Mesh
 from equishard.plan import Plan
 from equishard.research.data import Batch
@@ -31,6 +32,9 @@ class Engine(Protocol):
 
     def evaluate(self, batch: Batch) -> float:
         """The mean loss."""
+
+    def hardware(self) -> Hardware | None:
+        """The memory that this process may use. None if the cost model does not describe this backend."""
 
     def peak_memory(self) -> int:
         """The most bytes that this process has held on its device."""

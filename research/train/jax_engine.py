@@ -98,6 +98,9 @@ class JaxEngine:
     def evaluate(self, batch: Batch) -> float:
         return float(self.model(**_inputs(batch)).loss)
 
+    def hardware(self) -> None:
+        """The cost model describes the torch backend."""
+
     def peak_memory(self) -> int:
         peaks = [(device.memory_stats() or {}).get("peak_bytes_in_use", 0) for device in self.devices]
         return max(peaks) or peak_resident()
