@@ -1,6 +1,7 @@
 """The bytes that blocks, the loss and FPDT's store hold, from what each operator saves for backward."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from equishard.cost.rank import Rank
 
@@ -42,6 +43,14 @@ class Store:
         return round(kept + backward * (rank.chunks - 1) * self.key_gradients)
 
 
+class _Layer(NamedTuple):
+    """What a layer saves, what its backward adds at most, and the part of `saved` that checkpointing keeps."""
+
+    saved: int
+    backward: int
+    output: int = 0
+
+
 class Activations:
     """Bytes for one forward pass, or under FPDT for one chunk of it.
 
@@ -56,64 +65,71 @@ class Activations:
     """
 
     def __init__(self, rank: Rank) -> None:
-        model, size, (_, chunk, tokens) = rank.model, rank.itemsize, rank.pieces[0]
-        self.rank, self.hidden = rank, tokens * model.hidden * size
-        own = self.hidden // rank.mesh.tensor if rank.by_token else self.hidden  # outside the split layers
-        norm, norm_backward = self._norm()
-        head = model.head_size * size
-        query, keys = tokens * len(rank.slices.heads.query) * head, tokens * len(rank.slices.heads.expand) * head
-        attended, attended_keys = chunk * len(rank.attended.query) * head, chunk * len(rank.attended.expand) * head
-        # A column layer saves its input whole, also under the sequence split.
-        norms = round(own * norm) * (1 + model.output_norms) + self.hidden
-
-        output = attended + 4 * attended // head
-        attention = norms + output + attended + (query if rank.mesh.sequence > 1 else 0)
-        attention += round((query + keys) * norm) if model.head_norms else 0
-        if not rank.fpdt:
-            attention += 2 * attended_keys
-        masked = 0 if rank.splits_tokens else self._masked_layers()
-        mask = tokens * rank.workload.seq_len * size + 2 * (query - keys)  # with a mask, keys and values are repeated
-        scores = 0
-        if model.capped and not rank.splits_tokens:  # transformers then attends eagerly, under masks that layers share
-            scores, masked, mask = tokens * len(rank.slices.heads.query) * rank.workload.seq_len, 0, 0
-            attention += scores * (size + 4 + size % 4) + 2 * (query - keys)
+        model, size, (_, _, tokens) = rank.model, rank.itemsize, rank.pieces[0]
+        self.rank, self.tokens = rank, tokens
+        self.hidden = tokens * model.hidden * size
         self.inner = tokens * model.chosen * rank.slices.width * size
-        feed_forward, feed_forward_backward = self._feed_forward(tokens)
-        if rank.mesh.tensor > 1:  # a collective's input and result
-            feed_forward_backward = max(feed_forward_backward, 2 * self.hidden) + self.hidden * rank.by_token
-        self.block = attention + norms + feed_forward + mask * masked // model.layers
-        self.checkpoint = own + (0 if scores else output)
+        own = self.hidden // rank.mesh.tensor if rank.by_token else self.hidden  # outside the split layers
+        norm, norm_backward = (round(own * share) for share in self._norm())
+        # Each half of a block has its norms, and a column layer that saves its input whole even if tokens are split.
+        norms = norm * (1 + model.output_norms) + self.hidden
+        attention, feed_forward = self._attention(), self._feed_forward()
+        mask, masked, shared_masks = self._masks()
 
-        attention_backward = 2 * attended + 2 * attended_keys + scores * (8 - size % 4)
-        if rank.fpdt and rank.chunks > 1:  # the sum of dq so far, and dK and dV in fp32
-            attention_backward += attended * 4 // size + 2 * attended_keys * (4 // size > 1) * 2
-        if rank.mesh.sequence > 1:
-            attention_backward += query
+        self.block = 2 * norms + attention.saved + feed_forward.saved + mask * masked // model.layers
+        self.checkpoint = own + attention.output
+        held = own  # the gradient of the block's output
+        if rank.fpdt:  # also the output, and the input unless the norm saves just that; the stack's ends are whole
+            held += own * (1 + (size < 4)) + 2 * (self.hidden - own) * (2 if model.layers == 1 else 1)
+        second_half = norms + feed_forward.saved + max(feed_forward.backward, norm_backward * model.output_norms)
+        first_half = norms + attention.saved + (mask if masked else 0)
+        self.working = held + first_half + max(second_half, norm + norm_backward, attention.backward)
+
+        length = rank.workload.seq_len
+        rotations = 0 if model.positions else 2 * model.head_size * size * length // rank.mesh.sequence
+        self.around = 16 * rank.rows * length + rotations + shared_masks * rank.plan.checkpointing
+        self.tail = round(self.hidden * (self._norm()[0] + 2))
+        self.tail_backward = round(self.hidden * sum(self._norm()))
+        self.logits = self._logits()
+
+    def _attention(self) -> _Layer:
+        rank, model, size = self.rank, self.rank.model, self.rank.itemsize
+        head, chunk = model.head_size * size, rank.pieces[0][1]
+        # Before the all-to-all, and after it.
+        query, keys = (self.tokens * len(heads) * head for heads in (rank.slices.heads.query, rank.slices.heads.expand))
+        attended, attended_keys = (chunk * len(heads) * head for heads in (rank.attended.query, rank.attended.expand))
+        output, travelled = attended + 4 * attended // head, query if rank.mesh.sequence > 1 else 0
+
+        saved = attended + output + travelled + (0 if rank.fpdt else 2 * attended_keys)
+        saved += round((query + keys) * self._norm()[0]) if model.head_norms else 0
+        backward = 2 * attended + 2 * attended_keys + travelled
+        if rank.chunks > 1:  # the sum of dq so far, and dK and dV, in fp32
+            backward += attended * 4 // size + (4 * attended_keys if size < 4 else 0)
         if rank.splits_tokens and not rank.fused and (self._masked_layers() or model.capped):
-            attention_backward += self._scores() + 4 * attended_keys * 4 // size
-        held = own * (3 if rank.fpdt else 1)  # the gradient; FPDT also has the block's input and output in hand
-        held -= own if rank.fpdt and size == 4 else 0
-        held += 2 * (self.hidden - own) * (2 if model.layers == 1 else 1) if rank.fpdt else 0  # the ends are not split
-        attention += mask if masked else 0
-        self.working = held + max(
-            attention
-            + norms
-            + feed_forward
-            + max(feed_forward_backward, round(own * norm_backward) * model.output_norms),
-            attention + round(own * (norm + norm_backward)),
-            attention + attention_backward,
-        )
+            backward += self._score_tiles() + 4 * attended_keys * 4 // size
+        if model.capped and not rank.splits_tokens:  # transformers attends eagerly: the cap, the softmax and its cast
+            scores, cast = query // head * rank.workload.seq_len, size if size < 4 else 0
+            return _Layer(saved + scores * (size + 4 + cast) + 2 * (query - keys), backward + scores * (8 - cast))
+        return _Layer(saved, backward, output)
 
-        whole = rank.rows * rank.workload.seq_len
-        positions = 0 if model.positions else 2 * head * whole // rank.mesh.sequence // rank.rows
-        masks = tokens * rank.workload.seq_len * (2 * size if scores else bool(masked))  # as the blocks are given them
-        self.around = 16 * whole + positions + masks * rank.plan.checkpointing
-        self.tail = round(self.hidden * (norm + 2))
-        self.tail_backward = round(self.hidden * (norm + norm_backward))
-        self.logits = rank.loss_tile(tokens) * rank.slices.vocabulary * (size if rank.on_card else 4)
-        self.logits *= 1 if rank.fused or not rank.on_card else {4: 2, 2: 5}[size]  # fp32 temporaries
-        if size < 4 and not rank.on_card:  # a CPU widens the head's input and its gradient
-            self.logits += 4 * (tokens + rank.loss_tile(tokens)) * model.embedding
+    def _masks(self) -> tuple[int, int, int]:
+        """What a tokens × tokens mask adds to a layer, in how many layers, and the masks that the layers are given."""
+        rank, heads = self.rank, self.rank.slices.heads
+        square = self.tokens * rank.workload.seq_len
+        if rank.splits_tokens or not (rank.model.capped or self._masked_layers()):
+            return 0, 0, 0
+        if rank.model.capped:
+            return 0, 0, 2 * square * rank.itemsize
+        repeated = 2 * self.tokens * (len(heads.query) - len(heads.expand)) * rank.model.head_size  # keys and values
+        return (square + repeated) * rank.itemsize, self._masked_layers(), square
+
+    def _logits(self) -> int:
+        rank, tile = self.rank, self.rank.loss_tile(self.tokens)
+        if not rank.on_card:  # a CPU computes them in fp32, and so widens the head's input and its gradient
+            widened = (self.tokens + tile) * rank.model.embedding if rank.itemsize < 4 else 0
+            return 4 * (tile * rank.slices.vocabulary + widened)
+        temporaries = 0 if rank.fused else 4 if rank.itemsize == 4 else 8
+        return tile * rank.slices.vocabulary * (rank.itemsize + temporaries)
 
     def _norm(self) -> tuple[float, float]:
         """What a norm saves, and what its backward adds, in tensors of its input's size."""
@@ -122,17 +138,20 @@ class Activations:
             return 1, 2
         return (2 * wide if rank.model.family.startswith("gemma") else wide + 1), 4 * wide
 
-    def _feed_forward(self, tokens: int) -> tuple[int, int]:
+    def _feed_forward(self) -> _Layer:
         rank, model, inner = self.rank, self.rank.model, self.inner
         if model.experts:  # each token is copied to its experts, and their results are weighted in fp32
-            weighting = 3 * model.chosen * tokens * model.hidden * 4
-            return 4 * inner + 2 * model.chosen * self.hidden, max(2 * inner, weighting)
-        if model.activation == "gated":
-            return (3 if rank.fused else 4) * inner, 2 * inner
-        saved, added = _FEED_FORWARD.get(model.activation, (2, 1))
-        return saved * inner, added * inner
+            saved = 4 * inner + 2 * model.chosen * self.hidden
+            backward = max(2 * inner, 3 * model.chosen * self.tokens * model.hidden * 4)
+        elif model.activation == "gated":
+            saved, backward = (3 if rank.fused else 4) * inner, 2 * inner
+        else:
+            saved, backward = (count * inner for count in _FEED_FORWARD.get(model.activation, (2, 1)))
+        if rank.mesh.tensor > 1:  # a collective's input and result
+            backward = max(backward, 2 * self.hidden) + self.hidden * rank.by_token
+        return _Layer(saved, backward)
 
-    def _scores(self) -> int:
+    def _score_tiles(self) -> int:
         """Plain torch takes a masked or capped block in fp32 tiles of 128 queries × 256 keys."""
         rank, model = self.rank, self.rank.model
         queries = min(rank.chunk, 128)

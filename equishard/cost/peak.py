@@ -58,7 +58,7 @@ def moments(rank: Rank, recompute: bool) -> Iterator[Moment]:
 
     top, later_chunk = live.around + saved(model.layers, backward=False), rank.chunks > 1
     yield Moment(
-        gradients(0, later_chunk), top + live.tail + live.logits, gathered(2) + head + unreduced(0) * later_chunk
+        gradients(0, later_chunk), top + live.tail + live.logits, gathered(1) + head + unreduced(0) * later_chunk
     )
     yield Moment(gradients(0, True), top + live.tail_backward, gathered(1) + unreduced(0) + size * table)
     on_their_way = 3 if plan.offload.optimizer else 2  # one is written, one is reduced, one leaves for the host

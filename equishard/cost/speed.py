@@ -36,7 +36,7 @@ def seconds(rank: Rank, traffic: Traffic, recompute: bool) -> float:
     tokens = sum(count * own for count, _, own in rank.pieces)
     idle = 3 * (model.experts - model.chosen) * rank.slices.width * model.hidden if model.experts else 0
     matmuls = 3 + (rank.fpdt is not None or rank.plan.checkpointing) + recompute
-    flops = 2 * tokens * (sum(rank.slices.block) - idle) * model.layers * matmuls
+    flops = 2.0 * tokens * (sum(rank.slices.block) - idle) * model.layers * matmuls
     flops += 2 * tokens * rank.slices.vocabulary * model.embedding * (2 + logit_passes(rank))
     seen = length / 2 * (model.layers - model.windowed) + min(length / 2, model.window) * model.windowed
     flops += 4 * rank.rows * length * seen * len(rank.attended.query) * model.head_size * (3.5 + recompute)

@@ -1,0 +1,110 @@
+"""A paper's claims beside our figures: the table, the plot and the exit status that every script gives."""
+
+import argparse
+import contextlib
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from matplotlib.figure import Figure
+
+from equishard.checkpoint.files import reporting
+from equishard.cost import Workload
+from equishard.errors import EquishardError
+from equishard.papers.measure import Measured, measure
+from equishard.plan import Plan
+from equishard.research.ranks import Ranks
+
+
+@dataclass(frozen=True)
+class Claim:
+    text: str
+    paper: str
+    ours: str
+    source: str
+    verdict: str
+
+
+class Study:
+    """`large` asks for the setting that suits a GPU."""
+
+    def __init__(self, ranks: Ranks, large: bool) -> None:
+        self.ranks, self.large = ranks, large
+        self.claims: list[Claim] = []
+        self.figure = Figure(dpi=110, layout="constrained")
+
+    def measure(self, config: dict[str, Any], plan: Plan, workload: Workload, **options: Any) -> Measured:
+        """Rank 0's counts, on as many real ranks as the mesh names."""
+        return self.ranks.run(plan.mesh.size(), measure, config, plan, workload, **options)[0]
+
+    def measured(self, text: str, paper: str, ours: str, holds: bool, differs: str = "") -> None:
+        """Where we are known to disagree with the paper, `differs` says why, and `holds` checks that explanation."""
+        self._add(text, paper, ours, "measured", holds, differs)
+
+    def predicted(self, text: str, paper: str, ours: str, holds: bool, differs: str = "") -> None:
+        self._add(text, paper, ours, "predicted", holds, differs)
+
+    def not_reproduced(self, text: str, paper: str, why: str, ours: str = "") -> None:
+        """`ours` is a related measurement that cannot decide the claim."""
+        self.claims.append(Claim(text, paper, ours or "-", "measured" if ours else "-", f"not reproduced: {why}"))
+
+    def panels(self, count: int) -> Any:
+        self.figure.set_size_inches(4.8 * count, 3.8)
+        panels = self.figure.subplots(1, count)
+        for axes in panels:
+            axes.grid(alpha=0.3, axis="y")
+            axes.set_axisbelow(True)
+            axes.spines[["top", "right"]].set_visible(False)
+        return panels
+
+    def table(self) -> str:
+        """In Markdown."""
+        rows = [("Claim", "Paper", "Ours", "Source", "Verdict"), *(tuple(vars(c).values()) for c in self.claims)]
+        widths = [*(max(len(row[column]) for row in rows) for column in range(4)), 7]
+        rows.insert(1, tuple("-" * width for width in widths))
+        return "\n".join(f"| {' | '.join(map(str.ljust, row, widths))} |" for row in rows)
+
+    def _add(self, text: str, paper: str, ours: str, source: str, holds: bool, differs: str) -> None:
+        verdict = "FAILS" if not holds else f"differs: {differs}" if differs else "holds"
+        self.claims.append(Claim(text, paper, ours, source, verdict))
+
+
+def near(ours: Sequence[float], theirs: Sequence[float], tolerance: float = 0.01) -> bool:
+    return all(abs(a - b) <= tolerance * abs(b) for a, b in zip(ours, theirs, strict=True))
+
+
+def listed(values: Sequence[float], digits: int = 2) -> str:
+    return " / ".join(f"{value:,.{digits}f}" for value in values)
+
+
+def run(
+    name: str, reproduce: Callable[[Study], None], argv: Sequence[str] | None = None, ranks: Ranks | None = None
+) -> int:
+    """A script's exit status: 1 if a claim fails. The first line of `reproduce`'s docstring is its title."""
+    title = (reproduce.__doc__ or name).partition("\n")[0]
+    parser = argparse.ArgumentParser(prog=f"python -m equishard.papers.{name}", description=title)
+    parser.add_argument("--out", type=Path, default=Path("runs/papers"), help="the plot's folder (default runs/papers)")
+    parser.add_argument("--gpu", action="store_true", help="a larger setting, over NCCL; ranks share cards if need be")
+    args = parser.parse_args(argv)
+    plot = args.out.expanduser() / f"{name}.png"
+    try:
+        if args.gpu:
+            import torch
+
+            if not torch.cuda.is_available():
+                raise EquishardError("--gpu needs a CUDA card, and torch finds none. Leave it out.")
+        with reporting(f"make the folder {plot.parent}"):
+            plot.parent.mkdir(parents=True, exist_ok=True)
+        with contextlib.nullcontext(ranks) if ranks else Ranks(cuda=args.gpu) as pool:
+            reproduce(study := Study(pool, args.gpu))
+        print(f"{title}\n\n{study.table()}\n")
+        with reporting(f"write {plot}"):
+            study.figure.savefig(plot)
+    except EquishardError as error:
+        print(f"{parser.prog}: error: {error}", file=sys.stderr)
+        return 2
+    failed = sum(claim.verdict == "FAILS" for claim in study.claims)
+    print(f"{failed or 'None'} of {len(study.claims)} claims failed. The plot is {plot}.")
+    return int(failed > 0)
