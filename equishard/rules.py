@@ -81,7 +81,7 @@ def find_styles(
     modules: Iterable[str], linears: Iterable[str], tp_plan: Mapping[str, str], rules: Mapping[str, str]
 ) -> dict[str, str]:
     """The style of each module that has one. A pattern matches a whole name, or its end from a dot on."""
-    names, linear, styles = dict.fromkeys(modules), set(linears), {}
+    names, linear, styles = dict.fromkeys(modules), set(linears), dict[str, str]()
     for parent in names:
         prefix = f"{parent}." if parent else ""
         for structure in STRUCTURES:

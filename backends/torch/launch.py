@@ -2,6 +2,8 @@
 
 import os
 import re
+import socket
+import sys
 import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -65,6 +67,18 @@ def rendezvous(launch: Launch, environ: Mapping[str, str] = os.environ) -> tuple
     return address, int(environ.get("MASTER_PORT") or (20000 + zlib.crc32(job.encode()) % 9000 if job else 29500))
 
 
+def _store(address: str, port: int, launch: Launch, limit: timedelta) -> dist.Store:
+    """torch's store listens on every interface. A run that meets on loopback gets sockets on loopback alone."""
+    hosts = launch.rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
+    listener = None
+    if address in ("127.0.0.1", "localhost"):
+        address = "127.0.0.1"
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+        listener = socket.create_server((address, port)).detach() if hosts else None
+    store = dist.TCPStore(address, port, None, hosts, limit, wait_for_workers=False, master_listen_fd=listener)
+    return dist.PrefixStore(f"attempt {os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+
+
 def start(timeout: float = 1800.0) -> torch.device:
     """Start the default process group if a launcher asks for one and none exists. Returns this rank's device."""
     launch = find_launch()
@@ -73,15 +87,13 @@ def start(timeout: float = 1800.0) -> torch.device:
         torch.cuda.set_device(launch.local_rank % torch.cuda.device_count())
     if launch and launch.ranks > 1 and not dist.is_initialized():
         address, port = rendezvous(launch)
+        limit = timedelta(seconds=max(timeout, 60))  # ranks start at different times
         try:
+            store = _store(address, port, launch, limit)
             dist.init_process_group(
-                "nccl" if cuda else "gloo",
-                init_method=f"tcp://[{address}]:{port}" if ":" in address else f"tcp://{address}:{port}",
-                rank=launch.rank,
-                world_size=launch.ranks,
-                timeout=timedelta(seconds=max(timeout, 60)),  # ranks start at different times
+                "nccl" if cuda else "gloo", store=store, rank=launch.rank, world_size=launch.ranks, timeout=limit
             )
-        except RuntimeError as error:
+        except (RuntimeError, OSError) as error:
             raise EquishardError(
                 f"Rank {launch.rank} of {launch.ranks} could not meet the others at {address}:{port}. "
                 f"Check that all started, and that MASTER_ADDR and MASTER_PORT are reachable and free. ({error})"

@@ -134,7 +134,8 @@ def _compare_ranks(model: nn.Module, plan: Plan, world: World) -> None:
     lines = [line for line in flat("Plan", plan.to_dict()) if not line.startswith("Plan.offload.path")]
     for name, t in (*model.named_parameters(remove_duplicate=False), *model.named_buffers()):
         lines.append(f"{name}: {list(t.shape)} {t.dtype}{' trainable' * t.requires_grad}")
-    if hasattr(config := getattr(model, "config", None), "to_dict"):
+    config: Any = getattr(model, "config", None)
+    if hasattr(config, "to_dict"):
         simple = {k: v for k, v in config.to_dict().items() if isinstance(v, int | float) or k.startswith("rope")}
         lines += flat("config", simple)
     digests = world.all.exchange(hashlib.sha256("\n".join(lines).encode()).hexdigest())
@@ -152,7 +153,7 @@ def _check(model: nn.Module, lm: Any, plan: Plan) -> None:
             raise EquishardError(f"{name} is already sharded. Shard a model once, after wrapping it.")
         if type(p) is not nn.Parameter or (p.is_complex() and p.requires_grad):
             raise EquishardError(
-                f"{name} is a {type(p).__name__} of {p.dtype}. Quantised, lazy and complex parameters are not supported."
+                f"{name} is a {type(p).__name__} of {p.dtype}. Only plain, real parameters can be sharded."
             )
     for name, module in model.named_modules():
         if getattr(module, "max_norm", None) is not None or getattr(module, "scale_grad_by_freq", False) is True:

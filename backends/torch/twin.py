@@ -21,7 +21,7 @@ _SMALL = 1 << 16  # parameters up to this size are dense and get gradients
 _TOLERANCE = 1e-3  # of a tensor's largest value; fp32 rounding is a thousand times less, a fault about as much more
 
 
-def make_twin(model: nn.Module) -> nn.Module:
+def make_twin(model: nn.Module) -> Any:
     generator, memo = torch.Generator().manual_seed(0), dict[int, Any]()
     shortened = {m: m._modules for m in model.modules() if isinstance(m, nn.ModuleList) and hasattr(model, "config")}
     try:
@@ -39,7 +39,8 @@ def make_twin(model: nn.Module) -> nn.Module:
         for blocks, members in shortened.items():
             blocks._modules = members
     for module in twin.modules():
-        if hasattr(config := vars(module).get("config"), "_attn_implementation"):
+        config: Any = vars(module).get("config")
+        if hasattr(config, "_attn_implementation"):
             config._attn_implementation = config._experts_implementation = "eager"
             config.output_router_logits = False
         if type(module) is nn.Linear and module.weight.numel() > _SMALL:

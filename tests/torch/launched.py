@@ -19,7 +19,7 @@ def train(plan, die=False):
     for step in range(3):
         if die and step == 1 and dist.get_rank() == 1:
             os.kill(os.getpid(), 9)
-        model(backend.local_batch(model, {"x": torch.randn(4, 5).double()})["x"]).square().mean().backward()
+        model(backend.local_batch(model, {"x": torch.randn(12, 5).double()})["x"]).square().mean().backward()
         optimizer.step()
         optimizer.zero_grad()
     weights = torch.cat([w.flatten() for w in backend.full_state_dict(model).values()]).tolist()

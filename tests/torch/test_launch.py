@@ -10,6 +10,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from torch.distributed import TCPStore
 
 from equishard import EquishardError, Plan
 from equishard.backends.torch.launch import Launch, find_launch, rendezvous
@@ -45,9 +46,20 @@ def check(results):
 
 
 def test_two_torchrun_agents_as_two_nodes():
-    agent = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--nproc-per-node=2"]
-    agent += ["--master-addr=127.0.0.1", "--local-addr=127.0.0.1", f"--master-port={free_port()}"]
-    jobs = [([*agent, f"--node-rank={node}", *SCRIPT], {"PYTHONHASHSEED": str(node + 1)}) for node in (0, 1)]
+    listener = socket.create_server(("127.0.0.1", 0))  # the agents' own store would listen on every interface
+    port = listener.getsockname()[1]
+    store = TCPStore("127.0.0.1", port, None, True, wait_for_workers=False, master_listen_fd=listener.detach())
+    agent = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--nnodes=2",
+        "--nproc-per-node=2",
+        "--local-addr=127.0.0.1",
+    ]
+    agent += ["--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{store.port}", "--rdzv-conf=is_host=0"]
+    apart = {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
+    jobs = [([*agent, *SCRIPT], apart | {"PYTHONHASHSEED": seed}) for seed in "12"]
     assert {"across nodes", "within node"} <= set(check(run_all(*jobs)))
 
 
@@ -55,7 +67,7 @@ def test_two_torchrun_agents_as_two_nodes():
 def test_mpirun(name):
     if shutil.which(name) is None:
         pytest.skip(f"needs {name}")
-    flags = ["-launcher", "fork", "-hosts", "127.0.0.1"]
+    flags = ["-launcher", "fork", "-hosts", "127.0.0.1", "-iface", "lo"]
     if "openmpi" in name:
         flags = ["--allow-run-as-root", "--oversubscribe", "--host", "localhost:2", "--mca", "oob_tcp_if_include", "lo"]
     check(run_all(([name, *flags, "-n", "2", sys.executable, *SCRIPT], {"MASTER_PORT": free_port()})))

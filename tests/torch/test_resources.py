@@ -154,6 +154,8 @@ def test_forwards_without_backward_and_deleted_models_leave_nothing(ranks, plan)
 def resident_growth():
     model = backend.shard(Net(64), Plan(zero=3))
     optimizer, batch, sizes = backend.optimizer(model, torch.optim.AdamW), net_batches(dtype=torch.float32)[0], []
+    for _ in range(2000):  # torch keeps a record of its last 2,000 collectives
+        dist.all_reduce(torch.ones(1))
     gc.disable()  # no cycle may hold a step's tensors
     try:
         for _ in range(550):
@@ -169,7 +171,7 @@ def test_resident_memory_is_flat_over_500_steps(ranks):
     assert max(ranks.run(2, resident_growth)) < 2**20
 
 
-def under_a_cap(folder, layers, cap):
+def peak_growth(folder, layers):
     def step(depth):
         with torch.device("meta"):
             model = nn.Sequential(*(nn.Linear(768, 768) for _ in range(depth)))
@@ -184,7 +186,6 @@ def under_a_cap(folder, layers, cap):
 
     step(1)  # loads the libraries
     memory = psutil.Process().memory_info()
-    resource.setrlimit(resource.RLIMIT_DATA, (memory.data + cap, resource.RLIM_INFINITY))
     losses, state = step(layers)
     assert not os.listdir(folder)
     return losses, state, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 - memory.rss
@@ -193,7 +194,7 @@ def under_a_cap(folder, layers, cap):
 def test_a_model_three_times_a_memory_cap_trains_from_disk(tmp_path):
     cap = 96 * 2**20
     with Ranks() as own:
-        ((losses, state, growth),) = own.run(1, under_a_cap, tmp_path, 33, cap)
+        ((losses, state, growth),) = own.run(1, peak_growth, tmp_path, 33)
     assert state > 3 * cap > 3 * growth and losses[-1] < losses[0]
 
 

@@ -39,10 +39,10 @@ class Batch:
         self.rows, self.tokens = first.shape[:2]
         self.schedule = Schedule(self.tokens, chunk or self.tokens, self.group.size, multiple)
         mask, positions = (self._on_host(key, inputs.pop(key, None)) for key in ("attention_mask", "position_ids"))
-        self.valid, self.documents = None if mask is None else mask != 0, None
+        self.valid, self.documents = mask, None
         if positions is None:
-            counted = counts_positions and self.valid is not None
-            positions = self.valid.cumsum(1) * self.valid - 1 if counted else np.arange(self.tokens)[None]
+            counted = counts_positions and mask is not None
+            positions = mask.cumsum(1) * mask - 1 if counted else np.arange(self.tokens)[None]
         elif mask is None and reads_documents:
             self.documents = (np.diff(positions, prepend=positions[:, :1] - 1) != 1).cumsum(1)
         self.last_position = int(positions.max())

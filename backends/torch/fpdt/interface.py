@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from equishard.backends.torch.fpdt.chunked import Options
 from equishard.backends.torch.patches import Patches
 from equishard.errors import EquishardError
 
@@ -66,4 +67,5 @@ def _attention(module: Any, q: Tensor, k: Tensor, v: Tensor, attention_mask: Any
     q, k, v = (t.transpose(1, 2) for t in (q, k, v))
     if torch.is_autocast_enabled(q.device.type):
         q, k, v = (t.to(torch.get_autocast_dtype(q.device.type)) for t in (q, k, v))
-    return visit(q, k, v, attention_mask.window, scale, kwargs.get("softcap"), kwargs.get("dropout") or 0.0), None
+    options = Options(scale, kwargs.get("softcap"), kwargs.get("dropout") or 0.0)
+    return visit(q, k, v, attention_mask.window, options), None

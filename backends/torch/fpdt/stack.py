@@ -10,6 +10,7 @@ chunks i and later saw its keys. The store holds, for layer l and chunk i:
 """
 
 import contextlib
+import dataclasses
 import functools
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -153,13 +154,13 @@ class Stack:
     def _block(self, layer: int, index: int, hidden: Tensor, attend: Callable[..., Tensor]) -> Tensor:
         visits = []
 
-        def visit(q: Tensor, k: Tensor, v: Tensor, window: int | None, *options: Any) -> Tensor:
+        def visit(q: Tensor, k: Tensor, v: Tensor, window: int | None, options: Options) -> Tensor:
             visits.append(layer)
             if len(visits) > 1:
                 raise EquishardError("one of its blocks attends twice")
             if layer not in self.attention:
-                sight = self.batch.sight(window)
-                self.attention[layer] = ChunkedAttention(sight, Options(*options, self.fused), self.store, layer)
+                sight, options = self.batch.sight(window), dataclasses.replace(options, fused=self.fused)
+                self.attention[layer] = ChunkedAttention(sight, options, self.store, layer)
             attention = self.attention[layer]
             exchange = Exchange(self.batch.group, q, k, len(self.batch.schedule.span(index)))
             seed = draw_seed() if attention.options.dropout else 0

@@ -4,7 +4,7 @@ import contextlib
 import inspect
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -145,7 +145,7 @@ class CausalLM:
         keep = inputs.pop("logits_to_keep", 0)
         multiple = self.world.tensor.size if self.plan.sequence_split else 1
         found = self.behaviour.counts_positions, self.behaviour.reads_documents
-        batch = Batch(inputs, self.world, self.fpdt and self.fpdt.chunk, multiple, *found)
+        batch = Batch(inputs, self.world, self.fpdt.chunk if self.fpdt else None, multiple, *found)
         if targets is not None:
             if targets.shape != (batch.rows, batch.tokens):
                 raise EquishardError(
@@ -182,8 +182,8 @@ class CausalLM:
 
     def _ulysses(self, batch: Batch, tail: Callable[[dict[str, Any], int], Tensor]) -> Tensor:
         @torch.compiler.disable
-        def visit(q: Tensor, k: Tensor, v: Tensor, window: int | None, *options: Any) -> Tensor:
-            how = batch.sight(window), Options(*options, self.plan.kernels), Store(self.lanes, offload=False)  # type: ignore[call-arg]
+        def visit(q: Tensor, k: Tensor, v: Tensor, window: int | None, options: Options) -> Tensor:
+            how = batch.sight(window), replace(options, fused=self.plan.kernels), Store(self.lanes, offload=False)
             return ulysses(lambda q, k, v: attend(q, k, v, *how), q, k, v, batch.group, batch.tokens)
 
         seed = mix(draw_seed(), batch.group.rank) if self.decoder.model.training else 0

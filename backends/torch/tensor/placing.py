@@ -80,7 +80,7 @@ class Placing:
 
     def _vocabulary(self) -> dict[str, str]:
         """The embedding and the head, where every module that holds their weight is of a kind that can be split."""
-        found = {}
+        found: dict[str, str] = {}
         for getter in ("get_input_embeddings", "get_output_embeddings"):
             try:
                 table = getattr(self.model, getter)()

@@ -62,8 +62,8 @@ def probe_split(twin: nn.Module, plan: Plan, group: Group, blocks: list[nn.Modul
 
     if differs(expected, got):
         raise _refusal(group, f"{whole.culprit(split, same)} gives another result than when it is whole")
-    if name := first_difference(expected_grads, grads):
-        raise _refusal(group, f"{name} gets another gradient than when the model is whole")
+    if wrong := first_difference(expected_grads, grads):
+        raise _refusal(group, f"{wrong} gets another gradient than when the model is whole")
 
 
 def _names_a_module(twin: nn.Module, pattern: str) -> bool:

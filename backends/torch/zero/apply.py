@@ -1,6 +1,7 @@
 """Puts a model's parameters under the engine."""
 
 import functools
+import weakref
 from collections.abc import Callable, Mapping, Set
 from typing import Any
 
@@ -13,7 +14,7 @@ from equishard.backends.torch.zero.batch_norm import BATCH_NORMS
 from equishard.backends.torch.zero.bucket import DTYPES, Reader, Setting
 from equishard.backends.torch.zero.engine import Engine
 from equishard.backends.torch.zero.initial import Initialiser, children_first, from_first_rank, reader
-from equishard.backends.torch.zero.parameter import Slot
+from equishard.backends.torch.zero.parameter import Slot, slot_of
 from equishard.backends.torch.zero.passes import Passes
 from equishard.backends.torch.zero.unit import Unit, find_blocks
 from equishard.errors import EquishardError
@@ -42,7 +43,7 @@ def apply_zero(
     for key, slot in slots.items():
         members[homes[key]].append(slot)
 
-    setting, units = Setting(plan, world), []
+    setting, units = Setting(plan, world), list[Unit]()
     unset = set(world.all.exchange([slot.name for slot in slots.values() if slot.parameter.is_meta])[0])
     for home, own in members.items():
         if own or home is model:
@@ -108,11 +109,19 @@ def _connect(slot: Slot, unit: Unit, passes: Passes) -> None:
 
     slot.wake()
     if slot.bucket.trainable:
-        slot.parameter.register_post_accumulate_grad_hook(functools.partial(passes.take_gradient, slot, unit))
+        # The garbage collector cannot see through this hook, so a strong reference would keep the model for ever.
+        hook = functools.partial(_take_gradient, weakref.ref(passes), unit.index)
+        slot.parameter.register_post_accumulate_grad_hook(hook)
     plain = slot.bucket.resident and slot.placement is None and not passes.engine.scaler.dynamic
     slot.resting_class = guards.Resting if plain else guards.Guarded
     slot.borrow = refuse if slot.placement else functools.partial(passes.borrow, slot, unit)
     slot.rest()
+
+
+def _take_gradient(reference: weakref.ref[Passes], unit: int, parameter: Tensor) -> None:
+    passes, slot = reference(), slot_of(parameter)
+    if passes is not None and slot is not None:
+        passes.take_gradient(slot, passes.engine.units[unit], parameter)
 
 
 def _guard_module_methods(model: nn.Module, slots: dict[int, Slot], patches: Patches) -> None:

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -39,7 +40,7 @@ def _total(x: Tensor, world: World) -> Tensor:
     return linear_map(x, summed, summed)
 
 
-def _forward(norm: nn.BatchNorm1d, world: World, inner: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+def _forward(norm: Any, world: World, inner: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
     if not norm.training and norm.running_mean is not None:
         return inner(x)
     others, channel = [0, *range(2, x.ndim)], [-1] + [1] * (x.ndim - 2)
@@ -50,7 +51,6 @@ def _forward(norm: nn.BatchNorm1d, world: World, inner: Callable[[Tensor], Tenso
     centred = precise - mean.view(channel)
     variance = _total(centred.square().sum(others), world) / count
     if norm.training and norm.running_mean is not None:
-        assert norm.running_var is not None and norm.num_batches_tracked is not None
         with torch.no_grad():
             norm.num_batches_tracked += 1
             rate = 1 / int(norm.num_batches_tracked) if norm.momentum is None else norm.momentum

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-import torch
 from torch import Tensor, nn
 
 from equishard.backends.torch import compat

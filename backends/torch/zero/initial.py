@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -64,7 +65,7 @@ class Initialiser:
             for buffer, value in kept:
                 buffer.copy_(value)
 
-    def _transformers_model(self, name: str) -> "nn.Module | None":
+    def _transformers_model(self, name: str) -> Any:
         path = name.split(".") if name else []
         ancestors = (self.model.get_submodule(".".join(path[:n])) for n in range(len(path), -1, -1))
         return next((module for module in ancestors if hasattr(type(module), "_init_weights")), None)

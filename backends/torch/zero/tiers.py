@@ -11,12 +11,12 @@ from torch import Tensor
 
 from equishard.errors import EquishardError
 
-_MAPPED_AFRESH = 32 * 2**20  # bytes; glibc keeps no freed block this large
+_LARGE = 4 * 2**20  # bytes; such a buffer holds a whole huge page wherever it starts
 
 
 def on_huge_pages(buffer: Tensor) -> Tensor:
     """Ask Linux for huge pages under a new, large host `buffer`. Faulting in small ones costs more than filling it."""
-    if type(buffer) is Tensor and buffer.is_cpu and buffer.nbytes >= _MAPPED_AFRESH and hasattr(mmap, "MADV_HUGEPAGE"):
+    if type(buffer) is Tensor and buffer.is_cpu and buffer.nbytes >= _LARGE and hasattr(mmap, "MADV_HUGEPAGE"):
         start = buffer.data_ptr() // mmap.PAGESIZE * mmap.PAGESIZE
         ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(buffer.nbytes), mmap.MADV_HUGEPAGE)
     return buffer
@@ -33,6 +33,8 @@ class Tier:
         self.kind, self.folder = kind, folder
         self.device = torch.device("cpu") if kind else device
         self._pin = kind == "cpu" and device.type == "cuda"
+        # On a CPU, glibc leaves freed aligned blocks as holes in its heap, which would grow to the model's size.
+        self._trim = getattr(ctypes.CDLL(None), "malloc_trim", None) if (kind, device.type) == ("disk", "cpu") else None
         self._files: weakref.WeakValueDictionary[int, mmap.mmap] = weakref.WeakValueDictionary()
 
     def zeros(self, size: int, dtype: torch.dtype, travels: bool = False) -> Tensor:
@@ -64,6 +66,8 @@ class Tier:
     def evict(self, *tensors: Tensor | None) -> None:
         """Drop their pages from this process; the kernel writes them back."""
         self._advise(tensors, mmap.MADV_DONTNEED)
+        if self._trim is not None:
+            self._trim(0)
 
     def _advise(self, tensors: tuple[Tensor | None, ...], advice: int) -> None:
         if self.kind == "disk":
