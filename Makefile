@@ -9,7 +9,7 @@ demo: $(VENV)/.product
 	$(BIN)/equishard train --mesh sequence=2 --zero 3 --chunk 64 --out runs/demo-$$(date +%Y%m%d-%H%M%S)
 
 test: $(VENV)/.development
-	$(BIN)/python -m pytest -m "not slow"
+	$(BIN)/python -m pytest -m "not slow" --numprocesses 2 --dist loadfile
 
 test-all: $(VENV)/.development
 	$(BIN)/python -m pytest

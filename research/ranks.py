@@ -1,6 +1,7 @@
 """Real ranks on this machine that stay up between jobs, for tests, checks and experiments."""
 
 import contextlib
+import gc
 import multiprocessing
 import os
 import pickle
@@ -113,6 +114,7 @@ def _serve(pipe: Connection, rank: int, size: int, folder: str, cuda: bool) -> N
     os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback, NCCL_IB_DISABLE="1")
     torch.set_num_threads(1)
     share_cores()
+    gc.freeze()  # collections would otherwise walk, and so copy, all that the server imported
     if cuda:
         torch.cuda.set_device(rank % torch.cuda.device_count())
         if size > torch.cuda.device_count():  # NCCL lets ranks share a card if it takes them for separate hosts
