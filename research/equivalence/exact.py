@@ -5,7 +5,7 @@ instance, so the code around them, and with it every backend, runs as it always 
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -51,6 +51,9 @@ def remove_casts(model: nn.Module, run: Callable[[], object]) -> None:
             buffer.copy_(before)
     for module in casting:
         vars(module)["forward"] = _ExactForward(module)
+    for module in model.modules():  # a backend falls back on the model's own loss for a head that it does not know
+        if hasattr(type(module), "loss_function") and hasattr(type(module), "generate"):
+            module.loss_function = functools.partial(_exactly, module.loss_function, ())  # type: ignore[arg-type,assignment]
 
 
 class _ExactForward:
@@ -64,8 +67,11 @@ class _ExactForward:
         return functools.partial(type(self.module).forward, self.module)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        tensors = (*args, *kwargs.values(), *self.module.parameters())
-        if not any(isinstance(tensor, Tensor) and tensor.dtype == torch.float64 for tensor in tensors):
-            return self.__wrapped__(*args, **kwargs)  # a float32 copy, such as the backend probes
-        with Float64():
-            return self.__wrapped__(*args, **kwargs)
+        return _exactly(self.__wrapped__, list(self.module.parameters()), *args, **kwargs)
+
+
+def _exactly(function: Callable[..., Any], weights: Sequence[Tensor], /, *args: Any, **kwargs: Any) -> Any:
+    if not any(isinstance(x, Tensor) and x.dtype == torch.float64 for x in (*args, *kwargs.values(), *weights)):
+        return function(*args, **kwargs)  # on a float32 copy, such as the backend probes
+    with Float64():
+        return function(*args, **kwargs)

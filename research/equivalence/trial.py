@@ -59,7 +59,7 @@ def tracing(model: nn.Module, outputs: dict[str, list[np.ndarray]], mask: Tensor
     def record(name: str, module: nn.Module, args: Any, result: Any) -> None:
         values = result.values() if isinstance(result, Mapping) else result if isinstance(result, tuple) else [result]
         first = next(iter(values), None)
-        if isinstance(first, Tensor) and first.dtype == torch.float64:
+        if isinstance(first, Tensor) and first.dtype == torch.float64 and first.ndim:  # a loss is no output
             if mask is not None and first.shape[: mask.ndim] == mask.shape:
                 first = first[mask != 0]
             outputs.setdefault(name, []).append(first.detach().flatten().numpy().copy())

@@ -1,0 +1,178 @@
+import copy
+import functools
+import json
+import re
+
+import pytest
+import torch
+import transformers
+from torch import nn
+
+import equishard as es
+from equishard import cli
+from equishard.backends import torch as backend
+from equishard.research import equivalence
+from equishard.research.equivalence import Harness, verify
+from equishard.research.equivalence.report import Report
+from equishard.research.equivalence.scaling import local_plan, small_config
+from equishard.research.equivalence.trial import Outcome
+
+TWO = es.Plan(mesh=es.Mesh(data=2), zero=3)
+BATCH = {"x": torch.arange(12.0).view(4, 3).sin()}
+LARGE = {"model_type": "llama", "num_attention_heads": 6, "num_key_value_heads": 2, "hidden_size": 6144}
+
+
+@pytest.fixture
+def harness(ranks):
+    with Harness(ranks) as running:
+        yield running
+
+
+def folder(tmp_path, **config):
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    return str(tmp_path)
+
+
+def squares(model, batch):
+    return model(batch["x"]).square().mean()
+
+
+def noisy(model, batch):
+    return squares(model, batch) + torch.rand(())
+
+
+class Centre(nn.Module):
+    """Couples the rows of a batch, so data parallelism changes it."""
+
+    def forward(self, x):
+        return x - x.mean(0)
+
+
+def refuse_float32(model, args, result):
+    """Fails the backend's probe of the head, which then leaves the loss to the model."""
+    assert model.dtype == torch.float64
+
+
+def shard_with_a_wrong_gradient(model, plan):
+    model.model.layers[0].mlp.up_proj.weight.register_hook(lambda grad: grad * (1 + 1e-6))
+    return backend.shard(model, plan)
+
+
+def test_a_large_model_is_scaled_down_and_equal_three_ways(tmp_path, capsys):
+    flags = ["--mesh", "data=1,sequence=2", "--zero", "3", "--chunk", "16384", "--precision", "bf16"]
+    assert cli.main(["verify", "--model", folder(tmp_path, **LARGE, attention_dropout=0.1), *flags]) == 0
+    table = capsys.readouterr().out
+    assert re.search(r"^torch .* equal\njax .* equal$", table, re.MULTILINE)
+    assert "scaled down" in table and "chunks of 16" in table and "float64 (for your bf16)" in table
+
+
+def test_a_difference_exits_1_and_names_the_tensor(monkeypatch, capsys, harness):
+    faulty = functools.partial(verify, shard=shard_with_a_wrong_gradient, harness=harness)
+    monkeypatch.setattr(equivalence, "verify", faulty)
+    assert cli.main(["verify", "--no-jax"]) == 1
+    table = capsys.readouterr().out
+    assert "module model.layers.0.mlp.up_proj: the gradient of model.layers.0.mlp.up_proj.weight at step 1" in table
+    assert re.search(r"^torch .* DIFFERS\njax .* did not take part$", table, re.MULTILINE)
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [("gpt2", {}), ("gemma3_text", {}), ("mixtral", {}), ("t5", {"decoder_start_token_id": 0}), ("bert", {})],
+)
+def test_other_architectures_at_their_default_sizes(tmp_path, harness, family, changes):
+    plan = es.Plan(mesh=es.Mesh(data=1, tensor=2))
+    report = verify(folder(tmp_path, model_type=family, **changes), plan, jax=False, harness=harness)
+    assert report.equal, report
+
+
+def test_a_head_that_the_backend_does_not_know_is_exact_too(harness):
+    model = equivalence.Decoder().build()
+    model.register_forward_hook(refuse_float32)
+    assert verify(model, TWO, jax=False, harness=harness).equal
+
+
+def test_a_module_is_checked_as_a_copy_and_without_dropout(harness):
+    model = nn.Sequential(nn.Linear(3, 5), nn.Dropout(0.5), nn.BatchNorm1d(5), nn.Tanh(), nn.Linear(5, 2))
+    before, state = copy.deepcopy(model), torch.get_rng_state()
+    report = verify(model, TWO, batch=BATCH, loss=squares, harness=harness)
+    assert report and "knows only transformers'" in report.absent["jax"]
+    torch.testing.assert_close(model.state_dict(), before.state_dict(), rtol=0, atol=0)
+    assert model[1].p == 0.5 and torch.equal(state, torch.get_rng_state())
+
+
+def test_a_module_that_couples_rows_is_named(harness):
+    model = nn.Sequential(nn.Linear(3, 5), Centre(), nn.Linear(5, 2))
+    report = verify(model, TWO, batch=BATCH, loss=squares, harness=harness)
+    assert not report and report.differences["torch"].startswith("module 1: its output")
+
+
+@pytest.mark.parametrize(
+    ("model", "options", "message"),
+    [
+        (nn.Linear(3, 2), {}, "cannot guess the inputs"),
+        (nn.Linear(3, 2), {"batch": BATCH}, "does not give a loss"),
+        (nn.Linear(3, 2), {"batch": BATCH, "loss": noisy}, "no one right result"),
+        (nn.Linear(3, 2), {"batch": BATCH, "loss": lambda model, batch: squares(model, batch)}, "top level"),
+        (nn.Linear(3, 2), {"batch": [1]}, "must be a dict"),
+        (nn.Linear(3, 2), {"optimizer": "lion"}, "adamw"),
+        (nn.Linear(3, 2, device="meta"), {}, "meta device"),
+        (nn.Linear(3, 2).requires_grad_(False), {"batch": BATCH}, "no trainable"),
+        (None, {}, "takes a module"),
+    ],
+)
+def test_the_function_refuses(model, options, message):
+    with pytest.raises(es.EquishardError, match=message):
+        verify(model, TWO, **options)
+
+
+@pytest.mark.parametrize(
+    ("config", "flags", "message"),
+    [
+        (None, [], "has no config.json"),
+        ({"model_type": "unheard-of"}, [], "cannot read the config"),
+        ({"model_type": "resnet"}, [], "not a language model"),
+        (LARGE | {"vocab_size": 10**7, "num_hidden_layers": 1}, ["--full"], "Leave out --full"),
+        (LARGE | {"num_attention_heads": 1, "num_key_value_heads": 1}, ["--mesh", "data=1,tensor=2"], "heads"),
+    ],
+)
+def test_a_mistake_exits_2_with_one_message(tmp_path, capsys, config, flags, message):
+    model = str(tmp_path) if config is None else folder(tmp_path, **config)
+    assert cli.main(["verify", "--no-jax", "--model", model, *flags]) == 2
+    error = capsys.readouterr().err
+    assert message in error and "Traceback" not in error
+
+
+def test_scaling_keeps_heads_and_each_kind_of_layer():
+    config = transformers.Gemma3TextConfig().to_dict()
+    small = small_config(config)
+    assert small["layer_types"] == ["sliding_attention", "sliding_attention", "full_attention"]
+    assert all(small[key] == config[key] for key in ("num_attention_heads", "num_key_value_heads"))
+    assert small["hidden_size"] == 8 * config["num_attention_heads"]
+
+
+@pytest.mark.parametrize(
+    ("given", "local"),
+    [
+        ({}, {"data": 2}),
+        ({"tensor": 8}, {"data": 1, "tensor": 8}),
+        ({"data": 64, "tensor": 8}, {"data": 2, "tensor": 8}),
+        (
+            dict.fromkeys(("replica", "data", "sequence", "tensor"), 8),
+            dict.fromkeys(("replica", "data", "sequence", "tensor"), 2),
+        ),
+    ],
+)
+def test_a_large_mesh_keeps_every_axis(given, local):
+    assert local_plan(es.Plan(mesh=es.Mesh(**given)), 37).mesh == es.Mesh(**local)
+
+
+@pytest.mark.parametrize("wrong", [{"w": [1.0, float("nan")]}, {"w": [1.0]}, {}, {"w": [1.0, 2.0], "extra": [0.0]}])
+def test_nothing_passes_for_equal_by_being_absent_or_nan(wrong):
+    def outcome(weights):
+        return Outcome(weights={name: torch.tensor(value).numpy() for name, value in weights.items()})
+
+    right = outcome({"w": [1.0, 2.0]})
+    for ranks in ([outcome(wrong), right], [right, outcome(wrong)]):
+        report = Report()
+        report.add("torch", right, ranks)
+        assert not report.equal

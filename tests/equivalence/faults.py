@@ -1,0 +1,141 @@
+"""Faults that sharding libraries have really had, as replacements for one function of a backend each."""
+
+from unittest import mock
+
+import torch
+
+from equishard.backends import torch as backend
+from equishard.backends.torch import sharding
+from equishard.backends.torch.fpdt import batch, chunked
+from equishard.backends.torch.lm import causal
+from equishard.backends.torch.tensor import apply, layers
+from equishard.backends.torch.zero import optimizer
+from equishard.backends.torch.zero.engine import Engine
+from equishard.backends.torch.zero.gradients import Gradients
+from equishard.backends.torch.zero.parameter import Slot
+
+
+def around(owner, name, wrapper):
+    """A patch that calls `wrapper(original, ...)`."""
+    original = getattr(owner, name)
+    return mock.patch.object(owner, name, lambda *args, **kwargs: wrapper(original, *args, **kwargs))
+
+
+def world_size_without_sequence_ranks(plan):
+    return mock.patch.object(Engine, "gradient_factor", property(lambda engine: 1 / engine.world.batch.size))
+
+
+def bias_added_on_every_rank(plan):
+    return around(layers, "add_bias", lambda add, y, bias: add(y, None if bias is None else bias * plan.mesh.tensor))
+
+
+def labels_shifted_in_each_shard(plan):
+    def shift(original, labels):
+        return torch.cat([original(part) for part in labels.chunk(plan.mesh.sequence, -1)], -1)
+
+    return around(causal, "shift_labels", shift)
+
+
+def lost_key_gradient(plan):
+    return around(chunked, "accumulate", lambda add, totals, parts: [parts[0], add(totals, parts)[1]])
+
+
+def copies_not_summed(plan):
+    return mock.patch.object(apply, "sum_shared", lambda placement, shared, group, grad: grad)
+
+
+def copies_counted_in_the_norm(plan):
+    def norm(original, *args):
+        with around(Slot, "boxes", lambda boxes, slot, piece, owned: boxes(slot, piece)):
+            return original(*args)
+
+    return around(optimizer.ShardedOptimizer, "_norm", norm)
+
+
+def replicas_not_summed(plan):
+    return mock.patch.object(Gradients, "sum_replicas", lambda gradients: None)
+
+
+def mean_of_the_ranks_means(plan):
+    def mean(original, lm, part, targets, count, *group):
+        return original(lm, part, targets, int((targets != -100).sum()) * lm.world.batch.size, *group)
+
+    return around(causal.CausalLM, "_mean", mean)
+
+
+def documents_attend_to_each_other(plan):
+    return around(batch, "visibility", lambda original, *args, **mask: original(*args, **mask | {"documents": None}))
+
+
+def adafactor_on_shards(plan):
+    return mock.patch.object(optimizer, "ELEMENT_WISE", (torch.optim.Adafactor,))
+
+
+def micro_batch_overwrites_the_last(plan):
+    def add(original, gradients, slot, grad):
+        slot.written = False
+        original(gradients, slot, grad)
+
+    return around(Gradients, "add", add)
+
+
+def unused_parameter_is_stepped(plan):
+    def update(original, sharded, *args):
+        for slot in sharded.update_of:
+            slot.used |= slot.bucket.gradients.reduced is not None
+        original(sharded, *args)
+
+    return around(optimizer.ShardedOptimizer, "_update", update)
+
+
+def shard_with(fault, model, plan):
+    """`backend.shard` with `fault` planted until `mock.patch.stopall`. The start-up probes run without it."""
+    found = []
+
+    def probe(original, *args):
+        patch.stop()
+        found.append(original(*args))
+        patch.start()
+        return found[0]
+
+    mock.patch.stopall()
+    patch = fault(plan)
+    patch.start()
+    with around(sharding, "_probe", probe):
+        backend.shard(model, plan)
+    assert found
+    return model
+
+
+def plant_in_jax(name):
+    """Plant the fault `name` in this process, in the place of any other; None plants nothing."""
+    import jax
+    import jax.numpy as jnp
+
+    from equishard.backends.jax import attention, llama, tensor, zero
+
+    def shift(original, labels):
+        return jnp.concatenate([original(part) for part in jnp.array_split(labels, 2, 1)], 1)
+
+    def row_linear(original, x, weight, bias=None, *, axis):
+        return tensor.reduce_from(tensor.linear(x, weight, bias), axis)
+
+    def overwrite(add, totals, index, gradient):
+        return add(totals.at[index].set(0), index, gradient)
+
+    mock.patch.stopall()
+    jax.clear_caches()
+    faults = {
+        "world size with sequence ranks": (zero, "average", lambda mean, x, mesh: mean(x, mesh) / mesh.sequence),
+        "bias added on every rank": (tensor, "row_linear", row_linear),
+        "labels shifted in each shard": (llama, "shift_labels", shift),
+        "lost dK and dV": (attention, "accumulate", overwrite),
+        "copies not summed": (zero, "sum_copies", lambda _, gradient, layout: gradient),
+        "copies counted in the norm": (zero, "owned", lambda _, shard, layout: shard),
+    }
+    if name is not None:
+        around(*faults[name]).start()
+
+
+def remove():
+    mock.patch.stopall()

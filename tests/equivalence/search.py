@@ -1,0 +1,70 @@
+"""How the properties search: seeded, with no time limit, and ten times as far under the `thorough` profile."""
+
+import functools
+
+from hypothesis import HealthCheck, Phase, given, seed, settings
+
+import equishard as es
+from equishard.research.equivalence import Case, Data, Decoder
+from equishard.research.equivalence.strategies import cases
+
+SCALE = max(settings().max_examples // 100, 1)
+ROUNDS, CASES = 8, 25
+"""The torch cases come in rounds, each under a seed of its own."""
+
+EVERYTHING = Case(
+    plan=es.Plan(mesh=es.Mesh(data=2, sequence=2, tensor=2), zero=3, fpdt=es.FPDT(chunk=6)),
+    model=Decoder(family="qwen3", heads=9, key_value_heads=3, hidden=10, tied=True, window=8),
+    data=Data(mask="documents"),
+    optimizer="adamw",
+    max_grad_norm=0.01,
+)
+
+
+def seeded(examples, number=0):
+    chosen = settings(
+        max_examples=examples,
+        deadline=None,
+        database=None,
+        phases=(Phase.explicit, Phase.generate, Phase.shrink),
+        report_multiple_bugs=False,
+        suppress_health_check=list(HealthCheck),
+    )
+    return lambda test: seed(number)(chosen(test))
+
+
+class _Enough(BaseException):
+    pass
+
+
+def explore(strategy, count, number, check):
+    """`check` on `count` unrelated cases; a failing one is shrunk.
+
+    Hypothesis follows each fresh case with several near copies, which are not worth their time on real ranks. They
+    show by their repeated `seed`.
+    """
+    seen, passed = {0}, []
+
+    @seeded(30 * count, number)
+    @given(strategy)
+    def run(case):
+        shrinking = len(seen) > len(passed) + 1
+        if shrinking or case.seed not in seen:
+            seen.add(case.seed)
+            check(case)
+            if not shrinking:
+                passed.append(case)
+                if len(passed) == count:
+                    raise _Enough
+
+    try:
+        run()
+    except _Enough:
+        return passed
+    raise AssertionError(f"Only {len(passed)} of {count} cases were drawn.")
+
+
+@functools.cache
+def torch_cases():
+    """The cases of the default profile, without running them."""
+    return [case for number in range(ROUNDS) for case in explore(cases(), CASES, number, lambda case: None)]

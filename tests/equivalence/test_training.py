@@ -1,0 +1,109 @@
+"""A plan never changes the result: loss, every raw gradient, their norm and the trained weights, to 1e-10."""
+
+import ast
+import collections
+import dataclasses
+import inspect
+
+import pytest
+
+import equishard as es
+from equishard.research.equivalence import Case, Data, Decoder, exact, optimizers, oracle, trial
+from equishard.research.equivalence.cases import MASKS
+from equishard.research.equivalence.models import FAMILIES
+from equishard.research.equivalence.strategies import cases
+from tests.equivalence.search import CASES, EVERYTHING, ROUNDS, SCALE, explore, torch_cases
+
+pytestmark = pytest.mark.equivalence
+
+PINNED = {
+    "every axis": EVERYTHING,
+    "more ranks than KV heads": Case(
+        plan=es.Plan(mesh=es.Mesh(replica=2, tensor=4), zero=1),
+        data=Data(micro_batches=2, mask="left"),
+        frozen=("*embed*",),
+    ),
+}
+FOUND = {
+    "a window that hides every key from a padding token": Case(
+        plan=es.Plan(fpdt=es.FPDT(chunk=4)), model=Decoder(family="mistral", window=1), data=Data(mask="holes")
+    ),
+}
+
+
+def three_ways(harness, case):
+    """Three sets of weights and batches share one compiled program."""
+    for offset in range(3):
+        harness.check(dataclasses.replace(case, seed=case.seed + offset), jax=True)
+
+
+@pytest.mark.parametrize("name", PINNED)
+def test_pinned_case_is_equal_three_ways(harness, name):
+    three_ways(harness, PINNED[name])
+
+
+@pytest.mark.parametrize("name", FOUND)
+def test_case_that_once_failed_is_equal(harness, name):
+    harness.check(FOUND[name])
+
+
+@pytest.mark.parametrize("number", range(4 * SCALE))
+def test_torch_and_jax_equal_the_plain_model(harness, number):
+    explore(cases(jax=True), 3, number, lambda case: three_ways(harness, case))
+
+
+@pytest.mark.parametrize("number", range(ROUNDS * SCALE))
+def test_torch_equals_the_plain_model(harness, number):
+    explore(cases(), CASES, number, harness.check)
+
+
+def features(case):
+    plan, mesh, model, data = case.plan, case.plan.mesh, case.model, case.data
+    found = {
+        "replica": mesh.replica > 1,
+        "data": mesh.data > 1,
+        "sequence": mesh.sequence > 1,
+        "tensor": mesh.tensor > 1,
+        "8 ranks": mesh.size() == 8,
+        "state on the CPU": plan.offload.optimizer == "cpu",
+        "state on disk": plan.offload.optimizer == "disk",
+        "parameters offloaded": plan.offload.parameters,
+        "checkpointing": plan.checkpointing,
+        "sequence_split": plan.sequence_split,
+        "several chunks": plan.fpdt and plan.fpdt.chunk < data.tokens,
+        "recompute": plan.fpdt and plan.fpdt.recompute,
+        "device_budget": plan.fpdt and plan.fpdt.offload and plan.fpdt.device_budget,
+        "accumulation": data.micro_batches > 1,
+        "no labels": data.ignored == 1,
+        "frozen": case.frozen,
+        "clipping": case.max_grad_norm,
+    }
+    found |= {f"stage {stage}": plan.zero == stage for stage in range(4)}
+    found |= {name: case.optimizer == name for name in optimizers.OPTIMIZERS}
+    if not isinstance(model, Decoder):
+        return found | {"plain module": True, "sparse": model.sparse}
+    found |= {name: model.family == name for name in FAMILIES} | {name: data.mask == name for name in MASKS}
+    return found | {
+        "odd heads": model.heads % mesh.size("sequence", "tensor"),
+        "more ranks than KV heads": model.key_value_heads < mesh.size("sequence", "tensor"),
+        "window": model.config().get("sliding_window") in range(data.tokens),
+        "tied": model.tied,
+        "lora": model.lora,
+    }
+
+
+def test_the_cases_draw_every_feature():
+    counts = collections.Counter()
+    for case in torch_cases():
+        counts.update({name: int(bool(drawn)) for name, drawn in features(case).items()})
+    assert len(set(map(repr, torch_cases()))) >= 200
+    assert [name for name, count in counts.items() if not count] == []
+
+
+def test_the_oracle_imports_nothing_from_the_core():
+    own = {module.__name__: module for module in (oracle, trial, optimizers, exact)}
+    for module in own.values():
+        nodes = list(ast.walk(ast.parse(inspect.getsource(module))))
+        names = {node.module for node in nodes if isinstance(node, ast.ImportFrom)}
+        names |= {alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names}
+        assert {name for name in names if name.startswith("equishard")} <= set(own)
