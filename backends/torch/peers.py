@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from equishard.backends.torch.patches import Patches
-from equishard.backends.torch.randomness import draw_seed, seeded
+from equishard.backends.torch.randomness import draw_seed, fingerprint, seeded
 from equishard.backends.torch.trees import tensors_in
 from equishard.backends.torch.world import World
 from equishard.errors import EquishardError
@@ -50,16 +50,22 @@ class Peers:
 
     @torch.compiler.disable
     def _agree(self, tensors: list[Tensor], random: bool) -> int | None:
+        """Checks the inputs. Returns a seed for all peers if their generators differ."""
         if self.world.model.size == 1:
             return None
         # Reading a device tensor makes the host wait, so those are compared only on the first call.
         readable = [t for t in tensors if not t.is_floating_point() and (t.is_cpu or not self._checked)]
         sums = [int((t.flatten().long() * torch.arange(1, t.numel() + 1, device=t.device)).sum()) for t in readable]
         self._checked = True
-        said = self.world.model.exchange([draw_seed() if random else None, [list(t.shape[:1]) for t in tensors], sums])
+        said = self.world.model.exchange(
+            [fingerprint(self.world.device) if random else None, [list(t.shape[:1]) for t in tensors], sums]
+        )
         if any(other[1:] != said[0][1:] for other in said):
             raise EquishardError(
                 "Ranks that differ only in sequence or tensor were given different inputs, but must get the same "
                 "whole rows. Give every rank the global batch and call backend.local_batch(model, batch)."
             )
+        if all(other[0] == said[0][0] for other in said):  # seeded alike, they sample as the plain model would
+            return None
+        draw_seed()  # so that the next call gets another stream
         return said[0][0]

@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import zlib
 from collections.abc import Iterator
 
 import torch
@@ -18,13 +19,20 @@ def mix(*parts: object) -> int:
     return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=7).digest())
 
 
+def _generators(device: torch.device) -> list[torch.Generator]:
+    return [torch.default_generator, *([torch.cuda.default_generators[device.index]] if device.type == "cuda" else [])]
+
+
+def fingerprint(device: torch.device) -> int:
+    """A seed that stands for the state of the default generators."""
+    return mix(*(zlib.crc32(generator.get_state().numpy().tobytes()) for generator in _generators(device)))
+
+
 class Stream:
     """Swaps torch's default generators for a seeded stream of their own, and back."""
 
     def __init__(self, seed: int, device: torch.device) -> None:
-        self._generators = [torch.default_generator]
-        if device.type == "cuda":
-            self._generators.append(torch.cuda.default_generators[device.index])
+        self._generators = _generators(device)
         self._other: list[Tensor] = [torch.Generator(g.device).manual_seed(seed).get_state() for g in self._generators]
         self._inside = False
 

@@ -1,7 +1,6 @@
 """What a sharded model holds, what it sends, and which path it takes."""
 
 from collections.abc import Iterable
-from dataclasses import astuple, dataclass, fields
 
 import torch
 from torch import Tensor, nn
@@ -11,33 +10,12 @@ from equishard.backends.torch.fpdt.operators import choose
 from equishard.backends.torch.lm.causal import splits_tokens
 from equishard.backends.torch.sharding import sharded
 from equishard.backends.torch.zero.optimizer import ShardedOptimizer
+from equishard.cost.state import State
 from equishard.mesh import AXES
 
 
-@dataclass(frozen=True)
-class Memory:
-    """Bytes of model state that this rank holds now, read from the tensors' storage. Activations are not counted.
-
-    `offloaded` is the part of the other four that is in host memory or on disk.
-    """
-
-    parameters: int
-    gradients: int
-    master: int
-    optimizer: int
-    offloaded: int
-
-    @property
-    def total(self) -> int:
-        return self.parameters + self.gradients + self.master + self.optimizer
-
-    def __str__(self) -> str:
-        rows = [*zip((field.name for field in fields(self)), astuple(self), strict=True)]
-        rows.insert(-1, ("total", self.total))
-        return "\n".join(f"{name:<12}{size / 2**20:>12,.2f} MiB" for name, size in rows)
-
-
-def memory(model: nn.Module, *optimizers: ShardedOptimizer) -> Memory:
+def memory(model: nn.Module, *optimizers: ShardedOptimizer) -> State:
+    """Bytes of model state that this rank holds now, read from the tensors' storage. Activations are not counted."""
     engine, seen, offloaded = sharded(model).engine, set[int](), 0
 
     def count(tensors: Iterable[object], away: str | None) -> int:
@@ -56,7 +34,7 @@ def memory(model: nn.Module, *optimizers: ShardedOptimizer) -> Memory:
     updates = [update for optimizer in optimizers for update in optimizer.updates]
     state = [value for update in updates for own in update.inner.state.values() for value in own.values()]
     state += [tensor for update in updates for tensor in update.tensors.values()]
-    return Memory(parameters, gradients, master, count(state, offload.optimizer), offloaded)
+    return State(parameters, gradients, master, count(state, offload.optimizer), offloaded)
 
 
 def traffic(model: nn.Module) -> Traffic:

@@ -4,11 +4,11 @@ import argparse
 import time
 from pathlib import Path
 
-from equishard.cli.train import _path, _whole
+from equishard.cli.values import expanded_path, whole_number
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add, count = parser.add_argument, _whole(1)
+    add, count = parser.add_argument, whole_number(1)
     add("workloads", nargs="*", metavar="WORKLOAD", help="default: all; those that need a missing GPU say so")
     add("--list", action="store_true", help="show the workloads and their contenders, and run nothing")
     add("--tiny", action="store_true", help="a size that checks the code on any machine; its times mean nothing")
@@ -16,8 +16,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--warmup", type=count, metavar="N", help="untimed steps in each round")
     add("--steps", type=count, metavar="N", help="timed steps in each round")
     add("--rounds", type=count, metavar="N", help="turns of each contender, each in fresh processes")
-    add("--timeout", type=_whole(1, 10**6), default=900, metavar="SECONDS", help="for one turn (default 900)")
-    add("--out", type=_path, metavar="DIR", help="for tables, JSON and plots (default: a new folder in runs/)")
+    add("--timeout", type=whole_number(1, 10**6), default=900, metavar="SECONDS", help="for one turn (default 900)")
+    add("--out", type=expanded_path, metavar="DIR", help="for tables, JSON and plots (default: a new folder in runs/)")
 
 
 def run(args: argparse.Namespace) -> int:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from equishard.cli.plan_flags import add_plan_flags, byte_count, plan_flags, plan_from_args, plan_given
-from equishard.cli.train import _place, _whole
+from equishard.cli.values import name_or_path, whole_number
 from equishard.cost import Architecture, Hardware, Prediction, Workload, longest_context, predict, rank_plans
 from equishard.cost.inputs import USABLE, USABLE_HOST
 from equishard.cost.search import frugal_plans
@@ -21,15 +21,15 @@ _MOST_DEVICES = 2**20
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    count: dict[str, Any] = {"type": _whole(1), "metavar": "N"}
+    count: dict[str, Any] = {"type": whole_number(1), "metavar": "N"}
     add = parser.add_argument_group("workload").add_argument
-    add("--model", type=_place, required=True, metavar="NAME|DIR", help="a hub name, a folder or a config file")
+    add("--model", type=name_or_path, required=True, metavar="NAME|DIR", help="a hub name, a folder or a config file")
     add("--seq-len", **count, required=True, help="tokens in a row")
     add("--batch", **count, help="rows in a step, over all ranks (default: one for each data rank and pass)")
     add("--accumulate", **count, default=1, help="cut each step's batch into N forward passes")
     add("--packed", action="store_true", help="rows are padded or hold several documents")
     add = parser.add_argument_group("hardware").add_argument
-    add("--devices", type=_whole(1, _MOST_DEVICES + 1), metavar="N", help="default: as many as the mesh names")
+    add("--devices", type=whole_number(1, _MOST_DEVICES + 1), metavar="N", help="default: as many as the mesh names")
     add("--memory", type=byte_count, metavar="SIZE", help="of one device, as 80GiB; ranks the plans that fit")
     add("--host-memory", type=byte_count, default=_HOST_MEMORY, metavar="SIZE", help="for each device (default 128GiB)")
     add("--node", **count, default=Hardware.node, help=f"devices in one machine (default {Hardware.node})")

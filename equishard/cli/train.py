@@ -2,75 +2,55 @@
 
 import argparse
 import dataclasses
-import math
-from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 from equishard.cli.plan_flags import add_plan_flags, plan_from_args
+from equishard.cli.values import expanded_path, name_or_path, whole_number
 from equishard.errors import EquishardError
 from equishard.plan_file import read_plan_file
 from equishard.research.train.job import BUILTIN_LR, DECAYS, Job, Recipe
 
 
-def _whole(least: int, below: int = 2**31) -> Callable[[str], int]:
-    def parse(text: str) -> int:
-        if not text.isdecimal() or not least <= int(text) < below:
-            raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from {least} to {below - 1}")
-        return int(text)
-
-    return parse
-
-
-def number(text: str) -> float:
-    if not 0 <= float(text) < math.inf:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a finite number of at least 0")
-    return float(text)
-
-
-def _name(text: str) -> str:
-    if not text.strip():
-        raise argparse.ArgumentTypeError("the name is empty")
-    return text
-
-
-def _path(text: str) -> Path:
-    return Path(_name(text)).expanduser()
-
-
-def _place(text: str) -> str:
-    """A path that holds from any working directory, or a hub name."""
-    return str(path.resolve()) if (path := _path(text)).exists() else text
-
-
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    count: dict[str, Any] = {"type": _whole(1), "metavar": "N"}
+    count: dict[str, Any] = {"type": whole_number(1), "metavar": "N"}
     on: dict[str, Any] = {"action": "store_true", "default": None}
 
     add = parser.add_argument_group("model and data").add_argument
-    add("--model", type=_place, metavar="NAME|DIR", help="a hub name or a folder; a config alone gets random weights")
-    add("--tokenizer", type=_place, metavar="NAME|DIR", help="default: the model's, or bytes if it has none")
-    add("--data", type=_place, metavar="PATH", help="text or JSON Lines, with or without gzip, or a folder of these")
+    add(
+        "--model",
+        type=name_or_path,
+        metavar="NAME|DIR",
+        help="a hub name or a folder; a config alone gets random weights",
+    )
+    add("--tokenizer", type=name_or_path, metavar="NAME|DIR", help="default: the model's, or bytes if it has none")
+    add(
+        "--data",
+        type=name_or_path,
+        metavar="PATH",
+        help="text or JSON Lines, with or without gzip, or a folder of these",
+    )
     add("--shuffle", **on, help="shuffle files and records anew in each pass")
-    add("--eval-data", type=_path, metavar="PATH", help="held-out data, evaluated after the last step")
+    add("--eval-data", type=expanded_path, metavar="PATH", help="held-out data, evaluated after the last step")
     add("--eval-every", **count, help="also evaluate every N steps")
     add("--lora", **count, nargs="?", const=8, help="train only LoRA adapters, of rank N (8 if N is left out)")
     add("--dropout", **on, help="keep the model's dropout, whose masks depend on the plan")
 
     add = parser.add_argument_group("optimisation", "Flags override a DeepSpeed config.").add_argument
     add("--steps", **count, help=f"optimizer steps in all (default {Recipe.steps})")
-    add("--seq-len", type=_whole(2), metavar="N", help=f"tokens in a row (default {Recipe.seq_len})")
+    add("--seq-len", type=whole_number(2), metavar="N", help=f"tokens in a row (default {Recipe.seq_len})")
     add("--batch", **count, help=f"rows in a step, over all ranks (default {Recipe.batch})")
     add("--accumulate", **count, help="cut each step's batch into N forward passes")
     add("--lr", type=number, metavar="X", help=f"default {Recipe.lr:g}, and {BUILTIN_LR:g} for the built-in model")
-    add("--warmup", type=_whole(0), metavar="N", help="steps over which the rate rises (default 0)")
+    add("--warmup", type=whole_number(0), metavar="N", help="steps over which the rate rises (default 0)")
     add("--decay", choices=DECAYS, help=f"how the rate then falls to 0 (default {Recipe.decay})")
     add("--weight-decay", type=number, metavar="X", help=f"default {Recipe.weight_decay:g}")
     add("--max-grad-norm", type=number, metavar="X", help=f"0 turns clipping off (default {Recipe.max_grad_norm:g})")
-    add("--seed", type=_whole(0, 2**32), metavar="N", help="for random weights, shuffling and dropout (default 0)")
+    add(
+        "--seed", type=whole_number(0, 2**32), metavar="N", help="for random weights, shuffling and dropout (default 0)"
+    )
 
     add = parser.add_argument_group("run").add_argument
-    add("--out", type=_path, metavar="DIR", help="the run's folder (default: a new one in runs/)")
+    add("--out", type=expanded_path, metavar="DIR", help="the run's folder (default: a new one in runs/)")
     add("--save-every", **count, help="save a checkpoint every N steps, and after the last")
     add("--keep", **count, default=3, help="checkpoints to keep (default 3)")
     add("--resume", action="store_true", help="go on from the last checkpoint in --out, under any plan")

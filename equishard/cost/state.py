@@ -8,7 +8,7 @@ from equishard.layout import pack
 
 @dataclass(frozen=True)
 class State:
-    """Bytes on one rank after a step, as `backend.memory` counts them.
+    """Bytes of model state on one rank, as predicted here or counted by `backend.memory`.
 
     `offloaded` is the part of the other four that is in host memory or on disk.
     """
@@ -22,6 +22,10 @@ class State:
     @property
     def total(self) -> int:
         return self.parameters + self.gradients + self.master + self.optimizer
+
+    def __str__(self) -> str:
+        names = ("parameters", "gradients", "master", "optimizer", "total", "offloaded")
+        return "\n".join(f"{name:<12}{getattr(self, name) / 2**20:>12,.2f} MiB" for name in names)
 
 
 def model_state(rank: Rank) -> State:

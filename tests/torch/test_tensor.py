@@ -38,6 +38,11 @@ def test_grouped_experts_and_the_balancing_loss(ranks):
     ranks.run(3, default_experts)
 
 
+class Pairs(nn.Module):
+    def forward(self, x):
+        return x.unflatten(1, (-1, 2)).flatten(1)
+
+
 def own_rules():
     rules = {"blocks.*.0": "column", "blocks.*.2": "row"}
     model = compare_net(net(), split(3, zero=1, tensor_rules=rules))
@@ -48,6 +53,11 @@ def own_rules():
     for _ in range(2):
         with pytest.raises(EquishardError, match=r"blocks\.1\.2 \(Linear\) gives another result"):
             mixing(**net_batches()[0])
+    rigid = net()
+    rigid.blocks[0][1] = Pairs()  # fits 4 features, but not 3
+    rigid.blocks[0][0], rigid.blocks[0][2] = nn.Linear(7, 10).double(), nn.Linear(10, 7).double()
+    with pytest.raises(EquishardError, match=r"\(Pairs\) fails on its slice"):
+        backend.shard(rigid, split(3, tensor_rules=rules))(**net_batches()[0])
     gained = net()
     gained.blocks[2][1] = nn.PReLU().double()
     with pytest.raises(EquishardError, match=r"blocks\.2\.1\.weight gets another gradient"):
@@ -123,6 +133,8 @@ def generate(family, plan):
     for beams in (1, 2):
         options = {"max_new_tokens": 5, "do_sample": False, "num_beams": beams}
         assert torch.equal(model.generate(prompt, **options), plain.generate(prompt, **options))
+    sampled = [(torch.manual_seed(3), m.generate(prompt, max_new_tokens=8, do_sample=True))[1] for m in (model, plain)]
+    assert torch.equal(*sampled)
     torch.manual_seed(dist.get_rank())
     return [model.generate(prompt, max_new_tokens=8, do_sample=True).tolist() for _ in range(2)]
 

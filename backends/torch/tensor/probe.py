@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from equishard.backends.torch.group import Group
+from equishard.backends.torch.group import Group, Pending
 from equishard.backends.torch.patches import Patches
 from equishard.backends.torch.tensor.apply import TensorSplit
 from equishard.backends.torch.trees import map_tensors, tensors_in
@@ -15,6 +15,20 @@ from equishard.errors import EquishardError
 from equishard.layout import Placement
 from equishard.plan import Plan
 from equishard.rules import matches
+
+
+class _Silent(Group):
+    """Gives results of the right shapes, without the other ranks."""
+
+    def all_reduce(self, tensor: Tensor, op: Any = None) -> Pending:
+        return Pending()
+
+    def reduce_scatter(self, whole: Tensor) -> Pending:
+        return Pending()
+
+    def all_gather(self, whole: Tensor) -> Pending:
+        whole.zero_()
+        return Pending()
 
 
 def example_inputs(model: Any, tokens: int) -> dict[str, Tensor] | None:
@@ -38,23 +52,29 @@ def probe_split(twin: nn.Module, plan: Plan, group: Group, blocks: list[nn.Modul
         result = torch.cat([tensor.flatten() for tensor in results if tensor.is_floating_point()])
         return result.detach(), gradients(twin, result)
 
-    whole, split = Trace(), Trace()
+    whole, dry, split = Trace(), Trace(), Trace()
     with torch.inference_mode(False), torch.enable_grad():
         expected, expected_grads = run(whole)
         # The rules were checked on the model; here they may name blocks that the twin has dropped.
         rules = {k: v for k, v in (plan.tensor_rules or {}).items() if _names_a_module(twin, k)}
         plan = dataclasses.replace(plan, tensor_rules=rules)
-        tensor = TensorSplit(twin, plan, group.uncounted(), Patches(), torch.device("cpu"), blocks)
+        tensor = TensorSplit(twin, plan, group, Patches(), torch.device("cpu"), blocks)
         for name, parameter in twin.named_parameters():
             if placement := tensor.placements.get(id(parameter)):
                 parameter.grad, parameter.data = None, _cut(parameter.data, placement, group.rank)
                 if name in expected_grads:
                     expected_grads[name] = _cut(expected_grads[name], placement, group.rank)
-        tensor.sum_copies()
+        # A slice may fail on one rank alone, and leave the others in a collective. So try it without any first.
+        tensor.group, failure = _Silent(group.name, group.rank, group.size), None
         try:
-            got, grads = run(split)
+            run(dry)
         except (RuntimeError, ValueError, TypeError, IndexError, AssertionError) as error:
-            raise _refusal(group, f"{split.failed_in()} fails on its slice ({str(error).splitlines()[0]})") from None
+            failure = f"{dry.failed_in()} fails on its slice ({error})"
+        if failure := next(filter(None, group.exchange(failure)), None):
+            raise _refusal(group, failure)
+        tensor.group = group.uncounted()
+        tensor.sum_copies()
+        got, grads = run(split)
 
     def same(name: str, result: Tensor, others: list[Tensor]) -> bool:
         partial = any(name.startswith(f"{styled}.") for styled in tensor.placing.styles)

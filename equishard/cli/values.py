@@ -1,0 +1,36 @@
+"""Parsers for the values of flags."""
+
+import argparse
+import math
+from collections.abc import Callable
+from pathlib import Path
+
+
+def whole_number(least: int, below: int = 2**31) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        if not text.isdecimal() or not least <= int(text) < below:
+            raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from {least} to {below - 1}")
+        return int(text)
+
+    return parse
+
+
+def number(text: str) -> float:
+    if not 0 <= float(text) < math.inf:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a finite number of at least 0")
+    return float(text)
+
+
+def name_number(text: str) -> str:
+    if not text.strip():
+        raise argparse.ArgumentTypeError("the name is empty")
+    return text
+
+
+def expanded_path(text: str) -> Path:
+    return Path(name_number(text)).expanduser()
+
+
+def name_or_path(text: str) -> str:
+    """A path that holds from any working directory, or a hub name."""
+    return str(path.resolve()) if (path := expanded_path(text)).exists() else text
