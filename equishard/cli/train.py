@@ -5,7 +5,7 @@ import dataclasses
 from typing import Any
 
 from equishard.cli.plan_flags import add_plan_flags, plan_from_args
-from equishard.cli.values import expanded_path, name_or_path, whole_number
+from equishard.cli.values import expanded_path, name_or_path, number, whole_number
 from equishard.errors import EquishardError
 from equishard.plan_file import read_plan_file
 from equishard.research.train.job import BUILTIN_LR, DECAYS, Job, Recipe

@@ -21,14 +21,14 @@ def number(text: str) -> float:
     return float(text)
 
 
-def name_number(text: str) -> str:
+def non_empty(text: str) -> str:
     if not text.strip():
         raise argparse.ArgumentTypeError("the name is empty")
     return text
 
 
 def expanded_path(text: str) -> Path:
-    return Path(name_number(text)).expanduser()
+    return Path(non_empty(text)).expanduser()
 
 
 def name_or_path(text: str) -> str:
