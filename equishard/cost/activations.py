@@ -100,7 +100,9 @@ class Activations:
         attended, attended_keys = (chunk * len(heads) * head for heads in (rank.attended.query, rank.attended.expand))
         output, travelled = attended + 4 * attended // head, query if rank.mesh.sequence > 1 else 0
 
-        saved = attended + output + travelled + (0 if rank.fpdt else 2 * attended_keys)
+        # FPDT's rerun saves no keys and values, unless its queries are a view of the tensor that holds them.
+        with_keys = not rank.fpdt or (model.family == "gpt2" and not travelled)
+        saved = attended + output + travelled + 2 * attended_keys * with_keys
         saved += round((query + keys) * self._norm()[0]) if model.head_norms else 0
         backward = 2 * attended + 2 * attended_keys + travelled
         if rank.chunks > 1:  # the sum of dq so far, and dK and dV, in fp32
@@ -136,7 +138,8 @@ class Activations:
         rank, wide = self.rank, 4 / self.rank.itemsize
         if rank.fused or rank.model.positions:  # one kernel, as LayerNorm always is
             return 1, 2
-        return (2 * wide if rank.model.family.startswith("gemma") else wide + 1), 4 * wide
+        saved = 2 * wide if rank.model.family.startswith("gemma") else wide + 1
+        return saved, 5 * wide - saved  # backward ends with the input and four more tensors in fp32
 
     def _feed_forward(self) -> _Layer:
         rank, model, inner = self.rank, self.rank.model, self.inner

@@ -45,8 +45,9 @@ def moments(rank: Rank, recompute: bool) -> Iterator[Moment]:
     if size < 4 and not rank.on_card:  # a CPU also widens the weight
         head = 4 * table + 4 * rank.slices.vocabulary * model.embedding
     waiting = size * table if model.tied and not rank.fpdt else 0  # for the embedding's part
-    # A weight's own gradient exists only just before a block's activations peak, or after.
-    largest = max(size * max(rank.slices.block) * trained - live.inner, 0)
+    # A weight's own gradient exists just before a block's activations peak (the last layer's), or well after.
+    last = size * model.hidden * rank.slices.width * max(model.experts, 1)
+    largest = max(last - live.inner, size * max(rank.slices.block) - 4 * live.inner, 0) * trained
 
     def saved(layers: int, backward: bool = True) -> int:
         """With the lowest `layers` still to run backward; the highest of them is in its `backward`, or not yet."""
@@ -94,7 +95,8 @@ def _stored(rank: Rank, layers: int, recompute: bool, backward: bool) -> int:
         travelling += whole + store.hidden + store.output + min(rank.chunks, 2) * store.keys
     else:
         travelling = min(1 + 2 * (rank.chunks - 1), 5) * whole
-    return min(total, rank.fpdt.device_budget + travelling)
+    budget = rank.fpdt.device_budget
+    return budget + travelling if 0 < budget < total else min(total, budget + travelling)
 
 
 def host_chunks(rank: Rank, recompute: bool) -> int:
