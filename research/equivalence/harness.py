@@ -58,7 +58,7 @@ class Harness:
         report, size = Report(), plan.mesh.size()
         plan = dataclasses.replace(plan, mesh=plan.mesh.resolve(size))
         obstacle = _keeps_jax_out(trial) if jax else "it was not asked for."
-        pending = None if obstacle else self._start_jax(trial, plan)
+        pending = None if obstacle else self.start_jax(trial, plan)
         expected = oracle.train(trial)
         outcomes = self.ranks.run(size, on_torch.train, trial, plan, shard)
         if trial.loss is not None:  # each rank has the loss of its own rows
@@ -81,7 +81,8 @@ class Harness:
             report.absent["jax"] = obstacle
         return report
 
-    def _start_jax(self, trial: Trial, plan: Plan) -> Future[Outcome]:
+    def start_jax(self, trial: Trial, plan: Plan) -> Future[Outcome]:
+        """Begin `trial` on JAX devices alone."""
         parameters = dict(trial.model.named_parameters())
         frozen = [name for name, parameter in parameters.items() if not parameter.requires_grad]
         steps = [list(map(arrays, step)) for step in trial.steps]

@@ -18,6 +18,7 @@ __all__ = ["batches", "cases", "decoders", "meshes", "networks", "plans"]
 
 _SOMETIMES = st.sampled_from([False, False, False, True])
 _HEADS = [(heads, group) for heads in range(1, 10) for group in range(1, heads + 1) if heads % group == 0]
+_ODDS = {1: 2, 2: 20, 3: 10, 4: 11, 6: 2, 8: 2}  # of each number of ranks: a case on 8 costs as much as nine on 2
 _FROZEN = ("*embed*", "*wte*", "*norm*", "*.0.*", "*.bias", "*k_proj*", "lm_head*")
 
 
@@ -28,7 +29,7 @@ def meshes(max_ranks: int = 8, sequence: bool = True) -> st.SearchStrategy[Mesh]
         axes = dict(zip(AXES, sizes, strict=True))
         if math.prod(sizes) <= max_ranks and (sequence or axes["sequence"] == 1):
             by_size.setdefault(math.prod(sizes), []).append(Mesh(**axes))
-    sizes_drawn = sorted([*by_size, *(size for size in (2, 2, 2, 3, 3, 4, 4, 4, 4) if size in by_size)])
+    sizes_drawn = [size for size in sorted(by_size) for _ in range(_ODDS.get(size, 1))]
     return st.sampled_from(sizes_drawn).flatmap(lambda size: st.sampled_from(by_size[size]))
 
 
@@ -66,7 +67,7 @@ def decoders(draw: st.DrawFn, tensor: int = 1, *, jax: bool = False) -> Decoder:
     heads, group = draw(st.sampled_from([pair for pair in _HEADS if pair[0] >= tensor] or [(tensor, 1)]))
     return Decoder(
         family=draw(st.sampled_from(JAX_FAMILIES if jax else FAMILIES)),
-        layers=draw(st.sampled_from([1, 2, 2])),
+        layers=draw(st.integers(1, 2)),
         heads=heads,
         key_value_heads=heads // group,
         head_dim=draw(st.sampled_from([4, 6])),
@@ -97,7 +98,7 @@ def batches() -> st.SearchStrategy[Data]:
     """From rows shorter than the number of ranks to many chunks, and from every label counted to none."""
     return st.builds(
         Data,
-        steps=st.sampled_from([2, 3]),
+        steps=st.sampled_from([2, 2, 2, 3]),
         micro_batches=st.sampled_from([1, 1, 1, 2, 2, 3]),
         rows=st.sampled_from([1, 1, 2, 3]),
         tokens=st.sampled_from([9, 2, 5, 7, 8, 11, 13, 16, 17]),
@@ -112,7 +113,7 @@ def cases(draw: st.DrawFn, *, jax: bool = False, max_ranks: int = 8, mesh: Mesh 
     decoder = jax or (mesh is not None and mesh.sequence > 1) or draw(st.integers(0, 5)) < 5
     mesh = mesh or draw(meshes(max_ranks, sequence=decoder))
     optimizer = draw(st.sampled_from(IN_JAX if jax else tuple(OPTIMIZERS)))
-    model = draw(decoders(mesh.tensor, jax=jax) if decoder else networks(mesh.tensor))
+    model = draw(decoders(mesh.tensor, jax=jax)) if decoder else draw(networks(mesh.tensor))
     freezes = not getattr(model, "lora", 0) and draw(st.booleans())
     return Case(
         plan=draw(plans(mesh, jax=jax, decoder=decoder, disk=optimizer not in WHOLE_TENSOR)),

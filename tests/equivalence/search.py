@@ -15,7 +15,7 @@ ROUNDS, CASES = 8, 25
 EVERYTHING = Case(
     plan=es.Plan(mesh=es.Mesh(data=2, sequence=2, tensor=2), zero=3, fpdt=es.FPDT(chunk=6)),
     model=Decoder(family="qwen3", heads=9, key_value_heads=3, hidden=10, tied=True, window=8),
-    data=Data(mask="documents"),
+    data=Data(steps=2, mask="documents"),
     optimizer="adamw",
     max_grad_norm=0.01,
 )

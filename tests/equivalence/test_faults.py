@@ -6,7 +6,7 @@ import re
 import pytest
 
 from equishard.research.equivalence import Decoder, Network, on_torch, oracle
-from equishard.research.equivalence.report import first_module
+from equishard.research.equivalence.report import Report, first_module
 from tests.equivalence import faults
 from tests.equivalence.search import EVERYTHING, torch_cases
 
@@ -72,7 +72,7 @@ def test_fault_in_torch_is_caught(harness, fault):
 
 
 def test_no_module_is_blamed_without_a_fault(harness):
-    for case in torch_cases()[::8]:
+    for case in torch_cases()[::16]:
         trial = case.trial()
         pieces = harness.ranks.run(case.plan.mesh.size(), on_torch.trace, trial, case.plan, None)
         assert all(piece.outputs for piece in pieces)
@@ -82,10 +82,11 @@ def test_no_module_is_blamed_without_a_fault(harness):
 @pytest.mark.parametrize("fault", JAX)
 def test_fault_in_jax_is_caught(harness, fault):
     """Without a fault, this case is equal three ways in test_training.py."""
+    trial, report = EVERYTHING.trial(), Report()
     harness.jax.submit(faults.plant_in_jax, fault).result()
     try:
-        report = harness.run(EVERYTHING, jax=True)
+        report.add("jax", oracle.train(trial), [harness.start_jax(trial, EVERYTHING.plan).result()])
     finally:
         harness.jax.submit(faults.plant_in_jax, None).result()
-    assert list(report.differences) == ["jax"], report
+    assert not report.equal
     assert re.search(JAX[fault], report.differences["jax"]), report

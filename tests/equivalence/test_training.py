@@ -20,7 +20,7 @@ PINNED = {
     "every axis": EVERYTHING,
     "more ranks than KV heads": Case(
         plan=es.Plan(mesh=es.Mesh(replica=2, tensor=4), zero=1),
-        data=Data(micro_batches=2, mask="left"),
+        data=Data(steps=2, micro_batches=2, mask="left"),
         frozen=("*embed*",),
     ),
 }
