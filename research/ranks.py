@@ -9,7 +9,7 @@ import sys
 import tempfile
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from multiprocessing.connection import Connection, wait
 from typing import Any, Self
@@ -30,11 +30,12 @@ class Ranks:
 
     The ranks of each size start on first use, from a server that has torch imported, and share one process group on
     loopback. After any error they are discarded, since they may be out of step. With `cuda` they use NCCL, and share
-    cards if there are too few.
+    cards if there are too few. `preload` names more modules for the server to import, which saves every rank the
+    time; a process has one such server, so only the first pool to start is heard.
     """
 
-    def __init__(self, cuda: bool = False, timeout: float = 600) -> None:
-        self.cuda, self.timeout = cuda, timeout
+    def __init__(self, cuda: bool = False, timeout: float = 600, preload: Sequence[str] = ()) -> None:
+        self.cuda, self.timeout, self._preload = cuda, timeout, [*_PRELOAD, *preload]
         self._pools: dict[int, tuple[list[tuple[Any, Connection]], tempfile.TemporaryDirectory[str]]] = {}
 
     def run(self, size: int, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> list[Any]:
@@ -68,7 +69,7 @@ class Ranks:
     def _pool(self, size: int) -> list[tuple[Any, Connection]]:
         if size not in self._pools:
             context = multiprocessing.get_context("forkserver")
-            context.set_forkserver_preload(_PRELOAD)
+            context.set_forkserver_preload(self._preload)
             workers, folder = self._pools[size] = list[Any](), tempfile.TemporaryDirectory(prefix="equishard-")
             for rank in range(size):
                 ours, theirs = context.Pipe()

@@ -13,6 +13,9 @@ from equishard.backends.torch import compat
 from equishard.backends.torch.counting import Traffic
 from equishard.errors import EquishardError
 
+_SMALL = 1 << 16  # bytes; below this, a CPU all-reduce is all latency
+_FOLDS = ((dist.ReduceOp.SUM, torch.add), (dist.ReduceOp.MAX, torch.maximum))
+
 
 def _stalled(operation: str) -> str:
     return f"{operation} did not finish: another rank has stopped, or never called it."
@@ -68,6 +71,9 @@ class Group:
     def all_reduce(self, tensor: Tensor, op: Any = dist.ReduceOp.SUM) -> Pending:
         """In place: each rank's tensor → their sum."""
         sent = 2 * tensor.nbytes * (self.size - 1) // self.size
+        fold = next((fold for known, fold in _FOLDS if op == known), None)
+        if fold and 0 < tensor.nbytes <= _SMALL and self._on_gloo(tensor):
+            return self._start("all_reduce", tensor, sent, lambda pg: self._through_first(pg, tensor.detach(), fold))
         return self._start("all_reduce", tensor, sent, lambda pg: [dist.all_reduce(tensor, op, pg, async_op=True)])
 
     def broadcast(self, tensor: Tensor, source: int = 0) -> Pending:
@@ -144,6 +150,16 @@ class Group:
         """Paired sends, which on gloo take less than half the time of its own gather and scatter."""
         peers = [(self.rank + step) % self.size for step in range(1, self.size)]
         return [pg.recv([incoming(p)], p, 0) for p in peers] + [pg.send([outgoing(p)], p, 0) for p in peers]
+
+    def _through_first(self, pg: Any, tensor: Tensor, fold: Callable[..., Tensor]) -> list[Any]:
+        """An all-reduce in two hops, by way of the first rank, where gloo's ring takes two for every rank."""
+        if self.rank:
+            return [pg.send([tensor.clone()], 0, 0), pg.recv([tensor], 0, 0)]
+        inbox = {peer: torch.empty_like(tensor) for peer in range(1, self.size)}
+        for work, part in [(pg.recv([part], peer, 0), part) for peer, part in inbox.items()]:
+            work.wait()
+            fold(tensor, part, out=tensor)
+        return [pg.send([tensor], peer, 0) for peer in inbox]
 
     def _start(self, collective: str, tensor: Tensor, sent: int, start: Callable[[Any], list[Any]]) -> Pending:
         if self.size == 1:

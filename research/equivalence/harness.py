@@ -23,7 +23,7 @@ class Harness:
     """
 
     def __init__(self, ranks: Ranks | None = None) -> None:
-        self.ranks, self._own_ranks = ranks or Ranks(), ranks is None
+        self.ranks, self._own_ranks = ranks or Ranks(preload=[on_torch.__name__]), ranks is None
         self.jax = jax_process.JaxProcess()
 
     def check(self, case: Case, *, jax: bool = False, shard: on_torch.Shard | None = None) -> Report:

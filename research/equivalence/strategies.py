@@ -3,6 +3,7 @@
 With `jax=True` a strategy keeps to what both backends support.
 """
 
+import functools
 import itertools
 import math
 
@@ -22,6 +23,7 @@ _ODDS = {1: 2, 2: 20, 3: 10, 4: 11, 6: 2, 8: 2}  # of each number of ranks: a ca
 _FROZEN = ("*embed*", "*wte*", "*norm*", "*.0.*", "*.bias", "*k_proj*", "lm_head*")
 
 
+@functools.cache
 def meshes(max_ranks: int = 8, sequence: bool = True) -> st.SearchStrategy[Mesh]:
     """Every mesh of up to `max_ranks` ranks. The number of ranks is drawn first, and small ones more often."""
     by_size: dict[int, list[Mesh]] = {}
