@@ -1,7 +1,10 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+PIP := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt
+
+# Modules are compiled when first imported, which is far quicker than compiling all that is installed.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-all lint
 

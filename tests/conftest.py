@@ -1,8 +1,8 @@
-import gc
+import os
 
 import pytest
 
-gc.set_threshold(50_000)  # at the default, collections take a fifth of the time of importing torch and transformers
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # the tensors are tiny, and spinning threads would starve the ranks
 
 
 def pytest_runtest_setup(item):

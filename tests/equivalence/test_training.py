@@ -31,6 +31,20 @@ FOUND = {
 }
 
 
+@pytest.fixture(scope="module")
+def harness(harness):
+    """JAX compiles the programs of the later tests while the torch cases run."""
+    drawn = [case for number in range(4) for case in explore(cases(jax=True), 3, number, lambda case: None)]
+    for case in (*PINNED.values(), *drawn):
+        harness.start_jax(case.trial(), case.plan)
+    return harness
+
+
+@pytest.mark.parametrize("number", range(ROUNDS * SCALE))
+def test_torch_equals_the_plain_model(harness, number):
+    explore(cases(), CASES, number, harness.check)
+
+
 def three_ways(harness, case):
     """Three sets of weights and batches share one compiled program."""
     for offset in range(3):
@@ -50,11 +64,6 @@ def test_case_that_once_failed_is_equal(harness, name):
 @pytest.mark.parametrize("number", range(4 * SCALE))
 def test_torch_and_jax_equal_the_plain_model(harness, number):
     explore(cases(jax=True), 3, number, lambda case: three_ways(harness, case))
-
-
-@pytest.mark.parametrize("number", range(ROUNDS * SCALE))
-def test_torch_equals_the_plain_model(harness, number):
-    explore(cases(), CASES, number, harness.check)
 
 
 def features(case):
