@@ -29,9 +29,9 @@ class Ranks:
     """`run(size, function, *args)` calls a module-level function on `size` ranks and returns each rank's result.
 
     The ranks of each size start on first use, from a server that has torch imported, and share one process group on
-    loopback. After any error they are discarded, since they may be out of step. With `cuda` they use NCCL, and share
-    cards if there are too few. `preload` names more modules for the server to import, which saves every rank the
-    time; a process has one such server, so only the first pool to start is heard.
+    loopback. After any error they are discarded, since they may be out of step. With `cuda` they start afresh, use
+    NCCL, and share cards if there are too few. `preload` names more modules for the server to import; a process has
+    one such server, so only the first pool to start is heard.
     """
 
     def __init__(self, cuda: bool = False, timeout: float = 600, preload: Sequence[str] = ()) -> None:
@@ -68,7 +68,8 @@ class Ranks:
 
     def _pool(self, size: int) -> list[tuple[Any, Connection]]:
         if size not in self._pools:
-            context = multiprocessing.get_context("forkserver")
+            # An import that only asks whether CUDA exists already makes it unusable after a fork.
+            context: Any = multiprocessing.get_context("spawn" if self.cuda else "forkserver")
             context.set_forkserver_preload(self._preload)
             workers, folder = self._pools[size] = list[Any](), tempfile.TemporaryDirectory(prefix="equishard-")
             for rank in range(size):

@@ -1,6 +1,7 @@
 """This rank's place on the mesh, and its groups."""
 
 import contextlib
+import os
 import weakref
 from collections.abc import Iterator
 from datetime import timedelta
@@ -55,8 +56,23 @@ def find_links(device: torch.device, timeout: float) -> Links:
         return Links(device, timeout, alone=True)
     known = _LINKS.setdefault(dist.group.WORLD, {})
     if (device, timeout) not in known:
-        known[device, timeout] = Links(device, timeout)
+        links = Links(device, timeout)
+        if device.type == "cuda" and not links.control.world.fake:
+            # NCCL lets ranks share a card if it takes them for separate hosts.
+            card = f"{torch.cuda.get_device_properties(device).uuid} {os.environ.get('NCCL_HOSTID')}"
+            refuse_shared_cards(links.control.world, card)
+        known[device, timeout] = links
     return known[device, timeout]
+
+
+def refuse_shared_cards(everyone: Group, card: str) -> None:
+    cards = everyone.exchange(card)
+    if len(set(cards)) < len(cards):
+        shared = next(card for card in cards if cards.count(card) > 1)
+        raise EquishardError(
+            f"One GPU was given to {name_ranks(r for r, card in enumerate(cards) if card == shared)}, and NCCL needs "
+            'one for each. Start fewer ranks on that machine, or set CUDA_VISIBLE_DEVICES="" to run on its CPU.'
+        )
 
 
 class World:
