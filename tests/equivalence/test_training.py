@@ -32,11 +32,12 @@ FOUND = {
 
 
 @pytest.fixture(scope="module")
-def harness(harness):
-    """JAX compiles the programs of the later tests while the torch cases run."""
-    drawn = [case for number in range(4) for case in explore(cases(jax=True), 3, number, lambda case: None)]
-    for case in (*PINNED.values(), *drawn):
-        harness.start_jax(case.trial(), case.plan)
+def harness(harness, request):
+    """JAX compiles the programs of the later tests, if they are selected, while the torch cases run."""
+    if any(item.name == "test_torch_and_jax_equal_the_plain_model[0]" for item in request.session.items):
+        drawn = [case for number in range(4) for case in explore(cases(jax=True), 3, number, lambda case: None)]
+        for case in (*PINNED.values(), *drawn):
+            harness.start_jax(case.trial(), case.plan)
     return harness
 
 
