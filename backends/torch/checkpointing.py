@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 
 from equishard.backends.torch import compat
 from equishard.backends.torch.patches import Patches
+from equishard.backends.torch.replay import Switches
 from equishard.backends.torch.zero.unit import find_blocks
 
 
@@ -29,7 +30,15 @@ def _checkpointed(block: nn.Module, inner: Callable[..., Any], /, *args: Any, **
     if not torch.is_grad_enabled() or cached or getattr(block, "gradient_checkpointing", False):
         return inner(*args, **kwargs)
     contexts = functools.partial(create_selective_checkpoint_contexts, list(compat.ATTENTION_OPERATORS))
-    return checkpoint(functools.partial(inner, **kwargs), *args, use_reentrant=False, context_fn=contexts)
+    run = functools.partial(inner, **kwargs)
+    if not torch.compiler.is_compiling():  # a compiled graph has the switches built in
+        run = functools.partial(_under, Switches(block), run)
+    return checkpoint(run, *args, use_reentrant=False, context_fn=contexts)
+
+
+def _under(switches: Switches, run: Callable[..., Any], /, *args: Any) -> Any:
+    with switches.restored():
+        return run(*args)
 
 
 def _without_cache(module: nn.Module, inner: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -21,6 +21,13 @@ ATTENTION_OPERATORS = (
     aten._scaled_dot_product_flash_attention_for_cpu.default,
 )
 
+FORWARD_HOOK_TABLES = (
+    "_forward_hooks",
+    "_forward_hooks_with_kwargs",
+    "_forward_pre_hooks",
+    "_forward_pre_hooks_with_kwargs",
+)
+
 
 def default_store() -> dist.Store:
     return dist.distributed_c10d._get_default_store()
@@ -30,6 +37,11 @@ def backward_pass() -> int | None:
     """A number that names the running backward pass; None outside one. A nested pass has its own."""
     task = torch._C._current_graph_task_id()
     return None if task < 0 else task
+
+
+def backward_reaches_all() -> bool:
+    """False inside `torch.autograd.grad` and `backward(inputs=...)`."""
+    return torch.autograd._is_checkpoint_valid()
 
 
 def after_backward(callback: Callable[[], None]) -> None:
@@ -55,10 +67,19 @@ def add_to_each(tensors: Sequence[Tensor], amount: Tensor) -> None:
     torch._foreach_add_(list(tensors), [amount] * len(tensors))
 
 
+def forward_hooks(module: torch.nn.Module, before: bool = True) -> list[Callable[..., Any]]:
+    """With `before`, the pre-hooks too."""
+    return [*module._forward_hooks.values(), *(module._forward_pre_hooks.values() if before else ())]
+
+
+def gradient_hooks(tensor: Tensor) -> list[Callable[..., Any]]:
+    with unguarded():
+        return list((tensor._backward_hooks or {}).values())
+
+
 def has_forward_hooks(module: torch.nn.Module, ignoring: tuple[str, ...] = ()) -> bool:
     """`ignoring` gives the beginnings of the names of modules whose hooks do not count."""
-    hooks = (*module._forward_hooks.values(), *module._forward_pre_hooks.values())
-    return any(not getattr(hook, "__module__", "").startswith(ignoring) for hook in hooks)
+    return any(not getattr(hook, "__module__", "").startswith(ignoring) for hook in forward_hooks(module))
 
 
 # The attention operators take [batch, heads, tokens, dim] with grouped KV heads. Forward returns the output and its

@@ -44,3 +44,15 @@ class Patches:
         finally:
             for target, name, _, value in self._changes:
                 vars(target)[name] = value
+
+
+@contextlib.contextmanager
+def temporarily(changes: list[tuple[Any, str, Any]]) -> Iterator[None]:
+    """Inside, each (object, name, value) is set."""
+    patches = Patches()
+    for change in changes:
+        patches.set(*change)
+    try:
+        yield
+    finally:
+        patches.undo()

@@ -68,7 +68,9 @@ def token_log_probs(model: nn.Module, batch: Mapping[str, Any]) -> Tensor:
     """
     if sharded(model).lm is None:
         raise EquishardError(f"token_log_probs needs a transformers causal language model, not {type(model).__name__}.")
-    inputs = dict(batch)
+    inputs = dict(batch) if isinstance(batch, Mapping) else {}
+    if not isinstance(inputs.get("input_ids", inputs.get("labels")), Tensor):
+        raise EquishardError('token_log_probs takes a dict of tensors, such as {"input_ids": ids}.')
     if inputs.get("labels") is None:
         inputs["labels"], mask = inputs["input_ids"], inputs.get("attention_mask")
         if mask is not None:

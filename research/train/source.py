@@ -51,7 +51,8 @@ def _config(name: str, folder: Path) -> Any:
 
     if not (folder / "config.json").is_file():
         raise EquishardError(
-            f"{name} has no config.json. Give a Hugging Face model; `equishard export` makes one from a checkpoint."
+            f"{name} has no config.json. Give a Hugging Face model; `equishard export` makes one from a checkpoint, "
+            "and with --merge from one that holds a LoRA adapter."
         )
     read_json(folder / "config.json")  # for its messages
     try:

@@ -19,6 +19,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from equishard.backends.torch import compat
 from equishard.backends.torch.fpdt.batch import Batch
 from equishard.backends.torch.fpdt.chunked import ChunkedAttention, Options
 from equishard.backends.torch.fpdt.interface import VISIT
@@ -206,6 +207,11 @@ class _Node(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        if not compat.backward_reaches_all():
+            raise EquishardError(
+                "FPDT's backward always adds to the parameters' gradients, so torch.autograd.grad and "
+                "backward(inputs=...) are not supported. Call backward(), read the input's .grad, then zero_grad()."
+            )
         stack, ctx.stack = ctx.stack, None
         if stack is None or torch.is_grad_enabled():
             raise EquishardError(

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from equishard.backends.torch import collectives
+from equishard.backends.torch import collectives, hooks
 from equishard.backends.torch.fpdt.attention import attend
 from equishard.backends.torch.fpdt.batch import Batch
 from equishard.backends.torch.fpdt.chunked import Options, to_device
@@ -78,6 +78,7 @@ class CausalLM:
             rows, size = tensor.rows(decoder.head) if tensor else None, len(decoder.head.weight)
             group, start = (world.tensor, rows.start) if rows else (Group(), 0)
             self.head = Head(behaviour.scale, behaviour.softcap, group, start, size, plan.kernels)
+        self._probed_loss = vars(model).get("_loss_function")
         self.refuse_balancing({})
         patches.wrap(model, self.forward)
 
@@ -97,6 +98,7 @@ class CausalLM:
         if targets is not None:
             targets = to_device(targets, self.world.device)
             inputs.pop("logits_to_keep", None)
+            self._refuse_another_loss(log_probs)
         balancing = self.refuse_balancing(inputs)
         if splits_tokens(self.plan) and not (cached or inputs["use_cache"]):
             result = self._by_pieces(inputs, targets, count, log_probs)
@@ -114,6 +116,12 @@ class CausalLM:
                 "would change with this plan. Set output_router_logits=False, or split with tensor parallelism alone."
             )
         return wanted
+
+    def _refuse_another_loss(self, log_probs: bool) -> None:
+        if not log_probs and vars(self.decoder.model).get("_loss_function") is not self._probed_loss:
+            raise EquishardError("loss_function was changed after shard(), which checks it. Set it before.")
+        if self.behaviour.known_head:
+            hooks.refuse_hooks_on_head(self.decoder.head)
 
     def _at_once(
         self, inputs: dict[str, Any], targets: Tensor | None, count: Any, log_probs: bool, balancing: bool
@@ -142,6 +150,7 @@ class CausalLM:
         for name in ("output_hidden_states", "output_attentions"):
             if inputs.get(name, getattr(self.decoder.config, name, False)):
                 raise EquishardError(f"{name} is not available when the tokens are split. Use backend.gathered(model).")
+        hooks.refuse_hooks_on_tokens(self.decoder.model)
         keep = inputs.pop("logits_to_keep", 0)
         multiple = self.world.tensor.size if self.plan.sequence_split else 1
         found = self.behaviour.counts_positions, self.behaviour.reads_documents

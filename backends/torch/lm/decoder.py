@@ -14,7 +14,8 @@ from torch import Tensor, nn
 
 from equishard.backends.torch import compat
 from equishard.backends.torch.fpdt.interface import NAME
-from equishard.backends.torch.patches import Patches
+from equishard.backends.torch.patches import temporarily
+from equishard.backends.torch.replay import Switches
 from equishard.backends.torch.trees import first_tensor
 from equishard.errors import EquishardError
 
@@ -98,11 +99,11 @@ class Decoder:
         return result, seen[0]
 
     def head_replaced(self, forward: Callable[[Tensor], Tensor]) -> contextlib.AbstractContextManager[None]:
-        return _temporarily([(self.head, "forward", forward)])
+        return temporarily([(self.head, "forward", forward)])
 
     def routed(self) -> contextlib.AbstractContextManager[None]:
         """Inside, the model builds `Causal` records instead of masks."""
-        return _temporarily([(self.config.get_text_config(), "_attn_implementation_internal", NAME)])
+        return temporarily([(self.config.get_text_config(), "_attn_implementation_internal", NAME)])
 
     def positions_up_to(self, last: int | None) -> contextlib.AbstractContextManager[None]:
         """Dynamic and long RoPE read the largest position they are given: show them the whole batch's."""
@@ -112,34 +113,24 @@ class Decoder:
             return tuple(t[:, :-1] for t in inner(x, torch.cat([position_ids, extra], -1), *args, **kwargs))
 
         ropes = self.scaled_ropes if last is not None else []
-        return _temporarily([(rope, "forward", functools.partial(forward, rope.forward)) for rope in ropes])
+        return temporarily([(rope, "forward", functools.partial(forward, rope.forward)) for rope in ropes])
 
     def not_checkpointing(self, block: nn.Module) -> contextlib.AbstractContextManager[None]:
         """FPDT reruns blocks itself."""
-        return _temporarily([(block, "gradient_checkpointing", False)])
+        return temporarily([(block, "gradient_checkpointing", False)])
 
-    def state(self) -> tuple[list[tuple[object, str, object]], list[int]]:
-        """What a rerun must find as it is now: train or eval modes, adapter switches, and the weights' versions."""
-        names = ("training", "_disable_adapters", "_active_adapter")
-        switches = [(m, name, vars(m)[name]) for m in self.model.modules() for name in names if name in vars(m)]
-        return list(switches), [compat.version(p) for p in self.model.parameters()]
+    def state(self) -> tuple[Switches, list[int]]:
+        """What a rerun must find as it is now."""
+        return Switches(self.model), self._versions()
 
-    def restored(self, state: Any) -> contextlib.AbstractContextManager[None]:
-        if state[1] != self.state()[1]:
+    def restored(self, state: tuple[Switches, list[int]]) -> contextlib.AbstractContextManager[None]:
+        if state[1] != self._versions():
             raise EquishardError("The weights changed between forward and backward. Call backward() before step().")
-        return _temporarily([(m, name, value) for m, name, value in state[0] if vars(m)[name] != value])
+        return state[0].restored()
+
+    def _versions(self) -> list[int]:
+        return [compat.version(p) for p in self.model.parameters()]
 
     def _standing_in(self, call: Callable[[Any, Any], Any]) -> contextlib.AbstractContextManager[None]:
         stand_ins = {key: _StandIn(block, call) for key, block in self.blocks.named_children()}
-        return _temporarily([(self.blocks, "_modules", stand_ins)])
-
-
-@contextlib.contextmanager
-def _temporarily(changes: list[tuple[Any, str, Any]]) -> Iterator[None]:
-    patches = Patches()
-    for change in changes:
-        patches.set(*change)
-    try:
-        yield
-    finally:
-        patches.undo()
+        return temporarily([(self.blocks, "_modules", stand_ins)])

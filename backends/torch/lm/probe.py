@@ -42,6 +42,8 @@ def probe_causal_lm(model: Any, plan: Plan, batch_ranks: int) -> Behaviour:
         raise _refusal(name, "it changes the logits after its head in a way other than a scale or a soft cap")
     if getattr(model.config, "layerdrop", 0):
         raise _refusal(name, "it drops layers at random (config.layerdrop), which would differ from chunk to chunk")
+    if getattr(twin.config.get_text_config(), "attn_temperature_tuning", False):  # it begins at thousands of tokens
+        raise _refusal(name, "it scales queries by their place in the call (config.attn_temperature_tuning)")
     with torch.enable_grad():
         return _probe_chunks(name, twin, ids, behaviour)
 

@@ -31,7 +31,8 @@ def _slot(parameter: Tensor) -> Slot:
 
 def _refuse_edit(name: str) -> NoReturn:
     raise EquishardError(
-        f"{name} is sharded, so this edit would be lost. Make it inside `with backend.gathered(model):`."
+        f"{name} is sharded, so this edit would be lost. Make it inside `with backend.gathered(model):`, "
+        "or, if it changes the shape, before shard()."
     )
 
 

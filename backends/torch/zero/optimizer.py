@@ -24,6 +24,10 @@ from equishard.backends.torch.zero.updates import (
 from equishard.errors import EquishardError
 
 _NORM_RUN = 1 << 16  # a CPU adds up a longer run of fp32 squares with a visible error
+_NO_STATE = (
+    "This optimizer's state is sharded, so `.state` cannot show or change it. "
+    "To reset it, make a new optimizer; to keep it, use backend.save."
+)
 
 
 class ShardedOptimizer(optim.Optimizer):
@@ -56,6 +60,15 @@ class ShardedOptimizer(optim.Optimizer):
         """Whether the last step was skipped because the gradients held inf or NaN."""
         self._judge()
         return self._skipped
+
+    @property
+    def state(self) -> NoReturn:
+        raise EquishardError(_NO_STATE)
+
+    @state.setter
+    def state(self, value: Any) -> None:
+        if self._built:  # torch's constructor sets an empty one
+            raise EquishardError(_NO_STATE)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         if self._built and self.cls not in ELEMENT_WISE:

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 
 from equishard.backends.torch import compat
 from equishard.backends.torch.collectives import linear_map
+from equishard.backends.torch.hooks import refuse_hooks_on_gradient
 from equishard.backends.torch.trees import map_tensors, tensors_in
 from equishard.backends.torch.zero.bucket import DTYPES
 from equishard.backends.torch.zero.engine import Engine
@@ -112,6 +113,8 @@ class Passes:
     def _enter(self, module: nn.Module, args: Any, kwargs: Any) -> tuple[Call, list[Any], Any, Any]:
         self.recover()
         outermost = not self._depth and not self._open
+        if outermost and torch.is_grad_enabled():
+            self._check_gradient_hooks()
         if outermost or module is self.model:
             args, kwargs = map_tensors(functools.partial(self._admit, outermost), (args, kwargs))
         call = Call(self._take(module), outermost, next(self._clock))
@@ -138,6 +141,13 @@ class Passes:
                 self.engine.drop_prefetched()
             else:
                 self.engine.end_pass(backward=False)
+
+    def _check_gradient_hooks(self) -> None:
+        engine = self.engine
+        in_terms = engine.world.tokens.size > 1 or engine.plan.fpdt or engine.scaler.dynamic
+        for slot in engine.slots.values():
+            if in_terms or slot.placement:
+                refuse_hooks_on_gradient(slot.name, slot.parameter)
 
     def _take(self, module: nn.Module) -> list[Unit]:
         units = [unit for unit in self.units_of.get(module, ()) if not unit.running]

@@ -1,0 +1,49 @@
+"""Users' hooks that a plan would show only a part of a tensor are refused, unless they say that this is enough."""
+
+import functools
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from torch import nn
+
+from equishard.backends.torch import compat
+from equishard.errors import EquishardError
+
+_KNOWN = ("equishard.", "transformers.", "peft.")
+
+
+def refuse_hooks_on_tokens(model: nn.Module) -> None:
+    for name, module in model.named_modules():
+        if module is not model and any(map(_needs_whole, _users(compat.forward_hooks(module)))):
+            raise EquishardError(
+                f"{name} has a forward hook, which under this plan would see a few tokens at a time, perhaps without "
+                "gradients. Remove it, or use a plan that keeps the tokens together. If it treats each token alone "
+                "and no loss is made from what it keeps, set `hook.piecewise = True`."
+            )
+
+
+def refuse_hooks_on_head(head: nn.Module) -> None:
+    if _users(compat.forward_hooks(head, before=False)):
+        raise EquishardError(
+            "The model's head has a forward hook, but the fused loss makes no logits for it to see. "
+            "Remove it, or call the model without labels and compute the loss from its logits."
+        )
+
+
+def refuse_hooks_on_gradient(name: str, parameter: nn.Parameter) -> None:
+    if any(map(_needs_whole, _users(compat.gradient_hooks(parameter)))):
+        raise EquishardError(
+            f"{name} has a gradient hook, which under this plan would see one term or one slice of the gradient. "
+            "Remove it. If it is linear, as a mask is, and fits this rank's shape, set `hook.piecewise = True`."
+        )
+
+
+def _users(hooks: Iterable[Callable[..., Any]]) -> list[Callable[..., Any]]:
+    def home(hook: Any) -> str:
+        return home(hook.func) if isinstance(hook, functools.partial) else getattr(hook, "__module__", None) or ""
+
+    return [hook for hook in hooks if not home(hook).startswith(_KNOWN)]
+
+
+def _needs_whole(hook: Callable[..., Any]) -> bool:
+    return not getattr(hook, "piecewise", False)
