@@ -63,7 +63,8 @@ def _random_like(parameter: Tensor, generator: torch.Generator) -> nn.Parameter:
     values = torch.randn(
         parameter.numel() if small else sum(shape), generator=generator, dtype=torch.float32, device="cpu"
     )
-    values = values / math.sqrt(max(shape[-1], 1)) if len(shape) > 1 else 0.5 + 0.25 * values
+    # An adapter multiplies its narrow matrices up; at full size they would saturate activations and magnify rounding.
+    values = values / math.sqrt(max(shape[-1], 16)) if len(shape) > 1 else 0.5 + 0.25 * values
     return nn.Parameter(values.view(shape) if small else values.as_strided(shape, [1] * len(shape)), small)
 
 

@@ -28,6 +28,21 @@ FOUND = {
     "a window that hides every key from a padding token": Case(
         plan=es.Plan(fpdt=es.FPDT(chunk=4)), model=Decoder(family="mistral", window=1), data=Data(mask="holes")
     ),
+    "adapters whose gain made the probe's stand-in all rounding noise": Case(
+        plan=es.Plan(mesh=es.Mesh(tensor=2)),
+        model=Decoder(
+            family="gemma2",
+            heads=8,
+            key_value_heads=4,
+            head_dim=6,
+            hidden=9,
+            intermediate=4,
+            vocabulary=27,
+            tied=True,
+            lora=2,
+        ),
+        data=Data(steps=2, rows=1, tokens=9, ignored=0.0),
+    ),
 }
 
 

@@ -112,8 +112,7 @@ def train_generate_train(plan):
     options = {"input_ids": prompt, "max_new_tokens": 3 + dist.get_rank(), "do_sample": False}
     traffic, adapter_calls = backend.traffic(model), []
     layer = next(m for m in model.modules() if isinstance(m, peft.tuners.lora.Linear))
-    layer.lora_A["default"].register_forward_hook(lambda *_: adapter_calls.append(1))
-    with backend.gathered(model):
+    with layer.lora_A["default"].register_forward_hook(lambda *_: adapter_calls.append(1)), backend.gathered(model):
         traffic.reset()
         assert torch.equal(model.generate(**options), plain.generate(**options))
         assert not traffic.calls and not adapter_calls
