@@ -60,6 +60,7 @@ class Activations:
         working: the most that a block holds during its own backward, with all it saved.
         inner: one tensor of the feed-forward width.
         around: what the embedding saves, and the ids, labels and position tables of all chunks.
+        forward_end: what the last block's forward ends with, unsaved: the embeddings, and its result being summed.
         tail: what the last norm saves, the head's input and its gradient.
         logits: one tile of them.
     """
@@ -88,6 +89,8 @@ class Activations:
         length = rank.workload.seq_len
         rotations = 0 if model.positions else 2 * model.head_size * size * length // rank.mesh.sequence
         self.around = 16 * rank.rows * length + rotations + shared_masks * rank.plan.checkpointing
+        summing = 1.5 if rank.by_token else rank.mesh.tensor > 1
+        self.forward_end = round(self.hidden * (2 * bool(model.positions) + rank.by_token + 1 + summing))
         self.tail = round(self.hidden * (self._norm()[0] + 2))
         self.tail_backward = round(self.hidden * sum(self._norm()))
         self.logits = self._logits()

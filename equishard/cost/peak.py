@@ -58,6 +58,8 @@ def moments(rank: Rank, recompute: bool) -> Iterator[Moment]:
         return (layers - backward) * live.block + live.working * backward
 
     top, later_chunk = live.around + saved(model.layers, backward=False), rank.chunks > 1
+    if not (rank.fpdt or plan.checkpointing):
+        yield Moment(gradients(0, False), top + live.forward_end, gathered(1))
     yield Moment(
         gradients(0, later_chunk), top + live.tail + live.logits, gathered(1) + head + unreduced(0) * later_chunk
     )

@@ -39,6 +39,13 @@ def test_peak_with_long_rows(ranks, case):
     check(ranks, *case)
 
 
+def test_a_peak_at_the_end_of_forward(ranks):
+    sizes = {"hidden_size": 48, "num_attention_heads": 6, "num_hidden_layers": 1, "ffn_dim": 95, "vocab_size": 101}
+    config = {"model_type": "opt", "max_position_embeddings": 381, "dropout": 0.0, **sizes}
+    plan = Plan(mesh=Mesh(data=2, tensor=2), zero=1, precision="fp32", sequence_split=True)
+    check(ranks, config, plan, Workload(seq_len=381, batch=4, accumulate=2))
+
+
 @seeded(5)
 @given(cases(**SHORT_ROWS, meshes=PAIRS))
 def test_peak_with_short_rows(ranks, case):
