@@ -39,10 +39,11 @@ def refuse_hooks_on_gradient(name: str, parameter: nn.Parameter) -> None:
 
 
 def _users(hooks: Iterable[Callable[..., Any]]) -> list[Callable[..., Any]]:
-    def home(hook: Any) -> str:
-        return home(hook.func) if isinstance(hook, functools.partial) else getattr(hook, "__module__", None) or ""
+    return [hook for hook in hooks if not _home(hook).startswith(_KNOWN)]
 
-    return [hook for hook in hooks if not home(hook).startswith(_KNOWN)]
+
+def _home(hook: Any) -> str:
+    return _home(hook.func) if isinstance(hook, functools.partial) else getattr(hook, "__module__", None) or ""
 
 
 def _needs_whole(hook: Callable[..., Any]) -> bool:

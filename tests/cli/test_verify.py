@@ -54,7 +54,11 @@ def refuse_float32(model, args, result):
 
 
 def shard_with_a_wrong_gradient(model, plan):
-    model.model.layers[0].mlp.up_proj.weight.register_hook(lambda grad: grad * (1 + 1e-6))
+    def slightly_off(grad):
+        return grad * (1 + 1e-6)
+
+    slightly_off.piecewise = True
+    model.model.layers[0].mlp.up_proj.weight.register_hook(slightly_off)
     return backend.shard(model, plan)
 
 
