@@ -1,5 +1,6 @@
 """Faults that sharding libraries have really had, as replacements for one function of a backend each."""
 
+import functools
 from unittest import mock
 
 import torch
@@ -41,7 +42,8 @@ def lost_key_gradient(plan):
 
 
 def copies_not_summed(plan):
-    return mock.patch.object(apply, "sum_shared", lambda placement, shared, group, grad: grad)
+    unsummed = functools.wraps(apply.sum_shared)(lambda placement, shared, group, grad: grad)  # not a user's hook
+    return mock.patch.object(apply, "sum_shared", unsummed)
 
 
 def copies_counted_in_the_norm(plan):

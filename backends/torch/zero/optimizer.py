@@ -62,7 +62,7 @@ class ShardedOptimizer(optim.Optimizer):
         return self._skipped
 
     @property
-    def state(self) -> NoReturn:
+    def state(self) -> Any:
         raise EquishardError(_NO_STATE)
 
     @state.setter
