@@ -106,11 +106,13 @@ class Trace:
     @contextlib.contextmanager
     def watching(self, twin: nn.Module) -> Iterator["Trace"]:
         def finished(name: str, module: nn.Module, args: Any, result: Any) -> None:
+            if not hooks:  # a rerun in backward brings the hooks back
+                return
             del self.running[self.running.index(name) :]
             for table, values in ((self.inputs, args), (self.results, result)):
                 table.setdefault(name, []).extend(t.detach().clone() for t in tensors_in(values)[:1])
 
-        hooks = []
+        hooks: list[Any] = []
         for name, module in twin.named_modules():
             label = f"{name or 'the model'} ({type(module).__name__})"
             hooks.append(module.register_forward_pre_hook(lambda *_, label=label: self.running.append(label)))
@@ -118,8 +120,8 @@ class Trace:
         try:
             yield self
         finally:
-            for hook in hooks:
-                hook.remove()
+            while hooks:
+                hooks.pop().remove()
 
     def culprit(self, other: "Trace", same: Callable[[str, Tensor, list[Tensor]], bool]) -> str:
         """The first module to finish that gets the `same` input in `other`, yet gives another result."""
