@@ -5,6 +5,13 @@ import pytest
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # the tensors are tiny, and spinning threads would starve the ranks
 
 
+def pytest_configure(config):
+    if config.getoption("--hypothesis-profile", None):  # the GPU tests can run without Hypothesis
+        from hypothesis import settings
+
+        settings.register_profile("thorough", max_examples=1000)
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu"):
         import torch

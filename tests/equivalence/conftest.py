@@ -1,9 +1,6 @@
 import pytest
-from hypothesis import settings
 
 from equishard.research.equivalence import Harness
-
-settings.register_profile("thorough", max_examples=1000)
 
 
 @pytest.fixture(scope="session")
