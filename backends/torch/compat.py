@@ -44,6 +44,23 @@ def backward_reaches_all() -> bool:
     return torch.autograd._is_checkpoint_valid()
 
 
+def gradient_edge(parameter: Tensor) -> torch.autograd.graph.GradientEdge:
+    with unguarded():
+        return torch.autograd.graph.get_gradient_edge(parameter)
+
+
+def is_captured(parameter: Tensor) -> bool:
+    """Whether the running backward is a `torch.autograd.grad` that returns this leaf's gradient."""
+    if not parameter.requires_grad:
+        return False
+    node = gradient_edge(parameter).node
+    try:
+        torch._C._will_engine_execute_node(node)
+    except RuntimeError:  # torch declines to answer for exactly these leaves
+        return True
+    return False
+
+
 def after_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 

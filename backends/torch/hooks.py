@@ -38,6 +38,11 @@ def refuse_hooks_on_gradient(name: str, parameter: nn.Parameter) -> None:
         )
 
 
+def accept_none(parameter: nn.Parameter) -> bool:
+    """Whether its gradient hooks are known to accept None, which autograd passes when a node gives it nothing."""
+    return not _users(compat.gradient_hooks(parameter))
+
+
 def _users(hooks: Iterable[Callable[..., Any]]) -> list[Callable[..., Any]]:
     return [hook for hook in hooks if not _home(hook).startswith(_KNOWN)]
 

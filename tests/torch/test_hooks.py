@@ -92,14 +92,6 @@ def test_changes_to_the_loss_after_sharding_are_refused():
         loss()
 
 
-def test_fpdt_refuses_a_backward_for_the_inputs_alone():
-    model, batch = backend.shard(build("gpt2"), CHUNKS), make_batch()
-    embeds = torch.randn(2, 17, 20, dtype=torch.float64, requires_grad=True)
-    with pytest.raises(EquishardError, match=r"torch\.autograd\.grad"):
-        torch.autograd.grad(model(inputs_embeds=embeds, labels=batch["labels"]).loss, embeds)
-    assert not backend.full_gradients(model)
-
-
 def test_optimizer_state_is_refused_and_a_new_optimizer_resets_it():
     pair = both(build("gpt2"), Plan(zero=1))
     for _ in range(2):

@@ -19,7 +19,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from equishard.backends.torch import compat
+from equishard.backends.torch import compat, hooks
 from equishard.backends.torch.fpdt.batch import Batch
 from equishard.backends.torch.fpdt.chunked import ChunkedAttention, Options
 from equishard.backends.torch.fpdt.interface import VISIT
@@ -60,11 +60,13 @@ class Stack:
     def run(self) -> list[Tensor]:
         """The tail's result for each of this rank's pieces."""
         embeds = self.batch.per_token.get("inputs_embeds")
-        trainable = any(p.requires_grad for p in self.decoder.model.parameters())
+        trainable = [p for p in self.decoder.model.parameters() if p.requires_grad]
         if not torch.is_grad_enabled() or not (trainable or (embeds is not None and embeds.requires_grad)):
             with torch.no_grad():
                 return self.forward(train=False)
-        return list(_Node.apply(self, torch.empty(0, requires_grad=True), embeds))
+        # The parameters are inputs only so that a backward for some of them reaches the node, which refuses it.
+        anchors = torch.empty(0, requires_grad=True), *filter(hooks.accept_none, trainable)
+        return list(_Node.apply(self, embeds, *anchors))
 
     def forward(self, train: bool) -> list[Tensor]:
         if train:
@@ -201,7 +203,7 @@ class Stack:
 
 class _Node(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, stack: Stack, anchor: Tensor, embeds: Tensor | None) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, stack: Stack, embeds: Tensor | None, *anchors: Tensor) -> tuple[Tensor, ...]:
         ctx.stack, ctx.state = stack, stack.decoder.state()
         return tuple(stack.forward(train=True))
 
@@ -210,7 +212,8 @@ class _Node(torch.autograd.Function):
         if not compat.backward_reaches_all():
             raise EquishardError(
                 "FPDT's backward always adds to the parameters' gradients, so torch.autograd.grad and "
-                "backward(inputs=...) are not supported. Call backward(), read the input's .grad, then zero_grad()."
+                "backward(inputs=...) are not supported. Call backward(), read an input's .grad or "
+                "backend.full_gradients(model), then zero_grad()."
             )
         stack, ctx.stack = ctx.stack, None
         if stack is None or torch.is_grad_enabled():
@@ -219,7 +222,7 @@ class _Node(torch.autograd.Function):
                 "Add your losses up and call backward() once."
             )
         with stack.decoder.restored(ctx.state):
-            return None, None, stack.backward(grads)
+            return None, stack.backward(grads), *(None for _ in ctx.needs_input_grad[2:])
 
 
 class _Stored(torch.autograd.Function):

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from equishard.backends.torch import collectives, hooks
+from equishard.backends.torch import autograd_grad, collectives, hooks
 from equishard.backends.torch.fpdt.attention import attend
 from equishard.backends.torch.fpdt.batch import Batch
 from equishard.backends.torch.fpdt.chunked import Options, to_device
@@ -102,6 +102,8 @@ class CausalLM:
         balancing = self.refuse_balancing(inputs)
         if splits_tokens(self.plan) and not (cached or inputs["use_cache"]):
             result = self._by_pieces(inputs, targets, count, log_probs)
+            if result.logits is not None and self.world.sequence.size > 1:
+                autograd_grad.refuse_through(result.logits, self.decoder.model)
         else:
             inputs = map_tensors(lambda tensor: to_device(tensor, self.world.device), inputs)
             with self._whole_tokens(), self.decoder.positions_up_to(self._last_position(inputs, targets)):
@@ -211,6 +213,8 @@ class CausalLM:
         count = to_device(count, targets.device) if isinstance(count, Tensor) else targets.new_full((), count)
         precise = torch.promote_types(self.decoder.model.get_input_embeddings().weight.dtype, torch.float32)
         total = collectives.all_reduce(part(1 / count.reshape(()).clamp(min=1).to(precise)), group)
+        if group.size > 1:
+            autograd_grad.refuse_through(total, self.decoder.model)
         return collectives.scale_gradient(total, group.size)  # the engine averages over these ranks
 
     def _losses(self, hidden: Tensor, targets: Tensor) -> Tensor:

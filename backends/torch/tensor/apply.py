@@ -219,8 +219,10 @@ def _shared_runs(placement: Placement) -> list[range]:
     return sorted(runs, key=lambda run: run.start)
 
 
-def sum_shared(placement: Placement, shared: list[range], group: Group, grad: Tensor) -> Tensor:
+def sum_shared(placement: Placement, shared: list[range], group: Group, grad: Tensor | None) -> Tensor | None:
     """`grad` with each run of indices that several ranks hold summed over them."""
+    if grad is None:
+        return None
     grad = grad.clone()
     moved = grad.movedim(placement.dim, 0)
     total = moved.new_zeros(

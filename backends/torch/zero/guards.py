@@ -3,9 +3,10 @@
 from collections.abc import Callable
 from typing import Any, NoReturn
 
+import torch
 from torch import Tensor, nn
 
-from equishard.backends.torch import compat
+from equishard.backends.torch import autograd_grad, compat
 from equishard.backends.torch.trees import map_tensors, tensors_in
 from equishard.backends.torch.zero.parameter import Slot, slot_of
 from equishard.errors import EquishardError
@@ -79,9 +80,14 @@ class Guarded(Resting):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.autograd.backward and any(isinstance(t, cls) for t in kwargs.get("inputs") or ()):
+            edges = [compat.gradient_edge(t) if isinstance(t, cls) else t for t in kwargs["inputs"]]
+            return func(*args, **(kwargs | {"inputs": edges}))
         with compat.unguarded():
             if _reads_no_values(func):
                 return func(*args, **(kwargs or {}))
+            if func is torch.autograd.grad:
+                autograd_grad.refuse(_slot(next(t for t in tensors_in((args, kwargs)) if isinstance(t, cls))).name)
             names: dict[int, str] = {}
 
             def borrow(tensor: Tensor) -> Tensor:

@@ -78,9 +78,6 @@ class Passes:
         with compat.unguarded():
             grad = Tensor.grad.__get__(parameter)  # type: ignore[union-attr]
             Tensor.grad.__set__(parameter, None)  # type: ignore[union-attr]
-        self.add_gradient(slot, unit, grad)
-
-    def add_gradient(self, slot: Slot, unit: Unit, grad: Tensor | None) -> None:
         if grad is not None:
             self._join_backward()
             self.engine.add_gradient(slot, unit, grad)
@@ -89,8 +86,7 @@ class Passes:
         """A differentiable copy of a parameter, for code outside its unit."""
         tracked = torch.is_grad_enabled() and slot.parameter.requires_grad
         with torch.inference_mode(False), torch.set_grad_enabled(tracked):
-            anchor = torch.empty(0, requires_grad=True)
-            return _Borrow.apply(anchor, self, slot, unit, not self._depth and not self._open)
+            return _Borrow.apply(slot.parameter, self, slot, unit, not self._depth and not self._open)
 
     def recover(self) -> None:
         """Forget a backward pass that an exception cut short."""
@@ -271,15 +267,13 @@ class _Boundary(torch.autograd.Function):
 
 class _Borrow(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, anchor: Tensor, passes: Passes, slot: Slot, unit: Unit, outside: bool) -> Tensor:
-        ctx.state = passes, slot, unit, outside
+    def forward(ctx: Any, parameter: Tensor, passes: Passes, slot: Slot, unit: Unit, outside: bool) -> Tensor:
+        ctx.passes, ctx.outside = passes, outside
         with passes.engine.holding(unit):
             widen = outside and slot.dtype == torch.float16
             return slot.view.float() if widen else slot.view.clone()
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[None, ...]:
-        passes, slot, unit, outside = ctx.state
-        passes._join_backward()
-        passes.add_gradient(slot, unit, grad * passes.engine.loss_scale if outside else grad)
-        return (None,) * 5
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        ctx.passes._join_backward()
+        return grad * ctx.passes.engine.loss_scale if ctx.outside else grad, None, None, None, None
