@@ -3,6 +3,9 @@
     ScaleByAdamState   mu → exp_avg, nu → exp_avg_sq, count → step
     TraceState         trace → momentum_buffer
 
+Adamax, Yogi and a rate applied before the momentum fill the same records with other quantities. So the state counts
+as torch's only if it also behaves so; all other state is of the kind "optax".
+
 Other leaves keep their optax paths as keys: with their parameter if they mirror one, else under the group's "optax".
 Settings are part of the transform. Those in its state (`hyperparams`) keep their values if a checkpoint lacks them.
 """
@@ -33,14 +36,14 @@ class Leaf(NamedTuple):
     value: Any
 
 
+def _is_known(node: Any) -> bool:
+    return isinstance(node, optax.ScaleByAdamState | optax.TraceState)
+
+
 def _leaves(optimizer: Optimizer) -> Iterator[Leaf]:
     structure = optimizer.model.structure
     whole = whole_state(structure, optimizer.transform)
-
-    def known(node: Any) -> bool:
-        return isinstance(node, optax.ScaleByAdamState | optax.TraceState)
-
-    nodes = [path for path, node in jax.tree.leaves_with_path(whole, is_leaf=known) if known(node)]
+    nodes = [path for path, node in jax.tree.leaves_with_path(whole, is_leaf=_is_known) if _is_known(node)]
     taken = set()
     for (path, leaf), value in zip(jax.tree.leaves_with_path(whole), jax.tree.leaves(optimizer.state), strict=True):
         name, text = owner(structure, path, leaf), jax.tree_util.keystr(path)
@@ -51,8 +54,41 @@ def _leaves(optimizer: Optimizer) -> Iterator[Leaf]:
         yield Leaf(name, text, key, value)
 
 
-def _kind(leaves: list[Leaf]) -> str:
-    return KINDS.get(frozenset(leaf.key for leaf in leaves if leaf.name), "optax")
+def _kind(optimizer: Optimizer, leaves: list[Leaf]) -> str:
+    keys = frozenset(leaf.key for leaf in leaves if leaf.name)
+    return KINDS[keys] if keys in KINDS and (not keys or _behaves_as_in_torch(optimizer)) else "optax"
+
+
+def _behaves_as_in_torch(optimizer: Optimizer) -> bool:
+    """Feed weights of one element the gradient g and then 0. Zero weights add no decay, and g is below any clip.
+
+    Momentum must hold g. A mean that decays by β must hold (1 − β) g, or (1 − β) g², and then β times that.
+    """
+    structure, transform, g = optimizer.model.structure, optimizer.transform, 2.0**-24
+    zeros = {name: np.zeros((1,) * len(structure.shapes[name]), np.float32) for name in structure.trainable}
+    try:
+        first = transform.update({name: x + np.float32(g) for name, x in zeros.items()}, transform.init(zeros), zeros)[
+            1
+        ]
+        second = transform.update(zeros, first, zeros)[1]
+    except (TypeError, ValueError):  # it insists on the whole shapes
+        return False
+
+    def is_mean(of: float, before: Any, after: Any) -> bool:
+        pairs = zip(jax.tree.leaves(before), jax.tree.leaves(after), strict=True)
+        return all(_is_one(x / of + y / x) for x, y in pairs)
+
+    return all(
+        all(_is_one(x / g) for x in jax.tree.leaves(before))
+        if isinstance(before, optax.TraceState)
+        else is_mean(g, before.mu, after.mu) and is_mean(g * g, before.nu, after.nu)
+        for before, after in zip(*(jax.tree.leaves(state, is_leaf=_is_known) for state in (first, second)), strict=True)
+        if _is_known(before)
+    )
+
+
+def _is_one(x: Any) -> bool:
+    return bool((abs(x - 1) <= max(4 * float(jax.numpy.finfo(x.dtype).eps), 1e-6)).all())
 
 
 def _is_random_key(value: Any) -> bool:
@@ -62,7 +98,7 @@ def _is_random_key(value: Any) -> bool:
 def pack_state(optimizer: Optimizer) -> OptimizerState[Share]:
     structure, leaves = optimizer.model.structure, list(_leaves(optimizer))
     rest: dict[str, np.ndarray] = {}
-    state = OptimizerState[Share](_kind(leaves), [{"params": structure.trainable, "optax": rest}])
+    state = OptimizerState[Share](_kind(optimizer, leaves), [{"params": structure.trainable, "optax": rest}])
     for name, path, key, value in leaves:
         if name:
             state.sharded.setdefault(name, {})[key] = structure.layouts[name].share(value)
@@ -77,8 +113,9 @@ def unpack_state(optimizer: Optimizer, saved: OptimizerState[Lazy]) -> Any:
     """The state that `saved` describes, on the optimizer's mesh. The optimizer is left as it is."""
     structure, leaves = optimizer.model.structure, list(_leaves(optimizer))
     remedy = "Use the optimizer and the frozen weights that it was saved with, or load without an optimizer."
-    if {"Adam": "AdamW"}.get(saved.kind, saved.kind) != _kind(leaves):
-        raise EquishardError(f"The checkpoint has {saved.kind} state, but this transform {_kind(leaves)}'s. {remedy}")
+    if {"Adam": "AdamW"}.get(saved.kind, saved.kind) != (kind := _kind(optimizer, leaves)):
+        ours = "state of its own" if kind == "optax" else f"{kind} state"
+        raise EquishardError(f"The checkpoint has {saved.kind} state, but this transform keeps {ours}. {remedy}")
     rest = saved.groups[0].get("optax") if saved.groups else None
     fresh = rest is None and not any(saved.sharded.values())  # torch makes its state at the first step
     stored = {(name, key) for name, state in saved.sharded.items() for key in state}

@@ -81,6 +81,29 @@ def test_optimizer_state_is_torchs_in_both_directions(tmp_path, transform, make)
         )
 
 
+@pytest.mark.parametrize(
+    ("transform", "kind"),
+    [
+        (optax.chain(optax.clip_by_global_norm(0.01), optax.adamw(0.1, 0.5, 0.6, mu_dtype="bfloat16")), "AdamW"),
+        (optax.inject_hyperparams(optax.adam)(optax.linear_schedule(0.0, 0.1, 5), b1=0.0), "AdamW"),
+        (optax.chain(optax.add_decayed_weights(0.1), optax.sgd(0.1, 0.9, nesterov=True)), "SGD"),
+        (optax.adamax(0.1), "optax"),
+        (optax.yogi(0.1), "optax"),
+        (optax.chain(optax.scale(0.9), optax.adam(0.1)), "optax"),
+        (optax.chain(optax.scale(-0.1), optax.trace(0.9)), "optax"),
+    ],
+)
+def test_state_passes_for_torchs_only_if_it_means_the_same(tmp_path, transform, kind):
+    run = start(plan(data=3, zero=3), transform)
+    backend.save(tmp_path, *run)
+    assert read_checkpoint(tmp_path).optimizers[0].kind == kind
+    backend.load(tmp_path, *run)
+    for other in (ADAMW, optax.sgd(0.1, 0.9)) if kind == "optax" else ():
+        backend.save(tmp_path, run[0], backend.optimizer(run[0], other))
+        with pytest.raises(es.EquishardError, match="state of its own"):
+            backend.load(tmp_path, *run)
+
+
 @pytest.mark.parametrize("seed", range(6))
 def test_any_mesh_loads_what_any_other_saved(tmp_path, seed):
     rng = np.random.default_rng(seed)
