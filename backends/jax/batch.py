@@ -1,4 +1,4 @@
-"""Checks of a decoder's batch. JAX would clamp an index that is out of range, and train on."""
+"""Checks of a batch. JAX would clamp an index that is out of range, and train on."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -14,6 +14,28 @@ from equishard.errors import EquishardError
 
 def as_array(value: Any) -> Any:
     return value if isinstance(value, jax.Array) else np.asarray(value)
+
+
+def check_rows(batch: Any, ranks: int) -> None:
+    """Every array of `batch` but its scalars is about to be split over `ranks` by its first dimension."""
+    rows: dict[int, str] = {}
+    for path, value in jax.tree.leaves_with_path(batch):
+        name = f"batch{jax.tree_util.keystr(path)}"
+        if isinstance(value, np.ndarray) and value.dtype.kind in "OSUMm":
+            raise EquishardError(f"{name} holds {value.dtype}, not numbers. Take it out of the batch.")
+        if value.ndim:
+            rows.setdefault(len(value), name)
+    if len(rows) > 1 and ranks > 1:
+        raise EquishardError(
+            f"{' and '.join(f'{name} has {count} rows' for count, name in rows.items())}, and each would be split over "
+            "the devices. Give them the same rows; let loss_fn close over what belongs to no row."
+        )
+    for count, name in rows.items():
+        if count % ranks:
+            raise EquishardError(
+                f"{name} has {count} rows, which do not divide over replica × data = {ranks} devices. "
+                "Change the batch size, or add rows whose labels are all -100."
+            )
 
 
 def check_tokens(config: Config, batch: Mapping[str, Any]) -> dict[str, Any]:

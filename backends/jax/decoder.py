@@ -57,17 +57,28 @@ def match_weights(given: Mapping[str, Any], shapes: Mapping[str, Shape], aliases
     """Each parameter's tensor, a tied one once. All must be `given`, as arrays or lazy tensors, and no others."""
     found: dict[str, Lazy] = {}
     for name, value in given.items():
-        own, tensor = aliases.get(name, name), value if isinstance(value, Lazy) else in_memory(np.asarray(value))
+        own, tensor = aliases.get(name, name), value if isinstance(value, Lazy) else _in_memory(name, value)
         if own not in shapes:
             raise EquishardError(f"The model has no weight {name!r}. {suggest(name, shapes)}")
         if tensor.shape != shapes[own]:
             raise EquishardError(f"{name} is {list(tensor.shape)}, not {list(shapes[own])}. Check the model's config.")
         if own in found and not np.array_equal(found[own].read(), tensor.read(), equal_nan=True):
-            raise EquishardError(f"{own} is tied, but its copies differ. Give one, or turn off tie_word_embeddings.")
+            raise EquishardError(
+                f"{own} is tied, but its copies differ. Give only it, or turn off tie_word_embeddings."
+            )
         found[own] = tensor
     if missing := [name for name in shapes if name not in found]:
         raise EquishardError(f"The weights lack {missing[0]!r} ({len(missing)} in all). Check the model's config.")
     return {name: found[name] for name in shapes}
+
+
+def _in_memory(name: str, value: Any) -> Lazy:
+    try:
+        return in_memory(np.asarray(value))
+    except (TypeError, RuntimeError) as error:
+        raise EquishardError(
+            f"{name} cannot be read as a numpy array: {error}. From torch, pass tensor.detach().cpu().float().numpy()."
+        ) from error
 
 
 def dotted(path: tuple[Any, ...]) -> str:
@@ -77,7 +88,7 @@ def dotted(path: tuple[Any, ...]) -> str:
 def named_parameters(module: nnx.Module) -> dict[str, Any]:
     """A module's arrays: a decoder's by Hugging Face name, any other's by its path joined with dots."""
     if isinstance(module, Decoder):
-        return {name: module.weights[name].get_value() for name in module.config.shapes()}
+        return {name: weight[...] for name, weight in module.weights.items()}
     found = {}
     for path, variable in nnx.to_flat_state(nnx.state(module)):
         if not isinstance(variable, nnx.Param):

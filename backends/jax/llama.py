@@ -8,7 +8,7 @@ the last real one; no query sees them and they have no label.
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -46,6 +46,12 @@ def shift_labels(labels: Array) -> Array:
 def find_documents(positions: Array) -> Array:
     """An id that stays the same for as long as positions rise by one."""
     return positions - jnp.arange(positions.shape[1])
+
+
+def rows_in_vocabulary(ids: Array, labels: Array | None, vocabulary: int) -> Array:
+    """For each row, whether all its ids and labels name a word."""
+    both = ids if labels is None else jnp.concatenate([ids, jnp.where(labels == IGNORE, 0, labels)], 1)
+    return ((both >= 0) & (both < vocabulary)).all(1)
 
 
 def rms_norm(x: Array, weight: Array, epsilon: float) -> Array:
@@ -91,6 +97,13 @@ class LocalDecoder:
     held: Mapping[str, Any]
     use: Callable[[str, Any], Array]
 
+    @property
+    def weights(self) -> NoReturn:
+        raise EquishardError(
+            "A loss cannot read the decoder's weights, of which each device has a part. For an L2 penalty, put "
+            "optax.add_decayed_weights first in the transform."
+        )
+
     def __call__(
         self,
         input_ids: Array,
@@ -127,7 +140,11 @@ class LocalDecoder:
         def chunk_loss(pair: tuple[Array, Array]) -> Array:
             return tensor.vocab_cross_entropy(project(pair[0]), pair[1], axis=split, vocabulary=config.vocabulary).sum()
 
-        x = self._blocks(embed(own(input_ids)), config.rope.rotation(own(positions), self.dtype), mask)
+        # A trace cannot raise, and a bad id would otherwise give a plausible loss that depends on the plan.
+        known = jnp.where(rows_in_vocabulary(input_ids, labels, config.vocabulary), 1, jnp.nan).astype(self.dtype)
+        x = self._blocks(
+            embed(own(input_ids)) * known[:, None, None], config.rope.rotation(own(positions), self.dtype), mask
+        )
         if labels is None:
             logits = gather_from(gather_from(project(x), split, 3), sequence, 2)
             return Output(logits=from_chunks(logits, tokens)[..., : config.vocabulary])

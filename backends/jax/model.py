@@ -1,6 +1,7 @@
 """A sharded model, and the ways in and out of it."""
 
 import contextlib
+import dataclasses
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -13,7 +14,7 @@ from jax import Array
 from jax.sharding import NamedSharding, PartitionSpec
 
 from equishard.backends.jax.arrays import check_dtype
-from equishard.backends.jax.batch import as_array, check_tokens
+from equishard.backends.jax.batch import as_array, check_rows, check_tokens
 from equishard.backends.jax.collectives import BATCH
 from equishard.backends.jax.config import Config
 from equishard.backends.jax.decoder import Decoder, match_weights, named_parameters
@@ -35,13 +36,25 @@ class ShardedModel:
         info: what `export` writes besides the weights.
     """
 
+    structure: Structure
+    info: ModelInfo
+    weights: dict[str, Array]
+    masters: dict[str, Array]
+    gradients: dict[str, Array]
+
     def __init__(self, structure: Structure, tensors: Mapping[str, Lazy]) -> None:
         self.structure = structure
         self.info = ModelInfo(dict(structure.module.source) if isinstance(structure.module, Config) else None)
-        self.weights: dict[str, Array] = {}
-        self.masters: dict[str, Array] = {}
-        self.gradients: dict[str, Array] = {}
+        self.weights, self.masters, self.gradients = {}, {}, {}
         self.fill(tensors)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name not in ShardedModel.__annotations__:
+            raise EquishardError(
+                f"Setting {name} on a sharded model would not reach its module. Set it inside "
+                "`with backend.gathered(model) as module:`."
+            )
+        super().__setattr__(name, value)
 
     @property
     def plan(self) -> Plan:
@@ -50,8 +63,8 @@ class ShardedModel:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """The forward on a global batch, without gradients."""
         inputs = dict(zip(("input_ids",), args, strict=False)) if isinstance(self.structure.module, Config) else {}
-        args = tuple(local_batch(self, value) for value in args[len(inputs) :])
-        return _evaluate(self.structure, self.weights, args, local_batch(self, inputs | kwargs))
+        args, kwargs = local_batch(self, (args[len(inputs) :], local_batch(self, inputs | kwargs)))
+        return _evaluate(self.structure, self.weights, args, kwargs)
 
     def load_state_dict(self, weights: Mapping[str, Any]) -> None:
         """Replace every weight by a whole array of the same name. Compiled steps stay valid."""
@@ -80,12 +93,12 @@ def shard(
     """
     if not isinstance(model, nnx.Module):
         raise EquishardError(f"shard takes a flax.nnx module such as Decoder(config), not {type(model).__name__}.")
-    tensors = {name: in_memory(np.asarray(value)) for name, value in named_parameters(model).items()}
     if isinstance(model, Decoder):
         module: Config | Graph = model.config
+        tensors = match_weights(named_parameters(model), model.config.shapes(), model.config.aliases)
     else:
-        definition, state = nnx.split(model)
-        module = Graph(definition, jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), state))
+        tensors = {name: in_memory(np.asarray(value)) for name, value in named_parameters(model).items()}
+        module = Graph.of(model)
     return ShardedModel(make_structure(module, tensors, plan, frozen, devices), tensors)
 
 
@@ -107,12 +120,7 @@ def local_batch(model: ShardedModel, batch: Any) -> Any:
     if isinstance(structure.module, Config) and isinstance(batch, Mapping):
         batch = check_tokens(structure.module, batch)
     batch, ranks = jax.tree.map(as_array, batch), structure.plan.mesh.size(*BATCH)
-    for path, value in jax.tree.leaves_with_path(batch):
-        if value.ndim and len(value) % ranks:
-            raise EquishardError(
-                f"batch{jax.tree_util.keystr(path)} has {len(value)} rows, which do not divide over replica × data = "
-                f"{ranks} devices. Change the batch size, or add rows whose labels are all -100."
-            )
+    check_rows(batch, ranks)
     return jax.device_put(batch, jax.tree.map(partial(NamedSharding, structure.mesh), row_specs(batch)))
 
 
@@ -152,4 +160,8 @@ def gathered(model: ShardedModel) -> Iterator[Any]:
     else:
         plain = module.build(jax.tree.map(jnp.array, whole))
     yield plain
+    if isinstance(module, Config) and plain.config != module:
+        raise EquishardError("A sharded decoder's config cannot change. Shard a new Decoder(config, weights).")
     model.load_state_dict(named_parameters(plain))
+    if isinstance(module, Graph):
+        model.structure = dataclasses.replace(model.structure, module=Graph.of(plain))

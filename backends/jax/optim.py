@@ -1,6 +1,7 @@
 """An optax transform on sharded master weights, with global clipping."""
 
 import math
+import warnings
 from functools import partial
 from typing import Any
 
@@ -12,11 +13,13 @@ from jax.sharding import PartitionSpec
 
 from equishard.backends.jax import elementwise, zero
 from equishard.backends.jax.arrays import wide
+from equishard.backends.jax.layout import Layout
 from equishard.backends.jax.model import ShardedModel, check_model
 from equishard.backends.jax.structure import Structure
 from equishard.errors import EquishardError
 
 Tensors = dict[str, Array]
+MOST_SKIPS = 32
 
 
 class Optimizer:
@@ -25,6 +28,7 @@ class Optimizer:
     Attributes:
         state: the transform's state. Leaves that mirror a parameter are stored and sharded like its master.
         grad_norm: the global norm before clipping, at the last step.
+        skipped: whether that step's gradients held inf or NaN, so that it changed neither weights nor state.
     """
 
     def __init__(
@@ -33,6 +37,11 @@ class Optimizer:
         self.model, self.transform, self.max_grad_norm = model, transform, max_grad_norm
         self.state = initialise(model.structure, transform, _masters(model.structure, model.weights, model.masters))
         self.grad_norm: Array | None = None
+        self._skips = 0  # in a row
+
+    @property
+    def skipped(self) -> bool:
+        return self._skips > 0
 
     def step(self) -> None:
         model = self.model
@@ -43,6 +52,14 @@ class Optimizer:
             check_model(model), self.transform, trained, model.masters, self.state, model.gradients, self.max_grad_norm
         )
         model.weights = model.weights | trained
+        self._skips = 0 if math.isfinite(self.grad_norm) else self._skips + 1
+        if self._skips >= MOST_SKIPS:
+            raise EquishardError(
+                f"The gradients held inf or NaN for {self._skips} steps in a row. Check the learning rate, and the "
+                "data: a token id outside the vocabulary gives NaN."
+            )
+        if self._skips:
+            warnings.warn("Skipped a step: the gradients hold inf or NaN.", stacklevel=2)
 
     def zero_grad(self) -> None:
         self.model.gradients = {}
@@ -106,9 +123,10 @@ def update(
     old = _masters(structure, weights, masters)
     gradients = {name: (x * factor).astype(old[name].dtype) for name, x in gradients.items()}
 
-    def advance(old: Tensors, gradients: Tensors, state: Any) -> Any:
-        updates, state = transform.update(gradients, state, old)
-        return optax.apply_updates(old, updates), state
+    def advance(old: Tensors, gradients: Tensors, state: Any, finite: Array) -> Any:
+        updates, new_state = transform.update(gradients, state, old)
+        new = optax.apply_updates(old, updates), new_state
+        return jax.tree.map(partial(jnp.where, finite), new, (old, state))
 
     def publish(new: Tensors) -> tuple[Tensors, Tensors]:
         """Shards of the masters → the weights and masters that the model keeps, with their padding zero again."""
@@ -119,6 +137,7 @@ def update(
         return cast, {name: new[name] for name in masters}
 
     state_layouts = elementwise.find_layouts(structure, whole_state(structure, transform))
-    new, state = elementwise.apply(structure, advance, (layouts, layouts, state_layouts), old, gradients, state)
+    inputs = layouts, layouts, state_layouts, Layout(())
+    new, state = elementwise.apply(structure, advance, inputs, old, gradients, state, jnp.isfinite(norm))
     outputs = structure.specs(weights, 3), structure.specs(masters, 1)
     return *structure.on_devices(publish, (shards,), outputs)(new), state, norm

@@ -59,10 +59,11 @@ def differentiate(loss_fn: LossFunction, structure: Structure, weights: dict[str
     def on_device(weights: dict[str, Array], batch: Any) -> tuple[Array, dict[str, Array]]:
         def objective(sinks: dict[str, Array]) -> Array:
             loss = loss_fn(structure.local_model(weights, sinks), batch)
-            if (shape := getattr(loss, "shape", None)) != ():
-                raise EquishardError(
-                    f"The loss must be a scalar, but its shape is {shape}. Does the batch have labels?"
-                )
+            if loss is None:
+                raise EquishardError("The loss is None. Does the batch have labels, and does loss_fn return the loss?")
+            if getattr(loss, "shape", None) != ():
+                got = f"an array of shape {list(loss.shape)}" if hasattr(loss, "shape") else f"a {type(loss).__name__}"
+                raise EquishardError(f"loss_fn must return one scalar and nothing else, not {got}.")
             return loss
 
         loss, gradients = jax.value_and_grad(objective)(structure.sinks(weights, structure.trainable))

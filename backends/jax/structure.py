@@ -32,6 +32,11 @@ class Graph:
     definition: nnx.GraphDef
     abstract: nnx.State = field(compare=False)
 
+    @classmethod
+    def of(cls, module: nnx.Module) -> "Graph":
+        definition, state = nnx.split(module)
+        return cls(definition, jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), state))
+
     def build(self, weights: Mapping[str, Any]) -> Any:
         state = nnx.map_state(lambda path, variable: variable.replace(weights.get(dotted(path))), self.abstract)
         return nnx.merge(self.definition, state)

@@ -114,6 +114,31 @@ def test_a_bad_batch_is_refused(message, inputs):
         backend.train_step().backward(sharded(config(), plan(data=2)), inputs)
 
 
+@pytest.mark.parametrize("layout", [plan(data=2), plan(tensor=2)])
+def test_a_bad_id_under_another_key_gives_nan(layout):
+    model, good = sharded(config(num_hidden_layers=1), layout), batch()["input_ids"]
+    step, bad = backend.train_step(lambda model, b: model(b["a"], labels=b["b"]).loss), good.copy()
+    bad[3, -1] = 23
+    assert np.isfinite(step.backward(model, {"a": good, "b": good}))
+    assert all(np.isnan(step.backward(model, pair)) for pair in ({"a": bad, "b": good}, {"a": good, "b": bad}))
+
+
+def test_an_edit_of_a_decoder_is_kept_or_refused():
+    model = sharded(config(tie_word_embeddings=True), plan(data=2, zero=3))
+    for name, message in {"lm_head.weight": "is tied", "lm_haed.weight": "no weight"}.items():
+        with pytest.raises(es.EquishardError, match=message), backend.gathered(model) as whole:
+            whole.weights[name] = np.zeros((23, 12))
+    with pytest.raises(es.EquishardError, match="config cannot change"), backend.gathered(model) as whole:
+        whole.config = read_config(config(tie_word_embeddings=True, rms_norm_eps=0.1))
+    with pytest.raises(es.EquishardError, match="From torch"):
+        model.load_state_dict({"model.norm.weight": torch.ones(12, dtype=torch.bfloat16)})
+    with pytest.raises(es.EquishardError, match="add_decayed_weights"):
+        backend.train_step(lambda model, _: model.weights).backward(model, batch())
+    with backend.gathered(model) as whole:
+        whole.weights["model.norm.weight"] = np.arange(12.0)
+    assert_close(backend.full_state_dict(model)["model.norm.weight"], np.arange(12.0), 0)
+
+
 def test_float64_needs_x64():
     with jax.enable_x64(False), pytest.raises(es.EquishardError, match="JAX_ENABLE_X64"):
         sharded(config(), plan())

@@ -92,14 +92,17 @@ def test_gathered_writes_edits_back():
 
 
 def test_mistakes_are_named():
-    model, other = (backend.shard(Network(), plan()) for _ in range(2))
+    model, split = (backend.shard(Network(), plan(data=data)) for data in (1, 3))
     optimizer = backend.optimizer(model, optax.sgd(0.1))
     for message, mistake in {
         "optax transform": lambda: backend.optimizer(model, optax.sgd),
         "max_grad_norm": lambda: backend.optimizer(model, optax.sgd(0.1), -1),
         "frozen": lambda: backend.optimizer(backend.shard(Network(), plan(), frozen="*"), optax.sgd(0.1)),
         "no gradients": optimizer.step,
-        "not this model's": lambda: STEP(other, optimizer, BATCH),
+        "not this model's": lambda: STEP(split, optimizer, BATCH),
+        r"'weights'\] has 3 rows": lambda: backend.local_batch(split, BATCH | {"weights": np.ones(3)}),
+        r"'name'\] holds": lambda: backend.local_batch(model, BATCH | {"name": "text"}),
+        "not a tuple": lambda: backend.train_step(lambda m, b: (loss(m, b), 0)).backward(model, BATCH),
         "returned": lambda: backend.optimizer(Network(), optax.sgd(0.1)),
         "is empty": lambda: backend.shard(nnx.Dict(weight=nnx.Param(np.zeros((5, 0)))), plan()),
         "mesh.tensor": lambda: backend.shard(Network(), plan(tensor=2)),
@@ -107,3 +110,32 @@ def test_mistakes_are_named():
     }.items():
         with pytest.raises(es.EquishardError, match=message):
             mistake()
+
+
+@pytest.mark.parametrize("transform", [optax.adamw(0.1), optax.chain(optax.add_noise(0.1, 0.5, 0), optax.lamb(0.1))])
+def test_a_step_with_an_inf_on_one_device_changes_nothing(transform):
+    bad = BATCH | {"y": np.where(np.arange(6)[:, None] == 5, np.inf, BATCH["y"])}
+    models = [backend.shard(Network(), plan(data=3, zero=3)) for _ in range(2)]
+    clean, hit = ((model, backend.optimizer(model, transform, 1.0)) for model in models)
+    for _ in range(2):
+        with pytest.warns(UserWarning, match="Skipped"):
+            STEP(*hit, bad)
+        assert hit[1].skipped
+        STEP(*clean, BATCH), STEP(*hit, BATCH)
+        assert not hit[1].skipped
+    assert_close(*map(backend.full_state_dict, models), 0)
+    with pytest.warns(UserWarning), pytest.raises(es.EquishardError, match="32 steps in a row"):
+        for _ in range(32):
+            STEP(*hit, bad)
+
+
+def test_an_attribute_changes_inside_gathered_and_nowhere_else():
+    plain = Network()
+    plain.weight = 1.0
+    model, step = backend.shard(plain, plan(data=3, zero=3)), backend.train_step(lambda m, b: m.weight * loss(m, b))
+    before = step.backward(model, BATCH)
+    with pytest.raises(es.EquishardError, match="gathered"):
+        model.weight = 3.0
+    with backend.gathered(model) as whole:
+        whole.weight = 3.0
+    assert_close(step.backward(model, BATCH), 3 * before)
