@@ -7,6 +7,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from equishard.backends import torch as backend
+from equishard.errors import EquishardError
 from equishard.plan import Plan
 from equishard.research.equivalence.optimizers import assign
 from equishard.research.equivalence.report import sampled
@@ -24,6 +25,8 @@ def loss_of(trial: Trial, model: nn.Module, batch: Batch, step: list[Batch]) -> 
 
 def train(trial: Trial, plan: Plan, shard: Shard | None) -> Outcome:
     model, outcome = (shard or backend.shard)(trial.model, plan), Outcome()
+    if not isinstance(model, nn.Module):
+        raise EquishardError(f"`shard` must return the sharded model, not {type(model).__name__}.")
     optimizers = [
         backend.optimizer(model, cls, parameters, trial.max_grad_norm, **settings)
         for cls, parameters, settings in assign(model, trial.optimizer)

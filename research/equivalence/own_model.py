@@ -43,7 +43,7 @@ def load(name: str | os.PathLike[str], full: bool, ranks: int) -> nn.Module:
             f"{name} cannot be built{' scaled down' * (not full)}: {_first_line(error)} "
             "Give a folder with a small config.json of this architecture, and pass --full."
         ) from error
-    _check_memory(outline, ranks)
+    _check_memory(outline, ranks, "Leave out --full" if full else "Give a folder with a smaller config.json")
     model = from_config(config, auto)
     randomise(model, seed=0)
     return _without_dropout(model)
@@ -54,7 +54,7 @@ def from_module(given: nn.Module, ranks: int) -> nn.Module:
     """A copy with a little noise on its weights, since zero biases and zero adapters hide faults."""
     if any(parameter.is_meta for parameter in given.parameters()):
         raise EquishardError("This model is on the meta device. Build a small one on the CPU, or give verify its name.")
-    _check_memory(given, ranks)
+    _check_memory(given, ranks, "Give a narrower or shallower model")
     model, generator = copy.deepcopy(given).to("cpu").double().train(), torch.Generator().manual_seed(0)
     for parameter in model.parameters():
         parameter.grad = None
@@ -68,6 +68,15 @@ def from_module(given: nn.Module, ranks: int) -> nn.Module:
             with Float64():  # JAX works the frequencies out in float64
                 module._buffers.update(type(module)(config)._buffers)
     return _without_dropout(model)
+
+
+def stock_copy(model: Any) -> nn.Module:
+    """What `model`'s config describes, with `model`'s parameters."""
+    stock = from_config(model.config, _auto_class(model.config))
+    stock.load_state_dict(model.state_dict(), strict=False)
+    for name, parameter in stock.named_parameters():
+        parameter.requires_grad_(model.get_parameter(name).requires_grad)
+    return stock
 
 
 def base_of(model: Any) -> nn.Module:
@@ -110,14 +119,14 @@ def _without_dropout(model: nn.Module) -> nn.Module:
     return model
 
 
-def _check_memory(model: nn.Module, ranks: int) -> None:
+def _check_memory(model: nn.Module, ranks: int, remedy: str) -> None:
     """The oracle, JAX and each rank hold about twelve float64 copies: weights, moments and each step's gradients."""
     size = sum(parameter.numel() for parameter in model.parameters())
     needed, free = 12 * 8 * size * (ranks + 2), psutil.virtual_memory().available
     if needed > free:
         raise EquishardError(
             f"Checking {size:,} parameters on {ranks} ranks takes about {needed / 2**30:,.0f} GiB, and "
-            f"{free / 2**30:.0f} GiB are free. Leave out --full, or give a narrower or shallower model."
+            f"{free / 2**30:.0f} GiB are free. {remedy}."
         )
 
 

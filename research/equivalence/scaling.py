@@ -11,12 +11,15 @@ _HEADS = ("num_attention_heads", "n_head", "n_heads", "num_heads", "attention_he
 _WIDTHS = ("hidden_size", "n_embd", "n_embed", "d_model")
 _HEAD_DIMS = ("head_dim", "d_kv")
 _DEPTHS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers", "num_decoder_layers")
+_LAYER_NUMBERS = ("moe_layers", "mlp_only_layers")  # other lists about layers have a value for each
 _AT_MOST = {
-    **dict.fromkeys(("intermediate_size", "ffn_dim", "n_inner", "d_ff", "ffn_hidden_size"), 67),
+    **dict.fromkeys(
+        ("intermediate_size", "intermediate_size_mlp", "ffn_dim", "n_inner", "d_ff", "ffn_hidden_size"), 67
+    ),
     **dict.fromkeys(("encoder_ffn_dim", "decoder_ffn_dim"), 67),
     **dict.fromkeys(("moe_intermediate_size", "shared_expert_intermediate_size"), 19),
     **dict.fromkeys(("encoder_layers", "decoder_layers"), 2),
-    "sliding_window": 11,
+    **dict.fromkeys(("sliding_window", "attention_chunk_size"), 11),
     "vocab_size": 131,
 }
 
@@ -51,12 +54,15 @@ def small_config(config: dict[str, Any]) -> dict[str, Any]:
 def _shorten(config: dict[str, Any], key: str) -> None:
     """Keep the first layer of each kind, and at least two."""
     depth = config[key]
+    numbered = [name for name in _LAYER_NUMBERS if isinstance(config.get(name), list)]
+    config |= {name: [layer in config[name] for layer in range(depth)] for name in numbered}
     lists = [
         name for name, value in config.items() if "layer" in name and isinstance(value, list) and len(value) == depth
     ]
     kinds = [repr([config[name][layer] for name in lists]) for layer in range(depth)]
     kept = sorted({*map(kinds.index, kinds), *range(min(depth, 2))})
     config |= {key: len(kept)} | {name: [config[name][layer] for layer in kept] for name in lists}
+    config |= {name: [layer for layer, listed in enumerate(config[name]) if listed] for name in numbered}
 
 
 def _narrow_rope(config: dict[str, Any], head_dim: int) -> int:

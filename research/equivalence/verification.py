@@ -1,6 +1,7 @@
 """`verify`: the harness's check on a user's own model and plan."""
 
 import copy
+import dataclasses
 import inspect
 import os
 import pickle
@@ -85,6 +86,7 @@ def verify(
         finally:
             if harness is None:
                 running.close()
+        _explain(report, trial)
     report.notes = _notes(ready, plan, local, optimizer, tokens, scaled=not (full or isinstance(model, nn.Module)))
     return report
 
@@ -118,6 +120,23 @@ def _trial(model: nn.Module, plan: Plan, batch: Mapping[str, Any] | None, loss: 
             "Take the randomness out of the model and the loss, and see that the loss is finite."
         )
     return trial
+
+
+def _explain(report: Report, trial: Trial) -> None:
+    """Two causes of a difference lie in the user's model and loss, not in the plan."""
+    if "jax" in report.differences:
+        stock = Report()
+        rebuilt = exact(dataclasses.replace(trial, model=own_model.stock_copy(trial.model)))
+        stock.add("stock", oracle.train(trial), [oracle.train(rebuilt)])
+        if not stock.equal:
+            del report.errors["jax"], report.differences["jax"]
+            report.absent["jax"] = "it builds the model from its config, and this module computes something else."
+    if "torch" in report.differences:
+        dtype = oracle.loss_of(trial, copy.deepcopy(trial.model), trial.steps[0][0], trial.steps[0]).dtype
+        if dtype != torch.float64:
+            report.differences["torch"] += (
+                f". The loss is {dtype}, which rounds by more: take its cast out for the check"
+            )
 
 
 def _widened(value: Any) -> Any:

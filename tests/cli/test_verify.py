@@ -41,6 +41,14 @@ def noisy(model, batch):
     return squares(model, batch) + torch.rand(())
 
 
+def rounded(model, batch):
+    return model(batch["x"]).float().square().mean()
+
+
+def forget_the_model(model, plan):
+    backend.shard(model, plan)
+
+
 class Centre(nn.Module):
     """Couples the rows of a batch, so data parallelism changes it."""
 
@@ -81,7 +89,14 @@ def test_a_difference_exits_1_and_names_the_tensor(monkeypatch, capsys, harness)
 
 @pytest.mark.parametrize(
     ("family", "changes"),
-    [("gpt2", {}), ("gemma3_text", {}), ("mixtral", {}), ("t5", {"decoder_start_token_id": 0}), ("bert", {})],
+    [
+        ("gpt2", {}),
+        ("llama4_text", {}),
+        ("gemma3_text", {}),
+        ("mixtral", {}),
+        ("t5", {"decoder_start_token_id": 0}),
+        ("bert", {}),
+    ],
 )
 def test_other_architectures_at_their_default_sizes(tmp_path, harness, family, changes):
     plan = es.Plan(mesh=es.Mesh(data=1, tensor=2))
@@ -102,6 +117,23 @@ def test_a_module_is_checked_as_a_copy_and_without_dropout(harness):
     assert report and "knows only transformers'" in report.absent["jax"]
     torch.testing.assert_close(model.state_dict(), before.state_dict(), rtol=0, atol=0)
     assert model[1].p == 0.5 and torch.equal(state, torch.get_rng_state())
+
+
+def test_jax_stays_out_if_a_module_departs_from_its_config(harness):
+    model = equivalence.Decoder(layers=1).build()
+    model.model.layers[0].mlp.act_fn = nn.ReLU()
+    report = verify(model, TWO, harness=harness)
+    assert report.equal and "computes something else" in report.absent["jax"]
+
+
+def test_mistakes_in_the_loss_and_the_shard_function_are_named(harness):
+    torch.manual_seed(0)
+    model = nn.Linear(3, 20)
+    assert (
+        "loss is torch.float32" in verify(model, TWO, batch=BATCH, loss=rounded, harness=harness).differences["torch"]
+    )
+    with pytest.raises(es.EquishardError, match="must return the sharded model"):
+        verify(model, TWO, batch=BATCH, loss=squares, shard=forget_the_model, harness=harness)
 
 
 def test_a_module_that_couples_rows_is_named(harness):
@@ -144,6 +176,11 @@ def test_a_mistake_exits_2_with_one_message(tmp_path, capsys, config, flags, mes
     assert cli.main(["verify", "--no-jax", "--model", model, *flags]) == 2
     error = capsys.readouterr().err
     assert message in error and "Traceback" not in error
+
+
+def test_scaling_renumbers_lists_of_layers():
+    small = small_config({"num_hidden_layers": 9, "mlp_only_layers": [5, 7]})
+    assert small == {"num_hidden_layers": 3, "mlp_only_layers": [2]}
 
 
 def test_scaling_keeps_heads_and_each_kind_of_layer():
