@@ -3,6 +3,7 @@
 import dataclasses
 
 import pytest
+import torch
 import torch.distributed as dist
 from hypothesis import example, given
 
@@ -75,6 +76,8 @@ def as_one_of_many(rank, size, *args, **options):
 )
 def test_one_rank_of_1024(ranks, rank, plan):
     """The fake group reduces in place, as NCCL does, so this is a GPU's prediction without the kernels."""
+    if plan.mesh.sequence > 1 and torch.__version__ < "2.13":
+        pytest.skip("this torch's fake all-to-all leaves its output unwritten, so the step may be skipped for NaN")
     config, workload, plan = llama(64), Workload(seq_len=256), dataclasses.replace(plan, kernels=False)
     try:
         (counted,) = ranks.run(1, as_one_of_many, rank, 1024, config, plan, workload, steps=2, track=True)
