@@ -16,8 +16,10 @@ def merge_(out: Tensor, lse: Tensor, block_out: Tensor, block_lse: Tensor, *, fu
 
     `out` [batch, tokens, heads, dim] and `lse` [batch, heads, tokens] are at least fp32. A side whose log-sum-exp is
     -inf adds nothing, whatever its output holds; if both are, the result is 0 and -inf.
+
+    Over many blocks, keep `lse` in float64: in fp32 each merge rounds it again, and backward's weights inherit that.
     """
-    if not (use_triton(fused, out, lse, block_out, block_lse) and out.is_contiguous() and lse.is_contiguous()):
+    if not (use_triton(fused, out, block_out, block_lse) and out.is_contiguous() and lse.is_contiguous()):
         return merge_twin_(out, lse, block_out, block_lse)
     batch, tokens, heads, dim = out.shape
     block_out, width = dense_rows(block_out), power_of_two(dim)
@@ -36,7 +38,7 @@ def merge_twin_(out: Tensor, lse: Tensor, block_out: Tensor, block_lse: Tensor) 
     total = old + new
     lse.copy_(top + total.log())
     total.masked_fill_(total == 0, 1)
-    old, new = (share.div_(total).transpose(1, 2).unsqueeze(-1) for share in (old, new))
+    old, new = (share.div_(total).to(out.dtype).transpose(1, 2).unsqueeze(-1) for share in (old, new))
     out.masked_fill_(old == 0, 0).mul_(old).addcmul_(block_out.masked_fill(new == 0, 0), new)
 
 
@@ -61,7 +63,7 @@ def _merge(
     old, new = tl.load(lse, token < tokens, 0.0), tl.load(block_lse, token < tokens, 0.0)
     top = tl.maximum(old, new)
     shift = tl.where(top == -float("inf"), 0.0, top)
-    old, new = tl.exp(old - shift), tl.exp(new - shift)
+    old, new = tl.exp((old - shift).to(tl.float32)), tl.exp((new - shift).to(tl.float32))
     total = tl.where(old + new == 0, 1.0, old + new)
     merged = tl.where(old == 0, 0.0, ours) * (old / total) + tl.where(new == 0, 0.0, theirs) * (new / total)
     tl.store(out, merged, inside)

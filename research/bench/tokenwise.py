@@ -103,12 +103,13 @@ def merge(size: Size, device: torch.device, who: str) -> Trial:
     block = randn(size, device, 1, size.tokens, size.heads, size.dim)
     out = torch.randn_like(block, dtype=torch.float32)
     lse, block_lse = torch.randn(2, 1, size.heads, size.tokens, device=device)
+    lse = lse.double()
 
     def step() -> dict[str, Tensor]:
         merge_(out, lse, block, block_lse, fused=who == "ours")
         return {"out": out, "lse": lse}
 
-    return Trial(step, calls=CALLS, traffic=2 * out.nbytes + block.nbytes + 3 * lse.nbytes)
+    return Trial(step, calls=CALLS, traffic=2 * out.nbytes + block.nbytes + 2 * lse.nbytes + block_lse.nbytes)
 
 
 def _choose(

@@ -61,7 +61,12 @@ def call_attention(tokens, dim, dtype=torch.bfloat16, extras=False):
 def call_the_others(tokens, dtype=torch.bfloat16, extras=False):
     x, heads = torch.zeros(2, tokens, 2048, dtype=dtype), torch.zeros(2, tokens, 8, 64, dtype=dtype)
     table, lse = torch.zeros(2, tokens, 32 if extras else 64, dtype=dtype), torch.zeros(2, 8, 2 * tokens)
-    merge_(heads.float(), lse[..., :tokens].contiguous(), heads, lse[..., tokens:])
+    merge_(
+        heads.float(),
+        lse[..., :tokens].contiguous().to(torch.float32 if extras else torch.float64),
+        heads,
+        lse[..., tokens:],
+    )
     with_gradients(rms_norm, x, x[0, 0], eps=1e-6, round_first=not extras)
     with_gradients(rope, heads.transpose(1, 2), cos=table, sin=table)
     with_gradients(glu, x, activation="gelu_tanh" if extras else "silu")

@@ -18,11 +18,20 @@ def test_twin_merges_64_distant_blocks_into_one_softmax():
     close(lse, scores.flatten(3).logsumexp(-1))
 
 
+def test_a_float64_log_sum_exp_does_not_drift(target):
+    blocks = (200 + target.randn(64, 1, 2, 5, dtype=torch.float32)).unbind()
+    out, lse = target.randn(1, 5, 2, 4, dtype=torch.float32), blocks[0].double()
+    for block in blocks[1:]:
+        merge_(out, lse, target.randn(1, 5, 2, 4), block)
+    assert (lse - torch.stack(blocks).double().logsumexp(0)).abs().max() < 4e-6  # fp32 steps by 1.5e-5 at 200
+
+
+@pytest.mark.parametrize("running", [torch.float32, torch.float64])
 @pytest.mark.parametrize(("tokens", "dim", "step"), [(37, 80, 1), (1, 1, 1), (5, 7, 2)])
-def test_kernel_equals_twin(target, tokens, dim, step):
+def test_kernel_equals_twin(target, tokens, dim, step, running):
     out, block_out = target.randn(2, tokens, 3, dim).float(), target.randn(2, 3, tokens, dim * step)
     block_out = block_out.transpose(1, 2)[..., ::step]
-    lse, block_lse = target.randn(2, 3, tokens).float(), target.randn(tokens, 3, 2).float().permute(2, 1, 0)
+    lse, block_lse = target.randn(2, 3, tokens).to(running), target.randn(tokens, 3, 2).float().permute(2, 1, 0)
     lse[0, :2], block_lse[0, 1:], block_lse[1, 0] = -torch.inf, -torch.inf, 100
     out[0, :, :2], block_out[0, :, 1:] = torch.nan, torch.nan
     expected = out.clone(), lse.clone()

@@ -1,6 +1,6 @@
 """One attention layer, a chunk at a time (FPDT, arXiv 2408.16978).
 
-Forward, chunk i's queries attend to each key chunk j in turn, and the results merge by log-sum-exp in fp32. Backward
+Forward, chunk i's queries attend to each key chunk j in turn, and the results merge by their log-sum-exps. Backward
 reuses the merged output, and adds to the dK and dV of each j. While one block is computed, the next is fetched.
 """
 
@@ -78,11 +78,11 @@ class ChunkedAttention:
             if out is None or lse is None:
                 out, lse = block_out.contiguous(), block_lse.contiguous()
             else:
-                out = out.to(precise)
+                out, lse = out.to(precise), lse.double()
                 merge_(out, lse, block_out, block_lse, fused=self.options.fused)
         if out is None or lse is None:
             out, lse = torch.zeros_like(q), q.new_full((batch, heads, tokens), -torch.inf, dtype=precise)
-        out = out.to(q.dtype)
+        out, lse = out.to(q.dtype), lse.to(precise)
         if save:
             self.store.put((self.name, "out", index), out, lse)
         return out
