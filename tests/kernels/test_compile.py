@@ -61,12 +61,8 @@ def call_attention(tokens, dim, dtype=torch.bfloat16, extras=False):
 def call_the_others(tokens, dtype=torch.bfloat16, extras=False):
     x, heads = torch.zeros(2, tokens, 2048, dtype=dtype), torch.zeros(2, tokens, 8, 64, dtype=dtype)
     table, lse = torch.zeros(2, tokens, 32 if extras else 64, dtype=dtype), torch.zeros(2, 8, 2 * tokens)
-    merge_(
-        heads.float(),
-        lse[..., :tokens].contiguous().to(torch.float32 if extras else torch.float64),
-        heads,
-        lse[..., tokens:],
-    )
+    running = torch.zeros(2, 8, tokens, dtype=torch.float32 if extras else torch.float64)
+    merge_(heads.float(), running, heads, lse[..., tokens:])
     with_gradients(rms_norm, x, x[0, 0], eps=1e-6, round_first=not extras)
     with_gradients(rope, heads.transpose(1, 2), cos=table, sin=table)
     with_gradients(glu, x, activation="gelu_tanh" if extras else "silu")
@@ -121,7 +117,8 @@ def test_every_tiling_fits_its_card(card, arch, dtype, extras):
     for dim in (64, 128, 256):
         call_attention(32, dim, dtype, extras)
     call_the_others(32, dtype, extras)
-    assert len(set(built)) == len(built) - 6 >= 19
+    dk_and_dv_apart = arch == 90 and dtype != torch.float32
+    assert len(set(built)) == 3 * 3 + dk_and_dv_apart + 10
 
 
 def test_every_module_imports_and_runs_without_triton():
