@@ -89,9 +89,10 @@ def forward_hooks(module: torch.nn.Module, before: bool = True) -> list[Callable
     return [*module._forward_hooks.values(), *(module._forward_pre_hooks.values() if before else ())]
 
 
-def gradient_hooks(tensor: Tensor) -> list[Callable[..., Any]]:
+def gradient_hooks(tensor: Tensor) -> dict[int, Callable[..., Any]]:
+    """The table that autograd reads, by the ids of the hooks' handles."""
     with unguarded():
-        return list((tensor._backward_hooks or {}).values())
+        return tensor._backward_hooks or {}
 
 
 def has_forward_hooks(module: torch.nn.Module, ignoring: tuple[str, ...] = ()) -> bool:

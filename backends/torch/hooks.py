@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from equishard.backends.torch import compat
 from equishard.errors import EquishardError
@@ -31,16 +31,29 @@ def refuse_hooks_on_head(head: nn.Module) -> None:
 
 
 def refuse_hooks_on_gradient(name: str, parameter: nn.Parameter) -> None:
-    if any(map(_needs_whole, _users(compat.gradient_hooks(parameter)))):
+    if any(map(_needs_whole, _users(compat.gradient_hooks(parameter).values()))):
         raise EquishardError(
             f"{name} has a gradient hook, which under this plan would see one term or one slice of the gradient. "
             "Remove it. If it is linear, as a mask is, and fits this rank's shape, set `hook.piecewise = True`."
         )
 
 
-def accept_none(parameter: nn.Parameter) -> bool:
-    """Whether its gradient hooks are known to accept None, which autograd passes when a node gives it nothing."""
-    return not _users(compat.gradient_hooks(parameter))
+def hide_none(parameter: nn.Parameter) -> None:
+    """For the rest of this backward, spares users' gradient hooks the None of a node that gives the leaf nothing."""
+    table = compat.gradient_hooks(parameter)
+    originals = {key: hook for key, hook in table.items() if _users([hook]) and not isinstance(hook, _UnlessNone)}
+    if originals:
+        table.update({key: _UnlessNone(hook) for key, hook in originals.items()})
+        compat.after_backward(lambda: table.update({key: originals[key] for key in originals.keys() & table.keys()}))
+
+
+class _UnlessNone:
+    def __init__(self, hook: Callable[..., Any]) -> None:
+        functools.update_wrapper(self, hook)
+        self._hook = hook
+
+    def __call__(self, grad: Tensor | None) -> Any:
+        return None if grad is None else self._hook(grad)
 
 
 def _users(hooks: Iterable[Callable[..., Any]]) -> list[Callable[..., Any]]:

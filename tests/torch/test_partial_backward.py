@@ -7,6 +7,7 @@ import torch
 
 from equishard import FPDT, EquishardError, Mesh, Plan
 from equishard.backends import torch as backend
+from equishard.backends.torch import compat
 from tests.torch.support import assert_same, build, make_batch, net, net_batches, plain_gradients, plain_loss
 
 CHUNKS = FPDT(chunk=5)
@@ -119,3 +120,33 @@ def masked_penalty():
 
 def test_a_gradient_hook_sees_the_term_from_outside_the_model(ranks):
     ranks.run(2, masked_penalty)
+
+
+def masked_under_fpdt(zero):
+    plain = build("gpt2")
+    model = backend.shard(copy.deepcopy(plain), Plan(mesh=Mesh(data=2), zero=zero, fpdt=CHUNKS))
+
+    def halve(grad):
+        return grad / 2
+
+    halve.piecewise = True
+    weight = model.transformer.h[0].ln_1.weight
+    with weight.register_hook(halve), plain.transformer.h[0].ln_1.weight.register_hook(halve):
+        with pytest.raises(EquishardError, match=r"backward\(inputs=\.\.\.\)"):
+            sharded_loss(model).backward(inputs=[weight])
+        assert not backend.full_gradients(model)
+        penalised(model, sharded_loss(model)).backward()
+        penalised(plain, plain_loss(plain, make_batch())).backward()
+
+    # Two forwards share a backward, and a hook arrives between them and it.
+    for one, loss in ((plain, 2 * plain_loss(plain, make_batch())), (model, sharded_loss(model) + sharded_loss(model))):
+        bias = one.transformer.h[1].ln_1.bias
+        handle = bias.register_hook(halve)
+        loss.backward()
+        assert compat.gradient_hooks(bias)[handle.id] is halve
+    assert_same(backend.full_gradients(model), plain_gradients(plain), 1e-10)
+
+
+@pytest.mark.parametrize("zero", [0, 2, 3])
+def test_fpdt_honours_a_gradient_hook_and_refuses_a_backward_for_its_parameter_alone(ranks, zero):
+    ranks.run(2, masked_under_fpdt, zero)

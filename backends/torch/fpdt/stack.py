@@ -65,8 +65,7 @@ class Stack:
             with torch.no_grad():
                 return self.forward(train=False)
         # The parameters are inputs only so that a backward for some of them reaches the node, which refuses it.
-        anchors = torch.empty(0, requires_grad=True), *filter(hooks.accept_none, trainable)
-        return list(_Node.apply(self, embeds, *anchors))
+        return list(_Node.apply(self, embeds, *trainable))
 
     def forward(self, train: bool) -> list[Tensor]:
         if train:
@@ -203,8 +202,8 @@ class Stack:
 
 class _Node(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, stack: Stack, embeds: Tensor | None, *anchors: Tensor) -> tuple[Tensor, ...]:
-        ctx.stack, ctx.state = stack, stack.decoder.state()
+    def forward(ctx: Any, stack: Stack, embeds: Tensor | None, *parameters: nn.Parameter) -> tuple[Tensor, ...]:
+        ctx.stack, ctx.state, ctx.parameters = stack, stack.decoder.state(), parameters
         return tuple(stack.forward(train=True))
 
     @staticmethod
@@ -222,7 +221,10 @@ class _Node(torch.autograd.Function):
                 "Add your losses up and call backward() once."
             )
         with stack.decoder.restored(ctx.state):
-            return None, stack.backward(grads), *(None for _ in ctx.needs_input_grad[2:])
+            grad = stack.backward(grads)
+        for parameter in ctx.parameters:
+            hooks.hide_none(parameter)
+        return None, grad, *(None for _ in ctx.parameters)
 
 
 class _Stored(torch.autograd.Function):
