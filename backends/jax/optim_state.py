@@ -66,11 +66,10 @@ def _behaves_as_in_torch(optimizer: Optimizer) -> bool:
     """
     structure, transform, g = optimizer.model.structure, optimizer.transform, 2.0**-24
     zeros = {name: np.zeros((1,) * len(structure.shapes[name]), np.float32) for name in structure.trainable}
+    gradients = {name: x + np.float32(g) for name, x in zeros.items()}
     try:
-        first = transform.update({name: x + np.float32(g) for name, x in zeros.items()}, transform.init(zeros), zeros)[
-            1
-        ]
-        second = transform.update(zeros, first, zeros)[1]
+        _, first = transform.update(gradients, transform.init(zeros), zeros)
+        _, second = transform.update(zeros, first, zeros)
     except (TypeError, ValueError):  # it insists on the whole shapes
         return False
 
