@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 
 class EquishardError(Exception):
-    """Something the user can mend. The message names the cause and the remedy."""
+    """Something the user can fix. The message names the cause and the remedy."""
 
 
 def suggest(word: object, known: Iterable[str]) -> str:

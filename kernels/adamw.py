@@ -36,7 +36,7 @@ def adamw_step_(
     """
     tensors = (master, grad, exp_avg, exp_avg_sq, copy)
     if not (use_triton(fused, *tensors) and all(tensor is None or tensor.is_contiguous() for tensor in tensors)):
-        return adamw_twin_(*tensors, step, grad_scale, skip, lr, beta1, beta2, eps, weight_decay)
+        return adamw_reference_(*tensors, step, grad_scale, skip, lr, beta1, beta2, eps, weight_decay)
     # Near 1, fp32 holds 1 - beta and log(beta) to full precision, and beta itself to too little.
     logs = [math.log(max(beta, 1e-300)) for beta in (beta1, beta2)]
     settings = map(float, (lr, 1 - lr * weight_decay, 1 - beta1, beta2, 1 - beta2, *logs, eps))
@@ -44,7 +44,7 @@ def adamw_step_(
     launch(_adamw, cdiv(size, 1024), *tensors, step, grad_scale, skip, *settings, size, BLOCK=1024, num_warps=8)
 
 
-def adamw_twin_(
+def adamw_reference_(
     master: Tensor, grad: Tensor, exp_avg: Tensor, exp_avg_sq: Tensor, copy: Tensor | None,
     step: Tensor, grad_scale: Tensor, skip: Tensor,
     lr: float, beta1: float, beta2: float, eps: float, weight_decay: float,

@@ -1,4 +1,4 @@
-"""Attention of one block of queries on one block of keys under a `BlockMask`: the entry points and their twins."""
+"""Attention of one block of queries on one block of keys under a `BlockMask`: the entry points and their references."""
 
 from collections.abc import Iterator
 
@@ -26,7 +26,7 @@ def attention_forward(
     if _use_kernels(fused, q, k, v):
         return attention_launch.forward(q, k, v, mask, scale)
     with torch.autocast(q.device.type, enabled=False):
-        return forward_twin(q, k, v, mask, scale)
+        return forward_reference(q, k, v, mask, scale)
 
 
 @torch.no_grad()
@@ -46,7 +46,7 @@ def attention_backward(
     if _use_kernels(fused, q, k, v):
         return attention_launch.backward(grad_out, q, k, v, out, lse, mask, scale)
     with torch.autocast(q.device.type, enabled=False):
-        return backward_twin(grad_out, q, k, v, out, lse, mask, scale)
+        return backward_reference(grad_out, q, k, v, out, lse, mask, scale)
 
 
 def _use_kernels(fused: bool, q: Tensor, k: Tensor, v: Tensor) -> bool:
@@ -58,7 +58,7 @@ def _use_kernels(fused: bool, q: Tensor, k: Tensor, v: Tensor) -> bool:
     return use_triton(fused, q, k, v) and q.dtype == k.dtype == v.dtype and q.shape[-1] <= 256
 
 
-def forward_twin(q: Tensor, k: Tensor, v: Tensor, mask: BlockMask, scale: float) -> tuple[Tensor, Tensor]:
+def forward_reference(q: Tensor, k: Tensor, v: Tensor, mask: BlockMask, scale: float) -> tuple[Tensor, Tensor]:
     """`attention_forward` in plain torch, with an online softmax over tiles."""
     (batch, tokens, heads, _), kv_heads = q.shape, k.shape[2]
     k, v = _grouped(k, kv_heads), _grouped(v, kv_heads)
@@ -81,7 +81,7 @@ def forward_twin(q: Tensor, k: Tensor, v: Tensor, mask: BlockMask, scale: float)
     return out, lse
 
 
-def backward_twin(
+def backward_reference(
     grad_out: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, mask: BlockMask, scale: float
 ) -> tuple[Tensor, Tensor, Tensor]:
     """`attention_backward` in plain torch."""

@@ -24,10 +24,10 @@ def glu(gate: Tensor, up: Tensor | None = None, *, activation: str = "silu", fus
     left, right = _operands(gate, up)
     if use_triton(fused, left, right) and (left.shape, left.dtype) == (right.shape, right.dtype):
         return _Glu.apply(gate, up, activation == "gelu_tanh")
-    return glu_twin(left, right, activation)
+    return glu_reference(left, right, activation)
 
 
-def glu_twin(gate: Tensor, up: Tensor, activation: str) -> Tensor:
+def glu_reference(gate: Tensor, up: Tensor, activation: str) -> Tensor:
     """`glu` in plain torch."""
     dtype = torch.promote_types(gate.dtype, up.dtype)
     gate = gate.to(wide(dtype))

@@ -48,7 +48,7 @@ def linear_cross_entropy(
             "Use the model's own tokenizer, or resize its embeddings."
         )
     kernels = use_triton(fused, hidden, weight)
-    statistics, gradient_ = (_statistics, _gradient_) if kernels else (statistics_twin, gradient_twin_)
+    statistics, gradient_ = (_statistics, _gradient_) if kernels else (statistics_reference, gradient_reference_)
     dtype = hidden.dtype if hidden.is_cuda or kernels else wide(hidden.dtype)
     weight, bias = weight.to(dtype), None if bias is None else bias.to(dtype)
     ignored, targets = labels < 0, labels.long() - vocab_start
@@ -107,9 +107,9 @@ def _add_product_(total: Tensor, left: Tensor, right: Tensor) -> None:
             part += torch.mm(rows, right, out_dtype=total.dtype)
 
 
-def statistics_twin(logits: Tensor, targets: Tensor, scale: float, softcap: float | None) -> Tensor:
+def statistics_reference(logits: Tensor, targets: Tensor, scale: float, softcap: float | None) -> Tensor:
     """[2, tokens]: each row's log-sum-exp, and its target's logit, or -inf if another shard holds that."""
-    capped = _capped_twin(logits, scale, softcap)
+    capped = _capped_reference(logits, scale, softcap)
     if not logits.shape[1]:
         return capped.new_full((2, len(logits)), -torch.inf)
     index = targets.clamp(0, logits.shape[1] - 1)
@@ -117,13 +117,13 @@ def statistics_twin(logits: Tensor, targets: Tensor, scale: float, softcap: floa
     return torch.stack([capped.logsumexp(1), picked])
 
 
-def gradient_twin_(
+def gradient_reference_(
     logits: Tensor, targets: Tensor, lse: Tensor, weights: Tensor, scale: float, softcap: float | None
 ) -> None:
     """Overwrite the raw `logits` with their gradient. `weights` already include the factor `scale`."""
     if not logits.shape[1]:
         return
-    capped = _capped_twin(logits, scale, softcap)
+    capped = _capped_reference(logits, scale, softcap)
     slope = 1 - (capped / softcap).square_() if softcap else None
     index = targets.clamp(0, logits.shape[1] - 1)
     grad = capped.sub_(lse[:, None]).exp_()
@@ -131,7 +131,7 @@ def gradient_twin_(
     logits.copy_(grad if slope is None else grad.mul_(slope))
 
 
-def _capped_twin(logits: Tensor, scale: float, softcap: float | None) -> Tensor:
+def _capped_reference(logits: Tensor, scale: float, softcap: float | None) -> Tensor:
     logits = logits.to(wide(logits.dtype))
     if softcap:
         return (logits * (scale / softcap)).tanh_().mul_(softcap)

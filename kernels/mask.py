@@ -59,19 +59,19 @@ class BlockMask:
         def count(start: int, stop: int, offset: int = 0) -> Tensor:
             return torch.arange(start + offset, stop + offset, dtype=torch.int32, device=self.start.device)
 
-        state = _mix_twin(self.start.new_full((1,), self.seed ^ 0x3C6EF372, dtype=torch.int32))
-        state = _mix_twin(state + count(0, batch))
-        state = _mix_twin(state[:, None] + count(0, heads, self.head_offset))
-        state = _mix_twin(state[..., None] + count(queries.start, queries.stop, self.query_offset))
-        return state, _mix_twin(count(keys.start, keys.stop, self.key_offset))
+        state = _mix_reference(self.start.new_full((1,), self.seed ^ 0x3C6EF372, dtype=torch.int32))
+        state = _mix_reference(state + count(0, batch))
+        state = _mix_reference(state[:, None] + count(0, heads, self.head_offset))
+        state = _mix_reference(state[..., None] + count(queries.start, queries.stop, self.query_offset))
+        return state, _mix_reference(count(keys.start, keys.stop, self.key_offset))
 
     def kept(self, batch: int, heads: int, queries: slice, keys: slice) -> Tensor:
         """Which probabilities of a tile survive dropout: bool [batch, heads, queries, keys]."""
         query_hash, key_hash = self.hashes(batch, heads, queries, keys)
-        return (_mix_twin(query_hash[..., None] ^ key_hash) & 0xFFFFFF) >= self.threshold
+        return (_mix_reference(query_hash[..., None] ^ key_hash) & 0xFFFFFF) >= self.threshold
 
 
-def _mix_twin(x: Tensor) -> Tensor:
+def _mix_reference(x: Tensor) -> Tensor:
     """A bijection of 32-bit words in which every input bit reaches every output bit. int32 stands in for uint32."""
     x = (x ^ ((x >> 16) & 0xFFFF)) * 0x21F0AAAD
     x = (x ^ ((x >> 15) & 0x1FFFF)) * 0x735A2D97

@@ -20,7 +20,7 @@ def merge_(out: Tensor, lse: Tensor, block_out: Tensor, block_lse: Tensor, *, fu
     Over many blocks, keep `lse` in float64: in fp32 each merge rounds it again, and backward's weights inherit that.
     """
     if not (use_triton(fused, out, block_out, block_lse) and out.is_contiguous() and lse.is_contiguous()):
-        return merge_twin_(out, lse, block_out, block_lse)
+        return merge_reference_(out, lse, block_out, block_lse)
     batch, tokens, heads, dim = out.shape
     block_out, width = dense_rows(block_out), power_of_two(dim)
     rows = max(1024 // width, 1)
@@ -30,7 +30,7 @@ def merge_(out: Tensor, lse: Tensor, block_out: Tensor, block_lse: Tensor, *, fu
     )  # fmt: skip
 
 
-def merge_twin_(out: Tensor, lse: Tensor, block_out: Tensor, block_lse: Tensor) -> None:
+def merge_reference_(out: Tensor, lse: Tensor, block_out: Tensor, block_lse: Tensor) -> None:
     """`merge_` in plain torch."""
     top = torch.maximum(lse, block_lse)
     top.masked_fill_(top == -torch.inf, 0)

@@ -13,7 +13,7 @@ from equishard.kernels.runtime import as_rows, cdiv, jit, launch, power_of_two, 
 __all__ = ["rms_norm"]
 
 WIDEST = 16384
-"""A program keeps whole rows in registers, so wider ones go to the twin."""
+"""A program keeps whole rows in registers, so wider ones go to the reference."""
 
 PROGRAMS = 512
 """Backward runs at most this many, about four for each multiprocessor of an H100."""
@@ -28,14 +28,14 @@ def rms_norm(
     is, as in Gemma, whose `offset` is 1.
     """
     if not (use_triton(fused, x, weight) and weight.shape == x.shape[-1:] and len(weight) <= WIDEST):
-        return rms_norm_twin(x, weight, eps, offset, round_first)
+        return rms_norm_reference(x, weight, eps, offset, round_first)
     # Rows are taken in their order in memory, so heads that were transposed with tokens need no copy.
     order = [*sorted(range(x.ndim - 1), key=x.stride().__getitem__, reverse=True), x.ndim - 1]
     out = _Norm.apply(x.permute(order), weight, float(eps), float(offset), round_first)
     return out.permute([order.index(axis) for axis in range(x.ndim)])
 
 
-def rms_norm_twin(x: Tensor, weight: Tensor, eps: float, offset: float, round_first: bool) -> Tensor:
+def rms_norm_reference(x: Tensor, weight: Tensor, eps: float, offset: float, round_first: bool) -> Tensor:
     """`rms_norm` in plain torch."""
     unit = x.to(wide(x.dtype))
     unit = unit * torch.rsqrt(unit.pow(2).mean(-1, keepdim=True) + eps)

@@ -16,11 +16,11 @@ __all__ = ["rope"]
 def rope(x: Tensor, cos: Tensor, sin: Tensor, *, fused: bool = True) -> Tensor:
     """Rotate the first `rotary` dimensions of x [batch, heads, tokens, dim], and keep the others.
 
-    `cos` and `sin` are [batch or 1, tokens, rotary]. If they need a gradient, the twin runs.
+    `cos` and `sin` are [batch or 1, tokens, rotary]. If they need a gradient, the reference runs.
     """
     if use_triton(fused, x, cos, sin) and fits(x, cos, sin):
         return _Rope.apply(x, cos, sin)
-    return rope_twin(x, cos, sin)
+    return rope_reference(x, cos, sin)
 
 
 def fits(x: Tensor, cos: Tensor, sin: Tensor) -> bool:
@@ -33,7 +33,7 @@ def fits(x: Tensor, cos: Tensor, sin: Tensor) -> bool:
     )
 
 
-def rope_twin(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+def rope_reference(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     """`rope` in plain torch."""
     dtype, half = torch.promote_types(x.dtype, cos.dtype), cos.shape[-1] // 2
     left, right, rest = x.to(wide(dtype)).split([half, half, x.shape[-1] - 2 * half], -1)

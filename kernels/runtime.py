@@ -1,4 +1,4 @@
-"""What every kernel module shares: Triton if it is installed, and the choice between a kernel and its twin."""
+"""What every kernel module shares: Triton if it is installed, and the choice between a kernel and its reference."""
 
 from __future__ import annotations
 
@@ -23,14 +23,14 @@ def wide(dtype: torch.dtype) -> torch.dtype:
 
 
 def supported(device: torch.device) -> bool:
-    """Whether the kernels run on `device`: Triton is installed and the card is NVIDIA's, Ampere or later."""
+    """Whether the kernels run on `device`: Triton is installed and the GPU is NVIDIA's, Ampere or later."""
     if triton is None or device.type != "cuda" or torch.version.hip:
         return False
     return torch.cuda.get_device_capability(device) >= (8, 0)
 
 
 def use_triton(fused: bool, first: Tensor, *others: Tensor | None) -> bool:
-    """Whether an operation on these tensors runs as a kernel rather than as its twin."""
+    """Whether an operation on these tensors runs as a kernel rather than as its reference."""
     tensors = [first, *(tensor for tensor in others if tensor is not None)]
     return fused and supported(first.device) and all(tensor.dtype in DTYPES and tensor.numel() for tensor in tensors)
 
@@ -44,7 +44,7 @@ def jit(*varying: str) -> Callable[[Callable[..., Any]], Any]:
 
 
 def launch(kernel: Any, programs: int, first: Tensor, *args: Any, **constants: Any) -> None:
-    """Run `kernel` on the current stream of `first`'s card. Grids have one axis, as the others end at 65,535."""
+    """Run `kernel` on the current stream of `first`'s GPU. Grids have one axis, as the others end at 65,535."""
     with torch.cuda.device_of(first):
         kernel[(programs,)](first, *args, **constants)
 

@@ -86,7 +86,7 @@ def run(
     title = (reproduce.__doc__ or name).partition("\n")[0]
     parser = argparse.ArgumentParser(prog=f"python -m equishard.papers.{name}", description=title)
     parser.add_argument("--out", type=Path, default=Path("runs/papers"), help="the plot's folder (default runs/papers)")
-    parser.add_argument("--gpu", action="store_true", help="a larger setting, over NCCL; ranks share cards if need be")
+    parser.add_argument("--gpu", action="store_true", help="a larger setting, over NCCL; ranks share GPUs if need be")
     args = parser.parse_args(argv)
     plot = args.out.expanduser() / f"{name}.png"
     try:
@@ -94,7 +94,7 @@ def run(
             import torch
 
             if not torch.cuda.is_available():
-                raise EquishardError("--gpu needs a CUDA card, and torch finds none. Leave it out.")
+                raise EquishardError("--gpu needs a GPU, and torch finds none. Leave it out.")
         with reporting(f"make the folder {plot.parent}"):
             plot.parent.mkdir(parents=True, exist_ok=True)
         with contextlib.nullcontext(ranks) if ranks else Ranks(cuda=args.gpu) as pool:

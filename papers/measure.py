@@ -85,7 +85,7 @@ def measure(
     with _on_nodes(rank, ranks, node):
         backend.shard(model.train(), plan)
     optimizer = backend.optimizer(model, torch.optim.AdamW, lr=0.2 / model.config.hidden_size, max_grad_norm=1.0)
-    traffic, result, on_card = backend.traffic(model), Measured(), model.device.type == "cuda"
+    traffic, result, on_gpu = backend.traffic(model), Measured(), model.device.type == "cuda"
     rows = (workload.batch or 0) // workload.accumulate or plan.mesh.resolve(ranks).size("replica", "data")
     generator = torch.Generator().manual_seed(0)
 
@@ -111,10 +111,10 @@ def measure(
         with contextlib.ExitStack() as stack:
             seen: Any = None
             if track and index == steps - 1:
-                seen = _Card(torch.cuda) if on_card else stack.enter_context(Allocations(model))
+                seen = _Card(torch.cuda) if on_gpu else stack.enter_context(Allocations(model))
             began = time.perf_counter()
             result.losses.append(step(seen))
-            if on_card:
+            if on_gpu:
                 torch.cuda.synchronize()
             result.seconds = time.perf_counter() - began
         if seen:

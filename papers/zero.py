@@ -89,7 +89,7 @@ def reproduce(study: Study) -> None:
     study.measured("Offload: bytes per parameter on the device", "2", f"{left:.2f}", near([left], [2]))
     link = predict(model, offloaded, STEP).host_link / model.parameters
     study.predicted("Offload: bytes per parameter over the host link", "4", f"{link:.2f}", near([link], [4]))
-    study.not_reproduced("Offload: parameters on one 32 GB V100", "13B", "needs that card")
+    study.not_reproduced("Offload: parameters on one 32 GB V100", "13B", "needs that GPU")
 
     memory.set(title="Model state: measured (dots), paper (lines)", xlabel="ranks", ylabel="bytes per parameter")
     memory.set(ylim=(0, 17), xticks=[1, *counts])

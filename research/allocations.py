@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from equishard.backends.torch.fpdt.store import Store
-from equishard.backends.torch.sharding import sharded
-from equishard.backends.torch.trees import tensors_in
+from equishard.backends.torch.api.sharding import sharded
+from equishard.backends.torch.sequence.store import Store
+from equishard.backends.torch.utils.trees import tensors_in
 
 __all__ = ["Allocations"]
 

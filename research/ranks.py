@@ -18,7 +18,12 @@ from equishard.errors import EquishardError
 
 __all__ = ["RankFailure", "Ranks"]
 
-_PRELOAD = ["torch", "torch._dynamo", "transformers.models.llama.modeling_llama", "equishard.backends.torch"]
+_PRELOAD = [
+    "torch",
+    "torch._dynamo",
+    "transformers.models.llama.modeling_llama",
+    *(f"equishard.backends.torch.api.{name}" for name in ("access", "pretrained", "reports", "saving", "training")),
+]
 
 
 class RankFailure(RuntimeError):
@@ -30,7 +35,7 @@ class Ranks:
 
     The ranks of each size start on first use, from a server that has torch imported, and share one process group on
     loopback. After any error they are discarded, since they may be out of step. With `cuda` they start afresh, use
-    NCCL, and share cards if there are too few. `preload` names more modules for the server to import; a process has
+    NCCL, and share GPUs if there are too few. `preload` names more modules for the server to import; a process has
     one such server, so only the first pool to start is heard.
     """
 
@@ -119,7 +124,7 @@ def _serve(pipe: Connection, rank: int, size: int, folder: str, cuda: bool) -> N
     gc.freeze()  # collections would otherwise walk, and so copy, all that the server imported
     if cuda:
         torch.cuda.set_device(rank % torch.cuda.device_count())
-        if size > torch.cuda.device_count():  # NCCL lets ranks share a card if it takes them for separate hosts
+        if size > torch.cuda.device_count():  # NCCL lets ranks share a GPU if it takes them for separate hosts
             os.environ["NCCL_HOSTID"] = f"equishard-{rank}"
     store = dist.FileStore(os.path.join(folder, "store"), size)
     dist.init_process_group(

@@ -17,7 +17,7 @@ def pytest_runtest_setup(item):
         import torch
 
         if not torch.cuda.is_available():
-            pytest.skip("needs a CUDA card")
+            pytest.skip("needs a GPU")
 
 
 @pytest.fixture(scope="session")

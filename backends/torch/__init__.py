@@ -1,20 +1,27 @@
-"""The torch backend: one process for each rank, NCCL on GPUs and gloo on CPUs."""
+"""The torch backend: one process for each rank, NCCL on GPUs and gloo on CPUs.
 
-from equishard.backends.torch import collectives
-from equishard.backends.torch.access import full_gradients, full_state_dict, gathered
-from equishard.backends.torch.checkpoint.pretrained import from_pretrained
-from equishard.backends.torch.checkpoint.saving import export, load, save
-from equishard.backends.torch.fpdt.attention import fpdt_attention
-from equishard.backends.torch.fpdt.ulysses import ulysses
-from equishard.backends.torch.lm.loss import linear_cross_entropy, vocab_parallel_cross_entropy
-from equishard.backends.torch.reports import describe, memory, traffic
-from equishard.backends.torch.sharding import shard
-from equishard.backends.torch.tensor.layers import (
-    column_parallel_linear,
-    row_parallel_linear,
-    vocab_parallel_embedding,
-)
-from equishard.backends.torch.training import local_batch, optimizer, token_log_probs
+Each public name is imported on first use, so that importing one technique does not import the others.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from equishard.backends.torch import collectives
+    from equishard.backends.torch.api.access import full_gradients, full_state_dict, gathered
+    from equishard.backends.torch.api.pretrained import from_pretrained
+    from equishard.backends.torch.api.reports import describe, memory, traffic
+    from equishard.backends.torch.api.saving import export, load, save
+    from equishard.backends.torch.api.sharding import shard
+    from equishard.backends.torch.api.training import local_batch, optimizer, token_log_probs
+    from equishard.backends.torch.sequence.attention import fpdt_attention
+    from equishard.backends.torch.sequence.ulysses import ulysses
+    from equishard.backends.torch.tensor.layers import (
+        column_parallel_linear,
+        row_parallel_linear,
+        vocab_parallel_embedding,
+    )
+    from equishard.backends.torch.tensor.loss import linear_cross_entropy, vocab_parallel_cross_entropy
 
 __all__ = [
     "collectives",
@@ -40,3 +47,30 @@ __all__ = [
     "vocab_parallel_cross_entropy",
     "vocab_parallel_embedding",
 ]
+
+_NAMES_BY_MODULE = {
+    "api.access": ("full_gradients", "full_state_dict", "gathered"),
+    "api.pretrained": ("from_pretrained",),
+    "api.reports": ("describe", "memory", "traffic"),
+    "api.saving": ("export", "load", "save"),
+    "api.sharding": ("shard",),
+    "api.training": ("local_batch", "optimizer", "token_log_probs"),
+    "sequence.attention": ("fpdt_attention",),
+    "sequence.ulysses": ("ulysses",),
+    "tensor.layers": ("column_parallel_linear", "row_parallel_linear", "vocab_parallel_embedding"),
+    "tensor.loss": ("linear_cross_entropy", "vocab_parallel_cross_entropy"),
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "collectives":
+        return importlib.import_module(f"{__name__}.collectives")
+    for module, names in _NAMES_BY_MODULE.items():
+        if name in names:
+            globals()[name] = getattr(importlib.import_module(f"{__name__}.{module}"), name)
+            return globals()[name]
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -130,7 +130,7 @@ class Activations:
 
     def _logits(self) -> int:
         rank, tile = self.rank, self.rank.loss_tile(self.tokens)
-        if not rank.on_card:  # a CPU computes them in fp32, and so widens the head's input and its gradient
+        if not rank.on_gpu:  # a CPU computes them in fp32, and so widens the head's input and its gradient
             widened = (self.tokens + tile) * rank.model.embedding if rank.itemsize < 4 else 0
             return 4 * (tile * rank.slices.vocabulary + widened)
         temporaries = 0 if rank.fused else 4 if rank.itemsize == 4 else 8

@@ -146,7 +146,7 @@ class Architecture:
             "positions": settings.size("max_position_embeddings") if learnt else None,
         }
         if heads % sizes["key_value_heads"]:
-            raise EquishardError(f"The config's {heads} heads do not divide by its num_key_value_heads. Mend it.")
+            raise EquishardError(f"The config's {heads} heads do not divide by its num_key_value_heads. Fix it.")
         root, block = {"gpt2": _gpt2, "opt": _opt}.get(family, _llama)(settings, **sizes)
         head = [] if sizes["tied"] else [Weight((sizes["vocabulary"], sizes["embedding"]), "vocabulary")]
         return cls(

@@ -37,12 +37,12 @@ def moments(rank: Rank, recompute: bool) -> Iterator[Moment]:
 
     def unreduced(blocks: int) -> int:
         """The root's and those of `blocks`. Gloo receives the other ranks' parts beside the last of them."""
-        inbox = 0 if rank.on_card or blocks < 2 else block.size - block.width
+        inbox = 0 if rank.on_gpu or blocks < 2 else block.size - block.width
         return wide * (root.size + blocks * block.size + inbox) if reduces else 0
 
     table = rank.slices.vocabulary * model.embedding * trained
     head = 4 * table + (size * table if size < 4 else 0)  # summed in fp32, then rounded
-    if size < 4 and not rank.on_card:  # a CPU also widens the weight
+    if size < 4 and not rank.on_gpu:  # a CPU also widens the weight
         head = 4 * table + 4 * rank.slices.vocabulary * model.embedding
     waiting = size * table if model.tied and not rank.fpdt else 0  # for the embedding's part
     # A weight's own gradient exists just before a block's activations peak (the last layer's), or well after.
@@ -79,7 +79,7 @@ def moments(rank: Rank, recompute: bool) -> Iterator[Moment]:
     )
     # Without the kernel, the update scales one bucket's gradients into new memory.
     scaled = max(4 * (sum(b.runs) + (wide < 4) * max(b.runs, default=0)) for b in (root, block)) * trained
-    scaled = 0 if rank.on_card and (rank.fused or plan.offload.optimizer) else scaled
+    scaled = 0 if rank.on_gpu and (rank.fused or plan.offload.optimizer) else scaled
     yield Moment(0 if plan.offload.optimizer else round(kept * (root.size + block.count * block.size)), 0, scaled)
 
 
@@ -105,7 +105,7 @@ def host_chunks(rank: Rank, recompute: bool) -> int:
     """The most bytes that FPDT's store has in host memory."""
     if not (rank.fpdt and rank.fpdt.offload):
         return 0
-    store = Store.of(rank, rank.on_card)
+    store = Store.of(rank, rank.on_gpu)
     passing = store.keys if recompute and rank.chunks == 1 else 0  # dropped, but still in flight
     return max(store.total(rank, rank.model.layers, recompute) + passing - rank.fpdt.device_budget, 0)
 
@@ -114,6 +114,6 @@ def host_demand(rank: Rank, recompute: bool) -> int:
     """The host memory without which the backend will not start a forward: its own bound, a little above the peak."""
     if not (rank.fpdt and rank.fpdt.offload):
         return 0
-    store, layers = Store.of(rank, rank.on_card), rank.model.layers
+    store, layers = Store.of(rank, rank.on_gpu), rank.model.layers
     each = (layers + 2) * store.hidden + (1 if recompute else layers) * (store.keys + store.output) + 2 * store.keys
     return max(rank.chunks * each - rank.fpdt.device_budget, host_chunks(rank, recompute))

@@ -58,7 +58,7 @@ class Prediction:
     @property
     def fits(self) -> bool:
         """Whether the device and the host have room, with a margin."""
-        room = USABLE * (self.hardware.memory or math.inf) - (0 if self._rank.on_card else sum(self.host.values()))
+        room = USABLE * (self.hardware.memory or math.inf) - (0 if self._rank.on_gpu else sum(self.host.values()))
         if host_demand(self._rank, self.recompute) > self._chunk_room:
             return False
         return self.state.total - self.state.offloaded <= room and self.peak <= room

@@ -99,8 +99,8 @@ class Rank:
             raise EquishardError(f"This model has only {model.positions:,} positions, not {workload.seq_len:,}.")
         self.model, self.plan, self.workload, self.hardware = model, plan, workload, hardware
         mesh = self.mesh = plan.mesh
-        self.on_card = hardware.kind == "cuda"
-        self.fused = self.on_card and plan.kernels
+        self.on_gpu = hardware.kind == "cuda"
+        self.fused = self.on_gpu and plan.kernels
         self.precision = plan.precision or model.precision
         self.itemsize = ITEMSIZE[self.precision]
         self.gradient_itemsize = 0 if workload.frozen else ITEMSIZE[plan.reduce_dtype or "fp32"]
@@ -138,6 +138,6 @@ class Rank:
 
     def loss_tile(self, tokens: int) -> int:
         """The tokens whose logits exist at one time."""
-        budget, step, itemsize = (2**29, 256, self.itemsize) if self.on_card else (2**24, 64, 4)
+        budget, step, itemsize = (2**29, 256, self.itemsize) if self.on_gpu else (2**24, 64, 4)
         tile = max(budget // (self.model.vocabulary * itemsize) // step, 1) * step
         return min(tile, max(-(-tokens // 4), self.model.embedding // 2), tokens) if tokens > 16 else tokens

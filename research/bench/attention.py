@@ -11,7 +11,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from equishard.backends.torch import compat, fpdt_attention
+from equishard.backends.torch import fpdt_attention
+from equishard.backends.torch.utils import torch_compat
 from equishard.kernels.attention import BlockMask, attention_backward, attention_forward
 from equishard.kernels.mask import PAD, key_spans
 from equishard.research.bench.inputs import differentiate, randn
@@ -59,8 +60,8 @@ def _stand_in_for_flash_attn(module: Any, cuda: bool) -> None:
     """torch ships FlashAttention-2 too; the flash-attn package often takes hours to build."""
     from packaging.version import Version
 
-    forward = compat.flash_forward if cuda else compat.cpu_forward
-    backward = compat.flash_backward if cuda else compat.cpu_backward
+    forward = torch_compat.flash_forward if cuda else torch_compat.cpu_forward
+    backward = torch_compat.flash_backward if cuda else torch_compat.cpu_backward
 
     def flash_forward(q: Tensor, k: Tensor, v: Tensor, _: float, scale: float, causal: bool, **__: Any) -> Any:
         out, lse = forward(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), causal, scale)
@@ -127,7 +128,7 @@ def masked_kernel(size: Size, device: torch.device, mask: str) -> Trial:
         out, lse = attention_forward(q, k, v, block, scale)
         return {"out": out} | dict(zip(inputs, attention_backward(grad, q, k, v, out, lse, block, scale), strict=True))
 
-    return Trial(step, flops=_flops(size, mask), note="" if device.type == "cuda" else "the plain-torch twin")
+    return Trial(step, flops=_flops(size, mask), note="" if device.type == "cuda" else "the plain-torch reference")
 
 
 def masked_flex(size: Size, device: torch.device, mask: str) -> Trial:

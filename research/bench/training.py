@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from equishard.backends import torch as backend
-from equishard.backends.torch.compat import ATTENTION_OPERATORS
+from equishard.backends.torch.utils.torch_compat import ATTENTION_OPERATORS
 from equishard.plan import FPDT, Offload, Plan
 from equishard.research.bench.peers import start_deepspeed
 from equishard.research.bench.records import Size, Trial

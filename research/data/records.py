@@ -131,7 +131,7 @@ def _parse(line: str, where: str) -> Record:
         problem = "the record is nested too deeply."
     except ValueError as error:
         problem = str(error)
-    raise EquishardError(f"{where}: {problem} Mend or remove the line.")
+    raise EquishardError(f"{where}: {problem} Fix or remove the line.")
 
 
 def _is_json(path: Path) -> bool:

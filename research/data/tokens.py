@@ -116,7 +116,7 @@ class Encoder:
             return self.tokenizer.apply_chat_template(messages, tools=chat.tools, tokenize=False)
         except (jinja2.TemplateError, TypeError, ValueError) as error:
             raise EquishardError(
-                f"{chat.where}: the tokenizer's chat template refuses this record ({error}). Mend or remove the line."
+                f"{chat.where}: the tokenizer's chat template refuses this record ({error}). Fix or remove the line."
             ) from None
 
     def _chat(self, chat: Chat) -> tuple[str, list[tuple[int, int]]]:

@@ -38,7 +38,7 @@ def run_job(job: Job) -> int:
 
     import torch
 
-    from equishard.backends.torch.launch import launched
+    from equishard.backends.torch.comm.launch import launched
     from equishard.research.train.local import count_ranks, run_ranks
 
     gpus = torch.cuda.device_count()

@@ -10,9 +10,9 @@ import torch.distributed as dist
 from transformers import AutoModelForCausalLM
 
 from equishard.backends import torch as backend
-from equishard.backends.torch.fpdt.host_memory import available
-from equishard.backends.torch.launch import find_launch, start
-from equishard.backends.torch.world import World, find_links
+from equishard.backends.torch.comm.launch import find_launch, start
+from equishard.backends.torch.comm.world import World, find_process_groups
+from equishard.backends.torch.sequence.host_memory import available
 from equishard.cost import Hardware
 from equishard.errors import EquishardError
 from equishard.plan import Plan
@@ -26,7 +26,7 @@ from equishard.research.train.source import Source
 def started(plan: Plan) -> Iterator["TorchEngine"]:
     """This rank's engine, in the launcher's process group."""
     ours = not dist.is_initialized()
-    yield TorchEngine(World(find_links(start(plan.timeout), plan.timeout), plan.mesh))
+    yield TorchEngine(World(find_process_groups(start(plan.timeout), plan.timeout), plan.mesh))
     if ours and dist.is_initialized():  # not after an error: it would wait for ranks that never come
         dist.destroy_process_group()
 

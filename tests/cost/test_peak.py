@@ -59,7 +59,7 @@ def test_peak_at_length(ranks, case):
     check(ranks, *case)
 
 
-def peak_on_card(*args):
+def peak_on_gpu(*args):
     """cuBLAS's workspaces, the probes' leftovers and the resting state all count."""
     measure(*args, steps=2, track=True)
     return torch.cuda.max_memory_allocated()
@@ -76,7 +76,7 @@ def test_peak_on_a_gpu(gpu_ranks, rows, tokens, settings):
     config, plan = llama(2048, 16, 32, **sizes), Plan(mesh=Mesh(data=1), precision="bf16", **settings)
     workload = Workload(seq_len=tokens, batch=rows)
     try:
-        (measured,) = gpu_ranks.run(1, peak_on_card, config, plan, workload)
+        (measured,) = gpu_ranks.run(1, peak_on_gpu, config, plan, workload)
     finally:
         gpu_ranks.close()
     assert predict(Architecture.from_config(config), plan, workload).peak == pytest.approx(measured, rel=0.1)
@@ -109,8 +109,8 @@ def test_the_tracker_sees_what_autograd_keeps():
 
 def peaks_with_interpreted_kernels(cases):
     from equishard.backends import torch as backend
-    from equishard.backends.torch.fused import apply_kernels
-    from equishard.backends.torch.patches import Patches
+    from equishard.backends.torch.hf.kernels import apply_kernels
+    from equishard.backends.torch.utils.patches import Patches
 
     def shard_as_on_a_gpu(model, plan, shard=backend.shard):
         assert len(apply_kernels(model, Patches(), "cpu")) == 3

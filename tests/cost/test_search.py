@@ -52,7 +52,7 @@ def test_the_best_plan_for_a_tight_budget_really_stays_within_it(ranks):
 
 
 def measure_on_a_host_of(size, *args):
-    from equishard.backends.torch.fpdt import host_memory
+    from equishard.backends.torch.sequence import host_memory
 
     with mock.patch.object(host_memory, "available", lambda: size):
         return measure(*args)

@@ -6,14 +6,14 @@ from unittest import mock
 import torch
 
 from equishard.backends import torch as backend
-from equishard.backends.torch import sharding
-from equishard.backends.torch.fpdt import batch, chunked
-from equishard.backends.torch.lm import causal
+from equishard.backends.torch.api import sharding
+from equishard.backends.torch.hf import causal_lm as causal
+from equishard.backends.torch.optim import optimizer
+from equishard.backends.torch.sequence import batch, chunked
 from equishard.backends.torch.tensor import apply, layers
-from equishard.backends.torch.zero import optimizer
 from equishard.backends.torch.zero.engine import Engine
 from equishard.backends.torch.zero.gradients import Gradients
-from equishard.backends.torch.zero.parameter import Slot
+from equishard.backends.torch.zero.parameter import ShardedParam
 
 
 def around(owner, name, wrapper):
@@ -48,7 +48,7 @@ def copies_not_summed(plan):
 
 def copies_counted_in_the_norm(plan):
     def norm(original, *args):
-        with around(Slot, "boxes", lambda boxes, slot, piece, owned: boxes(slot, piece)):
+        with around(ShardedParam, "boxes", lambda boxes, param, piece, owned: boxes(param, piece)):
             return original(*args)
 
     return around(optimizer.ShardedOptimizer, "_norm", norm)
@@ -74,17 +74,17 @@ def adafactor_on_shards(plan):
 
 
 def micro_batch_overwrites_the_last(plan):
-    def add(original, gradients, slot, grad):
-        slot.written = False
-        original(gradients, slot, grad)
+    def add(original, gradients, param, grad):
+        param.written = False
+        original(gradients, param, grad)
 
     return around(Gradients, "add", add)
 
 
 def unused_parameter_is_stepped(plan):
     def update(original, sharded, *args):
-        for slot in sharded.update_of:
-            slot.used |= slot.bucket.gradients.reduced is not None
+        for param in sharded.update_of:
+            param.used |= param.bucket.gradients.reduced is not None
         original(sharded, *args)
 
     return around(optimizer.ShardedOptimizer, "_update", update)

@@ -1,4 +1,4 @@
-"""A test that takes `target` runs the Triton kernels: in the interpreter, and on a card if there is one.
+"""A test that takes `target` runs the Triton kernels: in the interpreter, and on a GPU if there is one.
 
 Triton reads TRITON_INTERPRET on import, and its interpreter patches the language, so it gets a process of its own.
 """

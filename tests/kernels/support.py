@@ -22,7 +22,7 @@ class Target:
         close(actual, expected, tolerance or self.TOLERANCES[self.dtype])
 
     def run(self, test, arguments):
-        """Run a test, and fail it if it only ever compared the twin with itself."""
+        """Run a test, and fail it if it only ever compared the reference with itself."""
         from equishard.kernels import runtime
 
         torch.manual_seed(0)

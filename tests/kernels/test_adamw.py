@@ -14,7 +14,7 @@ def step_(state, grad, step, copy, skip=False, beta1=0.9, fused=True):
     )  # fmt: skip
 
 
-def test_twin_equals_torch():
+def test_reference_equals_torch():
     torch.manual_seed(0)
     weight = torch.randn(2**16 + 3, dtype=torch.float64)
     state = torch.stack([weight, 0 * weight, 0 * weight])
@@ -33,7 +33,7 @@ def test_twin_equals_torch():
 @pytest.mark.parametrize(
     ("size", "shift", "step", "beta1"), [(4096, 0, 1, 0.9), (2051, 1, 3, 0.9), (1, 0, 240, 0), (9, 3, 10**5, 0.9)]
 )
-def test_kernel_equals_twin(target, size, shift, step, beta1):
+def test_kernel_equals_reference(target, size, shift, step, beta1):
     whole = target.randn(3, size + 8).float().abs() * 0.01
     expected, grad, part = whole.double(), target.randn(size + 8), slice(shift, shift + size)
     copy, before = torch.zeros_like(grad), grad.clone()

@@ -64,7 +64,7 @@ def reference(q, k, v, grad, mask, scale):
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("extras", [{}, {"softcap": 1.5, "dropout": 0.3, "seed": 2**31 - 1}], ids=["plain", "extras"])
 @pytest.mark.parametrize("chunk", [53, 23])
-def test_twin_in_blocks_equals_dense_autograd(kind, extras, chunk, monkeypatch):
+def test_reference_in_blocks_equals_dense_autograd(kind, extras, chunk, monkeypatch):
     monkeypatch.setattr(attention, "QUERY_TILE", 8)
     monkeypatch.setattr(attention, "KEY_TILE", 11)
     torch.manual_seed(0)
@@ -140,7 +140,7 @@ def test_a_sparse_block_costs_its_share(options):
     assert sum((rows.stop - rows.start) * (keys.stop - keys.start) for rows, keys in tiles) < 1.04 * needed
 
 
-def kernels_equal_twin(target, mask, keys, heads, kv_heads, dim, batch=2):
+def kernels_equal_reference(target, mask, keys, heads, kv_heads, dim, batch=2):
     queries = mask.start.shape[1]
     q, grad = target.randn(2, batch, heads, queries, dim).transpose(2, 3)
     k, v = target.randn(batch, keys, 2, kv_heads, dim).unbind(2)
@@ -163,34 +163,34 @@ def kernels_equal_twin(target, mask, keys, heads, kv_heads, dim, batch=2):
         ("ragged", (2, 1), 16, {"softcap": 2, "dropout": 0.5}),
     ],
 )
-def test_kernels_equal_twin(target, kind, heads, dim, extras):
+def test_kernels_equal_reference(target, kind, heads, dim, extras):
     """With the least tiles, so that a short block has whole, cut, ragged and empty ones."""
     mask = block(make_mask(kind, 72, target.device, **extras), slice(15, 66), slice(3, 53))
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(attention_launch, "tilings", lambda q: [attention_launch.Tiling(16, 16, 4, 2)] * 3)
-        kernels_equal_twin(target, mask, 50, *heads, dim, batch=1 if kind == "window" else 2)
+        kernels_equal_reference(target, mask, 50, *heads, dim, batch=1 if kind == "window" else 2)
 
 
 @pytest.mark.parametrize("hopper", [False, True])
 @pytest.mark.parametrize("dim", [64, 128, 256])
-def test_every_tiling_equals_twin(target, hopper, dim):
+def test_every_tiling_equals_reference(target, hopper, dim):
     if target.device == "cuda" and hopper and not attention_launch.is_hopper(torch.device("cuda")):
         pytest.skip("needs Hopper's shared memory")
     tokens = 1500 if target.device == "cuda" else 35 if target.dtype == torch.float32 else 135
     mask = block(make_mask("causal", 2 * tokens, target.device), slice(tokens - 9, 2 * tokens - 9), slice(0, tokens))
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(attention_launch, "is_hopper", lambda device: hopper)
-        kernels_equal_twin(target, mask, tokens, 1, 1, dim, batch=1)
+        kernels_equal_reference(target, mask, tokens, 1, 1, dim, batch=1)
 
 
 def test_kernels_give_zeros_for_an_empty_block(target):
-    kernels_equal_twin(target, block(make_mask("causal", 9, target.device), slice(0, 1), slice(5, 6)), 1, 1, 1, 8)
+    kernels_equal_reference(target, block(make_mask("causal", 9, target.device), slice(0, 1), slice(5, 6)), 1, 1, 1, 8)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize(("dim", "extras"), [(64, {}), (128, {}), (96, {"dropout": 0.1}), (256, {"softcap": 2.0})])
-def test_kernels_equal_twin_at_length(kind, dim, extras):
+def test_kernels_equal_reference_at_length(kind, dim, extras):
     torch.manual_seed(0)
     mask = block(make_mask(kind, 3000, "cuda", **extras), slice(901, 3000), slice(77, 2500))
-    kernels_equal_twin(Target("cuda", torch.bfloat16), mask, 2423, 6, 2, dim)
+    kernels_equal_reference(Target("cuda", torch.bfloat16), mask, 2423, 6, 2, dim)

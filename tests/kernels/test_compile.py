@@ -1,4 +1,4 @@
-"""The kernels build for real cards. A stand-in driver names the card, so each call takes Triton's own path from the
+"""The kernels build for real GPUs. A stand-in driver names the GPU, so each call takes Triton's own path from the
 arguments to the machine code, and stops just short of the launch."""
 
 import subprocess
@@ -19,12 +19,12 @@ from equishard.kernels.rope import rope
 from tests.kernels.support import with_gradients
 
 SHARED_KIB = {80: 99, 86: 99, 90: 227}
-"""What one program may use. sm_80 allows 163 KiB, but its tilings also serve the cards that allow 99."""
+"""What one program may use. sm_80 allows 163 KiB, but its tilings also serve the GPUs that allow 99."""
 
 
 @pytest.fixture
-def card(monkeypatch):
-    """card(arch) returns the list to which the kernels of later calls are added."""
+def gpu(monkeypatch):
+    """gpu(arch) returns the list to which the kernels of later calls are added."""
     triton = pytest.importorskip("triton")
     from triton.backends.compiler import GPUTarget
 
@@ -76,8 +76,8 @@ def call_the_others(tokens, dtype=torch.bfloat16, extras=False):
 
 
 @pytest.mark.parametrize("arch", [80, 90])
-def test_attention_builds_once_for_all_lengths_offsets_and_seeds(card, arch):
-    built = card(arch)
+def test_attention_builds_once_for_all_lengths_offsets_and_seeds(gpu, arch):
+    built = gpu(arch)
     for tokens in (32, 1, 17, 300):
         call_attention(tokens, 128, extras=arch == 80)
     assert len(set(built)) == 3
@@ -87,8 +87,8 @@ def test_attention_builds_once_for_all_lengths_offsets_and_seeds(card, arch):
 
 
 @pytest.mark.parametrize("arch", [80, 90])
-def test_the_others_build_once_for_all_lengths_with_vector_loads(card, arch):
-    built = card(arch)
+def test_the_others_build_once_for_all_lengths_with_vector_loads(gpu, arch):
+    built = gpu(arch)
     for tokens in (32, 1, 17):
         call_the_others(tokens, extras=arch == 80)
     assert len(set(built)) == 10
@@ -96,8 +96,8 @@ def test_the_others_build_once_for_all_lengths_with_vector_loads(card, arch):
         assert "ld.global.v4" in kernel.asm["ptx"], kernel.name
 
 
-def test_sizes_and_strides_past_32_bits_arrive_whole(card):
-    built = card(90)
+def test_sizes_and_strides_past_32_bits_arrive_whole(gpu):
+    built = gpu(90)
     x = torch.empty(2, 2**21, 8, 128, dtype=torch.bfloat16, device="meta")
     lse, table, flat = x[..., 0].mT.float().contiguous(), x[:, :, 0], x.view(-1).float()
     merge_(x.float(), lse, x, lse)
@@ -112,8 +112,8 @@ def test_sizes_and_strides_past_32_bits_arrive_whole(card):
 @pytest.mark.parametrize("arch", SHARED_KIB)
 @pytest.mark.parametrize("dtype", runtime.DTYPES, ids=str)
 @pytest.mark.parametrize("extras", [False, True])
-def test_every_tiling_fits_its_card(card, arch, dtype, extras):
-    built = card(arch)
+def test_every_tiling_fits_its_gpu(gpu, arch, dtype, extras):
+    built = gpu(arch)
     for dim in (64, 128, 256):
         call_attention(32, dim, dtype, extras)
     call_the_others(32, dtype, extras)

@@ -40,7 +40,7 @@ def reference(hidden, weight, bias, labels, token_weights, scale=1.0, softcap=No
 
 @pytest.mark.parametrize("tokens", [0, 1, 37])
 @pytest.mark.parametrize("head", HEADS)
-def test_twin_equals_autograd(tokens, head):
+def test_reference_equals_autograd(tokens, head):
     inputs = problem(EXACT, tokens, 101)
     close(ours(*inputs, **head), reference(*inputs, **head))
 
@@ -98,12 +98,12 @@ def test_a_label_past_the_vocabulary_is_named():
 
 
 @pytest.mark.parametrize(("tokens", "vocab", "head"), [(18, 101, HEADS[2]), (4, 8300, HEADS[1]), (1, 1, HEADS[0])])
-def test_kernels_equal_twin(target, tokens, vocab, head):
+def test_kernels_equal_reference(target, tokens, vocab, head):
     inputs = problem(target, tokens, vocab)
     target.close(ours(*inputs, **head), ours(*inputs, **head, fused=False))
 
 
-def test_kernels_equal_twin_on_a_shard(target):
+def test_kernels_equal_reference_on_a_shard(target):
     hidden, weight, bias, labels, token_weights = problem(target, 9, 90)
     labels[:2], labels[3:5] = labels.new_tensor([29, 30]), labels.new_tensor([59, 60])
     other = target.randn(2, 9).float()

@@ -5,7 +5,7 @@ from equishard.kernels.merge import merge_
 from tests.kernels.support import close
 
 
-def test_twin_merges_64_distant_blocks_into_one_softmax():
+def test_reference_merges_64_distant_blocks_into_one_softmax():
     torch.manual_seed(0)
     scores = torch.randn(2, 3, 5, 64, 4, dtype=torch.float64) + 100 * torch.randint(-1, 2, (2, 3, 5, 64, 1))
     scores[0, 0, 0], scores[0, 1, :, :9], scores[1, 2, :, 30:] = -torch.inf, -torch.inf, -torch.inf
@@ -28,7 +28,7 @@ def test_a_float64_log_sum_exp_does_not_drift(target):
 
 @pytest.mark.parametrize("running", [torch.float32, torch.float64])
 @pytest.mark.parametrize(("tokens", "dim", "step"), [(37, 80, 1), (1, 1, 1), (5, 7, 2)])
-def test_kernel_equals_twin(target, tokens, dim, step, running):
+def test_kernel_equals_reference(target, tokens, dim, step, running):
     out, block_out = target.randn(2, tokens, 3, dim).float(), target.randn(2, 3, tokens, dim * step)
     block_out = block_out.transpose(1, 2)[..., ::step]
     lse, block_lse = target.randn(2, 3, tokens).to(running), target.randn(tokens, 3, 2).float().permute(2, 1, 0)

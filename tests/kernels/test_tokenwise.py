@@ -21,13 +21,13 @@ def seed():
     torch.manual_seed(0)
 
 
-def kernel_equals_twin(target, function, *inputs, **settings):
+def kernel_equals_reference(target, function, *inputs, **settings):
     expected = with_gradients(function, *inputs, **settings, fused=False)
     target.close(with_gradients(function, *inputs, **settings), expected)
 
 
 @pytest.mark.parametrize("style", [LLAMA, GEMMA])
-def test_norm_twin_equals_torch(style):
+def test_norm_reference_equals_torch(style):
     inputs = EXACT.randn(2, 5, 13), EXACT.randn(13)
     expected = with_gradients(lambda x, weight: F.rms_norm(x, [13], weight + style["offset"], 0.1), *inputs)
     close(with_gradients(rms_norm, *inputs, eps=0.1, **style), expected)
@@ -35,29 +35,29 @@ def test_norm_twin_equals_torch(style):
 
 @pytest.mark.parametrize("style", [LLAMA, GEMMA])
 @pytest.mark.parametrize("shape", [(3, 7, 2, 100), (2, 1, 2500), (5, 3)])
-def test_norm_kernels_equal_twin(target, shape, style):
+def test_norm_kernels_equal_reference(target, shape, style):
     x = target.randn(*shape).transpose(0, -2)
-    kernel_equals_twin(target, rms_norm, x, target.randn(shape[-1]), eps=0.1, **style)
+    kernel_equals_reference(target, rms_norm, x, target.randn(shape[-1]), eps=0.1, **style)
 
 
 @pytest.mark.parametrize("style", [LLAMA, GEMMA])
-def test_norm_kernels_round_where_the_twin_does(target, style):
+def test_norm_kernels_round_where_the_reference_does(target, style):
     x, weight = target.randn(4, 300)[:, :256], target.randn(256).float()
-    kernel_equals_twin(target, rms_norm, x, weight, eps=0, **style)
-    ours, twin = (rms_norm(x, weight.to(x.dtype), 0, **style, fused=fused) for fused in (True, False))
-    assert target.dtype == torch.float32 or (ours != twin).float().mean() < 0.02
+    kernel_equals_reference(target, rms_norm, x, weight, eps=0, **style)
+    ours, reference = (rms_norm(x, weight.to(x.dtype), 0, **style, fused=fused) for fused in (True, False))
+    assert target.dtype == torch.float32 or (ours != reference).float().mean() < 0.02
 
 
 def test_norm_kernel_takes_several_tiles_per_program_and_a_frozen_weight(target):
     x, weight = target.randn(7, 1100), target.randn(1100)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("equishard.kernels.norm.PROGRAMS", 3)
-        kernel_equals_twin(target, rms_norm, x, weight, eps=1e-6)
-        kernel_equals_twin(target, rms_norm, x, weight=weight, eps=1e-6)
+        kernel_equals_reference(target, rms_norm, x, weight, eps=1e-6)
+        kernel_equals_reference(target, rms_norm, x, weight=weight, eps=1e-6)
 
 
 @pytest.mark.parametrize("rotary", [10, 4])
-def test_rope_twin_equals_complex_rotation(rotary):
+def test_rope_reference_equals_complex_rotation(rotary):
     x, angles, half = EXACT.randn(2, 3, 5, 10), EXACT.randn(2, 5, rotary // 2), rotary // 2
 
     def reference(x):
@@ -72,15 +72,15 @@ def test_rope_twin_equals_complex_rotation(rotary):
     ("heads", "tokens", "dim", "rotary", "rows", "wide"),
     [(4, 19, 64, 64, 1, False), (3, 5, 23, 12, 2, False), (6, 1, 3, 2, 2, True)],
 )
-def test_rope_kernel_equals_twin(target, heads, tokens, dim, rotary, rows, wide):
+def test_rope_kernel_equals_reference(target, heads, tokens, dim, rotary, rows, wide):
     x = target.randn(2, tokens, heads + 2, dim)[:, :, 1:-1].transpose(1, 2)
     cos, sin = target.randn(2, rows, tokens, rotary, dtype=torch.float32 if wide else None)
-    kernel_equals_twin(target, rope, x, cos=cos, sin=sin)
-    kernel_equals_twin(target, rope, x, cos, sin)
+    kernel_equals_reference(target, rope, x, cos=cos, sin=sin)
+    kernel_equals_reference(target, rope, x, cos, sin)
 
 
 @pytest.mark.parametrize("activation", ["silu", "gelu_tanh"])
-def test_glu_twin_equals_the_formula(activation):
+def test_glu_reference_equals_the_formula(activation):
     def reference(both):
         x, up = both[..., :7], both[..., 7:]
         inner = math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)
@@ -98,8 +98,10 @@ def test_an_unknown_activation_is_named():
 
 @pytest.mark.parametrize("activation", ["silu", "gelu_tanh"])
 @pytest.mark.parametrize("size", [1, 601])
-def test_glu_kernels_equal_twin(target, activation, size):
+def test_glu_kernels_equal_reference(target, activation, size):
     both = target.randn(2, 3, 2 * size)
     both[0, 0, 0] = -200
-    kernel_equals_twin(target, glu, both, activation=activation)
-    kernel_equals_twin(target, glu, both[..., :size], target.randn(size, 2, 3).permute(1, 2, 0), activation=activation)
+    kernel_equals_reference(target, glu, both, activation=activation)
+    kernel_equals_reference(
+        target, glu, both[..., :size], target.randn(size, 2, 3).permute(1, 2, 0), activation=activation
+    )

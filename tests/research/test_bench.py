@@ -157,7 +157,7 @@ def test_skipped_blocks_equal_those_of_a_dense_mask():
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="would run at full size")
-def test_without_a_card_the_gpu_workloads_are_not_measured(tmp_path, capsys):
+def test_without_a_gpu_the_gpu_workloads_are_not_measured(tmp_path, capsys):
     assert main(["bench", "long-step", "masked-attention", "--out", str(tmp_path)]) == 0
     found = json.loads((tmp_path / "results.json").read_text())["workloads"]
     assert {target["verdict"] for workload in found for target in workload["targets"]} == {"not measured"}
@@ -190,5 +190,5 @@ def test_deepspeed_agrees(tmp_path, name):
 
 
 @pytest.mark.gpu
-def test_every_workload_on_a_card(tmp_path):
+def test_every_workload_on_a_gpu(tmp_path):
     assert main(["bench", "--tiny", "--out", str(tmp_path)]) == 0

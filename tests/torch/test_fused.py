@@ -10,9 +10,9 @@ from torch import nn
 from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.models.llama import modeling_llama
 
-from equishard.backends.torch import fused
-from equishard.backends.torch.fused import apply_kernels
-from equishard.backends.torch.patches import Patches
+from equishard.backends.torch.hf import kernels as fused
+from equishard.backends.torch.hf.kernels import apply_kernels
+from equishard.backends.torch.utils.patches import Patches
 from tests.kernels.support import close
 
 CPU = torch.device("cpu")

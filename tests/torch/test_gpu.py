@@ -1,6 +1,6 @@
-"""The CUDA path in bf16, on NCCL ranks that share a card if there is only one.
+"""The CUDA path in bf16, on NCCL ranks that share a GPU if there is only one.
 
-Each check also runs on the CPU, so that a card meets faults of the CUDA path and not of the checks.
+Each check also runs on the CPU, so that a GPU meets faults of the CUDA path and not of the checks.
 """
 
 import contextlib
@@ -10,9 +10,9 @@ import torch
 
 from equishard import FPDT, Mesh, Offload, Plan
 from equishard.backends import torch as backend
-from equishard.backends.torch.group import Group
-from equishard.backends.torch.launch import start
-from equishard.backends.torch.streams import Lane
+from equishard.backends.torch.comm.group import Group
+from equishard.backends.torch.comm.launch import start
+from equishard.backends.torch.utils.streams import SideStream
 from tests.torch.support import dense_attention, make_batch, plain_gradients, plain_loss
 
 CHUNKS = FPDT(chunk=128)
@@ -97,10 +97,10 @@ def test_bf16_gradients_and_step_on_the_cpu(ranks, name):
 def three_steps(options, hostile):
     """`hostile` stalls every side stream and collective, fills free memory with NaN, and leaves the default stream."""
     cuda = start().type == "cuda"
-    running, begin = Lane.running, Group._start
+    running, begin = SideStream.running, Group._start
 
     @contextlib.contextmanager
-    def slow_lane(self, after=None):
+    def slow_stream(self, after=None):
         with running(self, after) as done:
             if cuda:
                 torch.cuda._sleep(5_000_000)
@@ -116,7 +116,7 @@ def three_steps(options, hostile):
         torch.cuda.stream(torch.cuda.Stream()) if hostile and cuda else contextlib.nullcontext(),
     ):
         if hostile:
-            patch.setattr(Lane, "running", slow_lane)
+            patch.setattr(SideStream, "running", slow_stream)
             patch.setattr(Group, "_start", slow_collective)
             patch.setattr(torch, "empty", lambda *a, empty=torch.empty, **k: poisoned(empty(*a, **k)))
         model = backend.shard(llama(), Plan(precision="fp32", **options))  # fp32 attention is deterministic

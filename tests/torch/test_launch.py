@@ -13,9 +13,9 @@ import pytest
 from torch.distributed import TCPStore
 
 from equishard import EquishardError, Plan
-from equishard.backends.torch.group import Group
-from equishard.backends.torch.launch import Launch, find_launch, rendezvous
-from equishard.backends.torch.world import refuse_shared_cards
+from equishard.backends.torch.comm.group import Group
+from equishard.backends.torch.comm.launch import Launch, find_launch, rendezvous
+from equishard.backends.torch.comm.world import refuse_shared_gpus
 from tests.torch import launched
 
 SCRIPT = [launched.__file__]
@@ -102,12 +102,12 @@ def test_reading_the_environment():
         find_launch({"RANK": "2", "WORLD_SIZE": "2"})
 
 
-def claim_cards():
+def claim_gpus():
     everyone = Group.of(None)
-    refuse_shared_cards(everyone, "abc"[everyone.rank])
+    refuse_shared_gpus(everyone, "abc"[everyone.rank])
     with pytest.raises(EquishardError, match="One GPU was given to ranks 0, 2"):
-        refuse_shared_cards(everyone, "aba"[everyone.rank])
+        refuse_shared_gpus(everyone, "aba"[everyone.rank])
 
 
-def test_ranks_that_share_a_card_are_refused_on_every_rank(ranks):
-    ranks.run(3, claim_cards)
+def test_ranks_that_share_a_gpu_are_refused_on_every_rank(ranks):
+    ranks.run(3, claim_gpus)

@@ -9,8 +9,8 @@ from torch import nn
 
 from equishard import FPDT, EquishardError, Mesh, Plan
 from equishard.backends import torch as backend
-from equishard.backends.torch.fpdt import host_memory
-from equishard.backends.torch.fpdt.store import Store
+from equishard.backends.torch.sequence import host_memory
+from equishard.backends.torch.sequence.store import Store
 from tests.torch.support import (
     assert_same,
     build,

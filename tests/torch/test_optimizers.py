@@ -10,7 +10,7 @@ from torch import nn, optim
 
 from equishard import FPDT, EquishardError, Mesh, Offload, Plan
 from equishard.backends import torch as backend
-from equishard.backends.torch.zero.updates import ELEMENT_WISE, KernelUpdate
+from equishard.backends.torch.optim.updates import ELEMENT_WISE, KernelUpdate
 from tests.torch.support import (
     Net,
     assert_same,
@@ -115,7 +115,7 @@ class Skipping(Net):
 
 def unused_once(zero, kernel):
     with pytest.MonkeyPatch.context() as patch:
-        if kernel:  # on a CPU the kernel's twin runs
+        if kernel:  # on a CPU the kernel's reference runs
             patch.setattr(KernelUpdate, "suits", staticmethod(lambda *_: True))
         batches = [batch | {"skip": step == 1} for step, batch in enumerate(net_batches(steps=4))]
         compare_net(net(Skipping), Plan(zero=zero), batches, cls=optim.AdamW)

@@ -7,7 +7,7 @@ import torch
 
 from equishard import FPDT, EquishardError, Mesh, Plan
 from equishard.backends import torch as backend
-from equishard.backends.torch import compat
+from equishard.backends.torch.utils import torch_compat
 from tests.torch.support import assert_same, build, make_batch, net, net_batches, plain_gradients, plain_loss
 
 CHUNKS = FPDT(chunk=5)
@@ -143,7 +143,7 @@ def masked_under_fpdt(zero):
         bias = one.transformer.h[1].ln_1.bias
         handle = bias.register_hook(halve)
         loss.backward()
-        assert compat.gradient_hooks(bias)[handle.id] is halve
+        assert torch_compat.gradient_hooks(bias)[handle.id] is halve
     assert_same(backend.full_gradients(model), plain_gradients(plain), 1e-10)
 
 

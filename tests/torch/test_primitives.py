@@ -7,9 +7,10 @@ import torch.nn.functional as F
 
 from equishard import EquishardError
 from equishard.backends import torch as backend
-from equishard.backends.torch import collectives, compat
-from equishard.backends.torch.fpdt import chunked
-from equishard.backends.torch.fpdt.store import Store
+from equishard.backends.torch import collectives
+from equishard.backends.torch.sequence import chunked
+from equishard.backends.torch.sequence.store import Store
+from equishard.backends.torch.utils import torch_compat
 from equishard.layout import split
 from tests.torch.support import dense_attention
 
@@ -107,8 +108,8 @@ def test_bad_arguments():
 @pytest.mark.parametrize("name", ["cudnn", "flash"])
 def test_the_cuda_operators_accept_our_calls_on_the_meta_device(name):
     q, k = (torch.empty(2, 64, heads, 16, device="meta", dtype=torch.bfloat16).transpose(1, 2) for heads in (4, 2))
-    out, lse = getattr(compat, f"{name}_forward")(q, k, k, True, 0.25)
-    grads = getattr(compat, f"{name}_backward")([out, q, k, k, out, lse], True, 0.25)
+    out, lse = getattr(torch_compat, f"{name}_forward")(q, k, k, True, 0.25)
+    grads = getattr(torch_compat, f"{name}_backward")([out, q, k, k, out, lse], True, 0.25)
     assert lse.shape == (2, 4, 64) and [grad.shape for grad in grads] == [q.shape, k.shape, k.shape]
 
 

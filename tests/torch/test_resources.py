@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from equishard import FPDT, EquishardError, Mesh, Offload, Plan
 from equishard.backends import torch as backend
-from equishard.backends.torch.trees import tensors_in
+from equishard.backends.torch.utils.trees import tensors_in
 from equishard.research.ranks import Ranks
 from tests.torch.support import Net, build, compare_net, make_batch, net, net_batches, square_loss
 

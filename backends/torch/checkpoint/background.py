@@ -9,8 +9,8 @@ from datetime import timedelta
 
 import torch.distributed as dist
 
-from equishard.backends.torch.group import Group
-from equishard.backends.torch.world import Links, World
+from equishard.backends.torch.comm.group import Group
+from equishard.backends.torch.comm.world import ProcessGroups, World
 from equishard.errors import EquishardError
 
 
@@ -41,22 +41,22 @@ class Saving:
 
 
 # The thread talks over a group of its own, which lasts as long as the run's other groups.
-_GROUPS: weakref.WeakKeyDictionary[Links, Group] = weakref.WeakKeyDictionary()
-_LATEST: weakref.WeakKeyDictionary[Links, Saving] = weakref.WeakKeyDictionary()
+_GROUPS: weakref.WeakKeyDictionary[ProcessGroups, Group] = weakref.WeakKeyDictionary()
+_LATEST: weakref.WeakKeyDictionary[ProcessGroups, Saving] = weakref.WeakKeyDictionary()
 
 
 def start_saving(world: World, work: Callable[[World], None]) -> Saving:
     """Run `work` in a thread, on a world whose `all` group nothing else uses. Collective."""
-    links, apart = world.links, copy.copy(world)
-    if links.size > 1:
-        if links not in _GROUPS:
-            host = dist.new_group(timeout=timedelta(seconds=links.timeout), backend="gloo")
-            _GROUPS[links] = Group("background save", links.rank, links.size, host, host)
-        apart.all = _GROUPS[links]
-    _LATEST[links] = Saving(lambda: work(apart))
-    return _LATEST[links]
+    process_groups, apart = world.process_groups, copy.copy(world)
+    if process_groups.size > 1:
+        if process_groups not in _GROUPS:
+            host = dist.new_group(timeout=timedelta(seconds=process_groups.timeout), backend="gloo")
+            _GROUPS[process_groups] = Group("background save", process_groups.rank, process_groups.size, host, host)
+        apart.all = _GROUPS[process_groups]
+    _LATEST[process_groups] = Saving(lambda: work(apart))
+    return _LATEST[process_groups]
 
 
 def finish_saving(world: World) -> None:
-    if (saving := _LATEST.pop(world.links, None)) is not None:
+    if (saving := _LATEST.pop(world.process_groups, None)) is not None:
         saving.wait()

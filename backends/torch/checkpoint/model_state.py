@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from equishard.backends.torch.checkpoint.arrays import lazy, numpy_dtype, to_tensor
 from equishard.backends.torch.zero.engine import Engine
-from equishard.backends.torch.zero.parameter import Slot
+from equishard.backends.torch.zero.parameter import ShardedParam
 from equishard.checkpoint import Contents, Lazy, ModelInfo, Share
 from equishard.checkpoint.hub import source_name
 from equishard.errors import EquishardError
@@ -20,9 +20,9 @@ def listed(names: Iterable[str]) -> str:
     return ", ".join(names[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")
 
 
-def share(slot: Slot, piece: Tensor) -> Share:
+def share(param: ShardedParam, piece: Tensor) -> Share:
     """The boxes of `piece` that this rank alone saves."""
-    return Share(slot.shape, numpy_dtype(piece.dtype), [(box, lazy(view)) for box, view in slot.boxes(piece, True)])
+    return Share(param.shape, numpy_dtype(piece.dtype), [(box, lazy(view)) for box, view in param.boxes(piece, True)])
 
 
 def saved_buffers(model: nn.Module) -> dict[str, Tensor]:
@@ -42,12 +42,12 @@ def _stateful(model: nn.Module) -> dict[str, nn.Module]:
 def pack_model(model: nn.Module, engine: Engine, frozen: bool) -> Contents[Share]:
     """This rank's part of the weights. Rank 0 adds all else."""
     contents, first = Contents[Share](), engine.world.rank == 0
-    for slot in engine.slots.values():
-        contents.aliases |= dict.fromkeys(slot.names[1:], slot.name)
-        if not frozen and not slot.bucket.trainable:
-            contents.omitted.append(slot.name)
-        elif (own := share(slot, slot.piece(slot.bucket.master))).boxes or first:
-            contents.weights[slot.name] = own
+    for param in engine.params.values():
+        contents.aliases |= dict.fromkeys(param.names[1:], param.name)
+        if not frozen and not param.bucket.trainable:
+            contents.omitted.append(param.name)
+        elif (own := share(param, param.piece(param.bucket.master))).boxes or first:
+            contents.weights[param.name] = own
     if first:
         names: dict[int, str] = {}
         for name, buffer in saved_buffers(model).items():
@@ -104,7 +104,7 @@ def check_shapes(where: object, tensors: Mapping[str, Lazy], shapes: Mapping[str
 
 def check_model(where: object, saved: Contents[Lazy], model: nn.Module, engine: Engine) -> None:
     tensors, omitted = saved.state_dict(), set(saved.omitted)
-    shapes = {name: slot.shape for slot in engine.slots.values() for name in slot.names}
+    shapes = {name: param.shape for param in engine.params.values() for name in param.names}
     shapes = {name: shape for name, shape in shapes.items() if saved.aliases.get(name, name) not in omitted}
     shapes |= {name: tuple(buffer.shape) for name, buffer in saved_buffers(model).items()}
     check_shapes(where, tensors, shapes)
@@ -112,9 +112,11 @@ def check_model(where: object, saved: Contents[Lazy], model: nn.Module, engine: 
         raise EquishardError(f"{where} does not fit the model, which has no {listed(extra)}.")
     if odd := saved.module_state.keys() ^ _stateful(model).keys():
         raise EquishardError(f"{where} does not fit the model: only one of them has extra state for {min(odd)!r}.")
-    for slot in engine.slots.values():
-        if len({saved.aliases.get(name, name) for name in slot.names}) > 1:
-            raise EquishardError(f"{where} does not fit the model, which ties {listed(slot.names)}: there they differ.")
+    for param in engine.params.values():
+        if len({saved.aliases.get(name, name) for name in param.names}) > 1:
+            raise EquishardError(
+                f"{where} does not fit the model, which ties {listed(param.names)}: there they differ."
+            )
 
 
 @torch.no_grad()
@@ -129,12 +131,12 @@ def unpack_model(saved: Contents[Lazy], model: nn.Module, engine: Engine) -> Non
     tensors = saved.state_dict()
     with engine.world.together():
         for bucket in engine.buckets:
-            slots = [slot for slot in bucket.slots if slot.name in tensors]
-            bucket.fill(lambda name, box: to_tensor(tensors[name].read(box)), slots)
+            params = [param for param in bucket.params if param.name in tensors]
+            bucket.fill(lambda name, box: to_tensor(tensors[name].read(box)), params)
     for bucket in engine.buckets:
         bucket.publish().wait()
-        for slot in bucket.slots if bucket.trainable else ():
-            bucket.gradients.clear(slot)
+        for param in bucket.params if bucket.trainable else ():
+            bucket.gradients.clear(param)
     fill_buffers(model, tensors)
     for name, module in _stateful(model).items():
         module.set_extra_state(saved.module_state[name])

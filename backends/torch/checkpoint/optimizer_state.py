@@ -8,10 +8,10 @@ from torch import Tensor
 
 from equishard.backends.torch.checkpoint.arrays import lazy, to_tensor, torch_dtype
 from equishard.backends.torch.checkpoint.model_state import listed, share
-from equishard.backends.torch.trees import map_tensors
-from equishard.backends.torch.zero.optimizer import ShardedOptimizer
-from equishard.backends.torch.zero.parameter import Slot
-from equishard.backends.torch.zero.updates import KernelUpdate, ShardUpdate, Update, settings_of
+from equishard.backends.torch.optim.optimizer import ShardedOptimizer
+from equishard.backends.torch.optim.updates import KernelUpdate, ShardUpdate, Update, settings_of
+from equishard.backends.torch.utils.trees import map_tensors
+from equishard.backends.torch.zero.parameter import ShardedParam
 from equishard.checkpoint import Contents, Lazy, OptimizerState, Share
 from equishard.errors import EquishardError
 
@@ -22,8 +22,8 @@ _IMPLEMENTATION = ("fused", "foreach", "capturable", "differentiable")
 
 def _members(optimizer: ShardedOptimizer) -> list[list[str]]:
     groups: list[list[str]] = [[] for _ in optimizer.param_groups]
-    for slot, update in optimizer.update_of.items():
-        groups[update.members[slot]].append(slot.name)
+    for param, update in optimizer.update_of.items():
+        groups[update.members[param]].append(param.name)
     return groups
 
 
@@ -33,15 +33,15 @@ def pack_optimizer(optimizer: ShardedOptimizer) -> OptimizerState[Share]:
     saved = OptimizerState[Share](optimizer.cls.__name__, [settings_of(g) | {"params": names} for g, names in groups])
     for update in optimizer.updates:
         in_pieces = isinstance(update, ShardUpdate)
-        for slot, tensor in update.tensors.items():
-            owned = [box for box, _ in slot.boxes(tensor, owned=True)] if in_pieces else []
-            for key, value in update.state(slot).items():
+        for param, tensor in update.tensors.items():
+            owned = [box for box, _ in param.boxes(tensor, owned=True)] if in_pieces else []
+            for key, value in update.state(param).items():
                 if isinstance(value, Tensor) and value.shape == tensor.shape and key != "step":
                     if owned or not in_pieces:
-                        own = share(slot, value) if in_pieces else Share.whole(lazy(value))
-                        saved.sharded.setdefault(slot.name, {})[key] = own
+                        own = share(param, value) if in_pieces else Share.whole(lazy(value))
+                        saved.sharded.setdefault(param.name, {})[key] = own
                 elif not in_pieces or any(not any(box.offset) for box in owned):
-                    saved.whole.setdefault(slot.name, {})[key] = value
+                    saved.whole.setdefault(param.name, {})[key] = value
         if shared := {str(key): value for key, value in update.inner.state.items() if isinstance(key, str)}:
             saved.whole[_SHARED] = shared
     return saved
@@ -66,10 +66,10 @@ def check_optimizer(where: object, saved: OptimizerState[Lazy], optimizer: Shard
             raise EquishardError(
                 f"Of {where} and the optimizer, only one trains {listed(odd)} in group {index}. {remedy}"
             )
-    for slot in optimizer.update_of:
-        for key, tensor in saved.sharded.get(slot.name, {}).items():
-            if tensor.shape != slot.shape:
-                raise EquishardError(f"{where} holds the {key} of {slot.name} in shape {tensor.shape}. {remedy}")
+    for param in optimizer.update_of:
+        for key, tensor in saved.sharded.get(param.name, {}).items():
+            if tensor.shape != param.shape:
+                raise EquishardError(f"{where} holds the {key} of {param.name} in shape {tensor.shape}. {remedy}")
 
 
 @torch.no_grad()
@@ -78,15 +78,15 @@ def unpack_optimizer(saved: OptimizerState[Lazy], contents: Contents[Lazy], opti
         for group, settings in zip(optimizer.param_groups, saved.groups, strict=True):
             group.update({key: value for key, value in settings_of(settings).items() if key not in _IMPLEMENTATION})
     for update in optimizer.updates:
-        for slot, like in update.tensors.items():
-            state = update.state(slot)
-            new = {key: _whole(update, slot, key, value) for key, value in saved.whole.get(slot.name, {}).items()}
-            for key, stored in saved.sharded.get(slot.name, {}).items():
-                follows_master = stored.dtype == contents.weights.get(slot.name, stored).dtype
+        for param, like in update.tensors.items():
+            state = update.state(param)
+            new = {key: _whole(update, param, key, value) for key, value in saved.whole.get(param.name, {}).items()}
+            for key, stored in saved.sharded.get(param.name, {}).items():
+                follows_master = stored.dtype == contents.weights.get(param.name, stored).dtype
                 dtype = like.dtype if follows_master else torch_dtype(stored.dtype)
                 if isinstance(update, ShardUpdate):  # an existing tensor may be a file's
                     new[key] = state[key] if isinstance(state.get(key), Tensor) else torch.empty_like(like)
-                    for box, view in slot.boxes(new[key]):
+                    for box, view in param.boxes(new[key]):
                         view.copy_(to_tensor(stored.read(box)))
                 else:
                     new[key] = to_tensor(stored.read()).to(like.device, dtype)
@@ -97,10 +97,10 @@ def unpack_optimizer(saved: OptimizerState[Lazy], contents: Contents[Lazy], opti
             update.spill()
 
 
-def _whole(update: Update, slot: Slot, key: str, value: Any) -> Any:
+def _whole(update: Update, param: ShardedParam, key: str, value: Any) -> Any:
     """torch counts steps on the host, except in fused and capturable optimizers."""
-    group = update.inner.param_groups[update.members[slot]]
+    group = update.inner.param_groups[update.members[param]]
     on_device = key != "step" or isinstance(update, KernelUpdate) or group.get("fused") or group.get("capturable")
     if key == "step" and isinstance(update, ShardUpdate) and isinstance(value, int | float | np.ndarray | np.generic):
         value = torch.tensor(float(value), dtype=torch.float32)
-    return map_tensors(lambda tensor: tensor.to(update.tensors[slot].device if on_device else "cpu"), value)
+    return map_tensors(lambda tensor: tensor.to(update.tensors[param].device if on_device else "cpu"), value)

@@ -11,13 +11,14 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from equishard import rules
-from equishard.backends.torch import collectives, compat
-from equishard.backends.torch.group import Group
-from equishard.backends.torch.patches import Patches
-from equishard.backends.torch.randomness import Stream, draw_seed, mix, seeded
+from equishard.backends.torch.comm import collectives
+from equishard.backends.torch.comm.group import Group
 from equishard.backends.torch.tensor import layers
 from equishard.backends.torch.tensor.placing import Attention, Linear, Placing
-from equishard.backends.torch.trees import first_tensor
+from equishard.backends.torch.utils import torch_compat
+from equishard.backends.torch.utils.patches import Patches
+from equishard.backends.torch.utils.randomness import Stream, draw_seed, mix, seeded
+from equishard.backends.torch.utils.trees import first_tensor
 from equishard.errors import EquishardError
 from equishard.layout import Placement
 from equishard.plan import Plan
@@ -161,7 +162,7 @@ class TensorSplit:
         rows, size = ranges[self.group.rank], ranges[-1].stop
 
         def embed(inner: Forward, ids: Tensor) -> Tensor:
-            compat.require(((ids >= 0) & (ids < size)).all(), f"A token id is outside the vocabulary of {size}.")
+            torch_compat.require(((ids >= 0) & (ids < size)).all(), f"A token id is outside the vocabulary of {size}.")
             return layers.look_up(inner, ids, rows, self.group)
 
         def head(inner: Forward, x: Tensor) -> Tensor:

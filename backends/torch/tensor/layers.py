@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch.nn.functional as F
 from torch import Tensor
 
-from equishard.backends.torch.collectives import AnyGroup, all_reduce, replicate
+from equishard.backends.torch.comm.collectives import AnyGroup, all_reduce, replicate
 
 
 def column_parallel_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, group: AnyGroup = None) -> Tensor:

@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from equishard.backends.torch.group import Group, Pending
-from equishard.backends.torch.patches import Patches
+from equishard.backends.torch.checks.stand_in import Trace, differs, first_difference, gradients
+from equishard.backends.torch.comm.group import Group, Pending
 from equishard.backends.torch.tensor.apply import TensorSplit
-from equishard.backends.torch.trees import map_tensors, tensors_in
-from equishard.backends.torch.twin import Trace, differs, first_difference, gradients
+from equishard.backends.torch.utils.patches import Patches
+from equishard.backends.torch.utils.trees import map_tensors, tensors_in
 from equishard.errors import EquishardError
 from equishard.layout import Placement
 from equishard.plan import Plan
@@ -39,27 +39,27 @@ def example_inputs(model: Any, tokens: int) -> dict[str, Tensor] | None:
     return {"input_ids": ids} | ({"decoder_input_ids": ids.flip(1)} if model.config.is_encoder_decoder else {})
 
 
-def probe_split(twin: nn.Module, plan: Plan, group: Group, blocks: list[nn.Module], args: Any, kwargs: Any) -> None:
-    """Splits `twin` on every rank of `group`, and raises if that changes its result or a gradient."""
+def probe_split(stand_in: nn.Module, plan: Plan, group: Group, blocks: list[nn.Module], args: Any, kwargs: Any) -> None:
+    """Splits `stand_in` on every rank of `group`, and raises if that changes its result or a gradient."""
 
     def on_cpu(tensor: Tensor) -> Tensor:
         return tensor.detach().to("cpu", torch.float32 if tensor.is_floating_point() else tensor.dtype, copy=True)
 
     def run(trace: Trace) -> tuple[Tensor, dict[str, Tensor]]:
         given = map_tensors(on_cpu, (args, kwargs))
-        with trace.watching(twin):
-            results = tensors_in(twin(*given[0], **given[1]))
+        with trace.watching(stand_in):
+            results = tensors_in(stand_in(*given[0], **given[1]))
         result = torch.cat([tensor.flatten() for tensor in results if tensor.is_floating_point()])
-        return result.detach(), gradients(twin, result)
+        return result.detach(), gradients(stand_in, result)
 
     whole, dry, split = Trace(), Trace(), Trace()
     with torch.inference_mode(False), torch.enable_grad():
         expected, expected_grads = run(whole)
-        # The rules were checked on the model; here they may name blocks that the twin has dropped.
-        rules = {k: v for k, v in (plan.tensor_rules or {}).items() if _names_a_module(twin, k)}
+        # The rules were checked on the model; here they may name blocks that the stand-in has dropped.
+        rules = {k: v for k, v in (plan.tensor_rules or {}).items() if _names_a_module(stand_in, k)}
         plan = dataclasses.replace(plan, tensor_rules=rules)
-        tensor = TensorSplit(twin, plan, group, Patches(), torch.device("cpu"), blocks)
-        for name, parameter in twin.named_parameters():
+        tensor = TensorSplit(stand_in, plan, group, Patches(), torch.device("cpu"), blocks)
+        for name, parameter in stand_in.named_parameters():
             if placement := tensor.placements.get(id(parameter)):
                 parameter.grad, parameter.data = None, _cut(parameter.data, placement, group.rank)
                 if name in expected_grads:
@@ -86,8 +86,8 @@ def probe_split(twin: nn.Module, plan: Plan, group: Group, blocks: list[nn.Modul
         raise _refusal(group, f"{wrong} gets another gradient than when the model is whole")
 
 
-def _names_a_module(twin: nn.Module, pattern: str) -> bool:
-    return any(matches(name, pattern) for name, _ in twin.named_modules(remove_duplicate=False))
+def _names_a_module(stand_in: nn.Module, pattern: str) -> bool:
+    return any(matches(name, pattern) for name, _ in stand_in.named_modules(remove_duplicate=False))
 
 
 def _cut(whole: Tensor, placement: Placement, rank: int) -> Tensor:

@@ -7,15 +7,15 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from equishard.backends.torch.patches import Patches
-from equishard.backends.torch.world import World
+from equishard.backends.torch.comm.world import World
+from equishard.backends.torch.utils.patches import Patches
 from equishard.backends.torch.zero import guards
 from equishard.backends.torch.zero.batch_norm import BATCH_NORMS
-from equishard.backends.torch.zero.bucket import DTYPES, Reader, Setting
+from equishard.backends.torch.zero.bucket import DTYPES, Reader, ShardingContext
 from equishard.backends.torch.zero.engine import Engine
 from equishard.backends.torch.zero.initial import Initialiser, children_first, from_first_rank, reader
-from equishard.backends.torch.zero.parameter import Slot, slot_of
-from equishard.backends.torch.zero.passes import Passes
+from equishard.backends.torch.zero.module_hooks import ModuleHooks
+from equishard.backends.torch.zero.parameter import ShardedParam, sharded_param
 from equishard.backends.torch.zero.unit import Unit, find_blocks
 from equishard.errors import EquishardError
 from equishard.layout import Placement
@@ -30,21 +30,21 @@ def apply_zero(
     placements: Mapping[int, Placement],
     initialiser: Initialiser,
     read: Reader | None,
-) -> Passes:
+) -> ModuleHooks:
     """`placements` are keyed by the parameter's id. Weights come from `read`, else from rank 0's model."""
-    slots = _slots(model, plan, world, placements)
+    params = _params(model, plan, world, placements)
     blocks = {block: name for name, block in find_blocks(model)}
     outside = list(children_first(model, "", set(blocks)))
     # A parameter that two blocks share, or a block and the rest, belongs to the root.
     homes: dict[int, nn.Module] = {id(p): model for _, module in outside for p in module.parameters(recurse=False)}
     for block in blocks:
         homes |= {id(p): model if id(p) in homes else block for p in block.parameters()}
-    members: dict[nn.Module, list[Slot]] = {home: [] for home in (model, *blocks)}
-    for key, slot in slots.items():
-        members[homes[key]].append(slot)
+    members: dict[nn.Module, list[ShardedParam]] = {home: [] for home in (model, *blocks)}
+    for key, param in params.items():
+        members[homes[key]].append(param)
 
-    setting, units = Setting(plan, world), list[Unit]()
-    unset = set(world.all.exchange([slot.name for slot in slots.values() if slot.parameter.is_meta])[0])
+    context, units = ShardingContext(plan, world), list[Unit]()
+    unset = set(world.all.exchange([param.name for param in params.values() if param.parameter.is_meta])[0])
     for home, own in members.items():
         if own or home is model:
             name = blocks.get(home, "")
@@ -55,76 +55,80 @@ def apply_zero(
                 modules = list(children_first(home, name, set()))
             source = read or _first_weights(own, modules, unset, initialiser, world)
             with world.together():
-                units.append(Unit(len(units), name or "the parameters outside the blocks", own, setting))
+                units.append(Unit(len(units), name or "the parameters outside the blocks", own, context))
                 for bucket in units[-1].buckets:
                     bucket.fill(source)
             for bucket in units[-1].buckets:
                 bucket.publish().wait()
-            units[-1].rest()
+            units[-1].reshard()
 
-    passes = Passes(Engine(setting, units), model)
-    unit_of = {id(slot.parameter): unit for unit in units for slot in unit.slots}
-    for key, slot in slots.items():
-        _connect(slot, unit_of[key], passes)
+    module_hooks = ModuleHooks(Engine(context, units), model)
+    unit_of = {id(param.parameter): unit for unit in units for param in unit.params}
+    for key, param in params.items():
+        _connect(param, unit_of[key], module_hooks)
     for module in [*blocks, *(module for _, module in outside)]:
         needed = {unit_of[id(p)] for p in module.parameters()}
         if needed and type(module).forward is not nn.Module.forward:
             needed = needed if module in blocks else needed & {units[0]}
-            passes.units_of[module] = sorted(needed, key=lambda unit: unit.index)
-            patches.wrap(module, functools.partial(passes.forward, module))
-            patches.wrap(module, passes.zero_grad, "zero_grad")
-    _guard_module_methods(model, slots, patches)
-    return passes
+            module_hooks.units_of[module] = sorted(needed, key=lambda unit: unit.index)
+            patches.wrap(module, functools.partial(module_hooks.forward, module))
+            patches.wrap(module, module_hooks.zero_grad, "zero_grad")
+    _guard_module_methods(model, params, patches)
+    return module_hooks
 
 
-def _slots(model: nn.Module, plan: Plan, world: World, placements: Mapping[int, Placement]) -> dict[int, Slot]:
+def _params(model: nn.Module, plan: Plan, world: World, placements: Mapping[int, Placement]) -> dict[int, ShardedParam]:
     # Batch norm wants its weights in the dtype of its running statistics, and buffers keep theirs.
     keep = {id(p) for m in model.modules() if isinstance(m, BATCH_NORMS) for p in m.parameters()}
-    slots: dict[int, Slot] = {}
+    params: dict[int, ShardedParam] = {}
     for name, p in model.named_parameters(remove_duplicate=False):
-        if id(p) in slots:
-            slots[id(p)].names.append(name)
+        if id(p) in params:
+            params[id(p)].names.append(name)
         else:
             dtype = DTYPES[plan.precision] if plan.precision and p.is_floating_point() else p.dtype
             if id(p) in keep and dtype.itemsize < 4:
                 dtype = p.dtype
-            slots[id(p)] = Slot([name], p, dtype, placements.get(id(p)), world.tensor.rank)
-    return slots
+            params[id(p)] = ShardedParam([name], p, dtype, placements.get(id(p)), world.tensor.rank)
+    return params
 
 
 def _first_weights(
-    slots: list[Slot], modules: list[tuple[str, nn.Module]], unset: Set[str], initialiser: Initialiser, world: World
+    params: list[ShardedParam],
+    modules: list[tuple[str, nn.Module]],
+    unset: Set[str],
+    initialiser: Initialiser,
+    world: World,
 ) -> Reader:
-    fresh = [slot for slot in slots if slot.name in unset]
+    fresh = [param for param in params if param.name in unset]
     values = initialiser.parameters(fresh, modules) if fresh else {}
-    return reader(values | {s.name: from_first_rank(s.parameter, world) for s in slots if s.name not in unset})
+    return reader(values | {s.name: from_first_rank(s.parameter, world) for s in params if s.name not in unset})
 
 
-def _connect(slot: Slot, unit: Unit, passes: Passes) -> None:
+def _connect(param: ShardedParam, unit: Unit, module_hooks: ModuleHooks) -> None:
     def refuse() -> Tensor:
         raise EquishardError(
-            f"{slot.name} is split over the tensor ranks, so it cannot be used outside its module. "
+            f"{param.name} is split over the tensor ranks, so it cannot be used outside its module. "
             "Call the module instead, or use it inside `with backend.gathered(model):`."
         )
 
-    slot.wake()
-    if slot.bucket.trainable:
+    param.unshard()
+    if param.bucket.trainable:
         # The garbage collector cannot see through this hook, so a strong reference would keep the model for ever.
-        hook = functools.partial(_take_gradient, weakref.ref(passes), unit.index)
-        slot.parameter.register_post_accumulate_grad_hook(hook)
-    plain = slot.bucket.resident and slot.placement is None and not passes.engine.scaler.dynamic
-    slot.resting_class = guards.Resting if plain else guards.Guarded
-    slot.borrow = refuse if slot.placement else functools.partial(passes.borrow, slot, unit)
-    slot.rest()
+        hook = functools.partial(_take_gradient, weakref.ref(module_hooks), unit.index)
+        param.parameter.register_post_accumulate_grad_hook(hook)
+    plain = param.bucket.resident and param.placement is None and not module_hooks.engine.scaler.dynamic
+    param.idle_class = guards.ResidentParameter if plain else guards.GuardedParameter
+    param.borrow = refuse if param.placement else functools.partial(module_hooks.borrow, param, unit)
+    param.reshard()
 
 
-def _take_gradient(reference: weakref.ref[Passes], unit: int, parameter: Tensor) -> None:
-    passes, slot = reference(), slot_of(parameter)
-    if passes is not None and slot is not None:
-        passes.take_gradient(slot, passes.engine.units[unit], parameter)
+def _take_gradient(reference: weakref.ref[ModuleHooks], unit: int, parameter: Tensor) -> None:
+    module_hooks, param = reference(), sharded_param(parameter)
+    if module_hooks is not None and param is not None:
+        module_hooks.take_gradient(param, module_hooks.engine.units[unit], parameter)
 
 
-def _guard_module_methods(model: nn.Module, slots: dict[int, Slot], patches: Patches) -> None:
+def _guard_module_methods(model: nn.Module, params: dict[int, ShardedParam], patches: Patches) -> None:
     def no_state_dict(*args: Any, **kwargs: Any) -> None:
         raise EquishardError(
             "This model's weights are not whole on this rank, so it has no state_dict to read or load. Use "
@@ -133,13 +137,13 @@ def _guard_module_methods(model: nn.Module, slots: dict[int, Slot], patches: Pat
         )
 
     def no_conversion(inner: Any, convert: Callable[[Tensor], Tensor], recurse: bool = True) -> nn.Module:
-        for sample in {slot.dtype: slot.view.new_empty(0) for slot in slots.values()}.values():
+        for sample in {param.dtype: param.view.new_empty(0) for param in params.values()}.values():
             if ((converted := convert(sample)).dtype, converted.device) != (sample.dtype, sample.device):
                 raise EquishardError("A sharded model cannot change its device or dtype. Set Plan.precision instead.")
         return model
 
     for module in model.modules():
-        if any(isinstance(p, guards.Guarded) for p in module.parameters(recurse=False)):
+        if any(isinstance(p, guards.GuardedParameter) for p in module.parameters(recurse=False)):
             patches.set(module, "_save_to_state_dict", no_state_dict)
             patches.set(module, "_load_from_state_dict", no_state_dict)
     patches.wrap(model, no_conversion, "_apply")

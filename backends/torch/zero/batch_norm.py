@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from equishard.backends.torch.collectives import linear_map
-from equishard.backends.torch.patches import Patches
-from equishard.backends.torch.world import World
+from equishard.backends.torch.comm.collectives import linear_map
+from equishard.backends.torch.comm.world import World
+from equishard.backends.torch.utils.patches import Patches
 from equishard.errors import EquishardError
 
 BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)

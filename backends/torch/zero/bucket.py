@@ -10,12 +10,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from equishard.backends.torch import compat
-from equishard.backends.torch.group import Group, Pending
-from equishard.backends.torch.streams import Lane
-from equishard.backends.torch.world import World
+from equishard.backends.torch.comm.group import Group, Pending
+from equishard.backends.torch.comm.world import World
+from equishard.backends.torch.utils import torch_compat
+from equishard.backends.torch.utils.streams import SideStream
 from equishard.backends.torch.zero.gradients import Gradients
-from equishard.backends.torch.zero.parameter import Slot
+from equishard.backends.torch.zero.parameter import ShardedParam
 from equishard.backends.torch.zero.tiers import Tier, on_huge_pages
 from equishard.layout import Box, pack
 from equishard.plan import Plan
@@ -27,7 +27,7 @@ Reader = Callable[[str, Box], Tensor]
 
 
 @dataclass
-class Setting:
+class ShardingContext:
     """What all buckets of a model share."""
 
     plan: Plan
@@ -37,34 +37,34 @@ class Setting:
         offload, device = self.plan.offload, self.world.device
         self.parameters = Tier(offload.parameters, device, offload.path)
         self.state = Tier(offload.optimizer, device, offload.path)
-        self.gather_lane, self.gradient_lane = Lane(device), Lane(device)
+        self.gather_stream, self.gradient_stream = SideStream(device), SideStream(device)
         self.node_groups = self.world.node_groups() if self.plan.hierarchical_gather else None
 
 
 class Bucket:
-    def __init__(self, slots: list[Slot], setting: Setting) -> None:
-        plan, world = setting.plan, setting.world
-        self.slots, self.setting = slots, setting
-        self.dtype, self.trainable = slots[0].dtype, slots[0].parameter.requires_grad
+    def __init__(self, params: list[ShardedParam], context: ShardingContext) -> None:
+        plan, world = context.plan, context.world
+        self.params, self.context = params, context
+        self.dtype, self.trainable = params[0].dtype, params[0].parameter.requires_grad
         self.group = world.shard if plan.zero >= (1 if self.trainable else 3) else Group()
         self.resident = plan.zero < 3 or (self.group.size == 1 and not plan.offload.parameters)
         self.first_copy = world.replica.rank == 0 and (self.group is world.shard or world.shard.rank == 0)
 
-        offsets, self.size = pack([slot.size for slot in slots], self.group.size)
+        offsets, self.size = pack([param.size for param in params], self.group.size)
         width = self.size // self.group.size
         self.span = range(self.group.rank * width, (self.group.rank + 1) * width)
         self.whole = torch.empty(self.size, dtype=self.dtype, device=world.device)
         self.shard = (
-            self.own(self.whole).zero_() if self.resident else setting.parameters.zeros(width, self.dtype, True)
+            self.own(self.whole).zero_() if self.resident else context.parameters.zeros(width, self.dtype, True)
         )
         self.master = self.shard
         if self.trainable:
             precise = torch.promote_types(self.dtype, torch.float32)
             if precise != self.dtype or plan.offload.optimizer != plan.offload.parameters:
-                self.master = setting.state.zeros(width, precise)
+                self.master = context.state.zeros(width, precise)
         self.gradients = Gradients(self, DTYPES[plan.reduce_dtype] if plan.reduce_dtype else self.master.dtype)
-        for slot, offset in zip(slots, offsets, strict=True):
-            slot.join(self, offset)
+        for param, offset in zip(params, offsets, strict=True):
+            param.join(self, offset)
         self.free()
 
     def own(self, whole: Tensor) -> Tensor:
@@ -77,19 +77,19 @@ class Bucket:
             if not self.resident:  # autograd's saved views of the weights come back to life with the storage
                 whole.untyped_storage().resize_(whole.nbytes)
                 on_huge_pages(whole)
-        with torch.no_grad(), self.setting.gather_lane.running() as done:
+        with torch.no_grad(), self.context.gather_stream.running() as done:
             if not self.resident:
                 self.own(whole).copy_(self.shard, non_blocking=True)
-                self.setting.parameters.evict(self.shard)
-            hierarchical = self.setting.node_groups and self.group.size > 1
+                self.context.parameters.evict(self.shard)
+            hierarchical = self.context.node_groups and self.group.size > 1
             pending = self._gather_by_node(whole) if hierarchical else self.group.all_gather(whole)
         pending.then = done.wait
         return pending
 
     def _gather_by_node(self, whole: Tensor) -> Pending:
         """MiCS, section 3.3: between nodes a rank fetches only the shards of its own place; its node shares them."""
-        assert self.setting.node_groups is not None
-        across, within = self.setting.node_groups
+        assert self.context.node_groups is not None
+        across, within = self.context.node_groups
         grid = whole.view(across.size, within.size, -1)
         column = grid[:, within.rank].contiguous()
         across.all_gather(column).wait()
@@ -102,13 +102,13 @@ class Bucket:
             self.whole.untyped_storage().resize_(0)
 
     @torch.no_grad()
-    def fill(self, read: Reader, slots: list[Slot] | None = None) -> None:
-        """Set the master of `slots`, by default all, reading only this rank's boxes. `publish` must follow."""
+    def fill(self, read: Reader, params: list[ShardedParam] | None = None) -> None:
+        """Set the master of `params`, by default all, reading only this rank's boxes. `publish` must follow."""
         if self.shard.is_cpu and self.whole.is_cuda:
             torch.cuda.synchronize(self.whole.device)  # an earlier gather may still be reading the shard
-        for slot in self.slots if slots is None else slots:
-            for box, view in slot.boxes(slot.piece(self.master)):
-                view.copy_(read(slot.name, box))
+        for param in self.params if params is None else params:
+            for box, view in param.boxes(param.piece(self.master)):
+                view.copy_(read(param.name, box))
 
     @torch.no_grad()
     def publish(self, cast: bool = True) -> Pending:
@@ -119,20 +119,20 @@ class Bucket:
                 self.shard.copy_(staged, non_blocking=True)
             else:
                 self.shard.copy_(self.master)
-        self.setting.state.evict(self.master)
-        self.setting.parameters.evict(self.shard)
-        for slot in self.slots:
-            slot.updated()
+        self.context.state.evict(self.master)
+        self.context.parameters.evict(self.shard)
+        for param in self.params:
+            param.updated()
         return self.gather() if self.resident and self.group.size > 1 else Pending()
 
     @torch.no_grad()
     def absorb_edits(self) -> None:
         """Take into the master what the user wrote into resident 16-bit or offloaded parameters."""
-        for slot in self.slots:
-            if slot.touched or slot.version != compat.version(slot.parameter):
+        for param in self.params:
+            if param.touched or param.version != torch_compat.version(param.parameter):
                 if self.master is not self.shard:
-                    keep_precision(slot.piece(self.master), slot.piece(self.shard))
-                slot.version, slot.touched = compat.version(slot.parameter), False
+                    keep_precision(param.piece(self.master), param.piece(self.shard))
+                param.version, param.touched = torch_compat.version(param.parameter), False
 
 
 def keep_precision(master: Tensor, edited: Tensor) -> None:

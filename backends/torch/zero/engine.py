@@ -13,19 +13,19 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from equishard.backends.torch import compat
-from equishard.backends.torch.zero.bucket import Bucket, Setting
-from equishard.backends.torch.zero.parameter import Slot
+from equishard.backends.torch.utils import torch_compat
+from equishard.backends.torch.zero.bucket import Bucket, ShardingContext
+from equishard.backends.torch.zero.parameter import ShardedParam
 from equishard.backends.torch.zero.scaler import Scaler
 from equishard.backends.torch.zero.unit import Unit
 from equishard.errors import EquishardError
 
 
 class Engine:
-    def __init__(self, setting: Setting, units: list[Unit]) -> None:
-        self.setting, self.plan, self.world, self.units = setting, setting.plan, setting.world, units
+    def __init__(self, context: ShardingContext, units: list[Unit]) -> None:
+        self.context, self.plan, self.world, self.units = context, context.plan, context.world, units
         self.buckets = [bucket for unit in units for bucket in unit.buckets]
-        self.slots = {slot.name: slot for unit in units for slot in unit.slots}
+        self.params = {param.name: param for unit in units for param in unit.params}
         half = any(bucket.trainable and bucket.dtype == torch.float16 for bucket in self.buckets)
         self.scaler = Scaler(dynamic=half, scale=2.0**16 if half else 1.0)
         self.loss_scale = self.scaler.scale  # of the gradients now held; the scaler's applies from the next backward
@@ -52,16 +52,16 @@ class Engine:
                     self._request("gather", unit)
                 if prefetch:
                     self._prefetch_after(unit)
-            unit.wake()
+            unit.unshard()
         unit.holds += 1
 
     def release(self, unit: Unit) -> None:
         unit.holds -= 1
         if not unit.holds:
-            unit.rest()
+            unit.reshard()
 
-    def add_gradient(self, slot: Slot, unit: Unit, grad: Tensor) -> None:
-        slot.bucket.gradients.add(slot, grad)
+    def add_gradient(self, param: ShardedParam, unit: Unit, grad: Tensor) -> None:
+        param.bucket.gradients.add(param, grad)
         unit.fresh = True
 
     def backward_ended(self, unit: Unit) -> None:
@@ -104,22 +104,22 @@ class Engine:
         """Complete every reduction and agree on which parameters were used. Returns the buckets with gradients."""
         self.world.control.meet(operation)
         self._drain(keep=0)
-        slots = list(self.slots.values())
+        params = list(self.params.values())
         unreduced = [
             any(b.gradients.pending is not None or (b.gradients.reduced is None and _used(b)) for b in unit.trainable)
             for unit in self.units
         ]
-        flags = torch.tensor([*unreduced, *(slot.used for slot in slots)], dtype=torch.uint8, device="cpu")
+        flags = torch.tensor([*unreduced, *(param.used for param in params)], dtype=torch.uint8, device="cpu")
         self.world.all.uncounted().all_reduce(flags, dist.ReduceOp.MAX).wait()
         agreed = list(map(bool, flags.tolist()))
         for unit, needed in zip(self.units, agreed, strict=False):
             if needed:
                 self._reduce(unit)
         self._drain(keep=0)
-        for slot, used in zip(slots, agreed[len(self.units) :], strict=True):
-            slot.used = used
+        for param, used in zip(params, agreed[len(self.units) :], strict=True):
+            param.used = used
             if not used:
-                slot.bucket.gradients.clear(slot)
+                param.bucket.gradients.clear(param)
         buckets = [bucket for bucket in self.buckets if _used(bucket)]
         for bucket in buckets:
             bucket.gradients.sum_replicas()
@@ -138,7 +138,7 @@ class Engine:
     def drop_prefetched(self, keep: Iterable[Unit | None] = ()) -> None:
         for unit in self.units:
             if unit.arriving is not None and not unit.holds and unit not in keep:
-                unit.rest()
+                unit.reshard()
 
     @contextlib.contextmanager
     def holding(self, unit: Unit) -> Iterator[None]:
@@ -149,7 +149,7 @@ class Engine:
             self.release(unit)
 
     def _prefetch_after(self, unit: Unit) -> None:
-        backward = compat.backward_pass() is not None
+        backward = torch_compat.backward_pass() is not None
         if self._previous is not None:
             self._next[backward, self._previous] = unit
         self._previous, following = unit, self._next.get((backward, unit))
@@ -157,7 +157,7 @@ class Engine:
         if following is not None and following.arriving is None:
             self._request("gather", following)
             if (after := self._next.get((backward, following))) is not None:
-                self.setting.parameters.prefetch(*(bucket.shard for bucket in after.buckets))
+                self.context.parameters.prefetch(*(bucket.shard for bucket in after.buckets))
 
     def _request(self, action: str, unit: Unit) -> None:
         self.world.control.request(self._id, action, unit.index, unit.name)
@@ -183,4 +183,4 @@ class Engine:
 
 
 def _used(bucket: Bucket) -> bool:
-    return any(slot.used for slot in bucket.slots)
+    return any(param.used for param in bucket.params)

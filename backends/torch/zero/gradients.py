@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from equishard.backends.torch.group import Pending
-from equishard.backends.torch.streams import Done
-from equishard.backends.torch.zero.parameter import Slot
+from equishard.backends.torch.comm.group import Pending
+from equishard.backends.torch.utils.streams import Event
+from equishard.backends.torch.zero.parameter import ShardedParam
 from equishard.backends.torch.zero.tiers import on_huge_pages
 
 if TYPE_CHECKING:
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 class Gradients:
     def __init__(self, bucket: "Bucket", dtype: torch.dtype) -> None:
         self.bucket, self.dtype = bucket, dtype
-        self.world, self.tier = bucket.setting.world, bucket.setting.state
+        self.world, self.tier = bucket.context.world, bucket.context.state
         self.pending: Tensor | None = None
         self.reduced: Tensor | None = None
         self.replicas_summed = False
@@ -31,20 +31,20 @@ class Gradients:
             self.tier.zeros(len(bucket.span), dtype, True) if self.tier.kind and bucket.trainable else None
         )
         self._travelling: tuple[Pending, Tensor] | None = None
-        self._leaving: tuple[Done, Tensor] | None = None
-        self._cleared: list[Slot] = []
+        self._leaving: tuple[Event, Tensor] | None = None
+        self._cleared: list[ShardedParam] = []
 
-    def add(self, slot: Slot, grad: Tensor) -> None:
+    def add(self, param: ShardedParam, grad: Tensor) -> None:
         if self.pending is None:
             self.pending = on_huge_pages(torch.empty(self.bucket.size, dtype=self.dtype, device=self.world.device))
-        window, grad = slot.window(self.pending), grad.detach()
+        window, grad = param.window(self.pending), grad.detach()
         if grad.is_sparse:
             grad = grad.to(self.dtype).to_dense()
-        if slot.written:
+        if param.written:
             window.add_(grad)
         else:
             window.copy_(grad)
-        slot.written = slot.used = slot.holds = True
+        param.written = param.used = param.holds = True
 
     def reduce(self) -> None:
         """Start summing the pending gradients over the shard group; missing ones count as zeros."""
@@ -53,12 +53,12 @@ class Gradients:
         if whole is None:
             whole = torch.empty(bucket.size, dtype=self.dtype, device=self.world.device)
         filled = 0
-        for start, stop in [*((s.offset, s.offset + s.size) for s in bucket.slots if s.written), (bucket.size, 0)]:
+        for start, stop in [*((s.offset, s.offset + s.size) for s in bucket.params if s.written), (bucket.size, 0)]:
             if filled < start:
                 whole[filled:start].zero_()
             filled = stop
-        for slot in bucket.slots:
-            slot.written, slot.holds = False, True
+        for param in bucket.params:
+            param.written, param.holds = False, True
         shard = self.world.shard
         self.pending = None
         self._travelling = shard.reduce_scatter(whole) if bucket.group is shard else shard.all_reduce(whole), whole
@@ -74,7 +74,7 @@ class Gradients:
                 if not self.replicas_summed or self.world.replica.rank == 0:  # a sum is counted on one replica
                     own.add_(self._on_device())
             self.replicas_summed = False
-            frees_whole = self.bucket.setting.plan.zero >= 2 and self.bucket.group.size > 1
+            frees_whole = self.bucket.context.plan.zero >= 2 and self.bucket.group.size > 1
             self._keep(own.clone() if frees_whole and self._offloaded is None else own)
 
     def sum_replicas(self) -> None:
@@ -103,13 +103,13 @@ class Gradients:
                 self._leaving[0].finish()
                 self._leaving = None
 
-    def clear(self, slot: Slot, set_to_none: bool = True) -> None:
+    def clear(self, param: ShardedParam, set_to_none: bool = True) -> None:
         self.finish()
-        slot.used &= not set_to_none
-        if slot.holds:
-            slot.holds = slot.written = False
-            self._cleared.append(slot)
-        if not any(other.holds for other in self.bucket.slots):
+        param.used &= not set_to_none
+        if param.holds:
+            param.holds = param.written = False
+            self._cleared.append(param)
+        if not any(other.holds for other in self.bucket.params):
             self.pending = self.reduced = None
             self._cleared.clear()
 
@@ -123,8 +123,8 @@ class Gradients:
         """Zero what was cleared. That waits until now because clearing all of a bucket just frees it."""
         if self._cleared and self.reduced is not None:
             self.let_go(host=True)
-            for slot in self._cleared:
-                slot.piece(self.reduced).zero_()
+            for param in self._cleared:
+                param.piece(self.reduced).zero_()
         self._cleared.clear()
 
     def _on_device(self) -> Tensor:
@@ -138,7 +138,7 @@ class Gradients:
             self.reduced = value
             return
         self.let_go()
-        with self.bucket.setting.gradient_lane.running() as done:
+        with self.bucket.context.gradient_stream.running() as done:
             self.reduced = self._offloaded.copy_(value, non_blocking=True)
         self._leaving = done, value
         self.tier.evict(self._offloaded)

@@ -6,9 +6,10 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, nn
 
-from equishard.backends.torch import autograd_grad, compat
-from equishard.backends.torch.trees import map_tensors, tensors_in
-from equishard.backends.torch.zero.parameter import Slot, slot_of
+from equishard.backends.torch.checks import autograd_grad
+from equishard.backends.torch.utils import torch_compat
+from equishard.backends.torch.utils.trees import map_tensors, tensors_in
+from equishard.backends.torch.zero.parameter import ShardedParam, sharded_param
 from equishard.errors import EquishardError
 
 _METADATA = frozenset(
@@ -24,10 +25,10 @@ def _reads_no_values(func: Any) -> bool:
     return func.__self__.__name__ not in _VALUES if name in ("__get__", "__set__") else name in _METADATA
 
 
-def _slot(parameter: Tensor) -> Slot:
-    slot = slot_of(parameter)
-    assert slot is not None
-    return slot
+def _param(parameter: Tensor) -> ShardedParam:
+    param = sharded_param(parameter)
+    assert param is not None
+    return param
 
 
 def _refuse_edit(name: str) -> NoReturn:
@@ -37,36 +38,36 @@ def _refuse_edit(name: str) -> NoReturn:
     )
 
 
-class Resting(nn.Parameter):
+class ResidentParameter(nn.Parameter):
     """Whole and resident. Only its gradient is elsewhere."""
 
     @property
     def grad(self) -> Tensor | None:
-        slot = _slot(self)
-        if not (slot.used or slot.holds):
+        param = _param(self)
+        if not (param.used or param.holds):
             return None
-        stand_in = slot.view.new_empty(()).expand(slot.local_shape).as_subclass(ShardedGradient)
-        stand_in.slot = slot
+        stand_in = param.view.new_empty(()).expand(param.local_shape).as_subclass(ShardedGradient)
+        stand_in.param = param
         return stand_in
 
     @grad.setter
     def grad(self, value: Tensor | None) -> None:
-        slot = _slot(self)
+        param = _param(self)
         if value is not None:
-            ShardedGradient.refuse(slot)
-        slot.bucket.gradients.clear(slot)
+            ShardedGradient.refuse(param)
+        param.bucket.gradients.clear(param)
 
     @property
     def data(self) -> Tensor:
-        slot = _slot(self)
-        slot.touched = True
+        param = _param(self)
+        param.touched = True
         return self.detach()
 
     @data.setter
     def data(self, value: Tensor) -> None:
-        slot = _slot(self)
-        if not value.is_set_to(slot.view):  # as it is after `p.data += x`
-            _refuse_edit(slot.name)
+        param = _param(self)
+        if not value.is_set_to(param.view):  # as it is after `p.data += x`
+            _refuse_edit(param.name)
 
     def __deepcopy__(self, memo: Any) -> NoReturn:
         raise EquishardError("A sharded model cannot be copied. Copy it before shard(), or use full_state_dict().")
@@ -75,35 +76,35 @@ class Resting(nn.Parameter):
         raise EquishardError("A sharded model cannot be pickled. Use backend.save() or backend.export().")
 
 
-class Guarded(Resting):
+class GuardedParameter(ResidentParameter):
     """Not whole on this rank, or in need of the loss scale. A use of its values gets a differentiable copy."""
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is torch.autograd.backward and any(isinstance(t, cls) for t in kwargs.get("inputs") or ()):
-            edges = [compat.gradient_edge(t) if isinstance(t, cls) else t for t in kwargs["inputs"]]
+            edges = [torch_compat.gradient_edge(t) if isinstance(t, cls) else t for t in kwargs["inputs"]]
             return func(*args, **(kwargs | {"inputs": edges}))
-        with compat.unguarded():
+        with torch_compat.unguarded():
             if _reads_no_values(func):
                 return func(*args, **(kwargs or {}))
             if func is torch.autograd.grad:
-                autograd_grad.refuse(_slot(next(t for t in tensors_in((args, kwargs)) if isinstance(t, cls))).name)
+                autograd_grad.refuse(_param(next(t for t in tensors_in((args, kwargs)) if isinstance(t, cls))).name)
             names: dict[int, str] = {}
 
             def borrow(tensor: Tensor) -> Tensor:
-                if not isinstance(tensor, Guarded):
+                if not isinstance(tensor, GuardedParameter):
                     return tensor
-                slot = _slot(tensor)
-                copy = slot.borrow()
-                names[id(copy)] = slot.name
+                param = _param(tensor)
+                copy = param.borrow()
+                names[id(copy)] = param.name
                 return copy
 
             args, kwargs = map_tensors(borrow, (args, kwargs or {}))
             return _read_only(func, args, kwargs, lambda tensor: names.get(id(tensor)))
 
     def __repr__(self) -> str:  # type: ignore[override]
-        slot = _slot(self)
-        return f"Parameter {slot.name} of shape {slot.shape} and {slot.dtype}, managed by equishard"
+        param = _param(self)
+        return f"Parameter {param.name} of shape {param.shape} and {param.dtype}, managed by equishard"
 
 
 class ReadOnly(Tensor):
@@ -113,12 +114,12 @@ class ReadOnly(Tensor):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        with compat.unguarded():
+        with torch_compat.unguarded():
             return _read_only(func, args, kwargs or {}, lambda tensor: getattr(tensor, "of", None))
 
 
 def _read_only(func: Any, args: Any, kwargs: Any, name_of: Callable[[Tensor], str | None]) -> Any:
-    copies = [(t, name, compat.version(t)) for t in tensors_in((args, kwargs)) if (name := name_of(t))]
+    copies = [(t, name, torch_compat.version(t)) for t in tensors_in((args, kwargs)) if (name := name_of(t))]
 
     def protect(tensor: Tensor) -> Tensor:
         for copy, name, _ in copies:
@@ -130,7 +131,7 @@ def _read_only(func: Any, args: Any, kwargs: Any, name_of: Callable[[Tensor], st
 
     result = func(*args, **kwargs)
     for copy, name, version in copies:
-        if compat.version(copy) != version:
+        if torch_compat.version(copy) != version:
             _refuse_edit(name)
     return map_tensors(protect, result)
 
@@ -138,25 +139,25 @@ def _read_only(func: Any, args: Any, kwargs: Any, name_of: Callable[[Tensor], st
 class ShardedGradient(Tensor):
     """Stands for `.grad`, so that `zero_grad` works and a plain optimizer or clip cannot quietly do nothing."""
 
-    slot: Slot
+    param: ShardedParam
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        with compat.unguarded():
+        with torch_compat.unguarded():
             if _reads_no_values(func):
                 return func(*args, **(kwargs or {}))
-            slot = next(t for t in tensors_in((args, kwargs)) if isinstance(t, cls)).slot
+            param = next(t for t in tensors_in((args, kwargs)) if isinstance(t, cls)).param
             if func is not Tensor.zero_:
-                cls.refuse(slot)
-            slot.bucket.gradients.clear(slot, set_to_none=False)
+                cls.refuse(param)
+            param.bucket.gradients.clear(param, set_to_none=False)
             return args[0]
 
     @staticmethod
-    def refuse(slot: Slot) -> NoReturn:
+    def refuse(param: ShardedParam) -> NoReturn:
         raise EquishardError(
-            f"The gradient of {slot.name} is spread over the ranks. Step and clip with "
+            f"The gradient of {param.name} is spread over the ranks. Step and clip with "
             "backend.optimizer(model, cls, max_grad_norm=...), and read it with backend.full_gradients(model)."
         )
 
     def __repr__(self) -> str:  # type: ignore[override]
-        return f"The sharded gradient of {self.slot.name}; see backend.full_gradients"
+        return f"The sharded gradient of {self.param.name}; see backend.full_gradients"

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from equishard.backends.torch.randomness import mix, seeded
-from equishard.backends.torch.world import World
+from equishard.backends.torch.comm.world import World
+from equishard.backends.torch.utils.randomness import mix, seeded
 from equishard.backends.torch.zero.bucket import Reader
-from equishard.backends.torch.zero.parameter import Slot
+from equishard.backends.torch.zero.parameter import ShardedParam
 from equishard.errors import EquishardError
 
 
@@ -30,11 +30,11 @@ class Initialiser:
                 self._run([(name, module)], {})
                 _check_filled({f"{name}.{key}": getattr(module, key) for key in empty})
 
-    def parameters(self, slots: list[Slot], modules: Iterable[tuple[str, nn.Module]]) -> dict[str, Tensor]:
-        """Whole values for `slots`. `modules` come children first, so that a parent can overrule them."""
-        values = {id(slot.parameter): nn.Parameter(self._blank(slot.parameter), False) for slot in slots}
+    def parameters(self, params: list[ShardedParam], modules: Iterable[tuple[str, nn.Module]]) -> dict[str, Tensor]:
+        """Whole values for `params`. `modules` come children first, so that a parent can overrule them."""
+        values = {id(param.parameter): nn.Parameter(self._blank(param.parameter), False) for param in params}
         self._run(list(modules), values)
-        found: dict[str, Tensor] = {slot.name: values[id(slot.parameter)] for slot in slots}
+        found: dict[str, Tensor] = {param.name: values[id(param.parameter)] for param in params}
         _check_filled(found)
         return found
 

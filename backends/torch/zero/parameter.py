@@ -19,20 +19,20 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor, nn
 
-from equishard.backends.torch import compat
+from equishard.backends.torch.utils import torch_compat
 from equishard.layout import Box, Part, Placement, parts
 
 if TYPE_CHECKING:
     from equishard.backends.torch.zero.bucket import Bucket
 
-_ATTRIBUTE = "_equishard_slot"
+_ATTRIBUTE = "_equishard_param"
 
 
-def slot_of(parameter: Tensor) -> "Slot | None":
+def sharded_param(parameter: Tensor) -> "ShardedParam | None":
     return vars(parameter).get(_ATTRIBUTE)
 
 
-class Slot:
+class ShardedParam:
     """`names` lists the parameter's tied names; `shape` is its whole shape."""
 
     bucket: "Bucket"
@@ -54,7 +54,7 @@ class Slot:
         self.written = False  # its window on the pending buffer is filled
         self.touched = False  # `.data` was handed out, so it may have been edited unseen
         self.version = 0
-        self.resting_class: type = nn.Parameter
+        self.idle_class: type = nn.Parameter
 
     def join(self, bucket: "Bucket", offset: int) -> None:
         self.bucket, self.offset = bucket, offset
@@ -86,15 +86,15 @@ class Slot:
                 start = sum(map(math.prod, zip(part.local.offset, strides, strict=True))) - self.run.start
                 yield part.box, piece.as_strided(part.local.shape, strides, int(piece.storage_offset()) + start)
 
-    def wake(self, data: Tensor | None = None) -> None:
+    def unshard(self, data: Tensor | None = None) -> None:
         self.parameter.__class__ = nn.Parameter
         self.parameter.data = self.view if data is None else data
 
-    def rest(self) -> None:
-        self.wake(self.view if self.bucket.resident else self._nothing)
-        self.parameter.__class__ = self.resting_class
+    def reshard(self) -> None:
+        self.unshard(self.view if self.bucket.resident else self._nothing)
+        self.parameter.__class__ = self.idle_class
 
     def updated(self) -> None:
         """The values changed behind autograd's back: let it refuse a graph that saved the old ones."""
         torch.autograd.graph.increment_version(self.parameter)
-        self.version, self.touched = compat.version(self.parameter), False
+        self.version, self.touched = torch_compat.version(self.parameter), False

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 import torch
 from torch import nn
 
-from equishard.backends.torch import compat
-from equishard.backends.torch.group import Pending
-from equishard.backends.torch.zero.bucket import Bucket, Setting
-from equishard.backends.torch.zero.parameter import Slot
+from equishard.backends.torch.comm.group import Pending
+from equishard.backends.torch.utils import torch_compat
+from equishard.backends.torch.zero.bucket import Bucket, ShardingContext
+from equishard.backends.torch.zero.parameter import ShardedParam
 from equishard.errors import EquishardError
 
 _LISTS = (nn.ModuleList, nn.ModuleDict)
@@ -33,12 +33,12 @@ def _is_wrapper(parent: nn.Module, child: nn.Module) -> bool:
 
 
 class Unit:
-    def __init__(self, index: int, name: str, slots: list[Slot], setting: Setting) -> None:
-        self.index, self.name, self.slots = index, name, slots
-        kinds: dict[tuple[torch.dtype, bool], list[Slot]] = {}
-        for slot in slots:
-            kinds.setdefault((slot.dtype, slot.parameter.requires_grad), []).append(slot)
-        self.buckets = [Bucket(members, setting) for members in kinds.values()]
+    def __init__(self, index: int, name: str, params: list[ShardedParam], context: ShardingContext) -> None:
+        self.index, self.name, self.params = index, name, params
+        kinds: dict[tuple[torch.dtype, bool], list[ShardedParam]] = {}
+        for param in params:
+            kinds.setdefault((param.dtype, param.parameter.requires_grad), []).append(param)
+        self.buckets = [Bucket(members, context) for members in kinds.values()]
         self.trainable = [bucket for bucket in self.buckets if bucket.trainable]
         self.resident = all(bucket.resident for bucket in self.buckets)
         self.holds = 0  # forward and backward calls that need it whole
@@ -57,24 +57,24 @@ class Unit:
                 scratch = bucket.whole.new_empty(bucket.size)
                 bucket.gather(scratch).wait()
 
-    def wake(self) -> None:
+    def unshard(self) -> None:
         for pending in self.arriving or ():
             pending.wait()
-        for slot in self.slots:
-            with compat.unguarded():
-                thawed = slot.parameter.requires_grad and not slot.bucket.trainable
+        for param in self.params:
+            with torch_compat.unguarded():
+                thawed = param.parameter.requires_grad and not param.bucket.trainable
             if thawed:
                 raise EquishardError(
-                    f"{slot.name} was frozen when the model was sharded, so it has no master or gradient. "
+                    f"{param.name} was frozen when the model was sharded, so it has no master or gradient. "
                     "Leave it trainable for shard(), and freeze it afterwards for as long as you need."
                 )
-            slot.wake()
+            param.unshard()
 
-    def rest(self) -> None:
+    def reshard(self) -> None:
         for pending in self.arriving or ():
             pending.wait()
         self.arriving = None
-        for slot in self.slots:
-            slot.rest()
+        for param in self.params:
+            param.reshard()
         for bucket in self.buckets:
             bucket.free()

@@ -1,0 +1,180 @@
+"""A Hugging Face model straight from its files to shards."""
+
+import os
+import re
+import warnings
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from equishard.backends.torch.api.sharding import shard_from
+from equishard.backends.torch.checkpoint.arrays import numpy_dtype, to_tensor, torch_dtype
+from equishard.backends.torch.checkpoint.model_state import check_shapes, fill_buffers, listed, saved_buffers
+from equishard.backends.torch.checkpoint.pickles import read_weights
+from equishard.backends.torch.comm.launch import start
+from equishard.backends.torch.comm.world import World, find_process_groups
+from equishard.backends.torch.utils.randomness import draw_seed, seeded
+from equishard.checkpoint import Contents, Lazy, read_pretrained
+from equishard.checkpoint.lora import plain
+from equishard.errors import EquishardError
+from equishard.layout import Box
+from equishard.plan import Plan
+
+_ONCE_SAVED = r"rotary_emb\.inv_freq$|position_ids$|\.(masked_bias|attn\.bias)$"
+"""Buffers that older files hold, and that models now compute."""
+
+
+def from_pretrained(
+    name_or_path: str | os.PathLike[str], plan: Plan, *, model_class: Any = None, lora: Any = None
+) -> Any:
+    """`shard` for a Hugging Face folder or hub name. Each rank reads only its own slices.
+
+    The model is in evaluation mode, as in transformers. A folder with only a config gives random weights and a warning.
+
+    Args:
+        name_or_path: with safetensors or .bin files.
+        plan: as for `shard`.
+        model_class: such as `AutoModelForCausalLM`. By default the first of the config's `architectures`.
+        lora: a `peft.LoraConfig`, to add a new adapter before the model is sharded.
+    """
+    if not isinstance(plan, Plan):
+        raise EquishardError(f"from_pretrained takes an equishard.Plan, not {plan!r}.")
+    world = World(find_process_groups(start(plan.timeout), plan.timeout), plan.mesh)
+    seed = world.all.exchange(draw_seed())[0] if lora is not None else 0
+    with world.together():
+        stored = read_pretrained(name_or_path, read_weights)
+        model = _build(name_or_path, stored, model_class)
+        tensors, notes = _match(name_or_path, stored.weights, model)
+        declared = {name: p.dtype for name, p in model.named_parameters(remove_duplicate=False)}
+        adapters: dict[str, Tensor] = {}
+        if lora is not None:
+            with seeded(seed, torch.device("cpu")):
+                model, adapters = _adapt(model, lora)
+    for note in notes if world.rank == 0 else ():
+        warnings.warn(note, stacklevel=2)
+
+    def read(name: str, box: Box) -> Tensor:
+        if name in adapters:
+            return adapters[name][box.slices()]
+        name = name if lora is None else plain(name)
+        return to_tensor(tensors[name].read(box, np.empty(box.shape, numpy_dtype(declared[name]))))
+
+    shard_from(model.eval(), plan, read if tensors else None)
+    fill_buffers(model if lora is None else model.get_base_model(), tensors)
+    return model
+
+
+def _build(where: object, stored: Contents[Lazy], model_class: Any) -> Any:
+    """The model on the meta device, in the dtypes that transformers would load."""
+    import transformers
+
+    settings = dict(stored.model.config or {})
+    if settings.get("quantization_config"):
+        raise EquishardError(f"{where} is quantized, which is not supported. Use its unquantized weights.")
+    if (kind := settings.get("model_type")) not in transformers.CONFIG_MAPPING:
+        raise EquishardError(
+            f"transformers does not know the model_type {kind!r} of {where}, and a model's own code is never run. "
+            "Upgrade transformers, or load the model yourself and pass it to shard()."
+        )
+    try:
+        config = transformers.CONFIG_MAPPING[kind].from_dict(settings)
+        config.name_or_path = stored.model.source
+        dtypes = (torch_dtype(tensor.dtype) for tensor in stored.weights.values())
+        dtype = config.dtype or next((dtype for dtype in dtypes if dtype.is_floating_point), torch.float32)
+        model_class = model_class or _find_class(config)
+        with torch.device("meta"):
+            model = (getattr(model_class, "from_config", None) or model_class._from_config)(config, dtype=dtype)
+        if stored.model.generation_config and model.can_generate():
+            model.generation_config = transformers.GenerationConfig.from_dict(stored.model.generation_config)
+    except Exception as error:  # configs and models check themselves, each with errors of its own
+        raise EquishardError(f"transformers cannot build {where} from its config: {error}") from error
+    precise = [*(model._keep_in_fp32_modules_strict or ())] if dtype.itemsize == 2 else []
+    precise += (model._keep_in_fp32_modules or ()) if dtype == torch.float16 else ()
+    for name, parameter in model.named_parameters():
+        if any(re.search(pattern.replace("*", ".*"), name) for pattern in precise):
+            parameter.data = parameter.data.float()
+    return model
+
+
+def _find_class(config: Any) -> Any:
+    import transformers
+
+    for name in config.architectures or ():
+        found = getattr(transformers, name, None)
+        if isinstance(found, type) and issubclass(found, transformers.PreTrainedModel):
+            return found
+    if config.is_encoder_decoder:
+        return transformers.AutoModelForSeq2SeqLM
+    causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and getattr(config, "is_decoder", True)
+    return transformers.AutoModelForCausalLM if causal else transformers.AutoModel
+
+
+def _match(where: object, stored: dict[str, Lazy], model: Any) -> tuple[dict[str, Lazy], list[str]]:
+    """A tensor for every parameter, and what the user should know."""
+    from equishard.backends.torch.hf.weight_names import rename
+
+    if not stored:
+        return {}, [f"{where} has only a config: starting from random weights."]
+    tensors, unused = rename(model, stored)
+    notes = [
+        f"{name} is tied in the config of {where}, but not in its files, so it is untied."
+        for name in _tie(model, tensors)
+    ]
+    optional = [r"num_batches_tracked$", *(model._keys_to_ignore_on_load_missing or ())]
+    shapes = {name: parameter.shape for name, parameter in model.named_parameters(remove_duplicate=False)}
+    for name, buffer in saved_buffers(model).items():
+        if name in tensors or not any(re.search(pattern, name) for pattern in optional):
+            shapes[name] = buffer.shape
+    check_shapes(where, tensors, shapes)
+    expected = [_ONCE_SAVED, *(model._keys_to_ignore_on_load_unexpected or ())]
+    if unused := [name for name in unused if not any(re.search(pattern, name) for pattern in expected)]:
+        notes.append(f"{type(model).__name__} does not use these tensors of {where}: {listed(unused)}.")
+    return tensors, notes
+
+
+def _tie(model: Any, tensors: dict[str, Lazy]) -> list[str]:
+    """Give tied names the tensor that any of them has. As in transformers, one with other values is untied."""
+    groups: dict[int, list[str]] = {}
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        groups.setdefault(id(parameter), []).append(name)
+    untied = []
+    for names in groups.values():
+        first = next((tensors[name] for name in names if name in tensors), None)
+        for name in names if first is not None else ():
+            assert first is not None
+            if (own := tensors.setdefault(name, first)) is not first and not _equal(own, first):
+                parent, _, key = name.rpartition(".")
+                setattr(model.get_submodule(parent), key, nn.Parameter(torch.empty_like(model.get_parameter(name))))
+                model.all_tied_weights_keys.pop(name, None)
+                untied.append(name)
+    return untied
+
+
+def _equal(a: Lazy, b: Lazy) -> bool:
+    same = (a.shape, a.dtype) == (b.shape, b.dtype)
+    return same and all(np.array_equal(x, y) for x, y in zip(a.blocks(), b.blocks(), strict=True))
+
+
+def _adapt(model: Any, config: Any) -> tuple[Any, dict[str, Tensor]]:
+    """The model with a new adapter, and the adapter's first values, which are small enough to hold whole."""
+    import peft
+
+    if not isinstance(config, peft.LoraConfig):
+        raise EquishardError(f"lora must be a peft.LoraConfig, not {config!r}.")
+    if config.init_lora_weights not in (True, "gaussian") or config.use_dora or config.trainable_token_indices:
+        raise EquishardError(
+            "This LoraConfig starts from the base weights, which no rank holds whole. "
+            "Load the model with transformers, add the adapter, and pass it to shard()."
+        )
+    try:
+        model = peft.get_peft_model(model, config)
+    except ValueError as error:
+        raise EquishardError(f"peft cannot add this adapter: {error}") from error
+    for layer in model.modules():
+        if isinstance(layer, peft.tuners.lora.LoraLayer):
+            for name in ("lora_A", "lora_B", "lora_embedding_A", "lora_embedding_B"):
+                getattr(layer, name).to_empty(device="cpu")
+            layer.reset_lora_parameters(model.active_adapter, config.init_lora_weights)
+    return model, {name: p.detach() for name, p in model.named_parameters() if not p.is_meta}

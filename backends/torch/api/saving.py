@@ -1,0 +1,164 @@
+"""`save`, `load` and `export`. Every rank calls them, and every rank gets the same result or an error."""
+
+import dataclasses
+import os
+import shutil
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from torch import nn, optim
+
+from equishard.backends.torch.api.sharding import sharded
+from equishard.backends.torch.checkpoint.arrays import to_array, to_tensor
+from equishard.backends.torch.checkpoint.background import Saving, finish_saving, start_saving
+from equishard.backends.torch.checkpoint.generators import pack_generators, unpack_generators
+from equishard.backends.torch.checkpoint.model_state import check_model, pack_model, unpack_model
+from equishard.backends.torch.checkpoint.optimizer_state import check_optimizer, pack_optimizer, unpack_optimizer
+from equishard.backends.torch.comm.world import World
+from equishard.backends.torch.optim.optimizer import ShardedOptimizer
+from equishard.backends.torch.zero.engine import Engine
+from equishard.checkpoint import Shard, commit, export_folder, read_checkpoint
+from equishard.checkpoint.export import FILE_SIZE
+from equishard.checkpoint.files import reporting
+from equishard.errors import EquishardError
+
+Folder = str | os.PathLike[str]
+Optimizers = optim.Optimizer | Sequence[optim.Optimizer] | None
+
+
+def _begin(operation: str, model: nn.Module) -> tuple[nn.Module, Engine]:
+    """The model without wrappers such as torch.compile's, and its engine, once all ranks are here."""
+    module_hooks = sharded(model).module_hooks
+    module_hooks.recover()
+    world = module_hooks.engine.world
+    world.control.meet(operation)
+    with world.together():
+        finish_saving(world)
+    module_hooks.engine.absorb_edits()
+    return module_hooks.model, module_hooks.engine
+
+
+def _optimizers(given: Optimizers, engine: Engine) -> list[ShardedOptimizer]:
+    found = []
+    for optimizer in given if isinstance(given, Sequence) else [] if given is None else [given]:
+        if not isinstance(optimizer, ShardedOptimizer) or optimizer.engine is not engine:
+            raise EquishardError(
+                f"Got a {type(optimizer).__name__} in place of this model's backend.optimizer(...), or a list of "
+                "those. Schedulers and other state go in `extra`."
+            )
+        _ = optimizer.skipped  # lets the loss scale hear of the last step
+        found.append(optimizer)
+    return found
+
+
+def _write(shard: Shard, path: Path, world: World) -> None:
+    try:
+        with world.together():
+            record = shard.write(path)
+    except Exception:
+        shard.discard(path)  # only here: once rank 0 may have committed, the file is part of the checkpoint
+        raise
+    records = world.all.exchange(record)
+    with world.together():
+        if world.rank == 0:
+            commit(path, records)
+
+
+def save(
+    path: Folder,
+    model: nn.Module,
+    optimizer: Optimizers = None,
+    extra: Any = None,
+    *,
+    background: bool = False,
+    frozen: bool = True,
+) -> Saving | None:
+    """Write a checkpoint that any mesh, stage and backend can load. An earlier one at `path` stays until it is whole.
+
+    Args:
+        path: a folder that all ranks share.
+        model: a sharded model.
+        optimizer: its optimizer, or a list of them.
+        extra: plain data, arrays and tensors, such as a scheduler's `state_dict()`. Rank 0's is kept.
+        background: copy the state to host memory and return; `wait()` on the result returns when it is on disk.
+        frozen: False leaves out frozen weights, and `load` then keeps the model's own.
+    """
+    model, engine = _begin("save()", model)
+    world = engine.world
+    with world.together():
+        folder = Path(path).absolute()
+        contents = pack_model(model, engine, frozen)
+        contents.optimizers = [pack_optimizer(one) for one in _optimizers(optimizer, engine)]
+        contents.loss_scale = dataclasses.asdict(engine.scaler)
+        contents.rng, contents.extra = {world.rank: pack_generators(world.device)}, extra
+        shard = Shard(world.rank, contents, to_array)
+        if background:
+            shard.snapshot()
+    if background:
+        return start_saving(world, lambda apart: _write(shard, folder, apart))
+    _write(shard, folder, world)
+    return None
+
+
+def load(path: Folder, model: nn.Module, optimizer: Optimizers = None) -> Any:
+    """Restore a checkpoint and return its `extra`. If it is damaged or does not fit, nothing changes.
+
+    Gradients are dropped. With `optimizer`, its state and settings, the loss scale and the random generators are
+    restored too.
+    """
+    model, engine = _begin("load()", model)
+    world = engine.world
+    with world.together():
+        optimizers = _optimizers(optimizer, engine)
+        saved = read_checkpoint(
+            path, optimizers=bool(optimizers), rank=world.rank, ranks=world.all.size, to_tensor=to_tensor
+        )
+        check_model(path, saved, model, engine)
+        if len(saved.optimizers) != len(optimizers):
+            raise EquishardError(
+                f"{path} holds the state of {len(saved.optimizers)} optimizers, but {len(optimizers)} were given. "
+                "Pass those that were saved, or none to load only the weights."
+            )
+        for state, one in zip(saved.optimizers, optimizers, strict=True):
+            check_optimizer(path, state, one)
+    unpack_model(saved, model, engine)
+    with world.together():
+        for state, one in zip(saved.optimizers, optimizers, strict=True):
+            unpack_optimizer(state, saved, one)
+        if optimizers:
+            unpack_generators(saved.rng, world.rank, world.device)
+            if saved.loss_scale and saved.loss_scale["dynamic"] == engine.scaler.dynamic:
+                engine.scaler = dataclasses.replace(engine.scaler, **saved.loss_scale)
+    return saved.extra
+
+
+def export(
+    path: Folder, model: nn.Module, *, dtype: str | None = None, merge: bool = False, file_size: int = FILE_SIZE
+) -> None:
+    """Write a Hugging Face folder. The ranks pass their shards through it, so no rank holds a whole tensor.
+
+    Args:
+        path: a folder that all ranks share.
+        model: a sharded model.
+        dtype: "fp32", "bf16", "fp16" or "fp64" for the weights. By default fp32, except that fp64 stays.
+        merge: add a LoRA adapter to the base weights, rather than write it alone.
+        file_size: the most bytes in one file, unless one tensor has more.
+    """
+    model, engine = _begin("export()", model)
+    world, scratch = engine.world, None
+    try:
+        with world.together(), reporting(f"export to {path}"):
+            if world.rank == 0:
+                os.makedirs(path, exist_ok=True)
+                scratch = tempfile.mkdtemp(prefix=".shards-", dir=path)
+            shard = Shard(world.rank, pack_model(model, engine, frozen=True), to_array)
+        _write(shard, Path(world.all.exchange(scratch)[0]), world)
+        with world.together():
+            if scratch is not None:
+                export_folder(path, read_checkpoint(scratch), dtype=dtype, merge=merge, file_size=file_size)
+                shutil.rmtree(scratch, ignore_errors=True)  # before the other ranks return
+    finally:
+        if scratch is not None:
+            shutil.rmtree(scratch, ignore_errors=True)

@@ -1,0 +1,207 @@
+"""`shard`: the order in which the transforms apply."""
+
+import dataclasses
+import difflib
+import hashlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+
+from equishard.backends.torch.api.shared_calls import SharedCalls
+from equishard.backends.torch.checks.stand_in import make_stand_in
+from equishard.backends.torch.comm import launch
+from equishard.backends.torch.comm.world import World, find_process_groups
+from equishard.backends.torch.hf.causal_lm import CausalLM, ModelTraits, splits_tokens
+from equishard.backends.torch.hf.checkpointing import checkpoint_blocks
+from equishard.backends.torch.hf.decoder import Decoder, find_causal_lm
+from equishard.backends.torch.hf.probe import probe_causal_lm
+from equishard.backends.torch.tensor.apply import TensorSplit
+from equishard.backends.torch.tensor.probe import example_inputs, probe_split
+from equishard.backends.torch.utils.patches import Patches
+from equishard.backends.torch.utils.randomness import seeded
+from equishard.backends.torch.zero.apply import apply_zero, move_buffers
+from equishard.backends.torch.zero.batch_norm import synchronise_batch_norms
+from equishard.backends.torch.zero.bucket import Reader
+from equishard.backends.torch.zero.engine import Engine
+from equishard.backends.torch.zero.initial import Initialiser
+from equishard.backends.torch.zero.module_hooks import ModuleHooks
+from equishard.backends.torch.zero.parameter import sharded_param
+from equishard.errors import EquishardError
+from equishard.mesh import Mesh
+from equishard.plan import Plan
+
+Model = TypeVar("Model", bound=nn.Module)
+_ATTRIBUTE = "_equishard"
+
+
+@dataclass
+class Sharded:
+    """All that the backend keeps about one model. It hangs on the model, so nothing is global."""
+
+    plan: Plan
+    world: World
+    patches: Patches
+    module_hooks: ModuleHooks
+    lm: CausalLM | None
+    kernels: dict[str, int]
+    gathered: bool = False
+
+    @property
+    def engine(self) -> Engine:
+        return self.module_hooks.engine
+
+
+def sharded(model: nn.Module) -> Sharded:
+    state = getattr(model, _ATTRIBUTE, None)  # torch.compile's and peft's wrappers pass this on
+    if state is None:
+        raise EquishardError(f"This {type(model).__name__} is not sharded. Call backend.shard(model, plan) first.")
+    if state.gathered:
+        raise EquishardError("This cannot be done inside `with backend.gathered(model):`. Leave it first.")
+    if late := [name for name, p in model.named_parameters() if sharded_param(p) is None]:
+        raise EquishardError(f"{late[0]} was added after shard(). Add adapters and heads before sharding the model.")
+    return state
+
+
+def shard(model: Model, plan: Plan) -> Model:
+    """Split `model` in place, as `plan` says, and return it. Every rank calls it and gets rank 0's weights.
+
+    It uses the default process group if one exists, else starts one from the launcher's environment, else runs alone.
+    A model on the meta device is initialised here, with weights that do not depend on the mesh.
+    """
+    return shard_from(model, plan, None)
+
+
+def shard_from(model: Model, plan: Plan, read: Reader | None) -> Model:
+    """`shard`, with the parameters' values taken from `read`."""
+    if not isinstance(plan, Plan) or not isinstance(model, nn.Module):
+        raise EquishardError(
+            f"shard takes an nn.Module and a Plan, not {type(model).__name__} and {type(plan).__name__}."
+        )
+    process_groups = find_process_groups(launch.start(plan.timeout), plan.timeout)
+    everyone = World(process_groups, Mesh())
+    everyone.control.meet("shard()")
+    _compare_ranks(model, plan, everyone)
+    world = World(process_groups, plan.mesh)
+    lm = find_causal_lm(model)
+    _check(model, lm, plan)
+    fresh = any(world.all.exchange(any(p.is_meta for p in model.parameters())))
+    seed = world.all.exchange(int(torch.randint(2**62, (), device="cpu")) if fresh else 0)[0]
+    initialiser = Initialiser(model, seed, world.device)
+    with world.together():
+        initialiser.buffers()
+
+    patches = Patches()
+    try:
+        traits, first_call = _probe(model, lm, plan, world)
+        kernels = {}
+        if plan.kernels and world.device.type == "cuda":
+            from equishard.backends.torch.hf.kernels import apply_kernels
+
+            kernels = apply_kernels(model, patches, world.device)
+        tensor = None
+        if world.tensor.size > 1:
+            tensor = TensorSplit(model, plan, world.tensor, patches, world.device, _token_blocks(lm, plan))
+        synchronise_batch_norms(model, world, patches)
+        if plan.checkpointing and not splits_tokens(plan):
+            checkpoint_blocks(model, patches)
+        causal = None if lm is None else CausalLM(lm, plan, world, patches, traits, tensor)
+    except BaseException:
+        patches.undo()  # a refused model is left as it came
+        raise
+    move_buffers(model, world)
+    module_hooks = apply_zero(model, plan, world, patches, tensor.placements if tensor else {}, initialiser, read)
+    if tensor:
+        tensor.sum_copies()
+    if causal:
+        causal.holding = module_hooks.holding
+    SharedCalls(model, world, patches, plan.zero == 3, lm if splits_tokens(plan) else None)
+    if first_call:
+        patches.wrap(model, first_call)
+    vars(model)[_ATTRIBUTE] = Sharded(plan, world, patches, module_hooks, causal, kernels)
+    world.traffic.reset()
+    return model
+
+
+def _compare_ranks(model: nn.Module, plan: Plan, world: World) -> None:
+    def flat(prefix: str, value: Any) -> list[str]:
+        if isinstance(value, dict):
+            return [line for key, inner in sorted(value.items()) for line in flat(f"{prefix}.{key}", inner)]
+        return [f"{prefix} = {value}"]
+
+    lines = [line for line in flat("Plan", plan.to_dict()) if not line.startswith("Plan.offload.path")]
+    for name, t in (*model.named_parameters(remove_duplicate=False), *model.named_buffers()):
+        lines.append(f"{name}: {list(t.shape)} {t.dtype}{' trainable' * t.requires_grad}")
+    config: Any = getattr(model, "config", None)
+    if hasattr(config, "to_dict"):
+        simple = {k: v for k, v in config.to_dict().items() if isinstance(v, int | float) or k.startswith("rope")}
+        lines += flat("config", simple)
+    digests = world.all.exchange(hashlib.sha256("\n".join(lines).encode()).hexdigest())
+    if len(set(digests)) > 1:
+        other = next(rank for rank, digest in enumerate(digests) if digest != digests[0])
+        said = world.all.exchange(lines if world.rank in (0, other) else None)
+        changes = [line for line in difflib.unified_diff(said[0], said[other], n=0) if line[0] in "+-"][2:10]
+        shown = "".join(f"\n  rank {0 if line[0] == '-' else other}: {line[1:]}" for line in changes)
+        raise EquishardError(f"The ranks were given different plans or models. Give all of them the same.{shown}")
+
+
+def _check(model: nn.Module, lm: Any, plan: Plan) -> None:
+    for name, p in model.named_parameters():
+        if sharded_param(p) is not None:
+            raise EquishardError(f"{name} is already sharded. Shard a model once, after wrapping it.")
+        if type(p) is not nn.Parameter or (p.is_complex() and p.requires_grad):
+            raise EquishardError(
+                f"{name} is a {type(p).__name__} of {p.dtype}. Only plain, real parameters can be sharded."
+            )
+    for name, module in model.named_modules():
+        if getattr(module, "max_norm", None) is not None or getattr(module, "scale_grad_by_freq", False) is True:
+            raise EquishardError(f"{name} uses max_norm or scale_grad_by_freq, which depend on each rank's batch.")
+    if splits_tokens(plan) and lm is None:
+        raise EquishardError(
+            f"sequence, fpdt and sequence_split need a transformers causal language model, and {type(model).__name__} "
+            "holds none. In a model of your own, call backend.fpdt_attention and backend.ulysses directly."
+        )
+
+
+def _token_blocks(lm: Any, plan: Plan) -> list[nn.Module]:
+    return list(Decoder(lm).blocks) if plan.sequence_split else []
+
+
+def _probe(model: nn.Module, lm: Any, plan: Plan, world: World) -> tuple[ModelTraits, Callable[..., Any] | None]:
+    """Checks the plan on stand-ins of the model. If its inputs are unknown, a wrapper checks its first call."""
+    traits, first_call = ModelTraits(), None
+    with seeded(0, world.device), world.together():
+        if lm is not None and (world.rank == world.all.size - 1 or world.all.fake):
+            traits = probe_causal_lm(lm, plan, world.batch.size)
+    traits = ModelTraits(**world.all.exchange(dataclasses.asdict(traits))[-1])
+    if world.tensor.size > 1 and not world.all.fake:
+        inputs = example_inputs(model, tokens=2 * world.tensor.size)
+        stand_ins = [make_stand_in(model)] if inputs is None or world.tokens.rank == 0 else []
+
+        def check(args: Any, kwargs: Any) -> None:
+            blocks = _token_blocks(find_causal_lm(stand_ins[0]), plan)
+            with seeded(0, world.device):
+                probe_split(stand_ins.pop(), plan, world.tensor, blocks, args, kwargs)
+
+        if inputs is not None:
+            with world.together():
+                if stand_ins:
+                    check((), inputs)
+            return traits, None
+        refusal: list[str] = []
+
+        def first_call(inner: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+            if stand_ins:
+                try:
+                    check(args, kwargs)
+                    why = None
+                except EquishardError as error:
+                    why = str(error)
+                refusal.extend(filter(None, world.tensor.exchange(why)))
+            if refusal:
+                raise EquishardError(refusal[0])
+            return inner(*args, **kwargs)
+
+    return traits, first_call

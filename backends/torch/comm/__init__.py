@@ -1,0 +1,1 @@
+"""Process groups, collectives, control messages and launching."""

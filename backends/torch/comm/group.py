@@ -1,0 +1,174 @@
+"""Collectives on a group of ranks: counted, named when they stall, and free on a group of one."""
+
+import json
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from equishard.backends.torch.comm.traffic import Traffic
+from equishard.backends.torch.utils import torch_compat
+from equishard.errors import EquishardError
+
+_SMALL = 1 << 16  # bytes; below this, a CPU all-reduce is all latency
+_FOLDS = ((dist.ReduceOp.SUM, torch.add), (dist.ReduceOp.MAX, torch.maximum))
+
+
+def _stalled(operation: str) -> str:
+    return f"{operation} did not finish: another rank has stopped, or never called it."
+
+
+@dataclass
+class Pending:
+    """A collective under way. On a GPU `wait` makes the current stream wait; on a CPU, the thread."""
+
+    works: list[Any] = field(default_factory=list)
+    operation: str = ""
+    explain: Callable[[str], str] = _stalled
+    then: Callable[[], None] | None = None
+
+    def wait(self) -> None:
+        works, then, self.works, self.then = self.works, self.then, [], None
+        try:
+            for work in works:
+                work.wait()
+        except RuntimeError as error:
+            raise EquishardError(self.explain(self.operation)) from error
+        if then is not None:
+            then()
+
+
+@dataclass
+class Group:
+    """`host` carries CPU tensors and `device` the others. Every tensor is contiguous."""
+
+    name: str = "alone"
+    rank: int = 0
+    size: int = 1
+    host: Any = None
+    device: Any = None
+    traffic: Traffic = field(default_factory=Traffic)
+    explain: Callable[[str], str] = _stalled
+
+    @staticmethod
+    def of(group: "Group | dist.ProcessGroup | None") -> "Group":
+        """None stands for the default process group, or for this process alone if there is none."""
+        if isinstance(group, Group):
+            return group
+        if not dist.is_initialized():
+            return Group()
+        group = group or dist.group.WORLD
+        return Group("given", dist.get_rank(group), dist.get_world_size(group), group, group)
+
+    @property
+    def fake(self) -> bool:
+        """Whether this is torch's fake process group, in which one rank stands for all and nothing arrives."""
+        return self.size > 1 and dist.get_backend(self.host) == "fake"
+
+    def all_reduce(self, tensor: Tensor, op: Any = dist.ReduceOp.SUM) -> Pending:
+        """In place: each rank's tensor → their sum."""
+        sent = 2 * tensor.nbytes * (self.size - 1) // self.size
+        fold = next((fold for known, fold in _FOLDS if op == known), None)
+        if fold and 0 < tensor.nbytes <= _SMALL and self._on_gloo(tensor):
+            return self._start("all_reduce", tensor, sent, lambda pg: self._through_first(pg, tensor.detach(), fold))
+        return self._start("all_reduce", tensor, sent, lambda pg: [dist.all_reduce(tensor, op, pg, async_op=True)])
+
+    def broadcast(self, tensor: Tensor, source: int = 0) -> Pending:
+        """In place: every tensor → that of `source`. It travels as bytes, so any dtype will do."""
+        data, sent = tensor.view(-1).view(torch.uint8), tensor.nbytes * (self.rank == source)
+        return self._start(
+            "broadcast", tensor, sent, lambda pg: [dist.broadcast(data, group=pg, group_src=source, async_op=True)]
+        )
+
+    def all_gather(self, whole: Tensor) -> Pending:
+        """In place: `whole` with only this rank's equal part filled → all parts filled."""
+        parts = whole.view(self.size, -1)
+
+        def start(pg: Any) -> list[Any]:
+            if self._on_gloo(whole):
+                return self._pairs(pg, lambda peer: parts[self.rank], lambda peer: parts[peer])
+            return [torch_compat.all_gather_single(whole.view(-1), parts[self.rank], pg, async_op=True)]
+
+        return self._start("all_gather", whole, parts[0].nbytes * (self.size - 1), start)
+
+    def reduce_scatter(self, whole: Tensor) -> Pending:
+        """In place: each rank's `whole` → its own equal part holds the sum; the other parts are scratch."""
+        parts = whole.view(self.size, -1)
+        own, sent = parts[self.rank], parts[0].nbytes * (self.size - 1)
+        if not self._on_gloo(whole):
+            start = lambda pg: [torch_compat.reduce_scatter_single(own, whole.view(-1), group=pg, async_op=True)]  # noqa: E731
+            return self._start("reduce_scatter", whole, sent, start)
+        inbox = {peer: torch.empty_like(own) for peer in range(self.size) if peer != self.rank}
+
+        def add() -> None:
+            for received in inbox.values():
+                own.add_(received)
+
+        pending = self._start(
+            "reduce_scatter", whole, sent, lambda pg: self._pairs(pg, parts.__getitem__, inbox.__getitem__)
+        )
+        pending.then = add
+        return pending
+
+    def all_to_all(self, outgoing: Sequence[Tensor], shapes: Sequence[Sequence[int]]) -> list[Tensor]:
+        """Send `outgoing[r]`, of any strides, to rank r, and receive from it a tensor of `shapes[r]`."""
+        if self.size == 1:
+            return list(outgoing)
+        sends, receives = [t.numel() for t in outgoing], [torch.Size(shape).numel() for shape in shapes]
+        outbox, inbox = outgoing[0].new_empty(sum(sends)), outgoing[0].new_empty(sum(receives))
+        for place, tensor in zip(outbox.split(sends), outgoing, strict=True):
+            place.view(tensor.shape).copy_(tensor)
+        sent = outbox.nbytes - outgoing[self.rank].nbytes
+        self._start(
+            "all_to_all", outbox, sent, lambda pg: [dist.all_to_all_single(inbox, outbox, receives, sends, pg, True)]
+        ).wait()
+        return [part.view(tuple(shape)) for part, shape in zip(inbox.split(receives), shapes, strict=True)]
+
+    def exchange(self, value: Any) -> list[Any]:
+        """Every rank's JSON-able `value`, through the host. It is bookkeeping, and is not counted."""
+        data = json.dumps(value).encode()
+        if self.size == 1 or self.fake:
+            return [json.loads(data)] * self.size
+        quiet = self.uncounted()
+        length = torch.tensor([len(data)], device="cpu")
+        quiet.all_reduce(length, dist.ReduceOp.MAX).wait()
+        table = torch.empty(self.size, int(length), dtype=torch.uint8, device="cpu")
+        table[self.rank] = torch.frombuffer(bytearray(data.ljust(int(length))), dtype=torch.uint8)
+        quiet.all_gather(table).wait()
+        return [json.loads(row.numpy().tobytes()) for row in table]
+
+    def uncounted(self) -> "Group":
+        return Group(self.name, self.rank, self.size, self.host, self.device, explain=self.explain)
+
+    def _on_gloo(self, tensor: Tensor) -> bool:
+        return self.size > 1 and tensor.is_cpu and "gloo" in dist.get_backend_config(self.host)
+
+    def _pairs(self, pg: Any, outgoing: Callable[[int], Tensor], incoming: Callable[[int], Tensor]) -> list[Any]:
+        """Paired sends, which on gloo take less than half the time of its own gather and scatter."""
+        peers = [(self.rank + step) % self.size for step in range(1, self.size)]
+        return [pg.recv([incoming(p)], p, 0) for p in peers] + [pg.send([outgoing(p)], p, 0) for p in peers]
+
+    def _through_first(self, pg: Any, tensor: Tensor, fold: Callable[..., Tensor]) -> list[Any]:
+        """An all-reduce in two hops, by way of the first rank, where gloo's ring takes two for every rank."""
+        if self.rank:
+            return [pg.send([tensor.clone()], 0, 0), pg.recv([tensor], 0, 0)]
+        inbox = {peer: torch.empty_like(tensor) for peer in range(1, self.size)}
+        for work, part in [(pg.recv([part], peer, 0), part) for peer, part in inbox.items()]:
+            work.wait()
+            fold(tensor, part, out=tensor)
+        return [pg.send([tensor], peer, 0) for peer in inbox]
+
+    def _start(self, collective: str, tensor: Tensor, sent: int, start: Callable[[Any], list[Any]]) -> Pending:
+        if self.size == 1:
+            return Pending()
+        self.traffic.add(collective, self.name, sent)
+        operation = f"{collective} over the {self.name} group"
+        try:
+            return Pending(start(self.host if tensor.is_cpu else self.device), operation, self.explain)
+        except RuntimeError as error:
+            if not any(word in str(error).lower() for word in ("connection", "timed out", "timeout", "socket")):
+                raise
+            raise EquishardError(self.explain(operation)) from error

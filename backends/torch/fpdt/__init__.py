@@ -1,1 +1,0 @@
-"""Ulysses and FPDT: attention, blocks and loss, one chunk of the sequence at a time."""

@@ -1,0 +1,271 @@
+"""A causal language model's `forward` under a plan: the same arguments, and the loss of the whole batch."""
+
+import contextlib
+import inspect
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from equishard.backends.torch.checks import autograd_grad, hooks
+from equishard.backends.torch.comm import collectives
+from equishard.backends.torch.comm.group import Group
+from equishard.backends.torch.comm.world import World
+from equishard.backends.torch.hf.attention import VISIT, route_attention
+from equishard.backends.torch.hf.decoder import Decoder
+from equishard.backends.torch.sequence.attention import attend
+from equishard.backends.torch.sequence.batch import Batch
+from equishard.backends.torch.sequence.chunked import Options, to_device
+from equishard.backends.torch.sequence.host_memory import HostMemory
+from equishard.backends.torch.sequence.stack import Stack
+from equishard.backends.torch.sequence.store import CopyStreams, Store
+from equishard.backends.torch.sequence.ulysses import ulysses
+from equishard.backends.torch.tensor.apply import TensorSplit
+from equishard.backends.torch.tensor.loss import Head, check_labels
+from equishard.backends.torch.utils.patches import Patches
+from equishard.backends.torch.utils.randomness import draw_seed, mix, seeded
+from equishard.backends.torch.utils.trees import map_tensors
+from equishard.errors import EquishardError
+from equishard.plan import FPDT, Plan
+
+LOG_PROBS = "equishard_log_probs"
+"""The keyword argument that asks for each label's log-probability in the place of the logits."""
+
+_HEAD_TILE = 1024  # tokens, for a head that is not a plain linear layer
+
+
+@dataclass(frozen=True)
+class ModelTraits:
+    """What the probe found out about a model."""
+
+    known_head: bool = False  # its logits are softcap × tanh(scale × head(hidden) / softcap), and its loss theirs
+    scale: float = 1.0
+    softcap: float | None = None
+    counts_positions: bool = False
+    reads_documents: bool = True
+
+
+def splits_tokens(plan: Plan) -> bool:
+    return plan.fpdt is not None or plan.mesh.sequence > 1 or (plan.sequence_split and plan.mesh.tensor > 1)
+
+
+def shift_labels(labels: Tensor) -> Tensor:
+    """Each token's target. This happens once, on whole rows, before any split."""
+    return F.pad(labels[..., 1:], (0, 1), value=-100)
+
+
+class CausalLM:
+    def __init__(
+        self, model: Any, plan: Plan, world: World, patches: Patches, traits: ModelTraits, tensor: TensorSplit | None
+    ) -> None:
+        self.decoder = decoder = Decoder(model)
+        self.plan, self.world, self.traits, self.tensor = plan, world, traits, tensor
+        self.holding: Callable[[nn.Module], AbstractContextManager[None]] = lambda _: contextlib.nullcontext()
+        self.names = list(inspect.signature(decoder.stock).parameters)
+        self.fpdt = plan.fpdt
+        if splits_tokens(plan):
+            route_attention(decoder.blocks, model.config.get_text_config(), patches)
+            if plan.checkpointing and self.fpdt is None:  # FPDT in one chunk is checkpointing that keeps attention
+                self.fpdt = FPDT(chunk=2**31, offload=False)
+        if self.fpdt:
+            self.host = HostMemory(self.fpdt, model.config.get_text_config(), len(decoder.blocks))
+        self.streams = CopyStreams(world.device)
+        if traits.known_head:
+            rows, size = tensor.rows(decoder.head) if tensor else None, len(decoder.head.weight)
+            group, start = (world.tensor, rows.start) if rows else (Group(), 0)
+            self.head = Head(traits.scale, traits.softcap, group, start, size, plan.kernels)
+        self._probed_loss = vars(model).get("_loss_function")
+        self.refuse_balancing({})
+        patches.wrap(model, self.forward)
+
+    def forward(self, _: Any, /, *args: Any, **kwargs: Any) -> Any:
+        inputs = {k: v for k, v in (dict(zip(self.names, args, strict=False)) | kwargs).items() if v is not None}
+        log_probs, as_tuple = inputs.pop(LOG_PROBS, False), inputs.pop("return_dict", True) is False
+        labels, count = inputs.pop("labels", None), inputs.pop("num_items_in_batch", None)
+        targets, ignored = inputs.pop("shift_labels", None), inputs.pop("ignore_index", -100)
+        if targets is None and labels is not None:
+            targets = shift_labels(labels.masked_fill(labels == ignored, -100))
+        elif targets is not None:
+            targets = targets.masked_fill(targets == ignored, -100)
+        cached = "cache" in inputs or "past_key_values" in inputs
+        # With a cache, transformers would not separate packed documents.
+        if not cached and (targets is not None or "position_ids" in inputs or splits_tokens(self.plan)):
+            inputs["use_cache"] = targets is None and inputs.get("use_cache", False)
+        if targets is not None:
+            targets = to_device(targets, self.world.device)
+            inputs.pop("logits_to_keep", None)
+            self._refuse_another_loss(log_probs)
+        balancing = self.refuse_balancing(inputs)
+        if splits_tokens(self.plan) and not (cached or inputs["use_cache"]):
+            result = self._by_pieces(inputs, targets, count, log_probs)
+            if result.logits is not None and self.world.sequence.size > 1:
+                autograd_grad.refuse_through(result.logits, self.decoder.model)
+        else:
+            inputs = map_tensors(lambda tensor: to_device(tensor, self.world.device), inputs)
+            with self._whole_tokens(), self.decoder.positions_up_to(self._last_position(inputs, targets)):
+                result = self._at_once(inputs, targets, count, log_probs, balancing)
+        return result.to_tuple() if as_tuple else result
+
+    def refuse_balancing(self, inputs: dict[str, Any]) -> bool:
+        wanted = bool(inputs.get("output_router_logits", getattr(self.decoder.config, "output_router_logits", False)))
+        if wanted and (self.world.batch.size > 1 or splits_tokens(self.plan)):
+            raise EquishardError(
+                "output_router_logits adds the router's balancing loss, which couples all tokens of the batch and so "
+                "would change with this plan. Set output_router_logits=False, or split with tensor parallelism alone."
+            )
+        return wanted
+
+    def _refuse_another_loss(self, log_probs: bool) -> None:
+        if not log_probs and vars(self.decoder.model).get("_loss_function") is not self._probed_loss:
+            raise EquishardError("loss_function was changed after shard(), which checks it. Set it before.")
+        if self.traits.known_head:
+            hooks.refuse_hooks_on_head(self.decoder.head)
+
+    def _at_once(
+        self, inputs: dict[str, Any], targets: Tensor | None, count: Any, log_probs: bool, balancing: bool
+    ) -> Any:
+        if targets is None:
+            return self.decoder.stock(**inputs)
+        if self.traits.known_head and not balancing:
+            result, hidden = self.decoder.up_to_head(inputs)
+            if log_probs:
+                return _with(result, logits=-self._losses(hidden, targets))
+            return _with(
+                result, loss=self._mean(lambda f: self._total(hidden, targets, f), targets, count), logits=None
+            )
+        if log_probs:
+            result = self.decoder.stock(**inputs)
+            return _with(result, logits=-_cross_entropy(result.logits, targets))
+        # The model's own loss, weighted by this rank's share of the labels.
+        result = self.decoder.stock(**inputs, labels=F.pad(targets[..., :-1], (1, 0), value=-100))
+        own = (targets != -100).sum()
+        total = result.loss * own if own else result.logits.sum() * 0
+        return _with(result, loss=self._mean(lambda factor: total * factor, targets, count), logits=None)
+
+    def _by_pieces(self, inputs: dict[str, Any], targets: Tensor | None, count: Any, log_probs: bool) -> Any:
+        from transformers.modeling_outputs import CausalLMOutputWithPast
+
+        for name in ("output_hidden_states", "output_attentions"):
+            if inputs.get(name, getattr(self.decoder.config, name, False)):
+                raise EquishardError(f"{name} is not available when the tokens are split. Use backend.gathered(model).")
+        hooks.refuse_hooks_on_tokens(self.decoder.model)
+        keep = inputs.pop("logits_to_keep", 0)
+        multiple = self.world.tensor.size if self.plan.sequence_split else 1
+        found = self.traits.counts_positions, self.traits.reads_documents
+        batch = Batch(inputs, self.world, self.fpdt.chunk if self.fpdt else None, multiple, *found)
+        if targets is not None:
+            if targets.shape != (batch.rows, batch.tokens):
+                raise EquishardError(
+                    f"The labels have the shape {list(targets.shape)}, not {[batch.rows, batch.tokens]}."
+                )
+            check_labels(targets, self.head.size)  # on whole rows, so that every rank sees a bad one
+            batch.last_position = self._largest(batch.last_position)
+
+        def tail(arguments: dict[str, Any], index: int) -> Tensor:
+            if targets is None:
+                return self.decoder.stock(**arguments).logits
+            return self._losses(self.decoder.up_to_head(arguments)[1], batch.piece(targets, index, fill=-100))
+
+        pieces = self._fpdt(batch, tail) if self.fpdt else [self._ulysses(batch, tail)]
+        if targets is None:
+            return CausalLMOutputWithPast(
+                logits=batch.join(pieces)[:, slice(-keep, None) if isinstance(keep, int) else keep]
+            )
+        if log_probs:
+            return CausalLMOutputWithPast(logits=-batch.join(pieces))
+        total = torch.stack([piece.sum() for piece in pieces]).sum()
+        return CausalLMOutputWithPast(loss=self._mean(lambda factor: total * factor, targets, count, self.world.tokens))
+
+    def _fpdt(self, batch: Batch, tail: Callable[[dict[str, Any], int], Tensor]) -> list[Tensor]:
+        def from_blocks(hidden: Tensor, index: int) -> Tensor:
+            with self.decoder.after(hidden, batch.inputs(index), batch.last_position) as arguments:
+                return tail(arguments, index)
+
+        assert self.fpdt is not None
+        itemsize = self.decoder.model.get_input_embeddings().weight.element_size()
+        recompute = torch.is_grad_enabled() and self.host.must_recompute(batch, itemsize)
+        store = Store(self.streams, self.fpdt.offload, self.fpdt.device_budget)
+        return Stack(self.decoder, batch, from_blocks, store, self.holding, recompute, self.plan.kernels).run()
+
+    def _ulysses(self, batch: Batch, tail: Callable[[dict[str, Any], int], Tensor]) -> Tensor:
+        @torch.compiler.disable
+        def visit(q: Tensor, k: Tensor, v: Tensor, window: int | None, options: Options) -> Tensor:
+            how = (
+                batch.block_plan(window),
+                replace(options, fused=self.plan.kernels),
+                Store(self.streams, offload=False),
+            )
+            return ulysses(lambda q, k, v: attend(q, k, v, *how), q, k, v, batch.group, batch.tokens)
+
+        seed = mix(draw_seed(), batch.group.rank) if self.decoder.model.training else 0
+        with self.decoder.routed(), self.decoder.positions_up_to(batch.last_position), seeded(seed, self.world.device):
+            return tail(batch.inputs(0) | {VISIT: visit}, 0)
+
+    def _mean(
+        self, part: Callable[[Tensor], Tensor], targets: Tensor, count: Any, group: Group | None = None
+    ) -> Tensor:
+        """Σ losses / Σ labels over all ranks: one division, by the global count. `part` gives this rank's term."""
+        group = group or self.world.batch
+        self.world.control.meet("the loss of a batch")
+        if count is None:
+            count = (targets != -100).sum()
+            self.world.batch.all_reduce(count).wait()
+        count = to_device(count, targets.device) if isinstance(count, Tensor) else targets.new_full((), count)
+        precise = torch.promote_types(self.decoder.model.get_input_embeddings().weight.dtype, torch.float32)
+        total = collectives.all_reduce(part(1 / count.reshape(()).clamp(min=1).to(precise)), group)
+        if group.size > 1:
+            autograd_grad.refuse_through(total, self.decoder.model)
+        return collectives.scale_gradient(total, group.size)  # the engine averages over these ranks
+
+    def _losses(self, hidden: Tensor, targets: Tensor) -> Tensor:
+        head = self.decoder.head
+        if type(head) is nn.Linear:
+            return self.head.losses(hidden, head.weight, head.bias, targets)
+
+        def tile(hidden: Tensor, targets: Tensor) -> Tensor:
+            logits, cap = head(hidden) * self.head.scale, self.head.softcap
+            return _cross_entropy(logits if cap is None else cap * torch.tanh(logits / cap), targets)
+
+        tiles = zip(hidden.flatten(0, -2).split(_HEAD_TILE), targets.flatten().split(_HEAD_TILE), strict=True)
+        return torch.cat([checkpoint(tile, *pair, use_reentrant=False) for pair in tiles]).view(targets.shape)
+
+    def _total(self, hidden: Tensor, targets: Tensor, factor: Tensor) -> Tensor:
+        head = self.decoder.head
+        if type(head) is nn.Linear:
+            return self.head.total(hidden, head.weight, head.bias, targets, factor)
+        return self._losses(hidden, targets).sum() * factor
+
+    def _last_position(self, inputs: dict[str, Any], targets: Tensor | None) -> int | None:
+        if targets is None or not self.decoder.scaled_ropes:
+            return None
+        return self._largest(int(inputs["position_ids"].max()) if "position_ids" in inputs else targets.shape[-1] - 1)
+
+    def _largest(self, position: int) -> int:
+        if not self.decoder.scaled_ropes:
+            return position
+        self.world.control.meet("the positions of a batch")
+        return max(self.world.batch.exchange(position))
+
+    def _whole_tokens(self) -> AbstractContextManager[Any]:
+        """Decoding with a cache runs on whole tokens, also under `sequence_split`."""
+        context = contextlib.ExitStack()
+        if self.tensor is not None and self.tensor.by_token:
+            if torch.is_grad_enabled():
+                raise EquishardError("With sequence_split, a call with a cache must run under torch.no_grad().")
+            self.tensor.by_token = False
+            context.callback(setattr, self.tensor, "by_token", True)
+        return context
+
+
+def _cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
+    logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
+    return F.cross_entropy(logits.flatten(0, -2), targets.flatten(), reduction="none").view(targets.shape)
+
+
+def _with(result: Any, **changes: Any) -> Any:
+    return type(result)(**(dict(result.items()) | changes))

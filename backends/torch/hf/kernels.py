@@ -1,0 +1,262 @@
+"""Puts the fused norm, gated activation and rotary embedding into a model's own modules, with no code per model.
+
+Each kernel is offered to every module of a fitting shape, and taken only if a probe on small stand-in weights shows
+the module's own values, gradients and dtypes. The probe runs the kernel's reference, so it compiles nothing.
+"""
+
+import copy
+import inspect
+import itertools
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from functools import WRAPPER_ASSIGNMENTS, partial
+from types import CellType, FunctionType, MethodType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from equishard.backends.torch.utils.patches import Patches
+from equishard.kernels.glu import ACTIVATIONS, glu
+from equishard.kernels.norm import rms_norm
+from equishard.kernels.rope import fits, rope
+
+Forward = Callable[..., Any]
+"""A replacement for a module's `forward`; its first argument is the module."""
+
+BOOKKEEPING = frozenset(vars(nn.Module()))
+ROTATE = "apply_rotary_pos_emb"
+MIXED_DTYPES = ((torch.bfloat16, torch.float32), (torch.float32, torch.bfloat16))
+
+
+def apply_kernels(model: nn.Module, patches: Patches, device: torch.device) -> dict[str, int]:
+    """Replace `forward` wherever a kernel computes the same function, and count the modules of each kind."""
+    device = torch.device(device)
+    verdicts: dict[tuple[Any, ...], tuple[str, Forward] | None] = {}
+    counts: Counter[str] = Counter()
+    with (
+        torch.random.fork_rng([device] if device.type == "cuda" else []),
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        torch.autocast(device.type, enabled=False),
+    ):
+        for module in model.modules():
+            if "forward" in vars(module):
+                continue
+            key = _settings(module)
+            if key not in verdicts:
+                probe = _Probe(device)
+                verdicts[key] = _find_norm(module, probe) or _find_glu(module, probe) or _find_rope(module, probe)
+            if verdict := verdicts[key]:
+                kind, forward = verdict
+                patches.set(module, "forward", MethodType(forward, module))
+                counts[kind] += 1
+    return dict(counts)
+
+
+def _settings(module: nn.Module) -> tuple[Any, ...]:
+    """Equal for modules that a probe cannot tell apart."""
+    own = {name: value for name, value in vars(module).items() if name not in BOOKKEEPING}
+    return (
+        type(module),
+        tuple((name, repr(x) if isinstance(x, (int, float, str, partial)) else id(x)) for name, x in own.items()),
+        tuple((name, x.shape) for name, x in _own_tensors(module).items()),
+        tuple((name, _hooked(child), _settings(child)) for name, child in module.named_children()),
+    )
+
+
+def _own_tensors(module: nn.Module) -> dict[str, Tensor]:
+    return {**dict(module.named_parameters(recurse=False)), **dict(module.named_buffers(recurse=False))}
+
+
+def _hooked(module: nn.Module) -> bool:
+    hooks = module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks
+    return any(hooks) or "forward" in vars(module)
+
+
+def _takes_one_argument(module: nn.Module) -> bool:
+    kinds = [parameter.kind for parameter in inspect.signature(module.forward).parameters.values()]
+    return kinds == [inspect.Parameter.POSITIONAL_OR_KEYWORD]
+
+
+def _stand_in(module: nn.Module, training: bool, parameters: dict[str, Any], children: dict[str, Any]) -> nn.Module:
+    """A module with the class and settings of `module`, which is left as it is."""
+    other = object.__new__(type(module))
+    vars(other).update(vars(module), _parameters=parameters, _modules=children, training=training)
+    return other
+
+
+class _Probe:
+    """Seeded inputs, and the comparison of a stock function with a candidate."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device, self.generator = device, torch.Generator().manual_seed(0)
+
+    def randn(self, *shape: int, dtype: torch.dtype = torch.float64) -> Tensor:
+        return torch.randn(shape, generator=self.generator, device="cpu").to(self.device, dtype).requires_grad_()
+
+    def rows(self, size: int, dtype: torch.dtype = torch.float64) -> Tensor:
+        """Rows from tiny to huge, so that a different epsilon or a clamp shows."""
+        scales = torch.logspace(-6, 3, 10, device=self.device)[:, None]
+        return (self.randn(2, 3, 10, size) * scales).to(dtype).detach().requires_grad_()
+
+    def agree(self, stock: Forward, ours: Forward, args: Sequence[Any], leaves: Sequence[Tensor] = ()) -> bool:
+        """Whether both give the same dtypes and, with `leaves`, the same values and gradients for those."""
+        state = self._random_state()
+        try:
+            results = [self._results(function, args, leaves) for function in (stock, ours)]
+            for expected, actual in zip(*results, strict=True):
+                if (expected.shape, expected.dtype) != (actual.shape, actual.dtype):
+                    return False
+                # transformers computes norms in fp32 even for float64 inputs.
+                if leaves and not ((expected - actual).abs() <= 1e-5 * expected.abs().amax(-1, keepdim=True)).all():
+                    return False
+        except Exception:  # Code that fails on these inputs is not the function that was looked for.
+            return False
+        return torch.equal(state, self._random_state())  # Dropout may be too rare to show in the values.
+
+    def _results(self, function: Forward, args: Sequence[Any], leaves: Sequence[Tensor]) -> list[Tensor]:
+        result = function(*args)
+        outputs = list(result) if isinstance(result, tuple) and len(result) == 2 else [result]
+        cotangents = [_Probe(self.device).randn(*out.shape, dtype=out.dtype) for out in outputs]
+        gradients = torch.autograd.grad(outputs, leaves, cotangents) if leaves else ()
+        return [*outputs, *gradients]
+
+    def _random_state(self) -> Tensor:
+        return torch.cuda.get_rng_state(self.device) if self.device.type == "cuda" else torch.get_rng_state()
+
+
+def _norm_forward(eps: str, offset: float, round_first: bool, fused: bool = True) -> Forward:
+    def forward(module: Any, /, *args: Tensor, **kwargs: Tensor) -> Tensor:
+        (x,) = *args, *kwargs.values()
+        return rms_norm(x, module.weight, getattr(module, eps), offset=offset, round_first=round_first, fused=fused)
+
+    return forward
+
+
+def _find_norm(module: nn.Module, probe: _Probe) -> tuple[str, Forward] | None:
+    tensors = _own_tensors(module)
+    if list(tensors) != ["weight"] or tensors["weight"].ndim != 1 or list(module.children()):
+        return None
+    if isinstance(module, nn.RMSNorm) or not _takes_one_argument(module):  # torch fuses its own.
+        return None
+    size, stock = len(tensors["weight"]), type(module).forward
+
+    def inputs(x: torch.dtype, weight: torch.dtype, training: bool = True) -> tuple[Any, Tensor]:
+        return _stand_in(module, training, {"weight": probe.randn(size, dtype=weight)}, {}), probe.rows(size, x)
+
+    exact = [inputs(torch.float64, torch.float64, training) for training in (True, False)]
+    narrow = inputs(torch.bfloat16, torch.bfloat16)
+    names = [name for name, value in vars(module).items() if isinstance(value, float)]
+    for style in itertools.product(names, (0.0, 1.0), (True, False)):
+        reference = _norm_forward(*style, fused=False)
+        if (
+            all(probe.agree(stock, reference, (other, x), (x, other.weight)) for other, x in exact)
+            and all(probe.agree(stock, reference, args) for args in (narrow, *(inputs(*pair) for pair in MIXED_DTYPES)))
+            # Rounding in another place changes about a quarter of the values.
+            and (stock(*narrow) != reference(*narrow)).float().mean() < 0.02
+        ):
+            return "RMSNorm", _norm_forward(*style)
+    return None
+
+
+def _glu_forward(down: str, ups: Sequence[str], activation: str) -> Forward:
+    def forward(module: nn.Module, /, *args: Tensor, **kwargs: Tensor) -> Tensor:
+        (x,) = *args, *kwargs.values()
+        return getattr(module, down)(glu(*[getattr(module, name)(x) for name in ups], activation=activation))
+
+    return forward
+
+
+class _Linear(nn.Module):
+    """Stands in for a projection. It offers nothing but the call, which is all that a wrapped one still honours."""
+
+    def __init__(self, probe: _Probe, inputs: int, outputs: int) -> None:
+        super().__init__()
+        self.leaves = probe.randn(outputs, inputs), probe.randn(outputs)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return nn.functional.linear(x, *self.leaves)
+
+
+def _find_glu(module: nn.Module, probe: _Probe) -> tuple[str, Forward] | None:
+    linears = [name for name, child in module.named_children() if hasattr(child, "in_features")]
+    others = {name: child for name, child in module.named_children() if name not in linears}
+    bypassed = [inner for child in others.values() for inner in child.modules()]
+    if len(linears) not in (2, 3) or any(map(_own_tensors, [module, *bypassed])) or any(map(_hooked, bypassed)):
+        return None
+    if not _takes_one_argument(module):
+        return None
+
+    def cases(down: str, ups: Sequence[str]) -> Iterator[tuple[tuple[nn.Module, Tensor], list[Tensor]]]:
+        for training in (True, False):
+            layers = {down: _Linear(probe, 11, 7), **{name: _Linear(probe, 7, 22 // len(ups)) for name in ups}}
+            copies = {name: copy.deepcopy(child).train(training) for name, child in others.items()}
+            x, weights = probe.rows(7), [leaf for layer in layers.values() for leaf in layer.leaves]
+            yield (_stand_in(module, training, {}, layers | copies), x), [x, *weights]
+
+    for (down, *ups), activation in itertools.product(itertools.permutations(linears), ACTIVATIONS):
+        forward = _glu_forward(down, ups, activation)
+        if all(probe.agree(type(module).forward, forward, *case) for case in cases(down, ups)):
+            return "SwiGLU" if activation == "silu" else "GeGLU", forward
+    return None
+
+
+def _find_rope(module: nn.Module, probe: _Probe) -> tuple[str, Forward] | None:
+    """transformers calls its rotation as a global function, so the module gets a `forward` with globals of its own."""
+    inner = inspect.unwrap(type(module).forward)
+    if not (isinstance(inner, FunctionType) and ROTATE in inner.__code__.co_names and ROTATE in inner.__globals__):
+        return None
+    stock = inner.__globals__[ROTATE]
+
+    def both(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, fused: bool = False) -> tuple[Tensor, Tensor]:
+        return rope(q, cos, sin, fused=fused), rope(k, cos, sin, fused=fused)
+
+    def agrees(rotary: int) -> bool:
+        for dtype, table_dtype in ((torch.float64, torch.float64), *MIXED_DTYPES):
+            q, k = probe.randn(2, 6, 5, 16, dtype=dtype), probe.randn(2, 3, 5, 16, dtype=dtype)
+            cos, sin = probe.randn(2, 2, 5, rotary, dtype=table_dtype).detach()
+            if not probe.agree(stock, both, (q, k, cos, sin), (q, k) if dtype == torch.float64 else ()):
+                return False
+        return True
+
+    if not agrees(16):
+        return None
+    partly = agrees(12)
+
+    def rotate(*args: Any, **kwargs: Any) -> Any:
+        if len(args) == 4 and not kwargs and all(isinstance(arg, Tensor) for arg in args):
+            q, k, cos, sin = args
+            if all(fits(x, cos, sin) and (partly or x.shape[-1] == cos.shape[-1]) for x in (q, k)):
+                return both(q, k, cos, sin, fused=True)
+        return stock(*args, **kwargs)
+
+    forward = _with_global(type(module).forward, ROTATE, rotate)
+    return ("RoPE", forward) if forward else None
+
+
+def _with_global(function: Any, name: str, value: object) -> FunctionType | None:
+    """A copy of `function`, and of its decorators, that sees `value` as the global `name`; None if one hides it."""
+    if not isinstance(function, FunctionType):
+        return None
+    namespace, cells, attributes = function.__globals__, function.__closure__ or (), dict(vars(function))
+    if wrapped := attributes.get("__wrapped__"):
+        inner = attributes["__wrapped__"] = _with_global(wrapped, name, value)
+        holders = [index for index, cell in enumerate(cells) if _content(cell) is wrapped]
+        if inner is None or not holders:
+            return None
+        cells = tuple(CellType(inner) if index in holders else cell for index, cell in enumerate(cells))
+    else:
+        namespace = {**namespace, name: value}
+    other = FunctionType(function.__code__, namespace, function.__name__, function.__defaults__, cells)
+    for attribute in (*WRAPPER_ASSIGNMENTS, "__kwdefaults__"):
+        setattr(other, attribute, getattr(function, attribute))
+    vars(other).update(attributes)
+    return other
+
+
+def _content(cell: CellType) -> object:
+    try:
+        return cell.cell_contents
+    except ValueError:  # The decorator never assigned this variable.
+        return None

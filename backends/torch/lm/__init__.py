@@ -1,1 +1,0 @@
-"""Causal language models from transformers: the global loss, and the way into Ulysses and FPDT."""

@@ -1,0 +1,1 @@
+"""Any torch optimizer on the shards that the ZeRO engine holds."""

@@ -1,0 +1,194 @@
+"""The three ways to apply an optimizer: on shards, by the AdamW kernel, and on whole tensors."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, optim
+
+from equishard.backends.torch.utils import torch_compat
+from equishard.backends.torch.zero.bucket import Bucket
+from equishard.backends.torch.zero.parameter import ShardedParam
+from equishard.backends.torch.zero.whole import assemble, scatter
+from equishard.kernels.adamw import adamw_step_
+from equishard.layout import pack
+
+ELEMENT_WISE = (
+    *(optim.SGD, optim.Adam, optim.AdamW, optim.Adagrad, optim.Adadelta, optim.Adamax),
+    *(optim.ASGD, optim.NAdam, optim.RAdam, optim.RMSprop, optim.Rprop),
+)
+"""Exactly these classes: a subclass may read whole tensors."""
+
+PER_TENSOR = (optim.Muon, optim.Adafactor)
+"""Their update of one tensor reads no other. Another class can say so with `per_tensor = True`."""
+
+Groups = list[dict[str, Any]]
+
+
+def settings_of(group: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in group.items() if key not in ("params", "param_names")}
+
+
+class Update:
+    """An inner optimizer over `tensors`, which stand for some of the model's parameters on this rank.
+
+    `members` gives the index of each param's group. The inner optimizer has the same groups as the user's.
+    """
+
+    tensors: dict[ShardedParam, Tensor]
+    inner: optim.Optimizer
+
+    def __init__(self, cls: type, groups: Groups, members: dict[ShardedParam, int], defaults: dict[str, Any]) -> None:
+        self.cls, self.members, self.defaults = cls, members, defaults
+        self.buckets = list(dict.fromkeys(param.bucket for param in members))
+
+    def build(self, groups: Groups, tensors: dict[ShardedParam, Tensor], **overrides: Any) -> None:
+        self.tensors, self.overrides = tensors, overrides
+        own = [[t for param, t in tensors.items() if self.members[param] == index] for index in range(len(groups))]
+        inner = [settings_of(group) | overrides | {"params": params} for group, params in zip(groups, own, strict=True)]
+        self.inner = self.cls(inner, **(self.defaults | overrides))
+
+    def state(self, param: ShardedParam) -> dict[str, Any]:
+        """This rank's state for `param`, which the caller may change. A rank with no share of it has none."""
+        return self.inner.state[self.tensors[param]] if param in self.tensors else {}
+
+    def prefetch(self) -> None:
+        """Start reading what the step needs from disk."""
+
+    def step(self, groups: Groups, factor: Tensor, finite: Tensor) -> bool:
+        """Update the master with the gradients × `factor`. Returns whether the shard is still to be set from it."""
+        raise NotImplementedError
+
+    def _inner_step(self, groups: Groups, grads: dict[ShardedParam, Tensor]) -> None:
+        for inner, outer in zip(self.inner.param_groups, groups, strict=False):
+            inner.update(settings_of(outer) | self.overrides)
+        for param, grad in grads.items():
+            self.tensors[param].grad = grad
+        self.inner.step()
+        for param in grads:
+            self.tensors[param].grad = None
+
+
+def _scaled(grad: Tensor, factor: Tensor, like: Tensor) -> Tensor:
+    return grad.to(like.device, like.dtype) * factor.to(like.device, like.dtype)
+
+
+class ShardUpdate(Update):
+    """An element-wise optimizer on this rank's flat pieces of one bucket."""
+
+    def __init__(self, cls: type, groups: Groups, members: dict[ShardedParam, int], defaults: dict[str, Any]) -> None:
+        super().__init__(cls, groups, members, defaults)
+        (self.bucket,) = self.buckets
+        self.tier, master = self.bucket.context.state, self.bucket.master
+        fusable = cls in (optim.Adam, optim.AdamW) or (cls is optim.Adagrad and master.is_cpu)
+        chosen = any(g.get(key) is not None for g in groups for key in ("fused", "foreach"))
+        fused = {"fused": True} if fusable and not chosen and not any(g.get("differentiable") for g in groups) else {}
+        self.build(groups, {param: param.piece(master) for param in members if param.run}, **fused)
+        self._on_disk: list[Tensor] = []
+        self.spill()
+
+    def prefetch(self) -> None:
+        self.tier.prefetch(self.bucket.master, self.bucket.gradients.reduced, *self._on_disk)
+
+    def step(self, groups: Groups, factor: Tensor, finite: Tensor) -> bool:
+        reduced = self.bucket.gradients.ready()
+        self._inner_step(groups, {s: _scaled(s.piece(reduced), factor, t) for s, t in self.tensors.items() if s.used})
+        self.tier.evict(reduced)
+        self.spill()
+        return True
+
+    def spill(self) -> None:
+        """With disk offload, move new state into a file, and drop all state from memory."""
+        if self.tier.kind != "disk":
+            return
+        files = {buffer.data_ptr() for buffer in self._on_disk}
+        new = [
+            (state, key)
+            for state in self.inner.state.values()
+            for key, value in state.items()
+            if isinstance(value, Tensor) and value.ndim and value.untyped_storage().data_ptr() not in files
+        ]
+        if new:
+            offsets, size = pack([state[key].numel() for state, key in new], 1)
+            self._on_disk.append(self.tier.zeros(size, self.bucket.master.dtype))
+            for (state, key), offset in zip(new, offsets, strict=True):
+                state[key] = self._on_disk[-1][offset : offset + state[key].numel()].copy_(state[key])
+        self.tier.evict(*self._on_disk)
+
+
+class KernelUpdate(ShardUpdate):
+    """AdamW in one pass that also unscales, clips, writes the 16-bit copy, and skips a bad step on the device."""
+
+    @staticmethod
+    def suits(cls: type, groups: Groups, bucket: Bucket) -> bool:
+        plain = not any(g.get(key) for g in groups for key in ("amsgrad", "maximize", "differentiable", "foreach"))
+        on_gpu = bucket.master.is_cuda and bucket.shard.is_cuda and bucket.master.dtype == torch.float32
+        return cls is optim.AdamW and plain and on_gpu and bucket.context.plan.kernels
+
+    def step(self, groups: Groups, factor: Tensor, finite: Tensor) -> bool:
+        bucket, reduced = self.bucket, self.bucket.gradients.ready()
+        params = [param for param in self.tensors if param.used]
+        for param in params:
+            if not (state := self.state(param)):
+                zeros = {key: torch.zeros_like(self.tensors[param]) for key in ("exp_avg", "exp_avg_sq")}
+                state.update(zeros, step=bucket.master.new_zeros(()))
+        if params:
+            torch_compat.add_to_each([self.state(param)["step"] for param in params], finite.to(bucket.master.dtype))
+        factor, skip = factor.to(bucket.master.dtype), ~finite
+        for param in params:
+            state, group = self.state(param), groups[self.members[param]]
+            adamw_step_(
+                *(self.tensors[param], param.piece(reduced), state["exp_avg"], state["exp_avg_sq"], state["step"]),
+                None if bucket.master is bucket.shard else param.piece(bucket.shard),
+                lr=float(group["lr"]),
+                beta1=float(group["betas"][0]),
+                beta2=float(group["betas"][1]),
+                eps=group["eps"],
+                weight_decay=group["weight_decay"],
+                grad_scale=factor,
+                skip=skip,
+            )
+        return False
+
+
+class WholeUpdate(Update):
+    """Any other optimizer: an owner rank steps whole tensors, keeps their state, and sends the result back.
+
+    A class that is not known to treat each tensor alone gets all of them on rank 0, since it may couple them.
+    """
+
+    def __init__(self, cls: type, groups: Groups, members: dict[ShardedParam, int], defaults: dict[str, Any]) -> None:
+        super().__init__(cls, groups, members, defaults)
+        context = self.buckets[0].context
+        self.world, self.device = context.world, context.state.device
+        self.separate = cls in PER_TENSOR or getattr(cls, "per_tensor", False)
+        load, self.owner = [0] * (self.world.all.size if self.separate else 1), {}
+        for param in sorted(members, key=lambda param: -torch.Size(param.shape).numel()):
+            self.owner[param] = load.index(min(load))
+            load[self.owner[param]] += torch.Size(param.shape).numel()
+        self.build(groups, self._collect({param: param.bucket.master for param in members}))
+
+    def step(self, groups: Groups, factor: Tensor, finite: Tensor) -> bool:
+        for param, whole in self._collect({param: param.bucket.master for param in self.members}).items():
+            self.tensors[param].copy_(whole)  # the user may have edited or loaded weights since the last step
+        used = [param for param in self.members if param.used]
+        grads = self._collect({param: param.bucket.gradients.ready() for param in used})
+        with self.world.together():
+            if self.tensors:
+                self._inner_step(groups, {s: _scaled(g, factor, self.tensors[s]) for s, g in grads.items()})
+                for inner, outer in zip(self.inner.param_groups, groups, strict=False):
+                    outer.update(settings_of(inner))  # some keep state in their groups
+        for param in used if self.separate else self.members:
+            own = self.tensors.get(param)
+            whole = param.bucket.master.new_empty(param.shape, device=self.world.device) if own is None else own
+            whole = whole.to(self.world.device).contiguous()
+            if whole.numel():
+                self.world.all.broadcast(whole, self.owner[param]).wait()
+            scatter(param, whole, param.piece(param.bucket.master))
+        return True
+
+    def _collect(self, shards: dict[ShardedParam, Tensor]) -> dict[ShardedParam, Tensor]:
+        wholes: Iterable[tuple[ShardedParam, Tensor]] = (
+            (s, assemble(s, s.piece(shard))) for s, shard in shards.items()
+        )
+        return {param: whole.to(self.device) for param, whole in wholes if self.owner[param] == self.world.rank}

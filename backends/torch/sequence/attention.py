@@ -1,0 +1,132 @@
+"""Chunked attention over whole tensors, as one differentiable function."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from equishard.backends.torch.sequence.chunked import BlockPlan, ChunkedAttention, Options
+from equishard.backends.torch.sequence.store import CopyStreams, Store
+from equishard.backends.torch.utils.randomness import draw_seed
+from equishard.errors import EquishardError
+from equishard.records import check_integer
+from equishard.schedule import Schedule, visibility
+
+
+def fpdt_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    chunk: int,
+    causal: bool = True,
+    offload: bool = False,
+    scale: float | None = None,
+    window: int | None = None,
+    documents: Tensor | None = None,
+    attention_mask: Tensor | None = None,
+    pattern: Tensor | None = None,
+    softcap: float | None = None,
+    dropout: float = 0.0,
+) -> Tensor:
+    """softmax(scale × q kᵀ) v, `chunk` tokens at a time. Blocks that a mask empties are neither fetched nor computed.
+
+    Args:
+        q, k, v: [batch, tokens, heads, dim]; `k` and `v` may have fewer, grouped heads.
+        offload: keep what backward needs in pinned host memory.
+        scale: 1 / √dim by default.
+        window: a query sees the keys fewer than this many positions away.
+        documents: [batch, tokens]; each run of equal ids attends only to itself.
+        attention_mask: [batch, tokens]; keys at 0 are hidden. A query that sees no key gives zeros.
+        pattern: [chunks, chunks]; query chunk i sees key chunk j only where it is true.
+        softcap: scores become softcap × tanh(score / softcap).
+        dropout: the probability of dropping an attention weight.
+    """
+    check_integer("chunk", chunk, 1)
+    if window is not None:
+        check_integer("window", window, 1)
+    fits = q.ndim == k.ndim == 4 and k.shape == v.shape and (*q.shape[:2], q.shape[3]) == (*k.shape[:2], k.shape[3])
+    if not fits or not k.shape[1] * k.shape[2] or q.shape[2] % k.shape[2] or not q.dtype == k.dtype == v.dtype:
+        raise EquishardError(
+            "fpdt_attention takes q [batch, tokens, heads, dim] and k, v [batch, tokens, a divisor of heads, dim] "
+            f"of one dtype, not {', '.join(f'{list(t.shape)} {t.dtype}' for t in (q, k, v))}."
+        )
+    if not 0 <= dropout < 1 or (softcap is not None and not softcap > 0):
+        raise EquishardError(f"dropout must be in [0, 1) and softcap positive, not {dropout} and {softcap}.")
+    schedule = Schedule(q.shape[1], chunk)
+    valid = _on_host("attention_mask", attention_mask, q.shape[:2])
+    mask = visibility(
+        q.shape[1],
+        causal=causal,
+        window=window,
+        documents=_on_host("documents", documents, q.shape[:2]),
+        valid=None if valid is None else valid != 0,
+    )
+    block_plan = BlockPlan(schedule, mask, q.device, _on_host("pattern", pattern, (len(schedule),) * 2))
+    options = Options(q.shape[3] ** -0.5 if scale is None else scale, softcap, dropout)
+    return attend(q, k, v, block_plan, options, Store(CopyStreams(q.device), offload))
+
+
+def _on_host(name: str, tensor: Tensor | None, shape: tuple[int, ...]) -> Any:
+    if tensor is None:
+        return None
+    array = np.asarray(torch.as_tensor(tensor).cpu())
+    if array.shape != tuple(shape):
+        raise EquishardError(f"{name} must have the shape {list(shape)}, not {list(array.shape)}.")
+    return array
+
+
+def attend(q: Tensor, k: Tensor, v: Tensor, block_plan: BlockPlan, options: Options, store: Store) -> Tensor:
+    save = torch.is_grad_enabled() and any(t.requires_grad for t in (q, k, v))
+    return _Attention.apply(q, k, v, ChunkedAttention(block_plan, options, store), save)
+
+
+class _Attention(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, attention: ChunkedAttention, save: bool) -> Tensor:
+        store, chunk = attention.store, attention.block_plan.schedule.chunk
+        seed = draw_seed() if attention.options.dropout else 0
+        for index, pair in enumerate(zip(k.split(chunk, 1), v.split(chunk, 1), strict=True)):
+            attention.keep(index, *pair)
+        outs = []
+        for index, queries in enumerate(q.split(chunk, 1)):
+            if save:
+                store.put((None, "q", index), queries)
+            outs.append(attention.attend(index, queries, seed, save))
+        store.flush()
+        ctx.attention, ctx.shapes, ctx.held = attention, (q.shape, k.shape), {}
+        if not store.offload:  # autograd keeps them, so that it can free them and checkpointing can drop them
+            held = {key: store.pop(key) for key in list(store.entries)}
+            ctx.held = {key: len(tensors) for key, tensors in held.items()}
+            ctx.save_for_backward(*(tensor for tensors in held.values() for tensor in tensors))
+        return outs[0] if len(outs) == 1 else torch.cat(outs, 1)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        attention, saved = ctx.attention, iter(ctx.saved_tensors)
+        store, schedule = attention.store, attention.block_plan.schedule
+        for key, count in ctx.held.items():
+            store.put(key, *(next(saved) for _ in range(count)))
+        dq, dk, dv = grad.new_empty(ctx.shapes[0]), grad.new_zeros(ctx.shapes[1]), grad.new_zeros(ctx.shapes[1])
+        grads, dqs, dks, dvs = (t.split(schedule.chunk, 1) for t in (grad, dq, dk, dv))
+
+        def place(index: int, pair: tuple[Tensor, ...] | None) -> None:
+            for target, value in zip((dks[index], dvs[index]), pair or (), strict=False):
+                target.copy_(value)
+
+        causal = all(key <= index for index, blocks in enumerate(attention.block_plan.blocks) for key, _ in blocks)
+        for index in reversed(range(len(schedule))):
+            (q,), out = store.get((None, "q", index)), store.get((None, "out", index))
+            store.prefetch((None, "q", index - 1))
+            store.prefetch((None, "out", index - 1))
+            part, own = attention.backward(index, q, grads[index], out, last=causal)
+            dqs[index].copy_(part)
+            place(index, own)
+        for index in range(len(schedule)):
+            place(index, attention.key_gradients(index))
+        store.flush()
+        for key in ctx.held:
+            store.drop(key)
+        return dq, dk, dv, None, None

@@ -1,0 +1,93 @@
+"""A batch of whole rows, and the pieces of it that this sequence rank runs."""
+
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from equishard.backends.torch.comm import collectives
+from equishard.backends.torch.comm.world import World
+from equishard.backends.torch.sequence.chunked import BlockPlan, to_device
+from equishard.errors import EquishardError
+from equishard.schedule import Schedule, visibility
+
+_PER_TOKEN = ("input_ids", "inputs_embeds", "token_type_ids")
+_FOR_FLASH_ONLY = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx")
+
+
+class Batch:
+    """`counts_positions`: default positions skip padding, as OPT's do. `reads_documents`: positions that restart
+    separate documents when there is no attention mask. The probe finds both from the model's behaviour.
+    """
+
+    def __init__(
+        self,
+        inputs: dict[str, Any],
+        world: World,
+        chunk: int | None,
+        multiple: int,
+        counts_positions: bool,
+        reads_documents: bool,
+    ) -> None:
+        inputs = {key: value for key, value in inputs.items() if key not in _FOR_FLASH_ONLY}
+        self.world, self.group = world, world.sequence
+        self.per_token = {key: to_device(inputs.pop(key), world.device) for key in _PER_TOKEN if key in inputs}
+        if not self.per_token or (first := next(iter(self.per_token.values()))).ndim < 2 or not first.shape[1]:
+            raise EquishardError("The model needs input_ids of the shape [rows, tokens], or inputs_embeds.")
+        self.rows, self.tokens = first.shape[:2]
+        self.schedule = Schedule(self.tokens, chunk or self.tokens, self.group.size, multiple)
+        mask, positions = (self._on_host(key, inputs.pop(key, None)) for key in ("attention_mask", "position_ids"))
+        self.valid, self.documents = mask, None
+        if positions is None:
+            counted = counts_positions and mask is not None
+            positions = mask.cumsum(1) * mask - 1 if counted else np.arange(self.tokens)[None]
+        elif mask is None and reads_documents:
+            self.documents = (np.diff(positions, prepend=positions[:, :1] - 1) != 1).cumsum(1)
+        self.last_position = int(positions.max())
+        self.per_token["position_ids"] = to_device(torch.tensor(positions), world.device)
+        if "inputs_embeds" in self.per_token:  # whole on every rank, so its gradient must be too
+            shared = collectives.replicate(self.per_token["inputs_embeds"], self.group)
+            self.per_token["inputs_embeds"] = collectives.scale_gradient(shared, 1 / self.group.size)
+        for key, value in inputs.items():
+            if isinstance(value, Tensor):
+                raise EquishardError(f"{key} cannot be split by token. Leave it out, or use neither sequence nor fpdt.")
+        self.settings = inputs
+        self._block_plans: dict[int | None, BlockPlan] = {}
+
+    def block_plan(self, window: int | None) -> BlockPlan:
+        if window not in self._block_plans:
+            mask = visibility(self.tokens, window=window, documents=self.documents, valid=self.valid)
+            self._block_plans[window] = BlockPlan(self.schedule, mask, self.world.device)
+        return self._block_plans[window]
+
+    def piece(self, whole: Tensor, index: int, fill: int = 0) -> Tensor:
+        """This rank's tokens of chunk `index`, filled up to the common width."""
+        run = self.schedule.piece(index, self.group.rank)
+        part = whole[:, run.start : run.stop]
+        return F.pad(part, (*(0, 0) * (whole.ndim - 2), 0, self.schedule.width(index) - len(run)), value=fill)
+
+    def inputs(self, index: int) -> dict[str, Any]:
+        """The model's arguments for a piece. A mask of ones stops transformers from looking for documents in it."""
+        ones = torch.ones(self.rows, self.schedule.width(index), dtype=torch.bool, device=self.world.device)
+        pieces = {key: self.piece(value, index) for key, value in self.per_token.items()}
+        return self.settings | pieces | {"attention_mask": ones}
+
+    def join(self, pieces: list[Tensor]) -> Tensor:
+        """Whole rows, on every rank, from each rank's per-token results.
+
+        Every sequence rank then computes the same loss. The engine averages over them, so the gradient is scaled up.
+        """
+        parts = [
+            collectives.gather(piece, 1, self.group)[:, : len(self.schedule.span(i))] for i, piece in enumerate(pieces)
+        ]
+        return collectives.scale_gradient(torch.cat(parts, 1), self.group.size)
+
+    def _on_host(self, name: str, tensor: Any) -> Any:
+        if tensor is None:
+            return None
+        shape = list(getattr(tensor, "shape", ()))
+        if shape not in ([self.rows, self.tokens], [1, self.tokens]):
+            raise EquishardError(f"{name} must have the shape {[self.rows, self.tokens]} in this plan, not {shape}.")
+        return (tensor if name == "position_ids" else tensor != 0).cpu().numpy()

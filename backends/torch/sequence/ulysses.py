@@ -1,0 +1,76 @@
+"""The Ulysses all-to-all (arXiv 2309.14509): some tokens of every head ⇄ every token of some heads."""
+
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from equishard.backends.torch.comm.collectives import AnyGroup, linear_map
+from equishard.backends.torch.comm.group import Group
+from equishard.layout import split_heads
+
+
+def ulysses(
+    attention: Callable[[Tensor, Tensor, Tensor], Tensor],
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    group: AnyGroup = None,
+    tokens: int | None = None,
+) -> Tensor:
+    """`attention(q, k, v)` on a sequence of which each rank of `group` holds an equally long run, in rank order.
+
+    Tensors are [batch, tokens, heads, dim], with any head counts. Slots past the first `tokens` of the whole sequence
+    are padding: `attention` does not see them, and their output is zero.
+    """
+    exchange = Exchange(Group.of(group), q, k, tokens)
+    return exchange.output(attention(exchange.queries(q), exchange.keys(k), exchange.keys(v)))
+
+
+class Exchange:
+    def __init__(self, group: Group, q: Tensor, k: Tensor, tokens: int | None) -> None:
+        self.group, self.width = group, q.shape[1]
+        self.tokens = self.width * group.size if tokens is None else tokens
+        self.heads = split_heads(q.shape[2], k.shape[2], group.size)
+        self._queries = [own.query for own in self.heads]
+        self._keys = [own.key_value for own in self.heads]
+
+    def queries(self, q: Tensor) -> Tensor:
+        return linear_map(q, lambda x: self._spread(x, self._queries), lambda x: self._collect(x, self._queries))
+
+    def keys(self, k: Tensor, send: bool = True) -> Tensor:
+        """Keys or values, repeated into even groups. Without `send` only the gradient travels."""
+        own = self.heads[self.group.rank]
+
+        def spread(x: Tensor) -> Tensor:
+            if send:
+                return self._spread(x, self._keys)
+            return x.new_zeros(()).expand(len(x), self.tokens, len(own.key_value), x.shape[3])
+
+        held = linear_map(k, spread, lambda x: self._collect(x, self._keys))
+        return held if len(own.expand) == held.shape[2] else torch.stack([held[:, :, h] for h in own.expand], 2)
+
+    def output(self, out: Tensor) -> Tensor:
+        return linear_map(out, lambda x: self._collect(x, self._queries), lambda x: self._spread(x, self._queries))
+
+    def _spread(self, x: Tensor, heads: list[range]) -> Tensor:
+        outgoing = [x[:, :, run.start : run.stop] for run in heads]
+        parts = self.group.all_to_all(outgoing, [outgoing[self.group.rank].shape] * self.group.size)
+        return (parts[0] if len(parts) == 1 else torch.cat(parts, 1))[:, : self.tokens]
+
+    def _collect(self, x: Tensor, heads: list[range]) -> Tensor:
+        """The adjoint of `_spread`: a head that several ranks hold comes back as their sum."""
+        if padding := self.width * self.group.size - self.tokens:
+            x = F.pad(x, (0, 0, 0, 0, 0, padding))
+        if self.group.size == 1:
+            return x
+        batch, _, _, dim = x.shape
+        parts = self.group.all_to_all(x.split(self.width, 1), [(batch, self.width, len(run), dim) for run in heads])
+        count = max(run.stop for run in heads)
+        if sum(map(len, heads)) == count:
+            return torch.cat(parts, 2)
+        total = x.new_zeros(batch, self.width, count, dim, dtype=torch.promote_types(x.dtype, torch.float32))
+        for run, part in zip(heads, parts, strict=True):
+            total[:, :, run.start : run.stop] += part
+        return total.to(x.dtype)
