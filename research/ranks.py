@@ -36,11 +36,18 @@ class Ranks:
     The ranks of each size start on first use, from a server that has torch imported, and share one process group on
     loopback. After any error they are discarded, since they may be out of step. With `cuda` they start afresh, use
     NCCL, and share GPUs if there are too few. `preload` names more modules for the server to import; a process has
-    one such server, so only the first pool to start is heard.
+    one such server, so only the first pool to start is heard. Each rank first calls `simulate`, if given, to install a
+    simulated GPU.
     """
 
-    def __init__(self, cuda: bool = False, timeout: float = 600, preload: Sequence[str] = ()) -> None:
-        self.cuda, self.timeout, self._preload = cuda, timeout, [*_PRELOAD, *preload]
+    def __init__(
+        self,
+        cuda: bool = False,
+        timeout: float = 600,
+        preload: Sequence[str] = (),
+        simulate: Callable[[], object] | None = None,
+    ) -> None:
+        self.cuda, self.timeout, self._preload, self._simulate = cuda, timeout, [*_PRELOAD, *preload], simulate
         self._pools: dict[int, tuple[list[tuple[Any, Connection]], tempfile.TemporaryDirectory[str]]] = {}
 
     def run(self, size: int, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> list[Any]:
@@ -74,12 +81,13 @@ class Ranks:
     def _pool(self, size: int) -> list[tuple[Any, Connection]]:
         if size not in self._pools:
             # An import that only asks whether CUDA exists already makes it unusable after a fork.
-            context: Any = multiprocessing.get_context("spawn" if self.cuda else "forkserver")
+            context: Any = multiprocessing.get_context("spawn" if self.cuda and not self._simulate else "forkserver")
             context.set_forkserver_preload(self._preload)
             workers, folder = self._pools[size] = list[Any](), tempfile.TemporaryDirectory(prefix="equishard-")
             for rank in range(size):
                 ours, theirs = context.Pipe()
-                process = context.Process(target=_serve, args=(theirs, rank, size, folder.name, self.cuda), daemon=True)
+                arguments = theirs, rank, size, folder.name, self.cuda, self._simulate
+                process = context.Process(target=_serve, args=arguments, daemon=True)
                 process.start()
                 theirs.close()
                 workers.append((process, ours))
@@ -113,7 +121,9 @@ def share_cores() -> None:
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
-def _serve(pipe: Connection, rank: int, size: int, folder: str, cuda: bool) -> None:
+def _serve(
+    pipe: Connection, rank: int, size: int, folder: str, cuda: bool, simulate: Callable[[], object] | None
+) -> None:
     import torch
     import torch.distributed as dist
 
@@ -121,6 +131,8 @@ def _serve(pipe: Connection, rank: int, size: int, folder: str, cuda: bool) -> N
     os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback, NCCL_IB_DISABLE="1")
     torch.set_num_threads(1)
     share_cores()
+    if simulate is not None:
+        simulate()
     gc.freeze()  # collections would otherwise walk, and so copy, all that the server imported
     if cuda:
         torch.cuda.set_device(rank % torch.cuda.device_count())

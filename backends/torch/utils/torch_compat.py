@@ -5,14 +5,12 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from einops import reduce, repeat
 from torch import Tensor
 
 from equishard.errors import EquishardError
 
 aten = torch.ops.aten
-
-all_gather_single = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
-reduce_scatter_single = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
 
 ATTENTION_OPERATORS = (
     aten._scaled_dot_product_cudnn_attention.default,
@@ -21,12 +19,39 @@ ATTENTION_OPERATORS = (
     aten._scaled_dot_product_flash_attention_for_cpu.default,
 )
 
-FORWARD_HOOK_TABLES = (
-    "_forward_hooks",
-    "_forward_hooks_with_kwargs",
-    "_forward_pre_hooks",
-    "_forward_pre_hooks_with_kwargs",
-)
+CHILDREN, PARAMETERS, BUFFERS = "_modules", "_parameters", "_buffers"
+"""The attributes in which a module keeps these."""
+
+CONVERT, SAVE_STATE, LOAD_STATE = "_apply", "_save_to_state_dict", "_load_from_state_dict"
+"""The methods behind a module's `to`, `state_dict` and `load_state_dict`."""
+
+INITIALISERS = ("reset_parameters", "_reset_parameters")
+
+
+def children(module: torch.nn.Module) -> dict[str, Any]:
+    """The module's own table, with every name of a shared child."""
+    return module._modules
+
+
+def own_parameters(module: torch.nn.Module) -> dict[str, Any]:
+    """The module's own table. Writing to it skips `register_parameter`'s checks."""
+    return module._parameters
+
+
+def own_buffers(module: torch.nn.Module) -> dict[str, Any]:
+    return module._buffers
+
+
+def is_persistent(module: torch.nn.Module, buffer: str) -> bool:
+    return buffer not in module._non_persistent_buffers_set
+
+
+def all_gather_single(*args: Any, **kwargs: Any) -> Any:
+    return getattr(dist, "all_gather_single", dist.all_gather_into_tensor)(*args, **kwargs)
+
+
+def reduce_scatter_single(*args: Any, **kwargs: Any) -> Any:
+    return getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)(*args, **kwargs)
 
 
 def default_store() -> dist.Store:
@@ -95,9 +120,12 @@ def gradient_hooks(tensor: Tensor) -> dict[int, Callable[..., Any]]:
         return tensor._backward_hooks or {}
 
 
-def has_forward_hooks(module: torch.nn.Module, ignoring: tuple[str, ...] = ()) -> bool:
-    """`ignoring` gives the beginnings of the names of modules whose hooks do not count."""
-    return any(not getattr(hook, "__module__", "").startswith(ignoring) for hook in forward_hooks(module))
+def has_forward_hooks(module: torch.nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks)
+
+
+def has_backward_hooks(module: torch.nn.Module) -> bool:
+    return bool(module._backward_hooks or module._backward_pre_hooks)
 
 
 # The attention operators take [batch, heads, tokens, dim] with grouped KV heads. Forward returns the output and its
@@ -133,6 +161,29 @@ def flash_backward(tensors: Sequence[Tensor], causal: bool, scale: float) -> Seq
     unused = q.new_empty(2, dtype=torch.uint64)  # the dropout state
     rest = (None, None, q.shape[2], k.shape[2], 0.0, causal, unused, unused)
     return aten._scaled_dot_product_flash_attention_backward(*tensors, *rest, scale=scale)
+
+
+def efficient_forward(q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float) -> Sequence[Tensor]:
+    k, v = (_repeat_heads(t, q.shape[1]) for t in (k, v))
+    out, lse, *_ = aten._scaled_dot_product_efficient_attention(q, k, v, None, True, 0.0, causal, scale=scale)
+    return out, lse[..., : q.shape[2]]
+
+
+def efficient_backward(tensors: Sequence[Tensor], causal: bool, scale: float) -> Sequence[Tensor]:
+    grad, q, k, v, out, lse = tensors
+    if not torch.version.hip:  # NVIDIA's kernel reads whole groups of 32
+        lse = torch.nn.functional.pad(lse, (0, -lse.shape[-1] % 32), value=torch.inf)
+    unused = q.new_zeros((), dtype=torch.int64)  # the dropout seed and offset
+    repeated = (_repeat_heads(t, q.shape[1]) for t in (k, v))
+    dq, *dkv, _ = aten._scaled_dot_product_efficient_attention_backward(
+        grad, q, *repeated, None, out, lse, unused, unused, 0.0, [True, True, True, False], causal, scale=scale
+    )
+    return dq, *(reduce(t, "b (kv group) t d -> b kv t d", "sum", kv=k.shape[1]) for t in dkv)
+
+
+def _repeat_heads(x: Tensor, heads: int) -> Tensor:
+    """The efficient operator takes no grouped heads."""
+    return repeat(x, "b kv t d -> b t (kv group) d", group=heads // x.shape[1]).contiguous().transpose(1, 2)
 
 
 def require(condition: Tensor, message: str) -> None:

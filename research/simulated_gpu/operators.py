@@ -1,0 +1,211 @@
+"""Runs each ATen operator as the GPU would: checks its devices, queues it on a stream, and places its results."""
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
+
+from equishard.research.simulated_gpu import attention
+from equishard.research.simulated_gpu.gpu import (
+    Place,
+    SimulatedGPU,
+    accesses,
+    allocation_of,
+    byte_range,
+    place_of,
+    storage_of,
+)
+
+LARGE = 2**20
+"""Elements from which a tensor has no values on a GPU that was installed with `values=False`."""
+
+_READ_BACK = {"_local_scalar_dense", "equal", "is_nonzero", "allclose"}
+_SIZED_BY_VALUES = {"nonzero", "masked_select", "_unique2", "unique_dim", "unique_consecutive", "bincount"}
+_INDEXING = {"index", "index_put", "index_put_", "_index_put_impl_", "_unsafe_index"}
+_UNWRITTEN = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}
+_METADATA = {"_unsafe_view", "set_", "is_set_to", "is_same_size", "_has_compatible_shallow_copy_type", "resize_"}
+_PRODUCTS = {"mm": 0, "bmm": 0, "addmm": 1, "addmm_": 1, "baddbmm": 1}  # the position of the left factor
+
+
+class _Kind(NamedTuple):
+    name: str
+    arguments: list[str]
+    written: list[str]
+    launches: bool
+    reads: bool
+    random: bool
+
+
+@functools.cache
+def _kind(operator: Any) -> _Kind:
+    name, arguments = operator.overloadpacket.__name__, operator._schema.arguments
+    written = [argument.name for argument in arguments if argument.alias_info and argument.alias_info.is_write]
+    metadata = operator.is_view or name in _METADATA or torch.Tag.inplace_view in operator.tags
+    return _Kind(
+        name,
+        [argument.name for argument in arguments],
+        written,
+        launches=not (metadata or name in _UNWRITTEN),
+        reads=not (name.endswith("_like") or name.startswith("new_")),
+        random=torch.Tag.nondeterministic_seeded in operator.tags,
+    )
+
+
+def tensors_in(values: Any) -> list[Tensor]:
+    if isinstance(values, Tensor):
+        return [values]
+    return [tensor for value in values for tensor in tensors_in(value)] if isinstance(values, list | tuple) else []
+
+
+class Operators(TorchDispatchMode):
+    def __init__(self, gpu: SimulatedGPU) -> None:
+        super().__init__()
+        self.gpu = gpu
+
+    def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kind, thread = _kind(operator), self.gpu.thread
+        outer, thread.inside_torch = thread.inside_torch, True
+        try:
+            with torch._C.DisableTorchFunction():
+                return (
+                    operator(*args, **(kwargs or {}))
+                    if operator.is_view
+                    else self._run(operator, kind, args, kwargs or {})
+                )
+        finally:
+            thread.inside_torch = outer
+
+    def _run(self, operator: Any, kind: _Kind, args: Any, kwargs: dict[str, Any]) -> Any:
+        gpu, thread = self.gpu, self.gpu.thread
+        given = dict(zip(kind.arguments, args, strict=False)) | kwargs
+        inputs, written = tensors_in(list(given.values())), tensors_in([given.get(name) for name in kind.written])
+        read = inputs if kind.reads else []
+        on_gpu = any(place_of(tensor) == "gpu" for tensor in inputs)
+        if inputs:
+            thread.inherited = "gpu" if on_gpu else "host"
+        place: Place = thread.target or thread.inherited
+        if kind.launches:
+            self._check_not_freed(kind.name, read)
+        if kind.name == "copy_" and on_gpu and place_of(args[0]) != place_of(args[1]):
+            return self._copy(args[0], args[1], given.get("non_blocking", False))
+        if on_gpu and kind.launches and kind.reads:
+            self._check_devices(kind.name, given, inputs, written)
+
+        result = self._compute(operator, kind, given, args, kwargs, inputs, on_gpu or place == "gpu")
+        known = [storage_of(tensor) for tensor in inputs]
+        made = [t for t in tensors_in(result) if not any(storage_of(t) is storage for storage in known)]
+        for tensor in made:
+            gpu.allocate(tensor, place)
+            if kind.name in _UNWRITTEN and place == "gpu" and tensor.is_floating_point() and self._has_values([tensor]):
+                tensor.fill_(torch.nan)  # so that reading what nothing wrote shows
+        for tensor in written:
+            if (allocation := allocation_of(tensor)) and allocation.size < storage_of(tensor).nbytes():
+                allocation.resize(storage_of(tensor).nbytes())
+        if kind.launches and (place == "gpu" or (on_gpu and kind.reads)):
+            gpu.launch(kind.name, accesses(read, False) + accesses(written + made, True))
+            if kind.name in _PRODUCTS:
+                left, right = args[_PRODUCTS[kind.name] :][:2]
+                gpu.report.product_flops += 2 * left.numel() * right.shape[-1]
+            if _waits(kind.name, given):
+                gpu.host_waits(kind.name)
+        elif kind.launches:
+            gpu.host_touches(accesses(read, False) + accesses(written, True))
+        return result
+
+    def _compute(
+        self, operator: Any, kind: _Kind, given: Any, args: Any, kwargs: Any, inputs: list[Tensor], on_gpu: bool
+    ) -> Any:
+        if kind.name in attention.OPERATORS:
+            return attention.run(self.gpu, operator, given, self._has_values(inputs))
+        if not on_gpu:
+            return operator(*args, **kwargs)
+        if kind.launches and not self._has_values(inputs, given.get("size")) and not _waits(kind.name, given):
+            return _without_values(operator, kind, given, args, kwargs)
+        if kind.name in _PRODUCTS and "out_dtype" in given:  # the CPU lacks these
+            factors = [tensor.to(given["out_dtype"]) for tensor in tensors_in(args)]
+            return getattr(torch, kind.name)(*factors, **{k: v for k, v in kwargs.items() if k != "out_dtype"})
+        with self._gpu_generator() if kind.random and given.get("generator") is None else contextlib.nullcontext():
+            return operator(*args, **kwargs)
+
+    def _copy(self, target: Tensor, source: Tensor, non_blocking: bool) -> Tensor:
+        """Between the host and the GPU. Only a copy from or to pinned memory can leave the host free."""
+        gpu, inward = self.gpu, place_of(target) == "gpu"
+        gpu.launch(f"copy to {'device' if inward else 'host'}", accesses([source], False) + accesses([target], True))
+        gpu.report.bytes_to_device += target.nbytes * inward
+        gpu.report.bytes_to_host += target.nbytes * (not inward)
+        if not non_blocking:
+            gpu.host_waits("a blocking copy")
+        elif place_of(source if inward else target) == "host":  # the driver stages it, which need not drain the stream
+            gpu.host_waits("a copy with pageable memory", [] if inward else None, debugged=False)
+        return target.copy_(source) if self._has_values([target]) else target
+
+    def _check_devices(self, name: str, given: Any, inputs: list[Tensor], written: list[Tensor]) -> None:
+        """As in torch, a scalar and the indices of a GPU tensor may be on the host."""
+        indices = tensors_in(given["indices"]) if name in _INDEXING else []
+        for tensor in inputs:
+            excused = any(tensor is index for index in indices) or (
+                not tensor.ndim and not any(tensor is t for t in written)
+            )
+            if place_of(tensor) != "gpu" and not excused and not tensor.is_sparse and not tensor.is_meta:
+                self.gpu.fail(
+                    "mixed devices",
+                    f"Expected all tensors to be on the same device, but {name} got one of shape "
+                    f"{list(tensor.shape)} on the host",
+                )
+
+    def _check_not_freed(self, name: str, tensors: list[Tensor]) -> None:
+        for tensor in tensors:
+            if (
+                (allocation := allocation_of(tensor))
+                and not allocation.size
+                and byte_range(tensor)[1]
+                and tensor.numel()
+            ):
+                self.gpu.fail("use after free", f"{name} got a tensor whose storage was resized to 0")
+
+    def _has_values(self, tensors: list[Tensor], size: Any = None) -> bool:
+        sizes = [tensor.numel() for tensor in tensors] + ([torch.Size(size).numel()] if isinstance(size, list) else [])
+        return self.gpu.values or max(sizes, default=0) < LARGE
+
+    @contextlib.contextmanager
+    def _gpu_generator(self) -> Iterator[None]:
+        host_state = torch.default_generator.get_state()
+        torch.default_generator.set_state(self.gpu.generator.get_state())
+        try:
+            yield
+        finally:
+            self.gpu.generator.set_state(torch.default_generator.get_state())
+            torch.default_generator.set_state(host_state)
+
+
+def _waits(name: str, given: dict[str, Any]) -> bool:
+    """Whether the host must read a result, or copy indices from pageable memory, to go on."""
+    if name in _INDEXING:
+        indices = tensors_in(given["indices"])
+        fills = name != "index" and given["values"].numel() == 1 and place_of(given["values"]) != "gpu"
+        return any(place_of(index) != "gpu" or (index.dtype == torch.bool and not fills) for index in indices)
+    counted = name == "repeat_interleave" and given.get("output_size") is None
+    return name in _READ_BACK or name in _SIZED_BY_VALUES or counted
+
+
+def _without_values(operator: Any, kind: _Kind, given: dict[str, Any], args: Any, kwargs: Any) -> Any:
+    """Results of the right shapes, in memory that is never touched and so costs nothing."""
+
+    def on_meta(tensor: Tensor) -> Tensor:
+        return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
+
+    def on_cpu(tensor: Tensor) -> Tensor:
+        blank = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype)
+        return blank.zero_() if blank.numel() < LARGE else blank
+
+    if kind.written:
+        return given[kind.written[0]] if operator._schema.returns else None
+    args, kwargs = tree_map_only(Tensor, on_meta, (args, kwargs))
+    return tree_map_only(
+        Tensor, on_cpu, operator(*args, **(kwargs | {"device": "meta"} if "device" in kwargs else kwargs))
+    )

@@ -1,0 +1,95 @@
+"""Gives a process, and the processes that it starts, a simulated GPU each."""
+
+import atexit
+import functools
+import importlib.util
+import json
+import multiprocessing.connection
+import multiprocessing.spawn
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from equishard.errors import EquishardError, suggest
+from equishard.research.simulated_gpu.cuda_api import patch_torch, wrap
+from equishard.research.simulated_gpu.gpu import SimulatedGPU
+from equishard.research.simulated_gpu.nccl import Nccl
+from equishard.research.simulated_gpu.profiles import PROFILES
+from equishard.research.simulated_gpu.report import Report
+
+_ATTRIBUTE = "_simulated_gpu"
+
+
+def install(profile: str = "h100", *, gpus: int = 1, values: bool = True, folder: Path | None = None) -> SimulatedGPU:
+    """Give this process a simulated GPU. It changes torch and Triton for good, so call it in a process of its own.
+
+    Args:
+        profile: "h100", "a100" or "rocm".
+        gpus: how many `torch.cuda.device_count()` reports. A process uses one of them.
+        values: False skips the arithmetic on large tensors, so that a real model's bytes and operations can be counted.
+        folder: where this process, and those that `multiprocessing` starts from it, each write their report.
+    """
+    if profile not in PROFILES:
+        raise EquishardError(f"There is no GPU profile {profile!r}. {suggest(profile, PROFILES)}")
+    if current() is not None:
+        raise EquishardError("This process already has a simulated GPU. Use `current()` to get it.")
+    gpu = vars(torch.cuda)[_ATTRIBUTE] = SimulatedGPU(PROFILES[profile], values)
+    if importlib.util.find_spec("triton"):
+        from equishard.research.simulated_gpu.triton_kernels import patch_triton
+
+        patch_triton(gpu)
+    Nccl(gpu).patch()
+    patch_torch(gpu, gpus)
+    atexit.register(setattr, gpu, "running", False)
+    inheritance = _Inheritance(profile, gpus, values, folder)
+    wrap(multiprocessing.spawn, "get_preparation_data", lambda original, name: original(name) | {"gpu": inheritance})
+    if folder is not None:
+        _keep_report_written(gpu, folder)
+    return gpu
+
+
+def current() -> SimulatedGPU | None:
+    """This process's simulated GPU, if it has one."""
+    return vars(torch.cuda).get(_ATTRIBUTE)
+
+
+def read_reports(folder: Path) -> list[Report]:
+    """The reports of the processes that used their GPU, in the order of their process ids."""
+    paths = sorted(folder.glob("*.json"), key=lambda path: int(path.stem))
+    reports = [Report.from_dict(json.loads(path.read_text())) for path in paths]
+    return [report for report in reports if report.operations or report.findings]
+
+
+@dataclass(frozen=True)
+class _Inheritance:
+    """Travels with a new process's start-up data, and installs its GPU as it is unpickled."""
+
+    profile: str
+    gpus: int
+    values: bool
+    folder: Path | None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return functools.partial(install, gpus=self.gpus, values=self.values, folder=self.folder), (self.profile,)
+
+
+def _keep_report_written(gpu: SimulatedGPU, folder: Path) -> None:
+    """A launcher may kill its ranks once they have answered, so a report is written before each message too."""
+
+    def write() -> None:
+        if folder.exists():
+            partial = folder / f"{os.getpid()}.partial"
+            partial.write_text(json.dumps(vars(gpu.report)))
+            partial.replace(partial.with_suffix(".json"))
+
+    def send(original: Any, *args: Any) -> None:
+        write()
+        original(*args)
+
+    gpu.on_finding = write
+    atexit.register(write)
+    for name in ("send", "send_bytes"):
+        wrap(multiprocessing.connection.Connection, name, send)

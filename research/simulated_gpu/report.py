@@ -1,0 +1,91 @@
+"""What a simulated GPU found and counted, and the source lines that it blames."""
+
+import functools
+import os
+import sys
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from types import FrameType
+from typing import Any
+
+from tabulate import tabulate
+
+Site = tuple[tuple[str, int], ...]
+"""The innermost files and lines of a call that are neither torch's nor the simulator's."""
+
+_SITE_DEPTH = 3
+_LISTED = 12
+
+
+@functools.cache
+def _is_library(filename: str) -> bool:
+    folders = [os.path.dirname(__file__)]
+    folders += [
+        os.path.dirname(sys.modules[name].__file__ or "") for name in ("torch", "triton") if name in sys.modules
+    ]
+    return filename.startswith(("<frozen", *(folder + os.sep for folder in folders))) or "contextlib" in filename
+
+
+def call_site() -> Site:
+    frame: FrameType | None = sys._getframe(1)
+    found: list[tuple[str, int]] = []
+    while frame is not None and len(found) < _SITE_DEPTH:
+        if not _is_library(frame.f_code.co_filename):
+            found.append((frame.f_code.co_filename, frame.f_lineno))
+        frame = frame.f_back
+    return tuple(found)
+
+
+def format_site(site: Site) -> str:
+    return " < ".join(f"{os.sep.join(filename.split(os.sep)[-2:])}:{line}" for filename, line in site)
+
+
+@dataclass
+class Report:
+    """One process's findings and counts.
+
+    Attributes:
+        findings: how often each fault occurred. Each names its kind, file and line.
+        host_waits: how often the host waited for the GPU, by cause, file and line.
+        operations: launches on the GPU, by the name of the operator, Triton kernel or collective.
+        product_flops: floating-point operations in matrix products, attention aside.
+        cudnn_plans: the distinct shapes for which cuDNN would have built a plan.
+        bytes_to_device, bytes_to_host: what crossed the host link.
+        peak_device_bytes, peak_pinned_bytes: the most that tensors held at one time.
+    """
+
+    findings: Counter[str] = field(default_factory=Counter)
+    host_waits: Counter[str] = field(default_factory=Counter)
+    operations: Counter[str] = field(default_factory=Counter)
+    product_flops: int = 0
+    cudnn_plans: int = 0
+    bytes_to_device: int = 0
+    bytes_to_host: int = 0
+    peak_device_bytes: int = 0
+    peak_pinned_bytes: int = 0
+
+    @classmethod
+    def from_dict(cls, values: dict[str, Any]) -> "Report":
+        return cls(**{key: Counter(value) if isinstance(value, dict) else value for key, value in values.items()})
+
+
+def summarise(reports: Sequence[Report]) -> str:
+    """A table with a column for each process, then the host waits and the findings of all."""
+    counts = {
+        "operations": [sum(report.operations.values()) for report in reports],
+        "Triton launches": [
+            sum(n for k, n in report.operations.items() if k.startswith("triton.")) for report in reports
+        ],
+    }
+    for name in ("product_flops", "cudnn_plans", "bytes_to_device", "bytes_to_host", "peak_device_bytes"):
+        counts[name.replace("_", " ")] = [getattr(report, name) for report in reports]
+    counts["peak pinned bytes"] = [report.peak_pinned_bytes for report in reports]
+    headers = ["counted", *(f"process {index}" for index in range(len(reports)))]
+    lines = [tabulate([[name, *row] for name, row in counts.items()], headers, intfmt=",")] if reports else []
+    for title, attribute in (("Host waits", "host_waits"), ("Findings", "findings")):
+        total = sum((getattr(report, attribute) for report in reports), Counter[str]())
+        lines.append(f"{title}:{'' if total else ' none'}")
+        lines += [f"  {count:>6} × {what}" for what, count in total.most_common(_LISTED)]
+        lines += [f"  and {len(total) - _LISTED} more, which --json lists"] * (len(total) > _LISTED)
+    return "\n".join(lines)
