@@ -8,8 +8,11 @@ import torch
 from torch import Tensor
 
 from equishard.kernels.runtime import cdiv, jit, launch, tl, use_triton
+from equishard.kernels.selfcheck import Random, passes
 
 __all__ = ["adamw_step_"]
+
+NAME = "Triton AdamW"
 
 
 @torch.no_grad()
@@ -35,7 +38,8 @@ def adamw_step_(
     `step` (already incremented), `grad_scale` and `skip` are scalars on the device. Nothing is written if `skip`.
     """
     tensors = (master, grad, exp_avg, exp_avg_sq, copy)
-    if not (use_triton(fused, *tensors) and all(tensor is None or tensor.is_contiguous() for tensor in tensors)):
+    fits = use_triton(fused, *tensors) and all(tensor is None or tensor.is_contiguous() for tensor in tensors)
+    if not (fits and passes(NAME, _sample, master.device, (master if copy is None else copy).dtype)):
         return adamw_reference_(*tensors, step, grad_scale, skip, lr, beta1, beta2, eps, weight_decay)
     # Near 1, fp32 holds 1 - beta and log(beta) to full precision, and beta itself to too little.
     logs = [math.log(max(beta, 1e-300)) for beta in (beta1, beta2)]
@@ -63,6 +67,15 @@ def adamw_reference_(
         master[part].mul_(1 - lr * weight_decay).addcdiv_(mean, square.sqrt().div_(root).add_(eps), value=-rate)
         if copy is not None:
             copy[part] = master[part]
+
+
+def _sample(random: Random, _: int, fused: bool) -> list[Tensor]:
+    copy = random(1500)
+    master, grad, mean, square = (random(1500).float() for _ in range(4))
+    step, scale, skip = master.new_full((), 3), master.new_full((), 0.5), master.new_zeros((), dtype=torch.bool)
+    settings = {"lr": 0.5, "beta1": 0.5, "beta2": 0.75, "eps": 0.125, "weight_decay": 0.25}
+    adamw_step_(master, grad, mean, square.abs_(), step, copy, **settings, grad_scale=scale, skip=skip, fused=fused)
+    return [master, mean, square, copy]
 
 
 @jit("step", "grad_scale", "skip", "size")

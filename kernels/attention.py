@@ -3,15 +3,18 @@
 from collections.abc import Iterator
 
 import torch
+from einops import rearrange
 from torch import Tensor
 
 from equishard.errors import EquishardError
 from equishard.kernels import attention_launch
 from equishard.kernels.mask import BlockMask
 from equishard.kernels.runtime import use_triton, wide
+from equishard.kernels.selfcheck import Random, passes
 
 __all__ = ["BlockMask", "attention_backward", "attention_forward"]
 
+NAME = "Triton attention"
 QUERY_TILE, KEY_TILE = 128, 256
 
 
@@ -55,7 +58,35 @@ def _use_kernels(fused: bool, q: Tensor, k: Tensor, v: Tensor) -> bool:
             f"Attention got q {tuple(q.shape)}, k {tuple(k.shape)} and v {tuple(v.shape)}. Pass [batch, tokens, heads, "
             "dim] with one batch and one dim, and a number of query heads that the key and value heads divide."
         )
-    return use_triton(fused, q, k, v) and q.dtype == k.dtype == v.dtype and q.shape[-1] <= 256
+    return q.dtype == k.dtype == v.dtype and runs_as_kernel(q, fused) and bool(k.numel())
+
+
+def runs_as_kernel(q: Tensor, fused: bool) -> bool:
+    """Whether the Triton kernel takes queries of this device, dtype and head size."""
+    return use_triton(fused, q) and q.shape[-1] <= 256 and passes(NAME, _sample, q.device, q.dtype, q.shape[-1])
+
+
+def sample_inputs(random: Random, tokens: int, size: int) -> tuple[Tensor, ...]:
+    """(grad, q, k, v) of two rows, for the safety net. In the second row every score is near −128.
+
+    The queries are large along one dimension and the keys small, so that the gradients still round well.
+    """
+    grad, q, k, v = (random(2, tokens, heads, size) for heads in (2, 2, 1, 1))
+    q[1, ..., 0], k[1, ..., 0] = -512 * size**0.5, 0.25
+    return grad, q, k, v
+
+
+def sample_mask(tokens: int, device: torch.device, causal: bool) -> BlockMask:
+    stop = torch.arange(1, tokens + 1, dtype=torch.int32, device=device)[None]
+    return BlockMask(torch.zeros_like(stop), stop if causal else torch.full_like(stop, tokens))
+
+
+def _sample(random: Random, size: int, fused: bool) -> list[Tensor]:
+    grad, q, k, v = sample_inputs(random, 136, size)  # more than a tile, so that there are whole and cut ones
+    mask, scale = sample_mask(136, q.device, causal=True), size**-0.5
+    out, lse = attention_forward(q, k, v, mask, scale, fused=fused)
+    grads = attention_backward(grad, q, k, v, out, lse, mask, scale, fused=fused)
+    return [row for result in (out, lse, *grads) for row in result]
 
 
 def forward_reference(q: Tensor, k: Tensor, v: Tensor, mask: BlockMask, scale: float) -> tuple[Tensor, Tensor]:
@@ -133,13 +164,11 @@ def tiles(mask: BlockMask, queries: int, keys: int) -> Iterator[tuple[slice, Ite
 
 
 def _grouped(x: Tensor, kv_heads: int) -> Tensor:
-    """[batch, tokens, heads, dim] -> [batch, kv_heads, group × tokens, dim], widened."""
-    batch, tokens, heads, dim = x.shape
-    return x.transpose(1, 2).contiguous().to(wide(x.dtype)).view(batch, kv_heads, heads // kv_heads * tokens, dim)
+    return rearrange(x, "b t (kv group) d -> b kv (group t) d", kv=kv_heads).contiguous().to(wide(x.dtype))
 
 
 def _ungrouped(x: Tensor, heads: int) -> Tensor:
-    return x.view(x.shape[0], heads, -1, x.shape[-1]).transpose(1, 2)
+    return rearrange(x, "b kv (group t) d -> b t (kv group) d", group=heads // x.shape[1])
 
 
 def _scores(rows: Tensor, k: Tensor, mask: BlockMask) -> Tensor:

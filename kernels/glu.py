@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import torch
@@ -11,10 +12,12 @@ from torch.autograd.function import once_differentiable
 
 from equishard.errors import EquishardError, suggest
 from equishard.kernels.runtime import as_rows, cdiv, jit, launch, power_of_two, tl, use_triton, wide
+from equishard.kernels.selfcheck import Random, passes, with_gradients
 
 __all__ = ["glu"]
 
-ACTIVATIONS = ("silu", "gelu_tanh")
+NAMES = {"silu": "Triton SwiGLU", "gelu_tanh": "Triton GeGLU"}
+ACTIVATIONS = tuple(NAMES)
 
 
 def glu(gate: Tensor, up: Tensor | None = None, *, activation: str = "silu", fused: bool = True) -> Tensor:
@@ -22,7 +25,8 @@ def glu(gate: Tensor, up: Tensor | None = None, *, activation: str = "silu", fus
     if activation not in ACTIVATIONS:
         raise EquishardError(f"Unknown activation {activation!r}. {suggest(activation, ACTIVATIONS)}")
     left, right = _operands(gate, up)
-    if use_triton(fused, left, right) and (left.shape, left.dtype) == (right.shape, right.dtype):
+    fits = use_triton(fused, left, right) and (left.shape, left.dtype) == (right.shape, right.dtype)
+    if fits and passes(NAMES[activation], _SAMPLES[activation], left.device, left.dtype, left.shape[-1]):
         return _Glu.apply(gate, up, activation == "gelu_tanh")
     return glu_reference(left, right, activation)
 
@@ -32,6 +36,14 @@ def glu_reference(gate: Tensor, up: Tensor, activation: str) -> Tensor:
     dtype = torch.promote_types(gate.dtype, up.dtype)
     gate = gate.to(wide(dtype))
     return ((F.silu(gate) if activation == "silu" else F.gelu(gate, approximate="tanh")) * up).to(dtype)
+
+
+def _sample(activation: str, random: Random, size: int, fused: bool) -> list[Tensor]:
+    function = functools.partial(glu, activation=activation, fused=fused)
+    return with_gradients(random, function, 3 * random(5, size), random(5, size))
+
+
+_SAMPLES = {activation: functools.partial(_sample, activation) for activation in ACTIVATIONS}
 
 
 def _operands(gate: Tensor, up: Tensor | None) -> tuple[Tensor, Tensor]:

@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from equishard.errors import EquishardError
 from equishard.kernels.runtime import cdiv, jit, launch, power_of_two, tanh, tl, use_triton, wide
+from equishard.kernels.selfcheck import Random, passes
 
 __all__ = ["linear_cross_entropy"]
+
+NAME = "Triton cross-entropy"
 
 
 @torch.no_grad()
@@ -47,7 +51,7 @@ def linear_cross_entropy(
             f"Label {int(labels.max())} is outside the model's vocabulary of {vocab_size}. "
             "Use the model's own tokenizer, or resize its embeddings."
         )
-    kernels = use_triton(fused, hidden, weight)
+    kernels = use_triton(fused, hidden, weight) and passes(NAME, _sample, hidden.device, hidden.dtype)
     statistics, gradient_ = (_statistics, _gradient_) if kernels else (statistics_reference, gradient_reference_)
     dtype = hidden.dtype if hidden.is_cuda or kernels else wide(hidden.dtype)
     weight, bias = weight.to(dtype), None if bias is None else bias.to(dtype)
@@ -88,7 +92,7 @@ def tile_tokens(
     tokens: int, vocab_size: int | None, dtype: torch.dtype, device: torch.device, features: int = 0
 ) -> int:
     """Tokens per tile. It reads nothing that differs between shards, as they must gather equally often."""
-    budget, step = (2**29, 256) if device.type == "cuda" else (2**24, 64)
+    budget, step = (2**28, 256) if device.type == "cuda" else (2**24, 64)
     tile = max(budget // ((vocab_size or 2**17) * dtype.itemsize) // step, 1) * step
     # Each tile reads the whole head three times, so logits under half the head's size are not worth cutting.
     return min(tile, max(cdiv(tokens, 4), features // 2), tokens) if tokens > 16 else max(tokens, 1)
@@ -136,6 +140,17 @@ def _capped_reference(logits: Tensor, scale: float, softcap: float | None) -> Te
     if softcap:
         return (logits * (scale / softcap)).tanh_().mul_(softcap)
     return logits if scale == 1 else logits * scale
+
+
+def _sample(random: Random, _: int, fused: bool) -> list[Tensor]:
+    """The vocabulary is wider than the kernels' largest block, as real ones are."""
+    hidden, weight = random(5, 8), random(8200, 8)
+    labels, weights = torch.arange(5, device=hidden.device) * 2049, random(5).float()
+    grad_weight = torch.zeros_like(weight, dtype=torch.float32)
+    options: dict[str, Any] = {"token_weights": weights, "grad_weight": grad_weight, "fused": fused}
+    losses, grad_hidden = linear_cross_entropy(hidden, weight, None, labels, **options)
+    assert grad_hidden is not None
+    return [losses, grad_hidden, grad_weight]
 
 
 def _statistics(logits: Tensor, targets: Tensor, scale: float, softcap: float | None) -> Tensor:

@@ -6,8 +6,11 @@ import torch
 from torch import Tensor
 
 from equishard.kernels.runtime import cdiv, dense_rows, jit, launch, power_of_two, tl, use_triton
+from equishard.kernels.selfcheck import Random, passes
 
 __all__ = ["merge_"]
+
+NAME = "Triton merge"
 
 
 @torch.no_grad()
@@ -19,7 +22,8 @@ def merge_(out: Tensor, lse: Tensor, block_out: Tensor, block_lse: Tensor, *, fu
 
     Over many blocks, keep `lse` in float64: in fp32 each merge rounds it again, and backward's weights inherit that.
     """
-    if not (use_triton(fused, out, block_out, block_lse) and out.is_contiguous() and lse.is_contiguous()):
+    fits = use_triton(fused, out, block_out, block_lse) and out.is_contiguous() and lse.is_contiguous()
+    if not (fits and passes(NAME, _sample, out.device, block_out.dtype, out.shape[-1])):
         return merge_reference_(out, lse, block_out, block_lse)
     batch, tokens, heads, dim = out.shape
     block_out, width = dense_rows(block_out), power_of_two(dim)
@@ -40,6 +44,14 @@ def merge_reference_(out: Tensor, lse: Tensor, block_out: Tensor, block_lse: Ten
     total.masked_fill_(total == 0, 1)
     old, new = (share.div_(total).to(out.dtype).transpose(1, 2).unsqueeze(-1) for share in (old, new))
     out.masked_fill_(old == 0, 0).mul_(old).addcmul_(block_out.masked_fill(new == 0, 0), new)
+
+
+def _sample(random: Random, size: int, fused: bool) -> list[Tensor]:
+    out, lse, block_lse = random(2, 5, 2, size).float(), random(2, 2, 5).double(), random(2, 2, 5).float()
+    lse[1] -= 128
+    block_lse[1] -= 128
+    merge_(out, lse, random(2, 5, 2, size), block_lse, fused=fused)
+    return [out, *lse]
 
 
 @jit("lse", "block_lse", "lse_row", "lse_head", "lse_token", "tokens", "heads")

@@ -9,8 +9,11 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from equishard.kernels.runtime import as_rows, cdiv, jit, launch, power_of_two, tl, use_triton, wide
+from equishard.kernels.selfcheck import Random, passes, with_gradients
 
 __all__ = ["rms_norm"]
+
+NAME = "Triton RMSNorm"
 
 WIDEST = 16384
 """A program keeps whole rows in registers, so wider ones go to the reference."""
@@ -27,7 +30,8 @@ def rms_norm(
     With `round_first` the normalised x is rounded to x's dtype before the product, as in Llama; without, the product
     is, as in Gemma, whose `offset` is 1.
     """
-    if not (use_triton(fused, x, weight) and weight.shape == x.shape[-1:] and len(weight) <= WIDEST):
+    fits = use_triton(fused, x, weight) and weight.shape == x.shape[-1:] and len(weight) <= WIDEST
+    if not (fits and passes(NAME, _sample, x.device, x.dtype, len(weight))):
         return rms_norm_reference(x, weight, eps, offset, round_first)
     # Rows are taken in their order in memory, so heads that were transposed with tokens need no copy.
     order = [*sorted(range(x.ndim - 1), key=x.stride().__getitem__, reverse=True), x.ndim - 1]
@@ -41,6 +45,12 @@ def rms_norm_reference(x: Tensor, weight: Tensor, eps: float, offset: float, rou
     unit = unit * torch.rsqrt(unit.pow(2).mean(-1, keepdim=True) + eps)
     unit = unit.to(x.dtype) if round_first else unit
     return (unit * (weight.to(wide(weight.dtype)) + offset)).to(_result_dtype(x, weight, round_first))
+
+
+def _sample(random: Random, size: int, fused: bool) -> list[Tensor]:
+    return with_gradients(
+        random, lambda x, weight: rms_norm(x, weight, 1e-6, fused=fused), random(5, size), random(size)
+    )
 
 
 def _result_dtype(x: Tensor, weight: Tensor, round_first: bool) -> torch.dtype:

@@ -9,8 +9,11 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from equishard.kernels.runtime import cdiv, dense_rows, jit, launch, power_of_two, tl, use_triton, wide
+from equishard.kernels.selfcheck import Random, passes, with_gradients
 
 __all__ = ["rope"]
+
+NAME = "Triton RoPE"
 
 
 def rope(x: Tensor, cos: Tensor, sin: Tensor, *, fused: bool = True) -> Tensor:
@@ -18,7 +21,7 @@ def rope(x: Tensor, cos: Tensor, sin: Tensor, *, fused: bool = True) -> Tensor:
 
     `cos` and `sin` are [batch or 1, tokens, rotary]. If they need a gradient, the reference runs.
     """
-    if use_triton(fused, x, cos, sin) and fits(x, cos, sin):
+    if use_triton(fused, x, cos, sin) and fits(x, cos, sin) and passes(NAME, _sample, x.device, x.dtype, x.shape[-1]):
         return _Rope.apply(x, cos, sin)
     return rope_reference(x, cos, sin)
 
@@ -39,6 +42,11 @@ def rope_reference(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     left, right, rest = x.to(wide(dtype)).split([half, half, x.shape[-1] - 2 * half], -1)
     (cos_left, cos_right), (sin_left, sin_right) = cos[:, None].chunk(2, -1), sin[:, None].chunk(2, -1)
     return torch.cat([left * cos_left - right * sin_left, right * cos_right + left * sin_right, rest], -1).to(dtype)
+
+
+def _sample(random: Random, size: int, fused: bool) -> list[Tensor]:
+    cos, sin = random(2, 1, 5, size - size % 2)
+    return with_gradients(random, lambda x: rope(x, cos, sin, fused=fused), random(2, 8, 5, size))
 
 
 class _Rope(torch.autograd.Function):

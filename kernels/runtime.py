@@ -23,10 +23,10 @@ def wide(dtype: torch.dtype) -> torch.dtype:
 
 
 def supported(device: torch.device) -> bool:
-    """Whether the kernels run on `device`: Triton is installed and the GPU is NVIDIA's, Ampere or later."""
-    if triton is None or device.type != "cuda" or torch.version.hip:
+    """Whether the kernels run on `device`: Triton is installed, and the GPU is AMD's, or Ampere or later."""
+    if triton is None or device.type != "cuda":
         return False
-    return torch.cuda.get_device_capability(device) >= (8, 0)
+    return bool(torch.version.hip) or torch.cuda.get_device_capability(device) >= (8, 0)
 
 
 def use_triton(fused: bool, first: Tensor, *others: Tensor | None) -> bool:

@@ -138,6 +138,6 @@ class Rank:
 
     def loss_tile(self, tokens: int) -> int:
         """The tokens whose logits exist at one time."""
-        budget, step, itemsize = (2**29, 256, self.itemsize) if self.on_gpu else (2**24, 64, 4)
+        budget, step, itemsize = (2**28, 256, self.itemsize) if self.on_gpu else (2**24, 64, 4)
         tile = max(budget // (self.model.vocabulary * itemsize) // step, 1) * step
         return min(tile, max(-(-tokens // 4), self.model.embedding // 2), tokens) if tokens > 16 else tokens

@@ -71,24 +71,25 @@ def _within_node(rank: Rank) -> int:
 def _tensor(traffic: Traffic, rank: Rank, tokens: int, times: int, recompute: bool) -> None:
     """One forward and backward of `tokens`, `times` over. FPDT runs each block again, and twice with `recompute`."""
     model, ranks = rank.model, rank.mesh.tensor
-    hidden, forwards = tokens * model.hidden * rank.itemsize, 1 + (rank.fpdt is not None) + recompute
+    hidden, forwards = tokens * model.hidden * rank.itemsize, 1 + recompute
+    # A block runs again only up to the last tensor that it saves: short of its last collective, unless a norm follows.
+    again = rank.fpdt is not None or rank.plan.checkpointing
+    exits_again = again * (1 + model.output_norms)
     routing = tokens * model.chosen * 4
 
     def ring(collective: str, whole: int, calls: int) -> None:
         traffic._ring(collective, "tensor", ranks, whole, calls * times)
 
     if rank.by_token:
-        for collective in ("all_gather", "reduce_scatter"):
-            ring(collective, hidden, 2 * (forwards + 1) * model.layers)
+        ring("all_gather", hidden, 2 * (forwards + again + 1) * model.layers)
+        ring("reduce_scatter", hidden, (2 * (forwards + 1) + exits_again) * model.layers)
         ring("all_gather", hidden, forwards + 1)  # after the last block, and in backward before the first
         if model.experts:
-            ring("all_gather", routing, forwards * model.layers)
-            ring("all_gather", tokens * model.chosen * 8, forwards * model.layers)
+            ring("all_gather", routing, (forwards + again) * model.layers)
+            ring("all_gather", tokens * model.chosen * 8, (forwards + again) * model.layers)
             ring("reduce_scatter", routing, model.layers)
     else:
-        # A checkpointed block runs again only up to the last tensor that it saves.
-        again = 1 + model.output_norms if rank.plan.checkpointing and not rank.fpdt else 0
-        ring("all_reduce", hidden, (2 * (forwards + 1) + again) * model.layers)
+        ring("all_reduce", hidden, (2 * (forwards + 1) + exits_again) * model.layers)
         ring("all_reduce", routing, model.layers if model.experts else 0)
     for elements in () if rank.workload.frozen else rank.slices.copied:
         ring("all_reduce", 4 * elements, model.layers)
@@ -102,7 +103,7 @@ def _tensor(traffic: Traffic, rank: Rank, tokens: int, times: int, recompute: bo
 
 def logit_passes(rank: Rank) -> int:
     """How often a forward and its backward compute the logits."""
-    return 3 if rank.fpdt else 2 if rank.splits_tokens or rank.precision == "fp16" else 1
+    return 2 if rank.precision == "fp16" else 1
 
 
 def _sequence(traffic: Traffic, rank: Rank, tokens: int, times: int, recompute: bool) -> None:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from equishard.backends.torch.api.sharding import Sharded, sharded
+from equishard.backends.torch.utils import hf_compat, torch_compat
 from equishard.backends.torch.utils.patches import Patches
 from equishard.backends.torch.zero.bucket import keep_precision
 from equishard.backends.torch.zero.parameter import sharded_param
@@ -72,7 +73,7 @@ def gathered(model: nn.Module) -> Iterator[nn.Module]:
     try:
         with state.patches.suspended():
             for module in model.modules():
-                if hasattr(type(module), "generate") and hasattr(type(module), "_init_weights"):
+                if hasattr(type(module), "generate") and hf_compat.is_pretrained_model(module):
                     fusing.wrap(module, lambda inner, /, *a, **k: _generate_fused(model, inner, a, k), "generate")
             try:
                 yield model
@@ -100,17 +101,18 @@ def gathered(model: nn.Module) -> Iterator[nn.Module]:
 
 def _generate_fused(model: nn.Module, generate: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     """Merges LoRA into copies of the weights, so that undoing it is exact."""
-    layers: list[Any] = [m for m in model.modules() if "lora_A" in m._modules and "base_layer" in m._modules]
+    layers: list[Any] = [m for m in model.modules() if hf_compat.is_lora_layer(m)]
     layers = [m for m in layers if not (m.merged or m.disable_adapters or "adapter_names" in kwargs)]
     kept = [(m.base_layer, name, p) for m in layers for name, p in m.base_layer.named_parameters(recurse=False)]
     try:
         for base, name, parameter in kept:
-            base._parameters[name] = nn.Parameter(parameter.detach().clone(), False)  # also leaves a tied weight alone
+            # A copy also leaves a tied weight alone.
+            torch_compat.own_parameters(base)[name] = nn.Parameter(parameter.detach().clone(), False)
         for layer in layers:
             layer.merge()
         return generate(*args, **kwargs)
     finally:
         for base, name, parameter in kept:
-            base._parameters[name] = parameter
+            torch_compat.own_parameters(base)[name] = parameter
         for layer in layers:
             layer.merged_adapters.clear()

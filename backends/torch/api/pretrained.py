@@ -15,6 +15,7 @@ from equishard.backends.torch.checkpoint.model_state import check_shapes, fill_b
 from equishard.backends.torch.checkpoint.pickles import read_weights
 from equishard.backends.torch.comm.launch import start
 from equishard.backends.torch.comm.world import World, find_process_groups
+from equishard.backends.torch.utils import hf_compat
 from equishard.backends.torch.utils.randomness import draw_seed, seeded
 from equishard.checkpoint import Contents, Lazy, read_pretrained
 from equishard.checkpoint.lora import plain
@@ -85,13 +86,12 @@ def _build(where: object, stored: Contents[Lazy], model_class: Any) -> Any:
         dtype = config.dtype or next((dtype for dtype in dtypes if dtype.is_floating_point), torch.float32)
         model_class = model_class or _find_class(config)
         with torch.device("meta"):
-            model = (getattr(model_class, "from_config", None) or model_class._from_config)(config, dtype=dtype)
+            model = hf_compat.from_config(model_class, config, dtype)
         if stored.model.generation_config and model.can_generate():
             model.generation_config = transformers.GenerationConfig.from_dict(stored.model.generation_config)
     except Exception as error:  # configs and models check themselves, each with errors of its own
         raise EquishardError(f"transformers cannot build {where} from its config: {error}") from error
-    precise = [*(model._keep_in_fp32_modules_strict or ())] if dtype.itemsize == 2 else []
-    precise += (model._keep_in_fp32_modules or ()) if dtype == torch.float16 else ()
+    precise = hf_compat.fp32_patterns(model, dtype == torch.float16) if dtype.itemsize == 2 else []
     for name, parameter in model.named_parameters():
         if any(re.search(pattern.replace("*", ".*"), name) for pattern in precise):
             parameter.data = parameter.data.float()
@@ -122,13 +122,13 @@ def _match(where: object, stored: dict[str, Lazy], model: Any) -> tuple[dict[str
         f"{name} is tied in the config of {where}, but not in its files, so it is untied."
         for name in _tie(model, tensors)
     ]
-    optional = [r"num_batches_tracked$", *(model._keys_to_ignore_on_load_missing or ())]
+    optional = [r"num_batches_tracked$", *hf_compat.may_be_missing(model)]
     shapes = {name: parameter.shape for name, parameter in model.named_parameters(remove_duplicate=False)}
     for name, buffer in saved_buffers(model).items():
         if name in tensors or not any(re.search(pattern, name) for pattern in optional):
             shapes[name] = buffer.shape
     check_shapes(where, tensors, shapes)
-    expected = [_ONCE_SAVED, *(model._keys_to_ignore_on_load_unexpected or ())]
+    expected = [_ONCE_SAVED, *hf_compat.may_be_unexpected(model)]
     if unused := [name for name in unused if not any(re.search(pattern, name) for pattern in expected)]:
         notes.append(f"{type(model).__name__} does not use these tensors of {where}: {listed(unused)}.")
     return tensors, notes

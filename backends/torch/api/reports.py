@@ -1,5 +1,6 @@
 """What a sharded model holds, what it sends, and which path it takes."""
 
+import math
 from collections.abc import Iterable
 
 import torch
@@ -9,13 +10,19 @@ from equishard.backends.torch.api.sharding import sharded
 from equishard.backends.torch.comm.traffic import Traffic
 from equishard.backends.torch.hf.causal_lm import splits_tokens
 from equishard.backends.torch.optim.optimizer import ShardedOptimizer
-from equishard.backends.torch.sequence.operators import choose
+from equishard.backends.torch.utils import hf_compat
 from equishard.cost.state import State
+from equishard.kernels import adamw, attention, loss, runtime, selfcheck
 from equishard.mesh import AXES
 
 
 def memory(model: nn.Module, *optimizers: ShardedOptimizer) -> State:
-    """Bytes of model state that this rank holds now, read from the tensors' storage. Activations are not counted."""
+    """Bytes of model state that this rank holds now, read from the tensors' storage. Activations are not counted.
+
+    Args:
+        model: a sharded model.
+        optimizers: those whose state is to be counted.
+    """
     engine, seen, offloaded = sharded(model).engine, set[int](), 0
 
     def count(tensors: Iterable[object], away: str | None) -> int:
@@ -38,35 +45,46 @@ def memory(model: nn.Module, *optimizers: ShardedOptimizer) -> State:
 
 
 def traffic(model: nn.Module) -> Traffic:
-    """The live count of this rank's collectives for `model`, since `shard` or its last `reset()`."""
+    """The live count of this rank's collectives for `model`, since `shard` or its last `reset()`.
+
+    Args:
+        model: a sharded model.
+    """
     return sharded(model).world.traffic
 
 
 def describe(model: nn.Module) -> str:
-    """A few lines on the ranks, the plan, and the attention and kernel paths that this run takes."""
+    """A few lines on the ranks, the plan, and the attention and kernel paths that this run takes.
+
+    Args:
+        model: a sharded model.
+    """
     state = sharded(model)
     plan, world, device = state.plan, state.world, state.world.device
-    cuda, dtype = device.type == "cuda", state.engine.buckets[0].dtype if state.engine.buckets else torch.float32
+    cuda, dtype = device.type == "cuda", state.engine.dtype
     where = f"{torch.cuda.get_device_name(device)} (NCCL)" if cuda else "CPU (gloo)"
     mesh = ", ".join(f"{axis}={world.mesh.size(axis)}" for axis in AXES)
     lines = [f"ranks: {world.all.size} on {where}; {mesh}; ZeRO stage {plan.zero}; {str(dtype).removeprefix('torch.')}"]
+    if world.tensor.size > 1:
+        whole = sum(math.prod(param.shape) for param in state.engine.params.values())
+        own = sum(param.size for param in state.engine.params.values())
+        lines.append(f"parameters: {whole:,}, of which this tensor rank's slices have {own:,}")
+    failed = selfcheck.verdicts().failed
+    unusable = {use.name for use in failed}
     if state.lm is not None and splits_tokens(plan):
-        config = state.lm.decoder.config.get_text_config()
-        dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-        sample = torch.empty(1, 128, 1, dim, dtype=dtype, device=device)
-        masked = "the Triton kernel" if cuda and plan.kernels else "plain torch"
-        how = "Ulysses"
+        fused = cuda and plan.kernels and runtime.supported(device) and attention.NAME not in unusable
+        masked, how = "the Triton kernel" if fused else "plain torch", "Ulysses"
         if plan.fpdt:
             how = f"FPDT in chunks of {plan.fpdt.chunk:,} kept on the {'host' if plan.fpdt.offload else 'device'}"
-        lines.append(
-            f"attention: {how}; whole blocks on {choose(sample, sample, True) or masked}, cut ones on {masked}"
-        )
-    elif hasattr(getattr(model, "config", None), "_attn_implementation"):
-        lines.append(f"attention: the model's own ({model.config._attn_implementation})")  # type: ignore[union-attr]
-    fused = [f"{kind} × {count}" for kind, count in state.kernels.items()]
+        lines.append(f"attention: {how}; whole blocks on {state.lm.operator(dtype) or masked}, cut ones on {masked}")
+    elif own_attention := hf_compat.attention_name(getattr(model, "config", None)):
+        lines.append(f"attention: the model's own ({own_attention})")
     tiled = state.lm is not None and state.lm.traits.known_head
-    if cuda and plan.kernels:
-        lines.append(f"kernels: Triton ({', '.join([*fused, *['tiled loss'] * tiled, 'AdamW'])})")
+    if cuda and plan.kernels and runtime.supported(device):
+        kernels = {f"Triton {kind}": f"{kind} × {count}" for kind, count in state.kernels.items()}
+        kernels |= {loss.NAME: "tiled loss"} if tiled else {}
+        kernels[adamw.NAME] = "AdamW"
+        lines.append(f"kernels: Triton ({', '.join(text for name, text in kernels.items() if name not in unusable)})")
     else:
         lines.append(f"kernels: plain torch{', with the loss in tiles' * tiled}")
-    return "\n".join(lines)
+    return "\n".join([*lines, *(f"not used: {use}, because {why}" for use, why in failed.items())])

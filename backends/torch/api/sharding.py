@@ -30,6 +30,7 @@ from equishard.backends.torch.zero.initial import Initialiser
 from equishard.backends.torch.zero.module_hooks import ModuleHooks
 from equishard.backends.torch.zero.parameter import sharded_param
 from equishard.errors import EquishardError
+from equishard.kernels import selfcheck
 from equishard.mesh import Mesh
 from equishard.plan import Plan
 
@@ -117,6 +118,9 @@ def shard_from(model: Model, plan: Plan, read: Reader | None) -> Model:
         tensor.sum_copies()
     if causal:
         causal.holding = module_hooks.holding
+    if causal and splits_tokens(plan) and world.device.type == "cuda":
+        causal.operator(module_hooks.engine.dtype)
+        selfcheck.verdicts().share(world.all.exchange)
     SharedCalls(model, world, patches, plan.zero == 3, lm if splits_tokens(plan) else None)
     if first_call:
         patches.wrap(model, first_call)
@@ -174,7 +178,7 @@ def _probe(model: nn.Module, lm: Any, plan: Plan, world: World) -> tuple[ModelTr
     traits, first_call = ModelTraits(), None
     with seeded(0, world.device), world.together():
         if lm is not None and (world.rank == world.all.size - 1 or world.all.fake):
-            traits = probe_causal_lm(lm, plan, world.batch.size)
+            traits = probe_causal_lm(lm, plan, world)
     traits = ModelTraits(**world.all.exchange(dataclasses.asdict(traits))[-1])
     if world.tensor.size > 1 and not world.all.fake:
         inputs = example_inputs(model, tokens=2 * world.tensor.size)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from equishard.backends.torch.comm.world import World
+from equishard.backends.torch.utils import hf_compat
 from equishard.backends.torch.utils.patches import Patches
 from equishard.backends.torch.utils.randomness import draw_seed, fingerprint, seeded
 from equishard.backends.torch.utils.trees import tensors_in
@@ -24,7 +25,7 @@ class SharedCalls:
         self.world, self.sharded_parameters = world, sharded_parameters
         self._inside, self._checked = False, False
         for module in model.modules():
-            entry = module is model or (hasattr(type(module), "_init_weights") and module not in apart)
+            entry = module is model or (hf_compat.is_pretrained_model(module) and module not in apart)
             if entry and world.model.size > 1:
                 patches.wrap(module, functools.partial(self._call, module))
             if callable(getattr(type(module), "generate", None)):

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from equishard.backends.torch.api.sharding import sharded
 from equishard.backends.torch.hf.causal_lm import LOG_PROBS, splits_tokens
 from equishard.backends.torch.optim.optimizer import ShardedOptimizer
-from equishard.backends.torch.sequence.chunked import to_device
+from equishard.backends.torch.utils.devices import to_device
 from equishard.errors import EquishardError
 
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from equishard.backends.torch.checkpoint.arrays import lazy, numpy_dtype, to_tensor
+from equishard.backends.torch.utils import torch_compat
 from equishard.backends.torch.zero.engine import Engine
 from equishard.backends.torch.zero.parameter import ShardedParam
 from equishard.checkpoint import Contents, Lazy, ModelInfo, Share
@@ -31,7 +32,7 @@ def saved_buffers(model: nn.Module) -> dict[str, Tensor]:
         f"{prefix}.{name}".lstrip("."): buffer
         for prefix, module in model.named_modules(remove_duplicate=False)
         for name, buffer in module.named_buffers(recurse=False, remove_duplicate=False)
-        if name not in module._non_persistent_buffers_set
+        if torch_compat.is_persistent(module, name)
     }
 
 

@@ -6,10 +6,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from equishard.backends.torch.utils import torch_compat
+from equishard.backends.torch.utils import hf_compat, torch_compat
 from equishard.errors import EquishardError
-
-_KNOWN = ("equishard.", "transformers.", "peft.")
 
 
 def refuse_hooks_on_tokens(model: nn.Module) -> None:
@@ -28,6 +26,12 @@ def refuse_hooks_on_head(head: nn.Module) -> None:
             "The model's head has a forward hook, but the fused loss makes no logits for it to see. "
             "Remove it, or call the model without labels and compute the loss from its logits."
         )
+
+
+def refuse_hooks_inside(model: nn.Module, reason: str, remedy: str) -> None:
+    for name, module in model.named_modules():
+        if module is not model and _users(torch_compat.forward_hooks(module)):
+            raise EquishardError(f"{name} has a forward hook. {reason} Remove the hook while training, or {remedy}.")
 
 
 def refuse_hooks_on_gradient(name: str, parameter: nn.Parameter) -> None:
@@ -59,7 +63,7 @@ class _UnlessNone:
 
 
 def _users(hooks: Iterable[Callable[..., Any]]) -> list[Callable[..., Any]]:
-    return [hook for hook in hooks if not _home(hook).startswith(_KNOWN)]
+    return [hook for hook in hooks if not (_home(hook).startswith("equishard.") or hf_compat.is_piecewise_hook(hook))]
 
 
 def _home(hook: Any) -> str:

@@ -15,6 +15,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from equishard.backends.torch.utils import hf_compat, torch_compat
+from equishard.backends.torch.utils.patches import temporarily
 from equishard.backends.torch.utils.trees import tensors_in
 
 _SMALL = 1 << 16  # parameters up to this size are dense and get gradients
@@ -23,29 +25,30 @@ _TOLERANCE = 1e-3  # of a tensor's largest value; fp32 rounding is a thousand ti
 
 def make_stand_in(model: nn.Module) -> Any:
     generator, memo = torch.Generator().manual_seed(0), dict[int, Any]()
-    shortened = {m: m._modules for m in model.modules() if isinstance(m, nn.ModuleList) and hasattr(model, "config")}
-    try:
-        for blocks in shortened:
-            if all(hasattr(type(block), "gradient_checkpointing") for block in blocks):
-                kinds = [_kind(block) for block in blocks]
-                needed = max([2, *(kinds.index(kind) + 1 for kind in kinds)])
-                blocks._modules = dict(list(blocks._modules.items())[:needed])
+    lists = [module for module in model.modules() if isinstance(module, nn.ModuleList) and hasattr(model, "config")]
+    with temporarily([(blocks, torch_compat.CHILDREN, _one_of_each_kind(blocks)) for blocks in lists]):
         for p in model.parameters():
             memo[id(p)] = _random_like(p, generator) if p.is_floating_point() else nn.Parameter(p.cpu(), False)
         for b in model.buffers():
             memo[id(b)] = b.to("cpu", torch.float32 if b.is_floating_point() else b.dtype, copy=True)
         stand_in = copy.deepcopy(model, memo)
-    finally:
-        for blocks, members in shortened.items():
-            blocks._modules = members
     for module in stand_in.modules():
         config: Any = vars(module).get("config")
-        if hasattr(config, "_attn_implementation"):
-            config._attn_implementation = config._experts_implementation = "eager"
+        if hasattr(config, hf_compat.ATTENTION_SETTING):
+            hf_compat.make_eager(config)
             config.output_router_logits = False
         if type(module) is nn.Linear and module.weight.numel() > _SMALL:
             vars(module)["forward"] = functools.partial(_tiled_linear, module)
     return stand_in.eval()
+
+
+def _one_of_each_kind(blocks: nn.ModuleList) -> dict[str, nn.Module]:
+    """The first of transformers' blocks: at least two, and as many as it takes to have each kind."""
+    members = torch_compat.children(blocks)
+    if not all(hasattr(type(block), "gradient_checkpointing") for block in blocks):
+        return members
+    kinds = [_kind(block) for block in blocks]
+    return dict(list(members.items())[: max([2, *(kinds.index(kind) + 1 for kind in kinds)])])
 
 
 def _kind(block: nn.Module) -> str:

@@ -1,11 +1,10 @@
 """Where a stock transformers decoder hands us its attention.
 
 Two stateless functions are registered under a name of our own, which only a sharded model's modules ask for. What a
-call needs travels with it, as the keyword argument `VISIT`. Without one, attention is the model's own.
+call needs travels with it, as the keyword argument `ATTEND`. Without one, attention is the model's own.
 """
 
 import copy
-import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -14,11 +13,13 @@ import torch
 from torch import Tensor, nn
 
 from equishard.backends.torch.sequence.chunked import Options
+from equishard.backends.torch.utils import hf_compat
 from equishard.backends.torch.utils.patches import Patches
 from equishard.errors import EquishardError
 
 NAME = "equishard"
-VISIT = "equishard_visit"
+_MODEL_CONFIG = "_equishard_model_config"
+ATTEND = "equishard_attend"
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,7 @@ def route_attention(blocks: nn.Module, model_config: Any, patches: Patches) -> N
     for module in blocks.modules():
         if "config" in vars(module) and (hasattr(module, "is_causal") or "Attention" in type(module).__name__):
             config = copy.copy(module.config)
-            vars(config).update(_attn_implementation_internal=NAME, _equishard_model_config=model_config)
+            vars(config).update({hf_compat.ATTENTION_SETTING: NAME, _MODEL_CONFIG: model_config})
             patches.set(module, "config", config)
 
 
@@ -53,19 +54,18 @@ def _mask(mask_function: Callable[..., Tensor], local_size: int | None = None, *
 
 
 def _attention(module: Any, q: Tensor, k: Tensor, v: Tensor, attention_mask: Any, **kwargs: Any) -> Any:
-    visit = kwargs.pop(VISIT, None)
-    if visit is None and not isinstance(attention_mask, Causal):
+    attend = kwargs.pop(ATTEND, None)
+    if attend is None and not isinstance(attention_mask, Causal):
         from transformers import AttentionInterface
 
-        own = module.config._equishard_model_config._attn_implementation
-        homes = (sys.modules[kind.__module__] for kind in type(module).__mro__)
-        eager = next((home.eager_attention_forward for home in homes if hasattr(home, "eager_attention_forward")), None)
-        return AttentionInterface().get(own, eager)(module, q, k, v, attention_mask, **kwargs)
-    if visit is None or not isinstance(attention_mask, Causal):
+        own = hf_compat.attention_name(getattr(module.config, _MODEL_CONFIG))
+        stock = AttentionInterface().get(own) or hf_compat.eager_attention(module)
+        return stock(module, q, k, v, attention_mask, **kwargs)  # type: ignore[misc]
+    if attend is None or not isinstance(attention_mask, Causal):
         raise EquishardError("its attention gets a mask of its own, or not the model's keyword arguments")
     scale = kwargs.get("scaling") or q.shape[-1] ** -0.5
-    q, k, v = (t.transpose(1, 2) for t in (q, k, v))
+    q, k, v = (t.transpose(1, 2) for t in (q, k, v))  # to [batch, tokens, heads, dim]
     if torch.is_autocast_enabled(q.device.type):
         q, k, v = (t.to(torch.get_autocast_dtype(q.device.type)) for t in (q, k, v))
     options = Options(scale, kwargs.get("softcap"), kwargs.get("dropout") or 0.0)
-    return visit(q, k, v, attention_mask.window, options), None
+    return attend(q, k, v, attention_mask.window, options), None

@@ -16,17 +16,21 @@ from equishard.backends.torch.checks import autograd_grad, hooks
 from equishard.backends.torch.comm import collectives
 from equishard.backends.torch.comm.group import Group
 from equishard.backends.torch.comm.world import World
-from equishard.backends.torch.hf.attention import VISIT, route_attention
+from equishard.backends.torch.hf.attention import ATTEND, route_attention
 from equishard.backends.torch.hf.decoder import Decoder
+from equishard.backends.torch.hf.empty_cache import EmptyCache
 from equishard.backends.torch.sequence.attention import attend
 from equishard.backends.torch.sequence.batch import Batch
-from equishard.backends.torch.sequence.chunked import Options, to_device
+from equishard.backends.torch.sequence.chunked import Options
 from equishard.backends.torch.sequence.host_memory import HostMemory
-from equishard.backends.torch.sequence.stack import Stack
+from equishard.backends.torch.sequence.operators import CUDNN_MULTIPLE, choose
+from equishard.backends.torch.sequence.stack import Stack, Tail
 from equishard.backends.torch.sequence.store import CopyStreams, Store
 from equishard.backends.torch.sequence.ulysses import ulysses
 from equishard.backends.torch.tensor.apply import TensorSplit
-from equishard.backends.torch.tensor.loss import Head, check_labels
+from equishard.backends.torch.tensor.loss import GradientSums, Head, check_labels
+from equishard.backends.torch.utils import hf_compat
+from equishard.backends.torch.utils.devices import to_device
 from equishard.backends.torch.utils.patches import Patches
 from equishard.backends.torch.utils.randomness import draw_seed, mix, seeded
 from equishard.backends.torch.utils.trees import map_tensors
@@ -48,6 +52,7 @@ class ModelTraits:
     softcap: float | None = None
     counts_positions: bool = False
     reads_documents: bool = True
+    takes_empty_cache: bool = False
 
 
 def splits_tokens(plan: Plan) -> bool:
@@ -79,8 +84,9 @@ class CausalLM:
             rows, size = tensor.rows(decoder.head) if tensor else None, len(decoder.head.weight)
             group, start = (world.tensor, rows.start) if rows else (Group(), 0)
             self.head = Head(traits.scale, traits.softcap, group, start, size, plan.kernels)
-        self._probed_loss = vars(model).get("_loss_function")
+        self._probed_loss = hf_compat.custom_loss_function(model)
         self.refuse_balancing({})
+        self.empty_cache = EmptyCache(decoder, patches) if traits.takes_empty_cache else None
         patches.wrap(model, self.forward)
 
     def forward(self, _: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -111,6 +117,14 @@ class CausalLM:
                 result = self._at_once(inputs, targets, count, log_probs, balancing)
         return result.to_tuple() if as_tuple else result
 
+    def operator(self, dtype: torch.dtype) -> str | None:
+        """The attention operator for unmasked blocks of a whole chunk. Asking runs its check, if that is still due."""
+        config = self.decoder.config.get_text_config()
+        dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+        tokens = CUDNN_MULTIPLE + (self.plan.fpdt.chunk % CUDNN_MULTIPLE if self.plan.fpdt else 0)
+        sample = torch.empty(1, tokens, 1, dim, dtype=dtype, device=self.world.device)
+        return choose(sample, sample, causal=True, recurring=True)
+
     def refuse_balancing(self, inputs: dict[str, Any]) -> bool:
         wanted = bool(inputs.get("output_router_logits", getattr(self.decoder.config, "output_router_logits", False)))
         if wanted and (self.world.batch.size > 1 or splits_tokens(self.plan)):
@@ -121,7 +135,7 @@ class CausalLM:
         return wanted
 
     def _refuse_another_loss(self, log_probs: bool) -> None:
-        if not log_probs and vars(self.decoder.model).get("_loss_function") is not self._probed_loss:
+        if not log_probs and hf_compat.custom_loss_function(self.decoder.model) is not self._probed_loss:
             raise EquishardError("loss_function was changed after shard(), which checks it. Set it before.")
         if self.traits.known_head:
             hooks.refuse_hooks_on_head(self.decoder.head)
@@ -132,7 +146,7 @@ class CausalLM:
         if targets is None:
             return self.decoder.stock(**inputs)
         if self.traits.known_head and not balancing:
-            result, hidden = self.decoder.up_to_head(inputs)
+            result, hidden = self.decoder.up_to_head(inputs, self._stock)
             if log_probs:
                 return _with(result, logits=-self._losses(hidden, targets))
             return _with(
@@ -146,6 +160,9 @@ class CausalLM:
         own = (targets != -100).sum()
         total = result.loss * own if own else result.logits.sum() * 0
         return _with(result, loss=self._mean(lambda factor: total * factor, targets, count), logits=None)
+
+    def _stock(self, **inputs: Any) -> Any:
+        return self.empty_cache.call(self.decoder.stock, inputs) if self.empty_cache else self.decoder.stock(**inputs)
 
     def _by_pieces(self, inputs: dict[str, Any], targets: Tensor | None, count: Any, log_probs: bool) -> Any:
         from transformers.modeling_outputs import CausalLMOutputWithPast
@@ -166,35 +183,49 @@ class CausalLM:
             check_labels(targets, self.head.size)  # on whole rows, so that every rank sees a bad one
             batch.last_position = self._largest(batch.last_position)
 
-        def tail(arguments: dict[str, Any], index: int) -> Tensor:
-            if targets is None:
-                return self.decoder.stock(**arguments).logits
-            return self._losses(self.decoder.up_to_head(arguments)[1], batch.piece(targets, index, fill=-100))
-
-        pieces = self._fpdt(batch, tail) if self.fpdt else [self._ulysses(batch, tail)]
         if targets is None:
-            return CausalLMOutputWithPast(
-                logits=batch.join(pieces)[:, slice(-keep, None) if isinstance(keep, int) else keep]
-            )
-        if log_probs:
-            return CausalLMOutputWithPast(logits=-batch.join(pieces))
-        total = torch.stack([piece.sum() for piece in pieces]).sum()
-        return CausalLMOutputWithPast(loss=self._mean(lambda factor: total * factor, targets, count, self.world.tokens))
+            logits = batch.join(self._pieces(batch, lambda arguments, _: self.decoder.stock(**arguments).logits))
+            return CausalLMOutputWithPast(logits=logits[:, slice(-keep, None) if isinstance(keep, int) else keep])
 
-    def _fpdt(self, batch: Batch, tail: Callable[[dict[str, Any], int], Tensor]) -> list[Tensor]:
+        def run(head: Callable[[Tensor, Tensor], Tensor]) -> list[Tensor]:
+            def on_piece(hidden: Tensor, index: int) -> Tensor:
+                return head(hidden, batch.piece(targets, index, fill=-100))
+
+            if type(self.decoder.head) is nn.Linear:
+                return self._pieces(batch, lambda arguments, _: self.decoder.up_to_head(arguments)[1], on_piece)
+            return self._pieces(batch, lambda arguments, index: on_piece(self.decoder.up_to_head(arguments)[1], index))
+
+        def total(factor: Tensor) -> Tensor:
+            sums = GradientSums(len(batch.schedule))
+            return torch.stack(run(lambda hidden, own: self._total(hidden, own, factor, sums))).sum()
+
+        if log_probs:
+            return CausalLMOutputWithPast(logits=-batch.join(run(self._losses)))
+        return CausalLMOutputWithPast(loss=self._mean(total, targets, count, self.world.tokens))
+
+    def _pieces(
+        self,
+        batch: Batch,
+        body: Callable[[dict[str, Any], int], Tensor],
+        head: Callable[[Tensor, int], Tensor] = lambda result, _: result,
+    ) -> list[Tensor]:
+        """`head(body(the model's arguments))` for each of this rank's pieces. Both also get the chunk's index."""
+
         def from_blocks(hidden: Tensor, index: int) -> Tensor:
             with self.decoder.after(hidden, batch.inputs(index), batch.last_position) as arguments:
-                return tail(arguments, index)
+                return body(arguments, index)
 
-        assert self.fpdt is not None
+        if self.fpdt is None:
+            return [head(self._ulysses(batch, body), 0)]
         itemsize = self.decoder.model.get_input_embeddings().weight.element_size()
         recompute = torch.is_grad_enabled() and self.host.must_recompute(batch, itemsize)
         store = Store(self.streams, self.fpdt.offload, self.fpdt.device_budget)
-        return Stack(self.decoder, batch, from_blocks, store, self.holding, recompute, self.plan.kernels).run()
+        how = self.holding, recompute, self.plan.kernels, "FPDT" if self.plan.fpdt else "Checkpointing of split tokens"
+        return Stack(self.decoder, batch, Tail(from_blocks, head), store, *how).run()
 
     def _ulysses(self, batch: Batch, tail: Callable[[dict[str, Any], int], Tensor]) -> Tensor:
         @torch.compiler.disable
-        def visit(q: Tensor, k: Tensor, v: Tensor, window: int | None, options: Options) -> Tensor:
+        def across_ranks(q: Tensor, k: Tensor, v: Tensor, window: int | None, options: Options) -> Tensor:
             how = (
                 batch.block_plan(window),
                 replace(options, fused=self.plan.kernels),
@@ -204,7 +235,7 @@ class CausalLM:
 
         seed = mix(draw_seed(), batch.group.rank) if self.decoder.model.training else 0
         with self.decoder.routed(), self.decoder.positions_up_to(batch.last_position), seeded(seed, self.world.device):
-            return tail(batch.inputs(0) | {VISIT: visit}, 0)
+            return tail(batch.inputs(0) | {ATTEND: across_ranks}, 0)
 
     def _mean(
         self, part: Callable[[Tensor], Tensor], targets: Tensor, count: Any, group: Group | None = None
@@ -234,10 +265,10 @@ class CausalLM:
         tiles = zip(hidden.flatten(0, -2).split(_HEAD_TILE), targets.flatten().split(_HEAD_TILE), strict=True)
         return torch.cat([checkpoint(tile, *pair, use_reentrant=False) for pair in tiles]).view(targets.shape)
 
-    def _total(self, hidden: Tensor, targets: Tensor, factor: Tensor) -> Tensor:
+    def _total(self, hidden: Tensor, targets: Tensor, factor: Tensor, sums: GradientSums | None = None) -> Tensor:
         head = self.decoder.head
         if type(head) is nn.Linear:
-            return self.head.total(hidden, head.weight, head.bias, targets, factor)
+            return self.head.total(hidden, head.weight, head.bias, targets, factor, sums)
         return self._losses(hidden, targets).sum() * factor
 
     def _last_position(self, inputs: dict[str, Any], targets: Tensor | None) -> int | None:

@@ -9,19 +9,19 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
-from equishard.backends.torch.utils import torch_compat
+from equishard.backends.torch.utils import hf_compat, torch_compat
+from equishard.backends.torch.utils.blocks import find_blocks
 from equishard.backends.torch.utils.module_state import ModuleState
 from equishard.backends.torch.utils.patches import Patches
-from equishard.backends.torch.zero.unit import find_blocks
 
 
 def checkpoint_blocks(model: nn.Module, patches: Patches) -> None:
     for _, block in find_blocks(model):
-        # A second forward would update running statistics twice.
+        # Batch norm talks to the other ranks in forward, which a rerun in the middle of backward must not.
         if not any(getattr(module, "track_running_stats", False) for module in block.modules()):
             patches.wrap(block, functools.partial(_checkpointed, block))
     for module in model.modules():
-        if hasattr(type(module), "_init_weights") and "use_cache" in inspect.signature(module.forward).parameters:
+        if hf_compat.is_pretrained_model(module) and "use_cache" in inspect.signature(module.forward).parameters:
             patches.wrap(module, functools.partial(_without_cache, module))
 
 
@@ -31,14 +31,23 @@ def _checkpointed(block: nn.Module, inner: Callable[..., Any], /, *args: Any, **
         return inner(*args, **kwargs)
     contexts = functools.partial(create_selective_checkpoint_contexts, list(torch_compat.ATTENTION_OPERATORS))
     run = functools.partial(inner, **kwargs)
-    if not torch.compiler.is_compiling():  # a compiled graph has the switches built in
-        run = functools.partial(_under, ModuleState(block), run)
+    if not torch.compiler.is_compiling():  # a compiled graph has the modules' state built in
+        run = _repeatable(block, run)
     return checkpoint(run, *args, use_reentrant=False, context_fn=contexts)
 
 
-def _under(switches: ModuleState, run: Callable[..., Any], /, *args: Any) -> Any:
-    with switches.restored():
-        return run(*args)
+def _repeatable(block: nn.Module, run: Callable[..., Any]) -> Callable[..., Any]:
+    """`run`, whose later calls see `block` as the first did, and change nothing in it."""
+    found: list[ModuleState] = []
+
+    def repeatable(*args: Any) -> Any:
+        if not found:
+            found.append(ModuleState(block))
+            return run(*args)
+        with found[0].restored():
+            return run(*args)
+
+    return repeatable
 
 
 def _without_cache(module: nn.Module, inner: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -1,6 +1,6 @@
 """A stock causal language model, run in parts: up to its blocks, from its blocks on, and up to its head.
 
-Each part is the model's own `forward`, with stand-ins for the modules that are not wanted. So whatever a model does
+Each part is the model's own `forward`, with placeholders for the modules that are not wanted. So whatever a model does
 around its blocks (scaling, position tables, projections) happens as written, with no code here for it.
 """
 
@@ -12,9 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from equishard.backends.torch.hf.attention import NAME
-from equishard.backends.torch.utils import torch_compat
-from equishard.backends.torch.utils.module_state import ModuleState
+from equishard.backends.torch.hf.attention import ATTEND, NAME
+from equishard.backends.torch.utils import hf_compat, torch_compat
+from equishard.backends.torch.utils.blocks import largest_block_list
 from equishard.backends.torch.utils.patches import temporarily
 from equishard.backends.torch.utils.trees import first_tensor
 from equishard.errors import EquishardError
@@ -33,7 +33,7 @@ class _Reached(Exception):
     pass
 
 
-class _StandIn(nn.Module):
+class _Placeholder(nn.Module):
     """Takes a block's place in its list, and shows the block's attributes."""
 
     def __init__(self, block: nn.Module, call: Callable[[Any, Any], Any]) -> None:
@@ -51,8 +51,7 @@ class Decoder:
     def __init__(self, model: Any) -> None:
         self.model, self.stock, self.config = model, model.forward, model.config
         self.head = model.get_output_embeddings()
-        lists = [module for module in model.modules() if isinstance(module, nn.ModuleList)]
-        self.blocks = max(lists, key=lambda m: sum(p.numel() for p in m.parameters()), default=nn.ModuleList())
+        self.blocks = largest_block_list(model)
         kinds = {module: str(vars(module).get("rope_type")) for module in model.modules()}
         self.scaled_ropes = [module for module, kind in kinds.items() if "dynamic" in kind or "longrope" in kind]
 
@@ -68,7 +67,7 @@ class Decoder:
             return given[-1]
 
         with (
-            self._standing_in(record),
+            self._blocks_replaced(record),
             self.routed(),
             self.positions_up_to(last_position),
             contextlib.suppress(_Reached),
@@ -78,16 +77,22 @@ class Decoder:
             raise EquishardError("it does not simply pass the hidden states from each block to the next")
         return given[0], calls
 
+    def run_block(self, block: nn.Module, hidden: Tensor, arguments: Any, attend: Callable[..., Tensor]) -> Tensor:
+        """`arguments` come from `before`. The caller reruns blocks itself, so transformers' checkpointing is off."""
+        args, kwargs = first_tensor(lambda _: hidden, *arguments)
+        with temporarily([(block, "gradient_checkpointing", False)]):
+            return block(*args, **kwargs, **{ATTEND: attend})
+
     @contextlib.contextmanager
     def after(self, hidden: Tensor, inputs: dict[str, Any], last_position: int) -> Iterator[dict[str, Any]]:
         """Inside, the model takes the yielded arguments and goes on as if its last block had returned `hidden`."""
         width = self.model.get_input_embeddings().weight.shape[1]
         blank = {"inputs_embeds": hidden.new_zeros(()).expand(*hidden.shape[:2], width)}
-        with self._standing_in(lambda *_: hidden), self.routed(), self.positions_up_to(last_position):
+        with self._blocks_replaced(lambda *_: hidden), self.routed(), self.positions_up_to(last_position):
             yield {key: value for key, value in inputs.items() if key != "input_ids"} | blank
 
-    def up_to_head(self, inputs: dict[str, Any]) -> tuple[Any, Tensor]:
-        """The model's result, without logits, and the head's input."""
+    def up_to_head(self, inputs: dict[str, Any], forward: Callable[..., Any] | None = None) -> tuple[Any, Tensor]:
+        """The model's result, without logits, and the head's input. `forward` is the stock one by default."""
         seen = []
 
         def take(hidden: Tensor) -> Tensor:
@@ -95,7 +100,7 @@ class Decoder:
             return hidden.new_zeros(*hidden.shape[:-1], 1)
 
         with self.head_replaced(take):
-            result = self.stock(**inputs)
+            result = (forward or self.stock)(**inputs)
         return result, seen[0]
 
     def head_replaced(self, forward: Callable[[Tensor], Tensor]) -> contextlib.AbstractContextManager[None]:
@@ -103,7 +108,7 @@ class Decoder:
 
     def routed(self) -> contextlib.AbstractContextManager[None]:
         """Inside, the model builds `Causal` records instead of masks."""
-        return temporarily([(self.config.get_text_config(), "_attn_implementation_internal", NAME)])
+        return temporarily([(self.config.get_text_config(), hf_compat.ATTENTION_SETTING, NAME)])
 
     def positions_up_to(self, last: int | None) -> contextlib.AbstractContextManager[None]:
         """Dynamic and long RoPE read the largest position they are given: show them the whole batch's."""
@@ -115,22 +120,6 @@ class Decoder:
         ropes = self.scaled_ropes if last is not None else []
         return temporarily([(rope, "forward", functools.partial(forward, rope.forward)) for rope in ropes])
 
-    def not_checkpointing(self, block: nn.Module) -> contextlib.AbstractContextManager[None]:
-        """FPDT reruns blocks itself."""
-        return temporarily([(block, "gradient_checkpointing", False)])
-
-    def state(self) -> tuple[ModuleState, list[int]]:
-        """What a rerun must find as it is now."""
-        return ModuleState(self.model), self._versions()
-
-    def restored(self, state: tuple[ModuleState, list[int]]) -> contextlib.AbstractContextManager[None]:
-        if state[1] != self._versions():
-            raise EquishardError("The weights changed between forward and backward. Call backward() before step().")
-        return state[0].restored()
-
-    def _versions(self) -> list[int]:
-        return [torch_compat.version(p) for p in self.model.parameters()]
-
-    def _standing_in(self, call: Callable[[Any, Any], Any]) -> contextlib.AbstractContextManager[None]:
-        stand_ins = {key: _StandIn(block, call) for key, block in self.blocks.named_children()}
-        return temporarily([(self.blocks, "_modules", stand_ins)])
+    def _blocks_replaced(self, call: Callable[[Any, Any], Any]) -> contextlib.AbstractContextManager[None]:
+        placeholders = {key: _Placeholder(block, call) for key, block in self.blocks.named_children()}
+        return temporarily([(self.blocks, torch_compat.CHILDREN, placeholders)])

@@ -9,28 +9,34 @@ import inspect
 import itertools
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from functools import WRAPPER_ASSIGNMENTS, partial
-from types import CellType, FunctionType, MethodType
+from functools import partial
+from types import MethodType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from equishard.backends.torch.hf.rotation import TABLES, rotates_as_the_kernel, with_fused_rotation
+from equishard.backends.torch.utils import torch_compat
 from equishard.backends.torch.utils.patches import Patches
 from equishard.kernels.glu import ACTIVATIONS, glu
 from equishard.kernels.norm import rms_norm
-from equishard.kernels.rope import fits, rope
 
 Forward = Callable[..., Any]
 """A replacement for a module's `forward`; its first argument is the module."""
 
 BOOKKEEPING = frozenset(vars(nn.Module()))
-ROTATE = "apply_rotary_pos_emb"
 MIXED_DTYPES = ((torch.bfloat16, torch.float32), (torch.float32, torch.bfloat16))
 
 
 def apply_kernels(model: nn.Module, patches: Patches, device: torch.device) -> dict[str, int]:
-    """Replace `forward` wherever a kernel computes the same function, and count the modules of each kind."""
+    """Replace `forward` wherever a kernel computes the same function, and count the modules of each kind.
+
+    Args:
+        model: any module. Its weights are not read, so it may be on the meta device.
+        patches: records the replacements, so that they can be undone.
+        device: where the probes run.
+    """
     device = torch.device(device)
     verdicts: dict[tuple[Any, ...], tuple[str, Forward] | None] = {}
     counts: Counter[str] = Counter()
@@ -46,7 +52,7 @@ def apply_kernels(model: nn.Module, patches: Patches, device: torch.device) -> d
             key = _settings(module)
             if key not in verdicts:
                 probe = _Probe(device)
-                verdicts[key] = _find_norm(module, probe) or _find_glu(module, probe) or _find_rope(module, probe)
+                verdicts[key] = _find_norm(module, probe) or _find_glu(module, probe) or _find_rope(module)
             if verdict := verdicts[key]:
                 kind, forward = verdict
                 patches.set(module, "forward", MethodType(forward, module))
@@ -56,7 +62,7 @@ def apply_kernels(model: nn.Module, patches: Patches, device: torch.device) -> d
 
 def _settings(module: nn.Module) -> tuple[Any, ...]:
     """Equal for modules that a probe cannot tell apart."""
-    own = {name: value for name, value in vars(module).items() if name not in BOOKKEEPING}
+    own = {name: value for name, value in vars(module).items() if name not in BOOKKEEPING and name != "layer_idx"}
     return (
         type(module),
         tuple((name, repr(x) if isinstance(x, (int, float, str, partial)) else id(x)) for name, x in own.items()),
@@ -70,8 +76,9 @@ def _own_tensors(module: nn.Module) -> dict[str, Tensor]:
 
 
 def _hooked(module: nn.Module) -> bool:
-    hooks = module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks
-    return any(hooks) or "forward" in vars(module)
+    return (
+        torch_compat.has_forward_hooks(module) or torch_compat.has_backward_hooks(module) or "forward" in vars(module)
+    )
 
 
 def _takes_one_argument(module: nn.Module) -> bool:
@@ -82,7 +89,8 @@ def _takes_one_argument(module: nn.Module) -> bool:
 def _stand_in(module: nn.Module, training: bool, parameters: dict[str, Any], children: dict[str, Any]) -> nn.Module:
     """A module with the class and settings of `module`, which is left as it is."""
     other = object.__new__(type(module))
-    vars(other).update(vars(module), _parameters=parameters, _modules=children, training=training)
+    vars(other).update(vars(module) | {torch_compat.PARAMETERS: parameters, torch_compat.CHILDREN: children})
+    other.training = training
     return other
 
 
@@ -116,8 +124,7 @@ class _Probe:
         return torch.equal(state, self._random_state())  # Dropout may be too rare to show in the values.
 
     def _results(self, function: Forward, args: Sequence[Any], leaves: Sequence[Tensor]) -> list[Tensor]:
-        result = function(*args)
-        outputs = list(result) if isinstance(result, tuple) and len(result) == 2 else [result]
+        outputs = [function(*args)]
         cotangents = [_Probe(self.device).randn(*out.shape, dtype=out.dtype) for out in outputs]
         gradients = torch.autograd.grad(outputs, leaves, cotangents) if leaves else ()
         return [*outputs, *gradients]
@@ -202,61 +209,9 @@ def _find_glu(module: nn.Module, probe: _Probe) -> tuple[str, Forward] | None:
     return None
 
 
-def _find_rope(module: nn.Module, probe: _Probe) -> tuple[str, Forward] | None:
-    """transformers calls its rotation as a global function, so the module gets a `forward` with globals of its own."""
-    inner = inspect.unwrap(type(module).forward)
-    if not (isinstance(inner, FunctionType) and ROTATE in inner.__code__.co_names and ROTATE in inner.__globals__):
+def _find_rope(module: nn.Module) -> tuple[str, Forward] | None:
+    if TABLES not in inspect.signature(module.forward).parameters or any(map(_hooked, list(module.modules())[1:])):
         return None
-    stock = inner.__globals__[ROTATE]
-
-    def both(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, fused: bool = False) -> tuple[Tensor, Tensor]:
-        return rope(q, cos, sin, fused=fused), rope(k, cos, sin, fused=fused)
-
-    def agrees(rotary: int) -> bool:
-        for dtype, table_dtype in ((torch.float64, torch.float64), *MIXED_DTYPES):
-            q, k = probe.randn(2, 6, 5, 16, dtype=dtype), probe.randn(2, 3, 5, 16, dtype=dtype)
-            cos, sin = probe.randn(2, 2, 5, rotary, dtype=table_dtype).detach()
-            if not probe.agree(stock, both, (q, k, cos, sin), (q, k) if dtype == torch.float64 else ()):
-                return False
-        return True
-
-    if not agrees(16):
-        return None
-    partly = agrees(12)
-
-    def rotate(*args: Any, **kwargs: Any) -> Any:
-        if len(args) == 4 and not kwargs and all(isinstance(arg, Tensor) for arg in args):
-            q, k, cos, sin = args
-            if all(fits(x, cos, sin) and (partly or x.shape[-1] == cos.shape[-1]) for x in (q, k)):
-                return both(q, k, cos, sin, fused=True)
-        return stock(*args, **kwargs)
-
-    forward = _with_global(type(module).forward, ROTATE, rotate)
-    return ("RoPE", forward) if forward else None
-
-
-def _with_global(function: Any, name: str, value: object) -> FunctionType | None:
-    """A copy of `function`, and of its decorators, that sees `value` as the global `name`; None if one hides it."""
-    if not isinstance(function, FunctionType):
-        return None
-    namespace, cells, attributes = function.__globals__, function.__closure__ or (), dict(vars(function))
-    if wrapped := attributes.get("__wrapped__"):
-        inner = attributes["__wrapped__"] = _with_global(wrapped, name, value)
-        holders = [index for index, cell in enumerate(cells) if _content(cell) is wrapped]
-        if inner is None or not holders:
-            return None
-        cells = tuple(CellType(inner) if index in holders else cell for index, cell in enumerate(cells))
-    else:
-        namespace = {**namespace, name: value}
-    other = FunctionType(function.__code__, namespace, function.__name__, function.__defaults__, cells)
-    for attribute in (*WRAPPER_ASSIGNMENTS, "__kwdefaults__"):
-        setattr(other, attribute, getattr(function, attribute))
-    vars(other).update(attributes)
-    return other
-
-
-def _content(cell: CellType) -> object:
-    try:
-        return cell.cell_contents
-    except ValueError:  # The decorator never assigned this variable.
-        return None
+    generator = torch.Generator().manual_seed(0)
+    randn = partial(torch.randn, generator=generator, dtype=torch.float32, device="cpu")
+    return ("RoPE", with_fused_rotation) if rotates_as_the_kernel(module, randn) else None

@@ -12,6 +12,7 @@ from equishard.backends.torch.checks.stand_in import Trace, differs, first_diffe
 from equishard.backends.torch.comm.world import World
 from equishard.backends.torch.hf.causal_lm import CausalLM, ModelTraits, splits_tokens
 from equishard.backends.torch.hf.decoder import Decoder
+from equishard.backends.torch.hf.empty_cache import takes_empty_cache
 from equishard.backends.torch.utils.patches import Patches
 from equishard.errors import EquishardError
 from equishard.plan import FPDT, Plan
@@ -19,7 +20,7 @@ from equishard.plan import FPDT, Plan
 _TOKENS, _CHUNK = 7, 4
 
 
-def probe_causal_lm(model: Any, plan: Plan, batch_ranks: int) -> ModelTraits:
+def probe_causal_lm(model: Any, plan: Plan, world: World) -> ModelTraits:
     name = type(model).__name__
     try:
         stand_in = make_stand_in(model)
@@ -31,13 +32,15 @@ def probe_causal_lm(model: Any, plan: Plan, batch_ranks: int) -> ModelTraits:
                 name, f"a copy of it does not run on the CPU, so it cannot be checked ({error!r})"
             ) from error
         return ModelTraits()
-    if not plain_loss and (batch_ranks > 1 or splits_tokens(plan)):
+    if not plain_loss and (world.batch.size > 1 or splits_tokens(plan)):
         raise EquishardError(
             f"{name}'s loss is not the mean cross-entropy of its next tokens, so splitting the batch could change it. "
             "Use tensor parallelism alone, or wrap its base model and head in a module of your own."
         )
     if not splits_tokens(plan):
-        return traits
+        return dataclasses.replace(
+            traits, takes_empty_cache=world.device.type == "cuda" and takes_empty_cache(stand_in, ids)
+        )
     if not traits.known_head:
         raise _refusal(name, "it changes the logits after its head in a way other than a scale or a soft cap")
     if getattr(model.config, "layerdrop", 0):

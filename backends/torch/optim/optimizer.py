@@ -186,7 +186,7 @@ class ShardedOptimizer(optim.Optimizer):
     def _judge(self) -> None:
         if self._verdict is not None:
             (done, finite, _, first), self._verdict = self._verdict, None
-            done.finish()
+            done.synchronize()
             self._skipped = not finite.item()
             scaler = self.engine.scaler
             if first or (self._skipped and not scaler.skips):  # several optimizers judge one backward once

@@ -93,7 +93,7 @@ class _Attention(torch.autograd.Function):
         for index, queries in enumerate(q.split(chunk, 1)):
             if save:
                 store.put((None, "q", index), queries)
-            outs.append(attention.attend(index, queries, seed, save))
+            outs.append(attention.attend(index, queries, seed, save)[0])
         store.flush()
         ctx.attention, ctx.shapes, ctx.held = attention, (q.shape, k.shape), {}
         if not store.offload:  # autograd keeps them, so that it can free them and checkpointing can drop them

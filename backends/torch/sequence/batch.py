@@ -9,7 +9,8 @@ from torch import Tensor
 
 from equishard.backends.torch.comm import collectives
 from equishard.backends.torch.comm.world import World
-from equishard.backends.torch.sequence.chunked import BlockPlan, to_device
+from equishard.backends.torch.sequence.chunked import BlockPlan
+from equishard.backends.torch.utils.devices import to_device
 from equishard.errors import EquishardError
 from equishard.schedule import Schedule, visibility
 

@@ -5,7 +5,7 @@ reuses the merged output, and adds to the dK and dV of each j. While one block i
 """
 
 import functools
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,18 +13,12 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from equishard.backends.torch.sequence.operators import block_backward, block_forward
+from equishard.backends.torch.sequence.operators import block_backward, block_forward, choose
 from equishard.backends.torch.sequence.store import Store, Tensors
+from equishard.backends.torch.utils.devices import to_device
 from equishard.kernels.attention import BlockMask
 from equishard.kernels.merge import merge_
 from equishard.schedule import Kind, Schedule, Visibility
-
-
-def to_device(tensor: Tensor, device: torch.device) -> Tensor:
-    """Without making the host wait for the device."""
-    if tensor.is_cpu and device.type == "cuda" and not tensor.requires_grad:
-        return tensor.contiguous().pin_memory().to(device, non_blocking=True)
-    return tensor.to(device)
 
 
 class BlockPlan:
@@ -38,6 +32,15 @@ class BlockPlan:
             [(j, kind) for j, kind in mask.blocks(schedule, i) if pattern is None or pattern[i, j]]
             for i in range(len(schedule))
         ]
+        self._operators: dict[Hashable, str | None] = {}
+
+    def operator(self, q: Tensor, k: Tensor, kind: Kind) -> str | None:
+        """The name of torch's operator for a block; None for the masked kernel."""
+        key = q.shape, k.shape, q.dtype, kind
+        if key not in self._operators:
+            recurring = q.shape[1] == len(self.schedule.span(0))
+            self._operators[key] = None if kind == "cut" else choose(q, k, kind == "causal", recurring)
+        return self._operators[key]
 
     @functools.cached_property
     def tensors(self) -> list[Tensor]:
@@ -63,8 +66,8 @@ class ChunkedAttention:
     def keep(self, index: int, k: Tensor, v: Tensor) -> None:
         self.store.put((self.name, "kv", index), k, v)
 
-    def attend(self, index: int, q: Tensor, seed: int = 0, save: bool = True) -> Tensor:
-        """The output of chunk `index`, whose key chunks have all been kept. `save` keeps it for `backward`."""
+    def attend(self, index: int, q: Tensor, seed: int = 0, save: bool = True) -> tuple[Tensor, Tensor]:
+        """The output and log-sum-exp of chunk `index`, whose key chunks are all stored. `save` stores them too."""
         self.seeds[index] = seed % 2**31
         q, blocks = q.contiguous(), self._blocks(index, q)
         batch, tokens, heads, _ = q.shape
@@ -73,8 +76,8 @@ class ChunkedAttention:
         for position, (key, kind) in enumerate(blocks):
             self._prefetch(blocks[position + 1 :], "kv")
             k, v = self.store.get((self.name, "kv", key))
-            mask = functools.partial(self._mask, index, key)
-            block_out, block_lse = block_forward(q, k, v, kind, mask, self.options.scale, self.options.fused)
+            operator = self.block_plan.operator(q, k, kind)
+            block_out, block_lse = block_forward(operator, (q, k, v), *self._settings(index, key, kind))
             if out is None or lse is None:
                 out, lse = block_out.contiguous(), block_lse.contiguous()
             else:
@@ -85,7 +88,7 @@ class ChunkedAttention:
         out, lse = out.to(q.dtype), lse.to(precise)
         if save:
             self.store.put((self.name, "out", index), out, lse)
-        return out
+        return out, lse
 
     def backward(
         self, index: int, q: Tensor, grad: Tensor, saved: Tensors, last: bool
@@ -100,11 +103,11 @@ class ChunkedAttention:
         for position, (key, kind) in enumerate(blocks):
             self._prefetch(blocks[position + 1 :], "kv", "dkv")
             k, v = self.store.get((self.name, "kv", key))
-            mask = functools.partial(self._mask, index, key)
-            part, *dkv = block_backward((grad, q, k, v, *saved), kind, mask, self.options.scale, self.options.fused)
+            operator = self.block_plan.operator(q, k, kind)
+            part, *dkv = block_backward(operator, (grad, q, k, v, *saved), *self._settings(index, key, kind))
             dq = part if dq is None else dq.to(precise).add_(part)
             if (self.name, "dkv", key) in self.store:
-                dkv = accumulate(self.store.get((self.name, "dkv", key)), dkv)
+                dkv = accumulate(self.store.get((self.name, "dkv", key), to_change=True), dkv)
             if last and key == index:
                 own = tuple(dkv)
                 self.store.drop((self.name, "dkv", key))
@@ -112,7 +115,7 @@ class ChunkedAttention:
                 self.store.put((self.name, "dkv", key), *(part.to(precise) for part in dkv))
         if last:
             own = own or self.key_gradients(index)
-            self._prefetch([(index - 1, "full")], "kv", "dkv")
+            self._prefetch(self.block_plan.blocks[index - 1] if index else [], "kv", "dkv")
         return torch.zeros_like(q) if dq is None else dq.to(q.dtype), own
 
     def key_gradients(self, index: int) -> Tensors | None:
@@ -128,6 +131,9 @@ class ChunkedAttention:
         for key, _ in blocks[:1]:
             for kind in kinds:
                 self.store.prefetch((self.name, kind, key))
+
+    def _settings(self, index: int, key: int, kind: Kind) -> tuple[bool, Callable[[], BlockMask], float, bool]:
+        return kind == "causal", functools.partial(self._mask, index, key), self.options.scale, self.options.fused
 
     def _mask(self, index: int, key: int) -> BlockMask:
         queries, keys = self.block_plan.schedule.span(index), self.block_plan.schedule.span(key)

@@ -1,8 +1,9 @@
 """FPDT through a whole decoder, as one autograd node.
 
-Forward runs layer by layer and chunk by chunk, without a graph. Backward runs each block again on each chunk, last
-first, with a graph; attention then returns its stored output. Chunk i's dK and dV are final by then, because only
-chunks i and later saw its keys. The store holds, for layer l and chunk i:
+Forward runs layer by layer and chunk by chunk. Each call is checkpointed, and reads its input from the store, so its
+graph holds no tensors. Backward goes through those graphs, last first. Each runs its block again as far as the last
+tensor that backward needs, and attention then returns its stored output. Chunk i's dK and dV are final by then, because
+only chunks i and later saw its keys. The store holds, for layer l and chunk i:
 
     (l, "in", i)     the block's input          (l, "kv", i)    keys and values
     (l, "grad", i)   the input's gradient       (l, "dkv", i)   their gradients so far, in fp32
@@ -12,31 +13,69 @@ chunks i and later saw its keys. The store holds, for layer l and chunk i:
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import GradientEdge, get_gradient_edge
+from torch.utils.checkpoint import checkpoint
 
 from equishard.backends.torch.checks import hooks
-from equishard.backends.torch.hf.attention import VISIT
-from equishard.backends.torch.hf.decoder import Decoder
 from equishard.backends.torch.sequence.batch import Batch
 from equishard.backends.torch.sequence.chunked import ChunkedAttention, Options
 from equishard.backends.torch.sequence.store import Store
 from equishard.backends.torch.sequence.ulysses import Exchange
 from equishard.backends.torch.utils import torch_compat
+from equishard.backends.torch.utils.module_state import ModuleState
 from equishard.backends.torch.utils.randomness import draw_seed, mix, seeded
-from equishard.backends.torch.utils.trees import first_tensor, tensors_in
+from equishard.backends.torch.utils.trees import tensors_in
 from equishard.errors import EquishardError
 
-Tail = Callable[[Tensor, int], Tensor]
-"""From the last block's output on a piece, and the chunk's index, to a result for each token."""
+Attend = Callable[[Tensor, Tensor, Tensor, int | None, Options], Tensor]
+"""(q, k, v, window, options) → the output, all [batch, tokens, heads, dim]. A block calls it for its attention."""
+
+Graphs = dict[tuple[int, int], GradientEdge]
+"""Where the backward of each (layer, chunk) starts. The graphs refer to the stack, so the stack must not hold them."""
+
+
+class Decoder(Protocol):
+    """A model that is an embedding, a chain of blocks, and a tail."""
+
+    @property
+    def model(self) -> nn.Module: ...
+
+    @property
+    def blocks(self) -> Iterable[nn.Module]: ...
+
+    def before(self, inputs: dict[str, Any], last_position: int) -> tuple[Tensor, list[Any]]:
+        """The first block's input, and whatever else each block needs."""
+
+    def run_block(self, block: nn.Module, hidden: Tensor, arguments: Any, attend: Attend) -> Tensor: ...
+
+
+class Tail(NamedTuple):
+    """What follows the last block. Both parts take a piece and its chunk's index.
+
+    Attributes:
+        body: runs again in backward, like a block.
+        head: runs once on the body's result, and gives the piece's result. What it saves waits in the store.
+    """
+
+    body: Callable[[Tensor, int], Tensor]
+    head: Callable[[Tensor, int], Tensor] = lambda result, _: result
 
 
 class Stack:
-    """One forward and its backward. With `recompute` only block inputs are stored, and backward reruns each layer."""
+    """One forward and its backward.
+
+    Args:
+        holding: keeps a module's parameters whole while all chunks pass through it.
+        recompute: store only the blocks' inputs, and run each layer's forward once more in backward.
+        fused: use the Triton kernels.
+        name: what errors call this technique.
+    """
 
     def __init__(
         self,
@@ -44,17 +83,20 @@ class Stack:
         batch: Batch,
         tail: Tail,
         store: Store,
-        holding: Callable[[nn.Module], AbstractContextManager[None]],
-        recompute: bool,
-        fused: bool,
+        holding: Callable[[nn.Module], AbstractContextManager[None]] = lambda _: contextlib.nullcontext(),
+        recompute: bool = False,
+        fused: bool = True,
+        name: str = "FPDT",
     ) -> None:
         self.decoder, self.batch, self.tail, self.store, self.holding = decoder, batch, tail, store, holding
-        self.recompute, self.fused = recompute, fused
+        self.recompute, self.fused, self.name = recompute, fused, name
         self.blocks, self.chunks = list(decoder.blocks), range(len(batch.schedule))
-        self.calls: list[list[tuple[Any, Any]]] = []  # each block's arguments, by chunk
+        self.top = len(self.blocks)  # the tail's layer
+        self.arguments: list[list[Any]] = []  # by chunk and layer
         self.attention: dict[int, ChunkedAttention] = {}
         self.seed = mix(draw_seed(), batch.group.rank) if decoder.model.training else 0
-        self.lowest = len(self.blocks) + 1  # the first layer that needs a backward; −1 is the embedding
+        self.lowest = self.top + 1  # the first layer that needs a backward; −1 is the embedding
+        self.rerunning = False  # True while backward runs a block again
         device = batch.world.device.type
         self.autocast = device, torch.get_autocast_dtype(device), torch.is_autocast_enabled(device)
 
@@ -64,134 +106,137 @@ class Stack:
         trainable = [p for p in self.decoder.model.parameters() if p.requires_grad]
         if not torch.is_grad_enabled() or not (trainable or (embeds is not None and embeds.requires_grad)):
             with torch.no_grad():
-                return self.forward(train=False)
+                return self.forward(None)
         # The parameters are inputs only so that a backward for some of them reaches the node, which refuses it.
         return list(_Node.apply(self, embeds, *trainable))
 
-    def forward(self, train: bool) -> list[Tensor]:
-        if train:
+    def forward(self, graphs: Graphs | None) -> list[Tensor]:
+        """Fills `graphs`, unless no backward will follow."""
+        if graphs is not None:
             trains = [any(p.requires_grad for p in block.parameters()) for block in self.blocks]
             self.lowest = [*trains, True].index(True)
         for index in self.chunks:
-            with torch.set_grad_enabled(train):
-                hidden, calls = self._embed(index)
-            if any(tensor.requires_grad for tensor in tensors_in(calls)):
+            with torch.set_grad_enabled(graphs is not None):
+                hidden, arguments = self._embed(index)
+            if any(tensor.requires_grad for tensor in tensors_in(arguments)):
                 raise EquishardError("its blocks get trainable inputs besides the hidden states")
             self.lowest = -1 if hidden.requires_grad else self.lowest
-            self.calls.append(calls)
+            self.arguments.append(arguments)
             self.store.put((0, "in", index), hidden)
         for layer, block in enumerate(self.blocks):
             with self.holding(block):
-                self._layer_forward(layer, save=layer >= self.lowest and not self.recompute, again=False)
-        results = []
-        for index in self.chunks:
-            hidden = self._input(len(self.blocks), index, step=1, keep=train)
-            with self._replayable("tail", index):
-                results.append(self.tail(hidden, index))
+                self._layer_forward(layer, graphs if layer >= self.lowest and not self.recompute else None)
+        results = [self._tail_forward(index, graphs) for index in self.chunks]
         self.store.flush()
         return results
 
-    def backward(self, grads: tuple[Tensor, ...]) -> Tensor | None:
-        top = len(self.blocks)
+    def backward(self, graphs: Graphs, grads: tuple[Tensor, ...]) -> Tensor | None:
+        """Adds to the parameters' gradients, and returns that of `inputs_embeds`."""
         embeds = self.batch.per_token.get("inputs_embeds")
         if embeds is not None:
             embeds = self.batch.per_token["inputs_embeds"] = embeds.detach().requires_grad_(embeds.requires_grad)
-        with self.holding(self.decoder.model), torch.enable_grad():
+        with self.holding(self.decoder.model):
             for index in reversed(self.chunks):
-                hidden = self._input(top, index, step=-1, keep=False).requires_grad_()
-                with self._replayable("tail", index):
-                    result = self.tail(hidden, index)
-                result.backward(grads[index])
-                self._pass_down(top, index, hidden)
-            for layer in reversed(range(max(self.lowest, 0), top)):
+                self.store.prefetch((self.top, "in", index))
+                self.store.prefetch(("head", index - 1, 0))
+                self._chunk_backward(self.top, index, graphs, grads[index])
+            for layer in reversed(range(max(self.lowest, 0), self.top)):
                 with self.holding(self.blocks[layer]):
-                    self._layer_backward(layer)
+                    self._layer_backward(layer, graphs)
             for index in reversed(self.chunks) if self.lowest < 0 else ():
                 self.store.prefetch((0, "grad", index - 1))
-                self._embed(index)[0].backward(self.store.pop((0, "grad", index))[0])
+                if (grad := self._gradient(0, index)) is not None:
+                    with torch.enable_grad():
+                        self._embed(index)[0].backward(grad)
         self.store.flush()
         return None if embeds is None else embeds.grad
 
-    def _embed(self, index: int) -> tuple[Tensor, list[tuple[Any, Any]]]:
+    def _embed(self, index: int) -> tuple[Tensor, list[Any]]:
         with self._replayable("embed", index):
             return self.decoder.before(self.batch.inputs(index), self.batch.last_position)
 
-    def _layer_forward(self, layer: int, save: bool, again: bool) -> None:
+    def _layer_forward(self, layer: int, graphs: Graphs | None, pass_on: bool = True) -> None:
         for index in self.chunks:
-            hidden = self._input(layer, index, step=1, keep=layer >= self.lowest)
-            if index == self.chunks[-1] and index and not again:
-                self.store.prefetch((layer + 1, "in", 0))
-            out = self._block(layer, index, hidden, functools.partial(self._attend, save))
-            if not again:
+            following = (layer, "in", index + 1) if index < self.chunks[-1] else (layer + 1, "in", 0)
+            out = self._call(functools.partial(self._block, layer, graphs is not None), layer, index, following, graphs)
+            if graphs is not None and out.requires_grad:
+                graphs[layer, index] = get_gradient_edge(out)
+            if pass_on:
                 self.store.put((layer + 1, "in", index), out)
-        for index in () if save else self.chunks:
+            del out
+        for index in self.chunks if graphs is None else ():
             self.store.drop((layer, "kv", index))
 
-    def _layer_backward(self, layer: int) -> None:
+    def _tail_forward(self, index: int, graphs: Graphs | None) -> Tensor:
+        hidden = self._call(self.tail.body, self.top, index, (self.top, "in", index + 1), graphs)
+        with torch.set_grad_enabled(graphs is not None), self.store.saving(("head", index), hidden.numel()):
+            result = self.tail.head(hidden, index)
+        if graphs is not None and result.requires_grad:
+            graphs[self.top, index] = get_gradient_edge(result)
+        return result.detach()
+
+    def _call(
+        self, function: Callable[[Tensor, int], Tensor], layer: int, index: int, following: Any, graphs: Graphs | None
+    ) -> Tensor:
+        """`function` on its stored input, while the `following` entry is fetched. With `graphs`, it is checkpointed."""
+
+        def fetch() -> Tensor:
+            keep = layer >= self.lowest and not self.rerunning
+            (hidden,) = (self.store.get if keep else self.store.pop)((layer, "in", index))
+            if not self.rerunning:
+                self.store.prefetch(following)
+            return hidden.detach()
+
+        def run() -> Tensor:
+            anchor = torch.empty(0, device="cpu", requires_grad=layer > self.lowest)
+            hidden = _Input.apply(anchor, fetch, functools.partial(self.store.put, (layer, "grad", index)))
+            with self._replayable(layer, index):
+                return function(hidden, index)
+
+        if graphs is None:
+            return run()
+        with torch.enable_grad():
+            return checkpoint(run, use_reentrant=False, preserve_rng_state=False)
+
+    def _layer_backward(self, layer: int, graphs: Graphs) -> None:
         if self.recompute:
-            with torch.no_grad():
-                self._layer_forward(layer, save=True, again=True)
+            self._layer_forward(layer, graphs, pass_on=False)
         for index in reversed(self.chunks):
-            self.store.prefetch((layer, "out", index))
-            hidden = self._input(layer, index, step=-1, keep=False).requires_grad_(layer > self.lowest)
-            (grad,) = self.store.pop((layer + 1, "grad", index))
             below, following = (layer, index - 1) if index else (layer - 1, self.chunks[-1])
-            for key in ((below, "in", following), (below, "out", following), (below + 1, "grad", following)):
+            now = [(layer, "in", index), (layer, "out", index), (layer + 1, "grad", index), (layer, "kv", index)]
+            for key in (*now, (below, "in", following), (below, "out", following), (below + 1, "grad", following)):
                 self.store.prefetch(key)
-            self.store.prefetch((layer, "kv", index))
-            out = self._block(layer, index, hidden, self._replay)
-            if out.requires_grad:
-                out.backward(grad)
-            self._pass_down(layer, index, hidden)
-            self.store.drop((layer, "kv", index))
+            self._chunk_backward(layer, index, graphs, self._gradient(layer + 1, index))
 
-    def _pass_down(self, layer: int, index: int, hidden: Tensor) -> None:
-        if layer > self.lowest:
-            self.store.put((layer, "grad", index), torch.zeros_like(hidden) if hidden.grad is None else hidden.grad)
+    def _gradient(self, layer: int, index: int) -> Tensor | None:
+        """Of the layer's input; None if nothing depends on that."""
+        return self.store.pop((layer, "grad", index))[0] if (layer, "grad", index) in self.store else None
 
-    def _input(self, layer: int, index: int, step: int, keep: bool) -> Tensor:
-        (hidden,) = (self.store.get if keep else self.store.pop)((layer, "in", index))
-        self.store.prefetch((layer, "in", index + step))
-        return hidden.detach()
+    def _chunk_backward(self, layer: int, index: int, graphs: Graphs, grad: Tensor | None) -> None:
+        edge, self.rerunning = graphs.pop((layer, index), None), True
+        if edge is not None and grad is not None:
+            torch.autograd.backward([edge], [grad])
+        self.rerunning = False
+        for kind in ("in", "out", "kv"):
+            self.store.drop((layer, kind, index))
 
-    def _block(self, layer: int, index: int, hidden: Tensor, attend: Callable[..., Tensor]) -> Tensor:
-        visits = []
+    def _block(self, layer: int, save: bool, hidden: Tensor, index: int) -> Tensor:
+        calls = []
 
-        def visit(q: Tensor, k: Tensor, v: Tensor, window: int | None, options: Options) -> Tensor:
-            visits.append(layer)
-            if len(visits) > 1:
+        @torch.compiler.disable
+        def attend(q: Tensor, k: Tensor, v: Tensor, window: int | None, options: Options) -> Tensor:
+            calls.append(layer)
+            if len(calls) > 1:
                 raise EquishardError("one of its blocks attends twice")
             if layer not in self.attention:
                 block_plan, options = self.batch.block_plan(window), dataclasses.replace(options, fused=self.fused)
                 self.attention[layer] = ChunkedAttention(block_plan, options, self.store, layer)
-            attention = self.attention[layer]
             exchange = Exchange(self.batch.group, q, k, len(self.batch.schedule.span(index)))
-            seed = draw_seed() if attention.options.dropout else 0
-            return exchange.output(attend(attention, index, exchange, q, k, v, seed))
+            seed, first = draw_seed() if options.dropout else 0, not self.rerunning
+            spread = exchange.keys(k, send=first), exchange.keys(v, send=first), exchange.queries(q)
+            return exchange.output(_Attention.apply(self.attention[layer], index, seed, save, first, *spread))
 
-        args, kwargs = first_tensor(lambda _: hidden, *self.calls[index][layer])
-        with self._replayable(layer, index), self.decoder.not_checkpointing(self.blocks[layer]):
-            return self.blocks[layer](*args, **kwargs, **{VISIT: torch.compiler.disable(visit)})
-
-    @staticmethod
-    def _attend(
-        save: bool,
-        attention: ChunkedAttention,
-        index: int,
-        exchange: Exchange,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        seed: int,
-    ) -> Tensor:
-        attention.keep(index, exchange.keys(k), exchange.keys(v))
-        return attention.attend(index, exchange.queries(q), seed, save)
-
-    @staticmethod
-    def _replay(
-        attention: ChunkedAttention, index: int, exchange: Exchange, q: Tensor, k: Tensor, v: Tensor, seed: int
-    ) -> Tensor:
-        return _Stored.apply(attention, index, exchange.queries(q), exchange.keys(k, False), exchange.keys(v, False))
+        return self.decoder.run_block(self.blocks[layer], hidden, self.arguments[index][layer], attend)
 
     def _replayable(self, *place: object) -> AbstractContextManager[Any]:
         """The same dropout masks and autocast in backward as in forward."""
@@ -204,36 +249,61 @@ class Stack:
 class _Node(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, stack: Stack, embeds: Tensor | None, *parameters: nn.Parameter) -> tuple[Tensor, ...]:
-        ctx.stack, ctx.state, ctx.parameters = stack, stack.decoder.state(), parameters
-        return tuple(stack.forward(train=True))
+        ctx.stack, ctx.graphs, ctx.state, ctx.parameters = stack, {}, ModuleState(stack.decoder.model), parameters
+        ctx.name = stack.name
+        ctx.versions = list(map(torch_compat.version, stack.decoder.model.parameters()))
+        return tuple(stack.forward(ctx.graphs))
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         if not torch_compat.backward_reaches_all():
             raise EquishardError(
-                "FPDT's backward always adds to the parameters' gradients, so torch.autograd.grad and "
+                f"{ctx.name} always adds to the parameters' gradients, so torch.autograd.grad and "
                 "backward(inputs=...) are not supported. Call backward(), read an input's .grad or "
                 "backend.full_gradients(model), then zero_grad()."
             )
-        stack, ctx.stack = ctx.stack, None
+        stack, graphs, ctx.stack, ctx.graphs = ctx.stack, ctx.graphs, None, None
         if stack is None or torch.is_grad_enabled():
             raise EquishardError(
-                "FPDT frees its chunks during backward, so retain_graph and create_graph are not supported. "
-                "Add your losses up and call backward() once."
+                f"{ctx.name} frees its activations during backward, so retain_graph and create_graph are not "
+                "supported. Add your losses up and call backward() once."
             )
-        with stack.decoder.restored(ctx.state):
-            grad = stack.backward(grads)
+        if ctx.versions != list(map(torch_compat.version, stack.decoder.model.parameters())):
+            raise EquishardError("The weights changed between forward and backward. Call backward() before step().")
+        with ctx.state.restored():
+            grad = stack.backward(graphs, grads)
         for parameter in ctx.parameters:
             hooks.hide_none(parameter)
         return None, grad, *(None for _ in ctx.parameters)
 
 
-class _Stored(torch.autograd.Function):
-    """Attention in backward's rerun of a block: the stored output, and the gradients from all the stored chunks."""
+class _Input(torch.autograd.Function):
+    """The start of a graph that does not hold its input. The empty `anchor` says whether that needs a gradient."""
 
     @staticmethod
-    def forward(ctx: Any, attention: ChunkedAttention, index: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        out, lse = attention.store.pop((attention.name, "out", index))
+    def forward(ctx: Any, anchor: Tensor, fetch: Callable[[], Tensor], deliver: Callable[[Tensor], None]) -> Tensor:
+        ctx.deliver = deliver
+        return fetch()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[None, None, None]:
+        ctx.deliver(grad)
+        return None, None, None
+
+
+class _Attention(torch.autograd.Function):
+    """One chunk's attention: computed the `first` time, and read from the store when its block runs again."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, attention: ChunkedAttention, index: int, seed: int, save: bool, first: bool, *kvq: Tensor
+    ) -> Tensor:
+        k, v, q = kvq
+        if first:
+            attention.keep(index, k, v)
+            out, lse = attention.attend(index, q, seed, save)
+        else:
+            out, lse = attention.store.pop((attention.name, "out", index))
         ctx.attention, ctx.index, ctx.shape = attention, index, k.shape
         ctx.save_for_backward(q, out, lse)
         return out.detach()
@@ -243,4 +313,4 @@ class _Stored(torch.autograd.Function):
         q, *saved = ctx.saved_tensors
         dq, own = ctx.attention.backward(ctx.index, q, grad, tuple(saved), last=True)
         dk, dv = (part.to(q.dtype) for part in own) if own else (q.new_zeros(ctx.shape), q.new_zeros(ctx.shape))
-        return None, None, dq, dk, dv
+        return None, None, None, None, None, dk, dv, dq

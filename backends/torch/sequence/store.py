@@ -1,11 +1,14 @@
 """Where chunks wait: on the device, or in pinned host memory with copies on side streams."""
 
+import itertools
 from collections import deque
 from collections.abc import Hashable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import saved_tensors_hooks
 
 from equishard.backends.torch.utils.streams import Event, SideStream
 
@@ -30,8 +33,11 @@ class _Entry:
     arriving: tuple[Tensors, Event] | None = None
 
     def __del__(self) -> None:
-        if self.arriving is not None:  # the memory must not be reused under a copy
+        """The device memory must not be reused under a copy."""
+        if self.arriving is not None:
             self.arriving[1].wait()
+        if self.device is not None and self.left is not None:
+            self.left.wait()
 
 
 class Store:
@@ -78,9 +84,12 @@ class Store:
                 target.copy_(tensor, non_blocking=True)
         entry.arriving = tensors, done
 
-    def get(self, key: Hashable) -> Tensors:
+    def get(self, key: Hashable, to_change: bool = False) -> Tensors:
+        """On the device. With `to_change`, the caller may write into them, and must then `put` or `drop` them."""
         self.prefetch(key)
         entry = self.entries[key]
+        if to_change and entry.left is not None:  # they may be the very tensors that are being copied out
+            entry.left.wait()
         if entry.arriving is None:
             assert entry.device is not None
             return entry.device
@@ -97,6 +106,18 @@ class Store:
         entry = self.entries.pop(key, None)
         if entry is not None and entry.host is None and entry.device is not None:
             self.room += _size(entry.device)
+
+    def saving(self, name: tuple[Hashable, ...], elements: int) -> AbstractContextManager[None]:
+        """Inside, what autograd saves for backward waits here, under (*name, 0) and so on, if it has `elements`."""
+        count = itertools.count()
+
+        def pack(tensor: Tensor) -> object:
+            if tensor.numel() != elements:
+                return tensor if tensor.is_leaf else tensor.detach()  # a result that held its own node would leak
+            self.put(key := (*name, next(count)), tensor)
+            return key
+
+        return saved_tensors_hooks(pack, lambda held: held if isinstance(held, Tensor) else self.pop(held)[0])
 
     def flush(self, keep: int = 0) -> None:
         """Let go of the device memory of all but the last `keep` entries that are leaving."""

@@ -1,6 +1,7 @@
 """A linear head and cross-entropy in one, never holding the whole logits."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -24,7 +25,11 @@ def linear_cross_entropy(
 ) -> Tensor:
     """Each token's cross-entropy under the logits softcap × tanh(scale × (hidden weightᵀ + bias) / softcap).
 
-    `hidden` is [..., features] and `labels` [...], not shifted here. A label of −100 gives 0.
+    Args:
+        hidden: [..., features].
+        weight, bias: the head's, [vocabulary, features] and [vocabulary].
+        labels: [...], not shifted here. A label of −100 gives 0.
+        scale, softcap: as in the formula. None is no cap.
     """
     return Head(scale, softcap, Group(), 0, len(weight)).losses(hidden, weight, bias, labels)
 
@@ -39,7 +44,14 @@ def vocab_parallel_cross_entropy(
     scale: float = 1.0,
     softcap: float | None = None,
 ) -> Tensor:
-    """The same, where the ranks of `group` hold consecutive rows of `weight` and `bias`, and the same `hidden`."""
+    """`linear_cross_entropy` with the vocabulary split over ranks (Megatron-LM, arXiv 1909.08053, section 3).
+
+    Args:
+        hidden, labels: the same on every rank, and so is the result.
+        weight, bias: this rank's rows. The ranks hold consecutive runs, of any lengths.
+        group: a process group; None is the default one.
+        scale, softcap: as for `linear_cross_entropy`.
+    """
     ranks = Group.of(group)
     sizes = torch.zeros(ranks.size, dtype=torch.int64, device=weight.device)
     sizes[ranks.rank] = len(weight)
@@ -64,23 +76,26 @@ class Head:
         flat, targets = self._flat(hidden, weight, labels)
         return _Losses.apply(self, flat, weight, bias, targets).view(labels.shape)
 
-    def total(self, hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, factor: Tensor) -> Tensor:
+    def total(
+        self,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        labels: Tensor,
+        factor: Tensor,
+        sums: "GradientSums | None" = None,
+    ) -> Tensor:
         """`factor` × the sum. The gradients are computed with it, which saves a quarter of the head's matmuls."""
         if not torch.is_grad_enabled() or weight.dtype == torch.float16:  # fp16 must wait for the loss scale
             return self.losses(hidden, weight, bias, labels).sum() * factor
         flat, targets = self._flat(hidden, weight, labels)
-        return _Total.apply(self, flat, weight, bias, targets, factor)
+        return _Total.apply(self, flat, weight, bias, targets, factor, sums or GradientSums(1))
 
-    def run(self, tensors: tuple[Any, ...], weights: Tensor | None = None, wanted: tuple[bool, ...] = ()) -> Any:
-        """The losses, and the gradients of their weighted sum for those of (hidden, weight, bias) that are `wanted`."""
+    def run(self, tensors: tuple[Any, ...], weights: Tensor | None = None, sums: Sequence[Any] = (None, None)) -> Any:
+        """The losses, and the gradient for hidden of their weighted sum. Those for weight and bias go into `sums`."""
         hidden, weight, bias, labels = tensors
-        precise = torch.promote_types(weight.dtype, torch.float32)
-        grad_weight, grad_bias = (
-            torch.zeros_like(tensor, dtype=precise) if wanted and wanted[at] else None
-            for at, tensor in ((1, weight), (2, bias))
-        )
         with torch.autocast(hidden.device.type, enabled=False):
-            losses, grad_hidden = kernel.linear_cross_entropy(
+            return kernel.linear_cross_entropy(
                 hidden,
                 weight,
                 bias,
@@ -91,11 +106,10 @@ class Head:
                 vocab_size=self.size,
                 gather=self._gather if self.group.size > 1 else None,
                 token_weights=weights,
-                grad_weight=grad_weight,
-                grad_bias=grad_bias,
+                grad_weight=sums[0],
+                grad_bias=sums[1],
                 fused=self.fused,
             )
-        return losses, (grad_hidden, grad_weight, grad_bias)
 
     def _flat(self, hidden: Tensor, weight: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
         if hidden.shape[:-1] != labels.shape:
@@ -110,6 +124,25 @@ class Head:
         table[self.group.rank] = statistics
         self.group.all_gather(table).wait()
         return table
+
+
+@dataclass
+class GradientSums:
+    """The gradients of a head's weight and bias, added up over the `pieces` of one loss that are still to come.
+
+    The last piece's backward gives them all, so the caller must do nothing with the pieces but add them.
+    """
+
+    pieces: int
+    tensors: list[Tensor | None] = field(default_factory=list)
+
+
+def _zero_gradients(ctx: Any, weight: Tensor, bias: Tensor | None) -> list[Tensor | None]:
+    precise = torch.promote_types(weight.dtype, torch.float32)
+    pairs = zip((weight, bias), ctx.needs_input_grad[2:4], strict=True)
+    return [
+        torch.zeros_like(tensor, dtype=precise) if tensor is not None and wanted else None for tensor, wanted in pairs
+    ]
 
 
 def check_labels(labels: Tensor, size: int) -> None:
@@ -127,22 +160,27 @@ class _Losses(torch.autograd.Function):
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return None, *ctx.head.run(ctx.saved_tensors, grad.contiguous(), ctx.needs_input_grad[1:4])[1], None
+        tensors = ctx.saved_tensors
+        sums = _zero_gradients(ctx, *tensors[1:3])
+        return None, ctx.head.run(tensors, grad.contiguous(), sums)[1], *sums, None
 
 
 class _Total(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, head: Head, *tensors: Any) -> Tensor:
-        *inputs, labels, factor = tensors
-        weights = factor.expand(len(labels)).contiguous()
-        losses, grads = head.run((*inputs, labels), weights, ctx.needs_input_grad[1:4])
-        ctx.save_for_backward(*(None if g is None else g.to(x.dtype) for g, x in zip(grads, inputs, strict=True)))
+        _, weight, bias, labels, factor, sums = tensors
+        sums.tensors, sums.pieces = sums.tensors or _zero_gradients(ctx, weight, bias), sums.pieces - 1
+        losses, grad_hidden = head.run(tensors[:4], factor.expand(len(labels)).contiguous(), sums.tensors)
+        finished: list[Tensor | None] = [None, None]
+        if not sums.pieces:
+            finished, sums.tensors = [None if total is None else total.to(weight.dtype) for total in sums.tensors], []
+        ctx.save_for_backward(grad_hidden if ctx.needs_input_grad[1] else None, *finished)
         return losses.sum() * factor
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return None, *(None if saved is None else scaled(saved, grad) for saved in ctx.saved_tensors), None, None
+        return None, *(None if saved is None else scaled(saved, grad) for saved in ctx.saved_tensors), None, None, None
 
 
 def scaled(tensor: Tensor, factor: Tensor) -> Tensor:

@@ -6,6 +6,7 @@ from typing import Any, NoReturn
 from torch import Tensor, nn
 
 from equishard import rules
+from equishard.backends.torch.utils import hf_compat, torch_compat
 from equishard.errors import EquishardError
 from equishard.layout import Heads, Placement, split_heads
 from equishard.plan import Plan
@@ -23,7 +24,7 @@ class Linear:
 
     @staticmethod
     def of(module: Any) -> "Linear | None":
-        base = module.base_layer if "lora_A" in module._modules else module
+        base = module.base_layer if hf_compat.is_lora_layer(module) else module
         transposed = type(base).__name__ == "Conv1D" and hasattr(base, "nf")
         if not (transposed or isinstance(base, nn.Linear)):
             return None
@@ -95,7 +96,8 @@ class Placing:
 
     def _experts(self) -> dict[str, str]:
         def stacked(module: nn.Module) -> bool:
-            shapes = {name: tuple(p.shape) for name, p in module.named_parameters()} if module._parameters else {}
+            held = module.named_parameters() if torch_compat.own_parameters(module) else ()
+            shapes = {name: tuple(p.shape) for name, p in held}
             if set(shapes) != {"gate_up_proj", "down_proj"} or len(shapes["down_proj"]) != 3:
                 return False
             experts, hidden, width = shapes["down_proj"]

@@ -17,7 +17,7 @@ class Event:
         if self.event is not None:
             self.event.wait()
 
-    def finish(self) -> None:
+    def synchronize(self) -> None:
         """Make the host wait."""
         if self.event is not None:
             self.event.synchronize()

@@ -8,6 +8,8 @@ from typing import Any
 from torch import Tensor, nn
 
 from equishard.backends.torch.comm.world import World
+from equishard.backends.torch.utils import torch_compat
+from equishard.backends.torch.utils.blocks import find_blocks
 from equishard.backends.torch.utils.patches import Patches
 from equishard.backends.torch.zero import guards
 from equishard.backends.torch.zero.batch_norm import BATCH_NORMS
@@ -16,7 +18,7 @@ from equishard.backends.torch.zero.engine import Engine
 from equishard.backends.torch.zero.initial import Initialiser, children_first, from_first_rank, reader
 from equishard.backends.torch.zero.module_hooks import ModuleHooks
 from equishard.backends.torch.zero.parameter import ShardedParam, sharded_param
-from equishard.backends.torch.zero.unit import Unit, find_blocks
+from equishard.backends.torch.zero.unit import Unit
 from equishard.errors import EquishardError
 from equishard.layout import Placement
 from equishard.plan import Plan
@@ -144,9 +146,9 @@ def _guard_module_methods(model: nn.Module, params: dict[int, ShardedParam], pat
 
     for module in model.modules():
         if any(isinstance(p, guards.GuardedParameter) for p in module.parameters(recurse=False)):
-            patches.set(module, "_save_to_state_dict", no_state_dict)
-            patches.set(module, "_load_from_state_dict", no_state_dict)
-    patches.wrap(model, no_conversion, "_apply")
+            patches.set(module, torch_compat.SAVE_STATE, no_state_dict)
+            patches.set(module, torch_compat.LOAD_STATE, no_state_dict)
+    patches.wrap(model, no_conversion, torch_compat.CONVERT)
 
 
 def move_buffers(model: nn.Module, world: World) -> None:

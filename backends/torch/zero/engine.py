@@ -19,6 +19,7 @@ from equishard.backends.torch.zero.parameter import ShardedParam
 from equishard.backends.torch.zero.scaler import Scaler
 from equishard.backends.torch.zero.unit import Unit
 from equishard.errors import EquishardError
+from equishard.kernels import selfcheck
 
 
 class Engine:
@@ -38,6 +39,11 @@ class Engine:
             (back, a): b for back, order in orders.items() for a, b in itertools.pairwise(order)
         }
         self._previous: Unit | None = None
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """The dtype in which the model computes."""
+        return self.buckets[0].dtype if self.buckets else torch.float32
 
     @property
     def gradient_factor(self) -> float:
@@ -85,6 +91,8 @@ class Engine:
         if backward:
             for unit in reversed(self.units):
                 self.backward_ended(unit)
+            if selfcheck.verdicts().unshared:
+                self.world.control.request(self._id, "verdicts", 0, "the kernel checks")
         if backward or self.plan.zero == 3:
             self.world.control.settle(f"The end of the {'backward' if backward else 'forward'} pass")
         if self._previous is not None:
@@ -97,8 +105,10 @@ class Engine:
         with torch.no_grad(), torch.inference_mode(False):
             if action == "gather":
                 self.units[unit].gather(keep=asked)
-            else:
+            elif action == "reduce":
                 self._reduce(self.units[unit])
+            else:
+                selfcheck.verdicts().share(self.world.all.exchange)
 
     def finish_gradients(self, operation: str) -> list[Bucket]:
         """Complete every reduction and agree on which parameters were used. Returns the buckets with gradients."""

@@ -100,7 +100,7 @@ class Gradients:
             self._leaving[0].wait()
             self._leaving = self._leaving[0], self._leaving[1].new_empty(0)
             if host:
-                self._leaving[0].finish()
+                self._leaving[0].synchronize()
                 self._leaving = None
 
     def clear(self, param: ShardedParam, set_to_none: bool = True) -> None:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from equishard.backends.torch.comm.world import World
+from equishard.backends.torch.utils import hf_compat, torch_compat
 from equishard.backends.torch.utils.randomness import mix, seeded
 from equishard.backends.torch.zero.bucket import Reader
 from equishard.backends.torch.zero.parameter import ShardedParam
@@ -45,7 +46,8 @@ class Initialiser:
     def _run(self, modules: list[tuple[str, nn.Module]], values: dict[int, nn.Parameter]) -> None:
         """Initialise `modules` with `values` in their parameters' places, and meta tensors in all other places."""
         inside = {inner for _, module in modules for inner in module.modules()}
-        places = [(m._parameters, key, p) for m in inside for key, p in m._parameters.items() if p is not None]
+        tables = [torch_compat.own_parameters(module) for module in inside]
+        places = [(table, key, p) for table in tables for key, p in table.items() if p is not None]
         kept = [(b, b.clone()) for m in inside for b in m.buffers(recurse=False) if values]
         for table, key, p in places:
             meta = torch.empty(p.shape, dtype=p.dtype, device="meta")
@@ -53,12 +55,12 @@ class Initialiser:
         try:
             for name, module in modules:
                 with seeded(mix(self.seed, name), self.device):
-                    for method in ("reset_parameters", "_reset_parameters"):
+                    for method in torch_compat.INITIALISERS:
                         if hasattr(module, method):
                             getattr(module, method)()
                             break
                     if (owner := self._transformers_model(name)) is not None:
-                        owner._init_weights(module)
+                        hf_compat.initialise(owner, module)
         finally:
             for table, key, p in places:
                 table[key] = p
@@ -68,7 +70,7 @@ class Initialiser:
     def _transformers_model(self, name: str) -> Any:
         path = name.split(".") if name else []
         ancestors = (self.model.get_submodule(".".join(path[:n])) for n in range(len(path), -1, -1))
-        return next((module for module in ancestors if hasattr(type(module), "_init_weights")), None)
+        return next(filter(hf_compat.is_pretrained_model, ancestors), None)
 
 
 def _check_filled(tensors: dict[str, Tensor]) -> None:

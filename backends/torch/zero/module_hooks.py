@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from equishard.backends.torch.checks.hooks import refuse_hooks_on_gradient
+from equishard.backends.torch.checks.hooks import refuse_hooks_inside, refuse_hooks_on_gradient
 from equishard.backends.torch.comm.collectives import linear_map
 from equishard.backends.torch.utils import torch_compat
 from equishard.backends.torch.utils.trees import map_tensors, tensors_in
@@ -23,7 +23,6 @@ from equishard.backends.torch.zero.bucket import DTYPES
 from equishard.backends.torch.zero.engine import Engine
 from equishard.backends.torch.zero.parameter import ShardedParam
 from equishard.backends.torch.zero.unit import Unit
-from equishard.errors import EquishardError
 
 
 @dataclass(eq=False)
@@ -192,12 +191,9 @@ class ModuleHooks:
 
     def _scale_side_results(self, call: Call, module: nn.Module) -> None:
         """What leaves the model by another way than its result must get the loss scale too."""
-        for name, inner in module.named_modules():
-            if inner is not module and torch_compat.has_forward_hooks(inner, ignoring=("transformers.", "peft.")):
-                raise EquishardError(
-                    f"{name} has a forward hook. In fp16, a loss made from what a hook sees would miss the loss scale. "
-                    'Remove the hook while training, or use precision="bf16".'
-                )
+        reason = "In fp16, a loss made from what a hook sees would miss the loss scale."
+        refuse_hooks_inside(module, reason, 'use precision="bf16"')
+        for inner in module.modules():
             for key, value in list(vars(inner).items()):
                 if isinstance(value, Tensor) and value.grad_fn is not None and not hasattr(value, "_scaled"):
                     (vars(inner)[key],) = _Boundary.apply(self, call, True, value.float())

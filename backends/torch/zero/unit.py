@@ -1,35 +1,12 @@
 """Units: the parameters that are gathered and reduced together, one block at a time."""
 
-from collections.abc import Iterator
-
 import torch
-from torch import nn
 
 from equishard.backends.torch.comm.group import Pending
 from equishard.backends.torch.utils import torch_compat
 from equishard.backends.torch.zero.bucket import Bucket, ShardingContext
 from equishard.backends.torch.zero.parameter import ShardedParam
 from equishard.errors import EquishardError
-
-_LISTS = (nn.ModuleList, nn.ModuleDict)
-
-
-def find_blocks(module: nn.Module, name: str = "") -> Iterator[tuple[str, nn.Module]]:
-    """The outermost members of module lists and sequences that have parameters."""
-    listed = isinstance(module, (*_LISTS, nn.Sequential))
-    for child_name, child in module.named_children():
-        path = f"{name}.{child_name}" if name else child_name
-        if next(child.parameters(), None) is None:
-            continue
-        if listed and not isinstance(child, _LISTS) and not _is_wrapper(module, child):
-            yield path, child
-        else:
-            yield from find_blocks(child, path)
-
-
-def _is_wrapper(parent: nn.Module, child: nn.Module) -> bool:
-    """Whether `child` is a whole model in a sequence, such as a backbone before its head."""
-    return not isinstance(parent, nn.ModuleList) and any(isinstance(m, nn.ModuleList) for m in child.modules())
 
 
 class Unit:

@@ -1,0 +1,70 @@
+"""Runs the fused rotary embedding inside a stock attention module, whose `forward` stays as it is.
+
+transformers rotates with `x * cos + rotate_half(x) * sin`, from two tables that the module is given. In their place the
+module gets a `Rotation`, whose product with x is the whole rotated x, and a `Zero`, which makes the second term vanish.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from equishard.backends.torch.checks.stand_in import differs, make_stand_in
+from equishard.backends.torch.utils.trees import tensors_in
+from equishard.kernels.rope import rope
+
+TABLES = "position_embeddings"
+
+
+class Zero:
+    """Takes the place of `sin`."""
+
+    def unsqueeze(self, dim: int) -> "Zero":
+        return self
+
+    def __rmul__(self, x: Tensor) -> "Zero":
+        return self
+
+    def __radd__(self, x: Tensor) -> Tensor:
+        return x
+
+
+class Rotation:
+    """Takes the place of `cos`. It has no other use than transformers' formula makes, so any other fails the probe."""
+
+    def __init__(self, cos: Tensor, sin: Tensor) -> None:
+        self.cos, self.sin, self.shape = cos, sin, cos.shape
+
+    def unsqueeze(self, dim: int) -> "Rotation":
+        if dim != 1:
+            raise NotImplementedError("The fused rotation takes [batch, heads, tokens, dim].")
+        return self
+
+    def __rmul__(self, x: Tensor) -> Tensor:
+        return rope(x, self.cos, self.sin)
+
+
+def with_fused_rotation(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    """The module's own forward. A compiler fuses the stock rotation by itself, and learned tables need it."""
+    tables = kwargs.get(TABLES)
+    constant = isinstance(tables, tuple) and [(t.ndim, t.requires_grad) for t in tensors_in(tables)] == [(3, False)] * 2
+    if constant and not torch.compiler.is_compiling():
+        kwargs[TABLES] = Rotation(*kwargs[TABLES]), Zero()
+    return type(module).forward(module, *args, **kwargs)
+
+
+@torch.no_grad()
+def rotates_as_the_kernel(module: nn.Module, randn: Callable[..., Tensor]) -> bool:
+    """Whether a stand-in for this attention module gives the same result with a `Rotation` as with the tables."""
+    features = next((child.in_features for child in module.children() if hasattr(child, "in_features")), None)
+    head_size = getattr(module, "head_dim", None) or getattr(module, "head_size", None)
+    if not (isinstance(features, int) and isinstance(head_size, int)):
+        return False
+    try:
+        stand_in = make_stand_in(module)
+        hidden, cos, sin = randn(2, 5, features), *randn(2, 2, 5, getattr(module, "rotary_ndims", head_size))
+        inputs = {"hidden_states": hidden, "attention_mask": None, TABLES: (cos, sin)}
+        return not differs(stand_in.forward(**inputs)[0], with_fused_rotation(stand_in, **inputs)[0])
+    except Exception:  # Code that fails on these inputs is not the function that was looked for.
+        return False

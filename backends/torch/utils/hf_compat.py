@@ -1,0 +1,77 @@
+"""Everything private to transformers and peft that the backend reads or sets. Neither is imported here."""
+
+import functools
+import sys
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from torch import nn
+
+from equishard.backends.torch.utils import torch_compat
+
+ATTENTION_SETTING = "_attn_implementation_internal"
+"""Where a config keeps the name of its attention. Setting it there leaves the sub-configs alone."""
+
+_PIECEWISE_HOOKS = {
+    "transformers": ("output_capturing_hook", "make_inputs_require_grads"),
+    "peft": ("make_inputs_require_grad", "_adapter_names_pre_forward_hook"),
+}
+
+
+def is_pretrained_model(module: nn.Module) -> bool:
+    return hasattr(type(module), "_init_weights")
+
+
+def initialise(model: Any, module: nn.Module) -> None:
+    """Initialise `module` as `model`, which holds it, would."""
+    model._init_weights(module)
+
+
+def from_config(model_class: Any, config: Any, dtype: Any) -> Any:
+    """For an auto class or a model's own."""
+    return (getattr(model_class, "from_config", None) or model_class._from_config)(config, dtype=dtype)
+
+
+def fp32_patterns(model: Any, fp16: bool) -> list[str]:
+    """The names of the weights that stay in fp32 when the model is loaded in 16 bits."""
+    return [*(model._keep_in_fp32_modules_strict or ()), *(model._keep_in_fp32_modules or () if fp16 else ())]
+
+
+def may_be_missing(model: Any) -> Iterable[str]:
+    return model._keys_to_ignore_on_load_missing or ()
+
+
+def may_be_unexpected(model: Any) -> Iterable[str]:
+    return model._keys_to_ignore_on_load_unexpected or ()
+
+
+def attention_name(config: Any) -> str | None:
+    return getattr(config, "_attn_implementation", None)
+
+
+def make_eager(config: Any) -> None:
+    """Attention and experts in plain torch, which runs anywhere."""
+    config._attn_implementation = config._experts_implementation = "eager"
+
+
+def eager_attention(module: nn.Module) -> Callable[..., Any] | None:
+    """Each model's file defines its own."""
+    homes = (sys.modules[kind.__module__] for kind in type(module).__mro__)
+    return next((home.eager_attention_forward for home in homes if hasattr(home, "eager_attention_forward")), None)
+
+
+def custom_loss_function(model: nn.Module) -> Any:
+    """What the user assigned to `model.loss_function`, or None."""
+    return vars(model).get("_loss_function")
+
+
+def is_lora_layer(module: nn.Module) -> bool:
+    return {"lora_A", "base_layer"} <= torch_compat.children(module).keys()
+
+
+def is_piecewise_hook(hook: Any) -> bool:
+    """Whether this is one of the libraries' own hooks that are known to treat each token alone."""
+    while isinstance(hook, functools.partial):
+        hook = hook.func
+    library = (getattr(hook, "__module__", None) or "").partition(".")[0]
+    return getattr(hook, "__name__", None) in _PIECEWISE_HOOKS.get(library, ())
