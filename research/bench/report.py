@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from tabulate import tabulate
 
 from equishard.research.bench.records import Row, Target
 
@@ -78,7 +79,7 @@ def markdown(result: Result) -> str:
         {"Target": v.name, "Figure": _number(v.figure), "Goal": v.goal, "Verdict": v.verdict} for v in result.targets
     ]
     how = ", ".join(f"{key} {value}" for key, value in result.timing.items()) or "not measured, as it needs a GPU"
-    tables = [_table(lines) for lines in (list(map(_cells, result.rows)), targets, result.counts) if lines]
+    tables = [table(lines) for lines in (list(map(_cells, result.rows)), targets, result.counts) if lines]
     return "\n\n".join([f"## {result.name}", f"{result.summary}. This run: {how}.", *tables]) + "\n"
 
 
@@ -103,13 +104,11 @@ def _number(value: float | None) -> str:
     return "" if value is None else f"{value:,.0f}" if abs(value) >= 100 else f"{value:#.3g}"
 
 
-def _table(lines: Sequence[dict[str, Any]]) -> str:
-    """Without the columns that are empty."""
+def table(lines: Sequence[dict[str, Any]]) -> str:
+    """A Markdown table, without the columns that are empty."""
     keys = [key for key in lines[0] if any(line[key] != "" for line in lines)]
-    cells = [keys, *([" ".join(str(line[key]).replace("|", "/").split()) for key in keys] for line in lines)]
-    widths = [min(max(map(len, column)), 48) for column in zip(*cells, strict=True)]
-    cells.insert(1, ["-" * width for width in widths])
-    return "\n".join(f"| {' | '.join(map(str.ljust, line, widths))} |" for line in cells)
+    cells = [[" ".join(str(line[key]).replace("|", "/").split()) for key in keys] for line in lines]
+    return tabulate(cells, headers=keys, tablefmt="github", disable_numparse=True)
 
 
 def write(folder: Path, about: dict[str, str], results: Sequence[Result]) -> None:
