@@ -36,6 +36,12 @@ OTHERS = {
     128: (Tiling(128, 32, 8, 3), Tiling(64, 32, 4, 3), Tiling(32, 64, 4, 2)),
     256: (Tiling(64, 32, 4, 2), Tiling(32, 32, 4, 1), Tiling(32, 32, 8, 1)),
 }
+# An MI300 has 64 KiB of shared memory, and 64 threads in a warp.
+ROCM = {
+    64: (Tiling(128, 64, 4, 1), Tiling(64, 64, 4, 1), Tiling(32, 64, 4, 1)),
+    128: (Tiling(128, 32, 4, 1), Tiling(64, 32, 4, 1), Tiling(32, 64, 4, 1)),
+    256: (Tiling(64, 32, 4, 1), Tiling(32, 32, 4, 1), Tiling(32, 32, 4, 1)),
+}
 FP32 = {
     64: (Tiling(32, 32, 4, 1),) * 3,
     128: (Tiling(32, 16, 8, 1), Tiling(32, 16, 8, 1), Tiling(16, 32, 8, 1)),
@@ -44,13 +50,18 @@ FP32 = {
 
 
 def is_hopper(device: torch.device) -> bool:
-    """Whether `device` is an H100, an H200 or one of their kin."""
-    return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] == 9
+    """Whether `device` is an H100, an H200 or one of their kin. AMD's MI200 and MI300 report capability 9 too."""
+    return device.type == "cuda" and not torch.version.hip and torch.cuda.get_device_capability(device)[0] == 9
 
 
 def tilings(q: Tensor) -> tuple[Tiling, ...]:
     """The tilings of the three kernels for these queries."""
-    table = FP32 if q.dtype == torch.float32 else HOPPER if is_hopper(q.device) else OTHERS
+    if q.dtype == torch.float32:
+        table = FP32
+    elif torch.version.hip:
+        table = ROCM
+    else:
+        table = HOPPER if is_hopper(q.device) else OTHERS
     return table[max(power_of_two(q.shape[-1]), 64)]
 
 

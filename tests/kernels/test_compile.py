@@ -18,33 +18,38 @@ from equishard.kernels.norm import rms_norm
 from equishard.kernels.rope import rope
 from tests.kernels.support import with_gradients
 
-SHARED_KIB = {80: 99, 86: 99, 90: 227}
+SHARED_KIB = {80: 99, 86: 99, 90: 227, "gfx942": 64}
 """What one program may use. sm_80 allows 163 KiB, but its tilings also serve the GPUs that allow 99."""
 
 
 @pytest.fixture
 def gpu(monkeypatch):
-    """gpu(arch) returns the list to which the kernels of later calls are added."""
+    """gpu(arch) returns the list to which the kernels of later calls are added.
+
+    `arch` is the compute capability of an NVIDIA GPU, or the name of an AMD one.
+    """
     triton = pytest.importorskip("triton")
     from triton.backends.compiler import GPUTarget
 
     def choose(arch):
-        built, run = [], triton.JITFunction.run
+        built, run, amd = [], triton.JITFunction.run, arch == "gfx942"
         driver = SimpleNamespace(
-            get_current_device=lambda: f"sm_{arch}",
+            get_current_device=lambda: f"gpu {arch}",
             get_current_stream=lambda device: 0,
-            get_current_target=lambda: GPUTarget("cuda", arch, 32),
+            get_current_target=lambda: GPUTarget("hip", arch, 64) if amd else GPUTarget("cuda", arch, 32),
         )
 
         def build(kernel, *args, warmup, **settings):
             built.append(run(kernel, *args, warmup=True, **settings))
-            assert built[-1].asm["cubin"]
+            assert built[-1].asm["hsaco" if amd else "cubin"]
             assert built[-1].metadata.shared <= SHARED_KIB[arch] * 1024
+            assert built[-1].metadata.num_warps * built[-1].metadata.target.warp_size <= 1024
 
         monkeypatch.setattr(triton.runtime.driver, "_active", driver)
         monkeypatch.setattr(triton.JITFunction, "run", build)
         monkeypatch.setattr(runtime, "supported", lambda device: True)
         monkeypatch.setattr(attention_launch, "is_hopper", lambda device: arch == 90)
+        monkeypatch.setattr(torch.version, "hip", "7.0" if amd else None)
         return built
 
     return choose
@@ -75,25 +80,41 @@ def call_the_others(tokens, dtype=torch.bfloat16, extras=False):
     )  # fmt: skip
 
 
-@pytest.mark.parametrize("arch", [80, 90])
+def slow(arch):
+    return pytest.param(arch, marks=pytest.mark.slow)
+
+
+@pytest.mark.parametrize("arch", [slow(80), 90, "gfx942"])
 def test_attention_builds_once_for_all_lengths_offsets_and_seeds(gpu, arch):
     built = gpu(arch)
     for tokens in (32, 1, 17, 300):
         call_attention(tokens, 128, extras=arch == 80)
     assert len(set(built)) == 3
     for kernel in built[:3]:
-        assert ("wgmma.mma_async" if arch == 90 else "mma.sync") in kernel.asm["ptx"]
-        assert "cp.async" in kernel.asm["ptx"]
+        if arch == "gfx942":
+            assert "v_mfma" in kernel.asm["amdgcn"]
+        else:
+            assert ("wgmma.mma_async" if arch == 90 else "mma.sync") in kernel.asm["ptx"]
+            assert "cp.async" in kernel.asm["ptx"]
 
 
-@pytest.mark.parametrize("arch", [80, 90])
+@pytest.mark.parametrize("arch", [slow(80), 90, slow("gfx942")])
 def test_the_others_build_once_for_all_lengths_with_vector_loads(gpu, arch):
     built = gpu(arch)
     for tokens in (32, 1, 17):
         call_the_others(tokens, extras=arch == 80)
     assert len(set(built)) == 10
+    # An AMD warp has twice the threads, so each may load 8 bytes instead of 16.
+    language, load = ("amdgcn", "_load_dwordx") if arch == "gfx942" else ("ptx", "ld.global.v4")
     for kernel in built[:10]:
-        assert "ld.global.v4" in kernel.asm["ptx"], kernel.name
+        assert load in kernel.asm[language], kernel.name
+
+
+@pytest.mark.parametrize(("hip", "capability", "hopper"), [(None, (9, 0), True), ("7.0", (9, 4), False)])
+def test_an_mi300_is_not_taken_for_hopper(monkeypatch, hip, capability, hopper):
+    monkeypatch.setattr(torch.version, "hip", hip)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
+    assert attention_launch.is_hopper(torch.device("cuda")) == hopper
 
 
 def test_sizes_and_strides_past_32_bits_arrive_whole(gpu):
@@ -121,6 +142,7 @@ def test_every_tiling_fits_its_gpu(gpu, arch, dtype, extras):
     assert len(set(built)) == 3 * 3 + dk_and_dv_apart + 10
 
 
+@pytest.mark.slow
 def test_every_module_imports_and_runs_without_triton():
     program = """
 import importlib, pkgutil, sys, torch
