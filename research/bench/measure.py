@@ -1,5 +1,6 @@
 """Runs each contender in fresh processes, and compares their results."""
 
+import importlib.util
 import math
 import os
 import sys
@@ -45,9 +46,14 @@ def measure(contenders: Sequence[Contender], size: Size, timing: Timing) -> list
             if not row.problem:
                 print(f"  round {turn + 1} of {timing.rounds}: {row.label}", file=sys.stderr, flush=True)
                 _run(contender, row, timing)
+    compare_cases(contenders, rows)
+    return rows
+
+
+def compare_cases(contenders: Sequence[Contender], rows: Sequence[Row]) -> None:
+    """Within each case, compare the rows of the contenders that ran."""
     for case in {contender.case for contender in contenders}:
         compare([row for c, row in zip(contenders, rows, strict=True) if c.case == case and not row.problem])
-    return rows
 
 
 def compare(rows: Sequence[Row]) -> None:
@@ -63,6 +69,10 @@ def compare(rows: Sequence[Row]) -> None:
 
 
 def _run(contender: Contender, row: Row, timing: Timing) -> None:
+    for module in contender.needs if timing.cuda else ():
+        if importlib.util.find_spec(module) is None:
+            row.problem = _not_installed(module)
+            return
     with timing.log.open("a") as log:
         print(f"--- {row.label}", file=log, flush=True)
         try:
@@ -98,9 +108,13 @@ def _on_rank(build: Callable[[Size, torch.device], Trial], size: Size, timing: T
     except Exception as error:
         traceback.print_exc()
         if isinstance(error, ModuleNotFoundError):
-            raise EquishardError(f"not run: {error.name} is not installed (see the `peers` extra)") from None
+            raise EquishardError(_not_installed(error.name)) from None
         reason = str(error).strip().partition("\n")[0][:200]
         raise EquishardError(f"failed: {type(error).__name__}: {reason}") from None
+
+
+def _not_installed(module: str | None) -> str:
+    return f"not run: {module} is not installed (see the `peers` extra)"
 
 
 def _cores() -> int:
@@ -124,7 +138,7 @@ def time_trial(trial: Trial, timing: Timing) -> dict[str, Any]:
         wall.append(elapsed[0])
         cpu.append(elapsed[1])
         for key in results:
-            if not index or key in trial.followed:
+            if not index or key in trial.compared_every_step:
                 values.setdefault(key, []).extend(_sample(results[key]))
         del results
     memory = {"peak_host": peak_resident()}

@@ -2,7 +2,7 @@
 
 import statistics
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -44,14 +44,14 @@ class Trial:
 
     Attributes:
         step: the timed work. The tensors that it returns are compared with the reference's.
-        followed: the results that are compared at every step, not only at the first.
+        compared_every_step: the results that are compared at every step, not only at the first.
         calls: steps in one timing, for work that is too short to time alone.
         flops: of one step on one rank. They count the mask, and no recomputation.
         traffic: the bytes that one step has to read and write.
     """
 
     step: Callable[[], Mapping[str, Tensor]]
-    followed: tuple[str, ...] = ()
+    compared_every_step: tuple[str, ...] = ()
     calls: int = 1
     flops: float = 0
     traffic: int = 0
@@ -65,12 +65,16 @@ class Unavailable(Exception):
 
 @dataclass(frozen=True)
 class Contender:
-    """Contenders of one `case` compute the same thing; the first peer among them that ran is their reference."""
+    """Contenders of one `case` compute the same thing; the first peer among them that ran is their reference.
+
+    `needs` names the optional modules that it imports on a GPU. If one is missing, no process is started for it.
+    """
 
     name: str
     build: Callable[[Size, torch.device], Trial]
     case: str = ""
     resize: Callable[[Size], Size] = lambda size: size
+    needs: tuple[str, ...] = ()
 
     @property
     def label(self) -> str:
@@ -137,3 +141,14 @@ class Workload:
     steps: int = 5
     rounds: int = 1
     counts: Callable[[Size], list[dict[str, Any]]] = lambda size: []
+
+    def size(self, tiny: bool, cuda: bool) -> Size:
+        if tiny and cuda:  # cuDNN and FlashAttention take no fp32
+            return replace(self.tiny, precision=self.full.precision)
+        return self.tiny if tiny else self.full
+
+    def repeats(self, tiny: bool) -> dict[str, int]:
+        """The default numbers of untimed steps, timed steps and rounds."""
+        if tiny:
+            return {"warmup": 1, "steps": 2, "rounds": 1}
+        return {"warmup": self.warmup, "steps": self.steps, "rounds": self.rounds}

@@ -1,6 +1,5 @@
 """Runs workloads, and writes the results after each."""
 
-import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -38,13 +37,10 @@ def run_workloads(
     for name, workload in chosen.items():
         cuda, rows, how = workload.gpu and torch.cuda.is_available(), [], {}
         if cuda or tiny or not workload.gpu:
-            usual = (1, 2, 1) if tiny else (workload.warmup, workload.steps, workload.rounds)
-            repeats = dict(zip(("warmup", "steps", "rounds"), usual, strict=True)) | counts
+            repeats = workload.repeats(tiny) | counts
             how = {"size": "tiny" if tiny else "full", "device": "GPU" if cuda else "CPU", **repeats}
             contenders = [contender for contender in workload.contenders if not only or contender.name in only]
-            size = workload.tiny if tiny else workload.full
-            if tiny and cuda:  # cuDNN and FlashAttention take no fp32
-                size = dataclasses.replace(size, precision=workload.full.precision)
+            size = workload.size(tiny, cuda)
             rows = measure(contenders, size, Timing(cuda=cuda, timeout=timeout, log=log, **repeats))
         verdicts = judge(workload.targets, rows, full=not tiny)
         results.append(Result(name, workload.summary, how, rows, verdicts, workload.counts(workload.full)))

@@ -1,4 +1,4 @@
-"""The token-wise kernels, forward and backward. `who` is "ours", "torch" (the plain formula) or "liger"."""
+"""The token-wise kernels, forward and backward. `variant` is "ours", "torch" (the plain formula) or "liger"."""
 
 import functools
 import importlib
@@ -28,38 +28,38 @@ def copy(size: Size, device: torch.device) -> Trial:
     return Trial(lambda: {"out": target.copy_(source)}, calls=CALLS, traffic=2 * source.nbytes)
 
 
-def norm(size: Size, device: torch.device, who: str) -> Trial:
+def norm(size: Size, device: torch.device, variant: str) -> Trial:
     x, grad = (randn(size, device, size.tokens, size.hidden) for _ in range(2))
-    forward = _choose(who, device, rms_norm, lambda x, w, eps: F.rms_norm(x, w.shape, w, eps), "liger_rms_norm")
+    forward = _choose(variant, device, rms_norm, lambda x, w, eps: F.rms_norm(x, w.shape, w, eps), "liger_rms_norm")
     step = differentiate(lambda x, w: forward(x, w, 1e-5), {"x": x, "weight": randn(size, device, size.hidden)}, grad)
     return Trial(step, calls=CALLS, traffic=5 * x.nbytes)
 
 
-def rotary(size: Size, device: torch.device, who: str) -> Trial:
+def rotary(size: Size, device: torch.device, variant: str) -> Trial:
     from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 
     counts = (size.heads, size.kv_heads) * 2
     q, k, *grads = (randn(size, device, 1, size.tokens, heads, size.dim).transpose(1, 2) for heads in counts)
     angles = randn(size, device, 1, size.tokens, size.dim // 2).repeat(1, 1, 2)
     cos, sin = angles.cos(), angles.sin()
-    forward = _choose(who, device, lambda q, k, *t: (rope(q, *t), rope(k, *t)), apply_rotary_pos_emb, "liger_rope")
+    forward = _choose(variant, device, lambda q, k, *t: (rope(q, *t), rope(k, *t)), apply_rotary_pos_emb, "liger_rope")
     step = differentiate(lambda q, k: forward(q, k, cos, sin), {"q": q, "k": k}, *grads)
     return Trial(step, calls=CALLS, traffic=4 * (q.nbytes + k.nbytes + cos.nbytes))
 
 
-def swiglu(size: Size, device: torch.device, who: str) -> Trial:
+def swiglu(size: Size, device: torch.device, variant: str) -> Trial:
     gate, up, grad = (randn(size, device, size.tokens, size.mlp) for _ in range(3))
-    forward = _choose(who, device, glu, lambda gate, up: F.silu(gate) * up, "liger_swiglu")
+    forward = _choose(variant, device, glu, lambda gate, up: F.silu(gate) * up, "liger_swiglu")
     return Trial(differentiate(forward, {"gate": gate, "up": up}, grad), calls=CALLS, traffic=8 * gate.nbytes)
 
 
-def loss(size: Size, device: torch.device, who: str) -> Trial:
+def loss(size: Size, device: torch.device, variant: str) -> Trial:
     """On one chunk of tokens. The weight's gradient is added in fp32, by Liger too."""
     hidden, weight = randn(size, device, size.chunk, size.hidden), randn(size, device, size.vocabulary, size.hidden)
     labels = torch.randint(size.vocabulary, (size.chunk,), device=device)
     head, factor = Head(1.0, None, Group(), 0, size.vocabulary), torch.tensor(1 / size.chunk, device=device)
     forward = _choose(
-        who,
+        variant,
         device,
         lambda hidden, weight, labels: head.total(hidden, weight, None, labels, factor),
         lambda hidden, weight, labels: F.cross_entropy(F.linear(hidden, weight).float(), labels),
@@ -71,14 +71,14 @@ def loss(size: Size, device: torch.device, who: str) -> Trial:
     return Trial(step, flops=6 * size.chunk * weight.numel())
 
 
-def accumulate(size: Size, device: torch.device, who: str) -> Trial:
+def accumulate(size: Size, device: torch.device, variant: str) -> Trial:
     """A gradient into the fp32 buffer. The engine leaves this to torch's `add_`."""
     grad = randn(size, device, size.vocabulary * size.hidden)
     total = torch.zeros_like(grad, dtype=torch.float32)
     return Trial(lambda: {"out": total.add_(grad)}, calls=CALLS, traffic=grad.nbytes + 2 * total.nbytes)
 
 
-def adamw(size: Size, device: torch.device, who: str) -> Trial:
+def adamw(size: Size, device: torch.device, variant: str) -> Trial:
     """Clipping, the update and the 16-bit copy. The weights start at zero, so that the update is what is compared."""
     grad = torch.randn(size.vocabulary * size.hidden, device=device)
     master, shard = torch.zeros_like(grad), torch.empty_like(grad, dtype=size.dtype)
@@ -88,7 +88,7 @@ def adamw(size: Size, device: torch.device, who: str) -> Trial:
     master.grad, optimizer = grad, torch.optim.AdamW([master], fused=True)
 
     def step() -> dict[str, Tensor]:
-        if who == "ours":
+        if variant == "ours":
             adamw_step_(master, grad, *state, shard, grad_scale=factor, skip=skip, **settings)
         else:
             grad.mul_(factor)
@@ -99,24 +99,24 @@ def adamw(size: Size, device: torch.device, who: str) -> Trial:
     return Trial(step, calls=CALLS, traffic=7 * grad.nbytes + shard.nbytes)
 
 
-def merge(size: Size, device: torch.device, who: str) -> Trial:
+def merge(size: Size, device: torch.device, variant: str) -> Trial:
     block = randn(size, device, 1, size.tokens, size.heads, size.dim)
     out = torch.randn_like(block, dtype=torch.float32)
     lse, block_lse = torch.randn(2, 1, size.heads, size.tokens, device=device)
     lse = lse.double()
 
     def step() -> dict[str, Tensor]:
-        merge_(out, lse, block, block_lse, fused=who == "ours")
+        merge_(out, lse, block, block_lse, fused=variant == "ours")
         return {"out": out, "lse": lse}
 
     return Trial(step, calls=CALLS, traffic=2 * out.nbytes + block.nbytes + 2 * lse.nbytes + block_lse.nbytes)
 
 
 def _choose(
-    who: str, device: torch.device, ours: Callable[..., Any], plain: Callable[..., Any], liger: str, **options: Any
+    variant: str, device: torch.device, ours: Callable[..., Any], plain: Callable[..., Any], liger: str, **options: Any
 ) -> Callable[..., Any]:
-    if who != "liger":
-        return ours if who == "ours" else plain
+    if variant != "liger":
+        return ours if variant == "ours" else plain
     if device.type != "cuda":
         raise Unavailable("Liger needs a GPU")
     return functools.partial(getattr(importlib.import_module("liger_kernel.transformers.functional"), liger), **options)

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
@@ -22,10 +23,14 @@ Step = Callable[[dict[str, Any]], tuple[Tensor, Any]]
 """A batch → the loss, and the gradients' norm before clipping."""
 
 
-def ours(size: Size, device: torch.device, fpdt: bool = False, offload: bool = False) -> Trial:
+def ours(
+    size: Size, device: torch.device, fpdt: bool = False, offload: bool = False, fp32_gradients: bool = True
+) -> Trial:
+    """Without `fp32_gradients`, gradients add up in the compute precision, as FSDP2's do on one rank."""
     plan = Plan(
         zero=3,
         precision=size.precision,
+        reduce_dtype=None if fp32_gradients else size.precision,
         fpdt=FPDT(chunk=size.chunk) if fpdt else None,
         offload=Offload(optimizer="cpu" if offload else None),
     )
@@ -42,18 +47,31 @@ def ours(size: Size, device: torch.device, fpdt: bool = False, offload: bool = F
     return _trial(step, size, device)
 
 
+def plain(size: Size, device: torch.device) -> Trial:
+    """The model as it is, on one rank."""
+    return _trial(_plain_step(llama(size, device)), size, device)
+
+
 def ddp(size: Size, device: torch.device) -> Trial:
     model = torch.nn.parallel.DistributedDataParallel(llama(size, device), gradient_as_bucket_view=True)
     return _trial(_plain_step(model), size, device)
 
 
-def fsdp2(size: Size, device: torch.device, liger: bool = False, recompute: str | None = None) -> Trial:
-    """`recompute` checkpoints each block: "all" of it, or all "but attention"."""
+def fsdp2(
+    size: Size, device: torch.device, liger: bool = False, recompute: str | None = None, chunked_loss: bool = False
+) -> Trial:
+    """`recompute` checkpoints each block: "all" of it, or all "but attention".
+
+    `chunked_loss` takes the place of Liger's loss with torch alone: the logits of 128K tokens would not fit 80 GB.
+    """
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
     model = llama(size, device)
     note = _apply_liger(model, device) if liger else ""
+    if chunked_loss:
+        model.forward = functools.partial(_forward_with_chunked_loss, model, size.chunk // 4)
+        note = "the loss is computed in chunks, and again in backward"
     options: dict[str, Any] = {"use_reentrant": False}
     if recompute == "but attention":
         options["context_fn"] = functools.partial(create_selective_checkpoint_contexts, list(ATTENTION_OPERATORS))
@@ -104,11 +122,10 @@ def deepspeed(
     return _trial(step, size, device, note)
 
 
-def llama(size: Size, device: torch.device) -> Any:
-    """In fp32, with weights that `size.dtype` holds exactly, so that every contender starts from the same."""
-    from transformers import LlamaConfig, LlamaForCausalLM
+def llama_config(size: Size) -> Any:
+    from transformers import LlamaConfig
 
-    config = LlamaConfig(
+    return LlamaConfig(
         hidden_size=size.hidden,
         intermediate_size=size.mlp,
         num_hidden_layers=size.layers,
@@ -120,9 +137,15 @@ def llama(size: Size, device: torch.device) -> Any:
         use_cache=False,
         attn_implementation="sdpa",
     )
+
+
+def llama(size: Size, device: torch.device) -> Any:
+    """In fp32, with weights that `size.dtype` holds exactly, so that every contender starts from the same."""
+    from transformers import LlamaForCausalLM
+
     torch.manual_seed(0)
     with device:
-        model = LlamaForCausalLM(config)
+        model = LlamaForCausalLM(llama_config(size))
     for parameter in model.parameters():
         parameter.data.copy_(parameter.data.to(size.dtype))
     return model.train()
@@ -149,6 +172,19 @@ def _apply_liger(model: Any, device: torch.device) -> str:
 
     apply_liger_kernel_to_llama(model=model)
     return ""
+
+
+def _forward_with_chunked_loss(model: Any, chunk: int, input_ids: Tensor, labels: Tensor) -> Any:
+    from transformers.modeling_outputs import CausalLMOutput
+
+    def summed_loss(hidden: Tensor, targets: Tensor) -> Tensor:
+        return F.cross_entropy(model.lm_head(hidden).float(), targets, reduction="sum")
+
+    hidden = model.model(input_ids).last_hidden_state[:, :-1].flatten(0, 1)
+    targets = labels[:, 1:].flatten()
+    chunks = zip(hidden.split(chunk), targets.split(chunk), strict=True)
+    losses = [checkpoint(summed_loss, *pair, use_reentrant=False) for pair in chunks]
+    return CausalLMOutput(loss=torch.stack(losses).sum() / len(targets))
 
 
 def _tiled(mlp: Any, forward: Callable[[Tensor], Tensor], chunk: int, hidden: Tensor) -> Tensor:

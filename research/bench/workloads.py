@@ -21,6 +21,10 @@ def cpu_speed(row: Row, other: Row) -> float:
     return other.cpu / row.cpu
 
 
+def cpu_time_share(row: Row, other: Row) -> float:
+    return row.cpu / other.cpu
+
+
 def time_share(row: Row, other: Row) -> float:
     return row.wall / other.wall
 
@@ -48,14 +52,22 @@ def resting_bytes(row: Row) -> float | None:
     return None if row.resting_device is None else row.resting_device / row.parameters
 
 
-def _faster(peer: str, least: float) -> Target:
+def _faster(peer: str, least: float | None) -> Target:
     return Target(f"speed ÷ {peer}'s", speed, (OURS, peer), least=least)
 
 
+_LIGER, _DEEPSPEED = ("liger_kernel",), ("deepspeed",)
+
 _FPDT = Contender(OURS, partial(training.ours, fpdt=True))
-_A = Contender("A", partial(training.fsdp2, liger=True, recompute="all"))
-_B = Contender("B", partial(training.fsdp2, liger=True, recompute="but attention"))
-_C = Contender("C", partial(training.deepspeed, liger=True, long=True))
+_A = Contender("A", partial(training.fsdp2, liger=True, recompute="all"), needs=_LIGER)
+_B = Contender("B", partial(training.fsdp2, liger=True, recompute="but attention"), needs=_LIGER)
+_C = Contender("C", partial(training.deepspeed, liger=True, long=True), needs=_DEEPSPEED + _LIGER)
+
+# These need only torch. They are weaker peers than A and B, so figures against them are shown and never judged.
+_TORCH_A = Contender("torch-only A", partial(training.fsdp2, chunked_loss=True, recompute="all"))
+_TORCH_B = Contender("torch-only B", partial(training.fsdp2, chunked_loss=True, recompute="but attention"))
+
+_BF16_GRADIENTS = Contender(f"{OURS}, bf16 gradients", partial(training.ours, fp32_gradients=False))
 
 _LENGTHS: dict[str, Callable[[Size], Size]] = {
     "half length": lambda size: replace(size, tokens=size.tokens // 2),
@@ -77,8 +89,9 @@ _KERNELS: dict[str, tuple[Callable[..., Trial], tuple[str, ...]]] = {
 def _kernel_contenders() -> Iterator[Contender]:
     yield Contender("torch", tokenwise.copy, "copy")
     for case, (build, peers) in _KERNELS.items():
-        yield Contender(OURS, partial(build, who="ours"), case)
-        yield from (Contender(peer, partial(build, who=peer.lower()), case) for peer in peers)
+        yield Contender(OURS, partial(build, variant="ours"), case)
+        for peer in peers:
+            yield Contender(peer, partial(build, variant=peer.lower()), case, needs=_LIGER if peer == "Liger" else ())
 
 
 def _kernel_targets() -> Iterator[Target]:
@@ -107,13 +120,29 @@ def _mask_targets() -> Iterator[Target]:
         yield Target(f"{mask}: the kernel's speed ÷ FlexAttention's", speed, labels, least=1)
 
 
+def _short_step_targets(
+    peer: str, least_speed: float | None = None, most_memory: float | None = None
+) -> Iterator[Target]:
+    """The same goals for our default, which keeps gradients in fp32, and for bf16 gradients like the peer's."""
+    for prefix, own in (("", OURS), ("bf16 gradients: ", _BF16_GRADIENTS.name)):
+        yield Target(f"{prefix}speed ÷ {peer}'s", speed, (own, peer), least=least_speed)
+        yield Target(f"{prefix}peak device memory ÷ {peer}'s", device_share, (own, peer), most=most_memory)
+
+
+# The most important come first: `make gpu` runs them in this order.
 WORKLOADS = {
     "long-step": Workload(
         summary="A training step at 1 × 128K tokens, with chunks on the host",
         full=Size(tokens=128 * K),
         tiny=TINY,
-        contenders=(_FPDT, _A, _B, _C),
-        targets=(_faster("A", 1.2), _faster("B", 1), _faster("C", 1.25)),
+        contenders=(_FPDT, _A, _B, _C, _TORCH_A, _TORCH_B),
+        targets=(
+            _faster("A", 1.2),
+            _faster("B", 1),
+            _faster("C", 1.25),
+            _faster(_TORCH_A.name, None),
+            _faster(_TORCH_B.name, None),
+        ),
         steps=3,
     ),
     "memory": Workload(
@@ -121,13 +150,17 @@ WORKLOADS = {
         full=Size(tokens=128 * K),
         tiny=TINY,
         contenders=(
-            *(replace(c, case=case, resize=resize) for case, resize in _LENGTHS.items() for c in (_FPDT, _A, _B)),
+            *(
+                replace(c, case=case, resize=resize)
+                for case, resize in _LENGTHS.items()
+                for c in (_FPDT, _A, _B, _TORCH_A, _TORCH_B)
+            ),
             _LONGEST,
         ),
         targets=(
             *(
                 Target(f"{name}: KiB a token", growth, tuple(f"{case}: {name}" for case in _LENGTHS), most=most)
-                for name, most in ((OURS, 8), ("A", None), ("B", None))
+                for name, most in ((OURS, 8), ("A", None), ("B", None), (_TORCH_A.name, None), (_TORCH_B.name, None))
             ),
             Target("most tokens run, in K", lambda row: row.size.tokens / K, (_LONGEST.label,), least=1024),
         ),
@@ -138,8 +171,13 @@ WORKLOADS = {
         summary="A training step at 4 × 4K tokens, without recomputation",
         full=Size(rows=4, tokens=4 * K),
         tiny=replace(TINY, rows=4, tokens=16),
-        contenders=(Contender(OURS, training.ours), Contender("A", partial(training.fsdp2, liger=True))),
-        targets=(_faster("A", 1.05), Target("peak device memory ÷ A's", device_share, (OURS, "A"), most=1)),
+        contenders=(
+            Contender(OURS, training.ours),
+            _BF16_GRADIENTS,
+            Contender("A", partial(training.fsdp2, liger=True), needs=_LIGER),
+            Contender(_TORCH_A.name, training.fsdp2),
+        ),
+        targets=(*_short_step_targets("A", least_speed=1.05, most_memory=1), *_short_step_targets(_TORCH_A.name)),
         warmup=3,
         steps=10,
     ),
@@ -150,7 +188,7 @@ WORKLOADS = {
         contenders=(
             Contender(OURS, attention.layer_ours),
             Contender("cuDNN", attention.layer_cudnn),
-            Contender("DeepSpeed FPDT", attention.layer_deepspeed),
+            Contender("DeepSpeed FPDT", attention.layer_deepspeed, needs=_DEEPSPEED),
         ),
         targets=(_faster("DeepSpeed FPDT", 1.7), Target("time ÷ cuDNN's", time_share, (OURS, "cuDNN"), most=1.05)),
     ),
@@ -176,7 +214,11 @@ WORKLOADS = {
         tiny=replace(TINY, rows=4, tokens=16),
         contenders=(
             Contender(OURS, partial(training.ours, offload=True)),
-            Contender("ZeRO-Offload", partial(training.deepspeed, stage=2, liger=True, offload=True)),
+            Contender(
+                "ZeRO-Offload",
+                partial(training.deepspeed, stage=2, liger=True, offload=True),
+                needs=_DEEPSPEED + _LIGER,
+            ),
         ),
         targets=(
             _faster("ZeRO-Offload", 1),
@@ -197,7 +239,7 @@ WORKLOADS = {
             Contender("DeepSpeed", training.deepspeed),
         ),
         targets=(
-            _faster("FSDP2", 1.2),
+            _faster("FSDP2", 1.4),
             _faster("DeepSpeed", 1.4),
             Target("peak resident memory ÷ DDP's", host_share, (OURS, "DDP"), most=1),
             *(Target(f"speed ÷ {peer}'s, by CPU time", cpu_speed, (OURS, peer)) for peer in ("FSDP2", "DeepSpeed")),
@@ -205,5 +247,23 @@ WORKLOADS = {
         gpu=False,
         steps=6,
         rounds=2,
+    ),
+    "host-overhead": Workload(
+        summary="The CPU time of a stage-3 step on one rank, with 64 layers so small that only overhead counts",
+        full=replace(TINY, tokens=16, hidden=32, mlp=64, layers=64),
+        tiny=replace(TINY, tokens=16, hidden=32, mlp=64),
+        contenders=(
+            Contender(OURS, training.ours),
+            Contender("plain loop", training.plain),
+            Contender("FSDP2", training.fsdp2),
+        ),
+        targets=(
+            Target("CPU time ÷ the plain loop's", cpu_time_share, (OURS, "plain loop"), most=1.3),
+            Target("FSDP2: CPU time ÷ the plain loop's", cpu_time_share, ("FSDP2", "plain loop")),
+        ),
+        gpu=False,
+        warmup=3,
+        steps=10,
+        rounds=3,
     ),
 }

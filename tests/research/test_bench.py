@@ -5,6 +5,7 @@ import importlib.util
 import json
 import os
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -42,8 +43,8 @@ def compared(ranks, contenders, size):
     return rows
 
 
-@pytest.mark.parametrize("name", [name for name, workload in WORKLOADS.items() if workload.gpu])
-def test_contenders_of_the_gpu_workloads_agree(ranks, name):
+@pytest.mark.parametrize("name", [name for name, workload in WORKLOADS.items() if workload.tiny.ranks == 1])
+def test_contenders_on_one_rank_agree(ranks, name):
     workload = WORKLOADS[name]
     labels = [contender.label for contender in workload.contenders]
     assert len(set(labels)) == len(labels)
@@ -123,6 +124,55 @@ def test_verdicts(tmp_path):
     json.loads((tmp_path / "results.json").read_text(), parse_constant=pytest.fail)
 
 
+def verdicts_of(name, rows):
+    return {verdict.name: verdict.verdict for verdict in judge(WORKLOADS[name].targets, rows, full=True)}
+
+
+@pytest.mark.parametrize("name", ["long-step", "short-step"])
+def test_torch_only_peers_are_shown_and_never_judged(name):
+    rows = [row(c.label, [1], peak_device=1) for c in WORKLOADS[name].contenders if not c.needs]
+    found = verdicts_of(name, rows)
+    assert found["speed ÷ torch-only A's"] == "" and found["speed ÷ A's"] == "not measured"
+    assert set(found.values()) == {"", "not measured"}
+
+
+@pytest.mark.parametrize(("peak", "verdict"), [(10, "met"), (11, "missed")])
+def test_short_step_is_judged_with_fp32_and_with_bf16_gradients(peak, verdict):
+    peaks = {OURS: 12, f"{OURS}, bf16 gradients": peak, "A": 10}
+    found = verdicts_of("short-step", [row(label, [1], peak_device=value) for label, value in peaks.items()])
+    assert found["peak device memory ÷ A's"] == "missed"
+    assert found["bf16 gradients: peak device memory ÷ A's"] == verdict
+
+
+def plan_of(build, size):
+    with mock.patch.object(training.backend, "shard", wraps=training.backend.shard) as shard:
+        values = values_of(build, size)
+    return shard.call_args.args[1], values
+
+
+def test_short_step_also_runs_with_bf16_gradients(ranks):
+    workload = WORKLOADS["short-step"]
+    size = workload.size(tiny=True, cuda=True)  # in bf16
+    found = [ranks.run(1, plan_of, c.build, size)[0] for c in workload.contenders if c.name.startswith(OURS)]
+    (default, expected), (rounded, values) = found
+    assert default.reduce_dtype is None and rounded == dataclasses.replace(default, reduce_dtype="bf16")
+    for key in ("loss", "grad_norm"):
+        assert values[key] == pytest.approx(expected[key], rel=2**-8)
+
+
+@pytest.mark.parametrize(("cpu", "verdict"), [(1.3, "met"), (1.31, "missed")])
+def test_host_overhead_is_judged_by_cpu_time(cpu, verdict):
+    rows = [dataclasses.replace(row(OURS, [9]), cpu_seconds=[cpu]), row("plain loop", [1])]
+    assert verdicts_of("host-overhead", rows)["CPU time ÷ the plain loop's"] == verdict
+
+
+def test_a_missing_peer_starts_no_process(tmp_path):
+    peer = Contender("peer", partial(behave, "works"), needs=("no_such_module",))
+    (found,) = measure([peer], TINY, timing(tmp_path / "log.txt", cuda=True))
+    assert found.problem.startswith("not run: no_such_module is not installed")
+    assert not (tmp_path / "log.txt").exists()
+
+
 def test_growth_is_in_kib_a_token():
     short, long = row(OURS, [1], peak_device=2**30), row(OURS, [1], peak_device=2**30 + 6 * 1024 * 1000)
     long.size = dataclasses.replace(TINY, tokens=TINY.tokens + 1000)
@@ -190,5 +240,6 @@ def test_deepspeed_agrees(tmp_path, name):
 
 
 @pytest.mark.gpu
-def test_every_workload_on_a_gpu(tmp_path):
-    assert main(["bench", "--tiny", "--out", str(tmp_path)]) == 0
+@pytest.mark.parametrize("name", WORKLOADS)
+def test_tiny_workload_on_a_gpu(tmp_path, name):
+    assert main(["bench", name, "--tiny", "--out", str(tmp_path)]) == 0
