@@ -44,7 +44,7 @@ def ours(
         optimizer.zero_grad()
         return loss, optimizer.grad_norm
 
-    return _trial(step, size, device)
+    return _trial(step, size, device, "this size computes and adds in fp32" if plan.reduce_dtype == "fp32" else "")
 
 
 def plain(size: Size, device: torch.device) -> Trial:
