@@ -6,7 +6,7 @@ PIP := $(BIN)/python -m pip install --quiet --no-compile --constraint constraint
 # Modules are compiled when first imported, which is far quicker than compiling all that is installed.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-all lint
+.PHONY: demo test test-all gpu lint
 
 demo: $(VENV)/.product
 	$(BIN)/equishard train --mesh sequence=2 --zero 3 --chunk 64 --out runs/demo-$$(date +%Y%m%d-%H%M%S)
@@ -16,6 +16,13 @@ test: $(VENV)/.development
 
 test-all: $(VENV)/.development
 	$(BIN)/python -m pytest
+
+# A PYTHON that has torch is used as it is, with no venv and no download.
+gpu: HAS_TORCH = $(shell $(PYTHON) -c 'from importlib.util import find_spec; print("yes" if find_spec("torch") else "")')
+gpu:
+	$(if $(HAS_TORCH)$(wildcard $(VENV)/.development),,$(MAKE) $(VENV)/.development)
+	$(if $(HAS_TORCH),$(PYTHON),$(BIN)/python) -m equishard.research.bench.gpu $(strip $(if $(FOLDER),--folder "$(FOLDER)") \
+		$(if $(BUDGET),--budget $(BUDGET)) $(if $(RERUN),--rerun $(RERUN)) $(if $(TINY),--tiny) $(PARTS))
 
 lint: $(VENV)/.development
 	$(BIN)/ruff check .
