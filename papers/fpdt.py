@@ -59,7 +59,7 @@ def chunk_size(study: Study, memory: Any) -> None:
     memory.plot([], [], "o-", color="C1", label="time, measured")
     memory.set(title=f"Figure 12: a step of {tokens:,} tokens", xlabel="tokens in a chunk", ylabel="peak MiB")
     memory.set(ylim=(0, 1.45 * max(peaks)))
-    time = memory.referencex()
+    time = memory.twinx()
     time.plot(labels, seconds, "o-", color="C1")
     time.set(ylabel="seconds", ylim=(0, 1.45 * max(seconds)))
 
