@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from equishard.deepspeed_settings.reader import open_config, translate
 from equishard.errors import EquishardError
 from equishard.mesh import Mesh
 from equishard.records import Record, check_choice, check_integer
@@ -116,7 +117,10 @@ class Plan(Record):
 
     @classmethod
     def from_deepspeed(cls, path_or_dict: str | os.PathLike[str] | Mapping[str, Any]) -> "Plan":
-        """The sharding settings of a DeepSpeed config."""
-        from equishard.deepspeed.config import read_config
+        """Build a plan from the sharding settings of a DeepSpeed config.
 
-        return read_config(path_or_dict).plan
+        Args:
+            path_or_dict: the config file, or its contents.
+        """
+        with open_config(path_or_dict) as table:
+            return cls.from_dict(translate(table, cls.field_names()).plan)

@@ -1,12 +1,11 @@
 """`--plan FILE`: a plan in TOML or JSON, or a DeepSpeed config."""
 
-import dataclasses
 import difflib
 import os
 from typing import NamedTuple
 
 from equishard.deepspeed.config import DeepSpeedConfig, read_config
-from equishard.deepspeed.keys import TOP_LEVEL
+from equishard.deepspeed_settings.keys import TOP_LEVEL
 from equishard.errors import EquishardError
 from equishard.plan import Plan
 from equishard.settings_file import read_settings
@@ -22,7 +21,7 @@ class PlanFile(NamedTuple):
 def read_plan_file(path: str | os.PathLike[str]) -> PlanFile:
     """The file's plan, and the other settings if it is a DeepSpeed config. Its keys tell which it is."""
     settings = read_settings(path)
-    fields = [field.name for field in dataclasses.fields(Plan)]
+    fields = Plan.field_names()
     nearest = {near for key in settings for near in difflib.get_close_matches(key, [*fields, *TOP_LEVEL], 1, 0.8)}
     try:
         if nearest.isdisjoint(TOP_LEVEL):

@@ -23,6 +23,10 @@ def check_choice(name: str, value: object, choices: Sequence[object]) -> None:
 class Record:
     """A dataclass that round-trips through dicts, JSON and TOML. None is the default wherever it is allowed."""
 
+    @classmethod
+    def field_names(cls) -> list[str]:
+        return [field.name for field in dataclasses.fields(cls)]
+
     def to_dict(self) -> dict[str, Any]:
         """Plain data, without the fields that are None: TOML cannot write them."""
         values = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
@@ -47,7 +51,7 @@ class Record:
     @classmethod
     def from_json(cls, text: str) -> Self:
         try:
-            return cls.from_dict(json.loads(text.removeprefix("\ufeff")))
+            return cls.from_dict(json.loads(text))
         except (ValueError, RecursionError) as error:
             raise EquishardError(f"This {cls.__name__} is not valid JSON: {error}.") from None
 
@@ -59,6 +63,6 @@ class Record:
     @classmethod
     def from_toml(cls, text: str) -> Self:
         try:
-            return cls.from_dict(tomllib.loads(text.removeprefix("\ufeff")))
+            return cls.from_dict(tomllib.loads(text))
         except (ValueError, RecursionError) as error:
             raise EquishardError(f"This {cls.__name__} is not valid TOML: {error}.") from None

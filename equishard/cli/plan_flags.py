@@ -1,13 +1,13 @@
 """The PLAN flags that the commands share: from flags to a `Plan`, and back."""
 
 import argparse
-import dataclasses
 import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from equishard.errors import EquishardError
-from equishard.plan import FPDT, PRECISIONS, Plan
+from equishard.flags import FPDT_FLAGS, PLAN_FLAGS, plan_flags
+from equishard.plan import PRECISIONS, Plan
 
 __all__ = ["add_plan_flags", "byte_count", "plan_flags", "plan_from_args", "plan_given"]
 
@@ -16,8 +16,6 @@ _UNITS = {"": 1} | {
     for power, prefix in enumerate("kmgt")
     for kind, base in (("", 1000), ("i", 1024))
 }
-_PLAN_FLAGS = {field.name: field.name.replace("_", "-") for field in dataclasses.fields(Plan) if field.name != "fpdt"}
-_FPDT_FLAGS = {"chunk": "chunk", "offload": "chunk-offload", "device_budget": "device-budget", "recompute": "recompute"}
 
 
 def byte_count(text: str) -> int:
@@ -90,7 +88,7 @@ def _given(args: argparse.Namespace, flags: Mapping[str, str]) -> dict[str, Any]
 
 def plan_given(args: argparse.Namespace) -> bool:
     """Whether any PLAN flag was given."""
-    return args.plan is not None or bool(_given(args, _PLAN_FLAGS) or _given(args, _FPDT_FLAGS))
+    return args.plan is not None or bool(_given(args, PLAN_FLAGS) or _given(args, FPDT_FLAGS))
 
 
 def plan_from_args(args: argparse.Namespace, base: Plan | None = None) -> Plan:
@@ -100,32 +98,10 @@ def plan_from_args(args: argparse.Namespace, base: Plan | None = None) -> Plan:
 
         base = read_plan_file(args.plan).plan
     values = (base or Plan()).to_dict()
-    for field, value in _given(args, _PLAN_FLAGS).items():
+    for field, value in _given(args, PLAN_FLAGS).items():
         values[field] = values.get(field, {}) | value if isinstance(value, dict) else value
-    if fpdt := _given(args, _FPDT_FLAGS):
+    if fpdt := _given(args, FPDT_FLAGS):
         if "fpdt" not in values and "chunk" not in fpdt:
-            raise EquishardError(f"--{_FPDT_FLAGS[next(iter(fpdt))]} is a setting of FPDT. Turn it on with --chunk N.")
+            raise EquishardError(f"--{FPDT_FLAGS[next(iter(fpdt))]} is a setting of FPDT. Turn it on with --chunk N.")
         values["fpdt"] = values.get("fpdt", {}) | fpdt
     return Plan.from_dict(values)
-
-
-def _flags(values: Mapping[str, Any], defaults: Mapping[str, Any], names: Mapping[str, str]) -> list[str]:
-    flags = []
-    for field, name in names.items():
-        value, default = values.get(field), defaults.get(field)
-        if isinstance(value, dict):
-            changed = [f"{key}={item}" for key, item in value.items() if item != (default or {}).get(key)]
-            flags += [f"--{name}", ",".join(changed)] if changed else []
-        elif value != default:
-            flags += (
-                [f"--{name}" if value else f"--no-{name}"] if isinstance(value, bool) else [f"--{name}", str(value)]
-            )
-    return flags
-
-
-def plan_flags(plan: Plan) -> list[str]:
-    """The fewest flags that give `plan`. `shlex.join` makes them a command line."""
-    flags = _flags(plan.to_dict(), Plan().to_dict(), _PLAN_FLAGS)
-    if plan.fpdt:
-        flags += _flags(plan.fpdt.to_dict(), FPDT().to_dict() | {"chunk": None}, _FPDT_FLAGS)
-    return flags

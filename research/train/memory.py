@@ -7,11 +7,11 @@ import shlex
 import sys
 from collections.abc import Iterator
 
-from equishard.cli.plan_flags import plan_flags
 from equishard.cost import Architecture, Prediction, Workload, predict, rank_plans
 from equishard.cost.inputs import USABLE
 from equishard.cost.words import need
 from equishard.errors import EquishardError
+from equishard.flags import plan_flags
 from equishard.plan import Plan
 from equishard.research.train import report
 from equishard.research.train.engine import Engine

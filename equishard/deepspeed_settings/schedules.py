@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from equishard.deepspeed.keys import Section
+from equishard.deepspeed_settings.keys import Section
 from equishard.errors import EquishardError
 
 _WARMUP = {"warmup_num_steps": 1000, "warmup_type": "log"}

@@ -1,14 +1,12 @@
 """The keys of a DeepSpeed config that have no counterpart here, and a reader that accounts for every key."""
 
-import dataclasses
 import difflib
 import math
 import reprlib
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from equishard.errors import EquishardError, suggest
-from equishard.plan import Plan
 
 _STAGE_3 = """prefetch_bucket_size param_persistence_threshold model_persistence_threshold max_live_parameters
     max_reuse_distance gather_16bit_weights_on_model_save gather_fp16_weights_on_model_save
@@ -93,12 +91,12 @@ def _is_off(value: object) -> bool:
 
 
 class Section:
-    """One table of a config. A missing key, null and "auto" all read as None. `close` judges the keys not read."""
+    """One table of a config, which records the keys that are read. A missing key, null and "auto" read as None."""
 
-    def __init__(self, table: object, path: str = "") -> None:
+    def __init__(self, table: object, path: str = "", plan_fields: Collection[str] = ()) -> None:
         if not isinstance(table, Mapping):
             raise EquishardError(f"{path} must be a table of settings, not {reprlib.repr(table)}.")
-        self.table, self.path = table, path
+        self.table, self.path, self._plan_fields = table, path, plan_fields
         self._read: list[str] = []
         self._skipped: list[str] = []
         self._inner: list[Section] = []
@@ -152,7 +150,7 @@ class Section:
     def flag(self, key: str) -> bool | None:
         return self.choice(key, {"true": True, "false": False, "1": True, "0": False})
 
-    def close(self) -> list[str]:
+    def check_unread_keys(self) -> list[str]:
         """The keys that were ignored, here and below. Raises for one that is unsupported or unknown."""
         tuning, ignored = TUNING.get(self.path, "").split(), list(self._skipped)
         refused = [name.rpartition(".")[2] for name in UNSUPPORTED if name.rpartition(".")[0] == self.path]
@@ -169,7 +167,7 @@ class Section:
             elif key not in tuning and not key.startswith(("_", "$", "#", "//", "comment")):
                 self._check_unknown(key, [*self._read, *tuning, *refused])
             ignored.append(self.name(key))
-        return ignored + [key for inner in self._inner for key in inner.close()]
+        return ignored + [key for inner in self._inner for key in inner.check_unread_keys()]
 
     def _check_unknown(self, key: str, known: list[str]) -> None:
         """Other programs keep keys of their own at the top level, so there only near misses are errors."""
@@ -177,5 +175,5 @@ class Section:
             raise EquishardError(f"DeepSpeed has no setting {self.name(key)!r} here. {suggest(key.lower(), known)}")
         if key in _ZERO_ONLY:
             raise EquishardError(f'{key!r} has no effect at the top level. Set it inside "zero_optimization".')
-        if key in (field.name for field in dataclasses.fields(Plan)):
+        if key in self._plan_fields:
             raise EquishardError(f"{key!r} belongs in an equishard plan, and this is a DeepSpeed config. Use a flag.")
