@@ -1,6 +1,5 @@
 """Small files of settings, in TOML or in JSON with comments, as people save them."""
 
-import codecs
 import json
 import os
 import tomllib
@@ -9,25 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from equishard.errors import EquishardError
+from equishard.text import read_text
 
-MAX_BYTES = 1 << 20
-
-
-def _text(path: Path) -> str:
-    try:
-        with path.expanduser().open("rb") as file:
-            data = file.read(MAX_BYTES + 1)
-    except OSError as error:
-        raise EquishardError(f"Cannot read {path}: {error.strerror}.") from None
-    if len(data) > MAX_BYTES:
-        raise EquishardError(f"{path} is larger than {MAX_BYTES >> 20} MiB, the limit for a file of settings.")
-    try:
-        text = data.decode(json.detect_encoding(data))
-    except UnicodeDecodeError:
-        text = data.removeprefix(codecs.BOM_UTF8).decode("cp1252", "replace")  # as older Windows editors save
-    if "\0" in text:
-        raise EquishardError(f"{path} is not a text file. Give a file of settings in TOML or JSON.")
-    return text.replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a").lstrip("\ufeff")
+MAX_MIB = 1
 
 
 def _table(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -52,7 +35,7 @@ def _json(text: str) -> Any:
 def read_settings(path: str | os.PathLike[str]) -> dict[str, Any]:
     """The file's top-level table. It is JSON if it opens with a brace or is named so, and otherwise TOML."""
     path = Path(path)
-    text = _text(path)
+    text = read_text(path.expanduser(), MAX_MIB).rstrip("\x1a")  # DOS tools end a file with Ctrl-Z
     first = next((line for line in map(str.strip, text.splitlines()) if line and line[0] != "#"), None)
     if first is None:
         raise EquishardError(f"{path} is empty. Write the settings into it, or leave it out.")

@@ -1,4 +1,9 @@
-"""Safetensors and JSON files. The safetensors library can neither write a stream nor read without mapping."""
+"""Reads and writes safetensors and JSON files.
+
+The safetensors library parses and validates headers. We move the tensor data ourselves to keep memory bounded: the
+library writes only tensors that are all in memory, and reads a slice either by mapping the file, whose pages stay
+resident, or by loading the whole tensor.
+"""
 
 import contextlib
 import json
@@ -15,6 +20,7 @@ import safetensors
 
 from equishard.checkpoint.lazy import Lazy, as_bytes, in_file, unflatten
 from equishard.errors import EquishardError
+from equishard.text import read_text
 
 _TYPES: dict[str, Any] = {
     "F64": np.float64,
@@ -29,7 +35,7 @@ _TYPES: dict[str, Any] = {
 }
 DTYPES = {code: np.dtype(kind) for code, kind in _TYPES.items()}
 """By their names in safetensors."""
-MAX_JSON = 1 << 30
+MAX_JSON_MIB = 1024
 
 
 def dtype_code(dtype: np.dtype, name: str) -> str:
@@ -49,13 +55,11 @@ def reporting(action: str) -> Iterator[None]:
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    with reporting(f"read {path}"):
-        if path.stat().st_size > MAX_JSON:
-            raise EquishardError(f"{path} is larger than {MAX_JSON >> 20} MiB, the limit for a JSON file.")
-        try:
-            data = json.loads(path.read_bytes())
-        except (ValueError, RecursionError) as error:
-            raise EquishardError(f"{path} is not valid JSON ({error}). Restore it from a copy.") from None
+    """Read a file that holds one JSON object."""
+    try:
+        data = json.loads(read_text(path, MAX_JSON_MIB))
+    except (ValueError, RecursionError) as error:
+        raise EquishardError(f"{path} is not valid JSON ({error}). Restore it from a copy.") from None
     if not isinstance(data, dict):
         raise EquishardError(f"{path} must hold a JSON object, not a {type(data).__name__}.")
     return data
@@ -95,21 +99,24 @@ def checksum(tensor: Lazy) -> int:
 
 
 def read_safetensors(path: Path) -> dict[str, Lazy]:
+    """Open a file's tensors without reading their data."""
     with reporting(f"read {path}"), path.open("rb") as file:
+        end = file.seek(0, os.SEEK_END)
         try:
-            safetensors.safe_open(path, "numpy")  # checks the header against itself and the file's size
+            with safetensors.safe_open(path, "numpy") as opened:
+                slices = {name: opened.get_slice(name) for name in opened.offset_keys()}
+                entries = [(name, entry.get_dtype(), tuple(entry.get_shape())) for name, entry in slices.items()]
         except safetensors.SafetensorError as error:
             raise EquishardError(f"{path} is truncated or damaged ({error}). Copy or download it again.") from None
-        length = int.from_bytes(file.read(8), "little")
-        header = json.loads(file.read(length))
-    header.pop("__metadata__", None)
+    for name, code, _ in entries:
+        if code not in DTYPES:
+            raise EquishardError(f"{name} in {path} has dtype {code}. Use weights that are not quantized.")
+    # The library has checked that the tensors follow each other without gaps, up to the end of the file.
+    start = end - sum(math.prod(shape) * DTYPES[code].itemsize for _, code, shape in entries)
     tensors = {}
-    for name, entry in header.items():
-        if entry["dtype"] not in DTYPES:
-            raise EquishardError(f"{name} in {path} has dtype {entry['dtype']}. Use weights that are not quantized.")
-        start = 8 + length + entry["data_offsets"][0]
-        shape = tuple(entry["shape"])
-        tensors[name] = unflatten(in_file(path, start, math.prod(shape), DTYPES[entry["dtype"]]), shape)
+    for name, code, shape in entries:
+        tensors[name] = unflatten(in_file(path, start, math.prod(shape), DTYPES[code]), shape)
+        start += tensors[name].nbytes
     return tensors
 
 

@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from equishard.errors import EquishardError, suggest
-from equishard.research.data.files import JSON_SUFFIXES, read_lines, suffix
+from equishard.research.data.files import JSON_SUFFIXES, suffix
+from equishard.text import read_lines
 
 MAX_RECORD = 2**26
 """Characters in one line of JSON."""

@@ -1,4 +1,8 @@
-"""Start ranks on this machine, and end them together."""
+"""Starts ranks on this machine, and stops them together.
+
+We do not use torch's launcher, because its store listens on every interface, and it stops ranks with SIGTERM, which our
+ranks take as a request to finish the step and save.
+"""
 
 import contextlib
 import multiprocessing

@@ -47,16 +47,21 @@ def _first_line(error: Exception) -> str:
 
 
 def _config(name: str, folder: Path) -> Any:
-    from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig
+    from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING
 
     if not (folder / "config.json").is_file():
         raise EquishardError(
             f"{name} has no config.json. Give a Hugging Face model; `equishard export` makes one from a checkpoint, "
             "and with --merge from one that holds a LoRA adapter."
         )
-    read_json(folder / "config.json")  # for its messages
+    settings = read_json(folder / "config.json")
+    if not isinstance(kind := settings.get("model_type"), str) or kind not in CONFIG_MAPPING:
+        raise EquishardError(
+            f"transformers cannot read the config of {name}: it does not know the model_type {kind!r}. "
+            "Check config.json, or upgrade transformers."
+        )
     try:
-        config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        config = CONFIG_MAPPING[kind].from_dict(settings)
     except Exception as error:  # configs validate themselves, each with errors of its own
         raise EquishardError(f"transformers cannot read the config of {name}: {_first_line(error)}") from error
     masked = not getattr(config, "is_decoder", True) and hasattr(config, "type_vocab_size")  # BERT and its kin

@@ -28,7 +28,7 @@ PLAN = Plan(
 )
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-32", "utf-32-be"])
 @pytest.mark.parametrize(
     ("name", "text"),
     [("ds.json", TYPED), ("p.toml", PLAN.to_toml()), ("p", PLAN.to_json())],
@@ -38,6 +38,21 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, name, text, encodi
     (tmp_path / name).write_text(text, encoding=encoding, newline="\r\n")
     plan, deepspeed = read_plan_file(tmp_path / name)
     assert plan == PLAN and (deepspeed is not None) == (text is TYPED)
+
+
+@pytest.mark.parametrize("read", [read_plan_file, read_config, Plan.from_deepspeed])
+def test_a_cp1252_file_is_refused_with_a_remedy(tmp_path, read):
+    (tmp_path / "ds.json").write_text(TYPED, encoding="cp1252", newline="\r\n")
+    with pytest.raises(EquishardError, match=r"ds\.json, line 3: this is not UTF-8.*Save the file as UTF-8"):
+        read(tmp_path / "ds.json")
+
+
+@pytest.mark.parametrize("read", [read_config, Plan.from_deepspeed])
+def test_an_invalid_plan_names_its_config_once(tmp_path, read):
+    (tmp_path / "ds.json").write_text('{"communication_data_type": "fp16"}')
+    with pytest.raises(EquishardError, match=r"ds\.json: reduce_dtype") as error:
+        read(tmp_path / "ds.json")
+    assert str(error.value).count("ds.json") == 1
 
 
 def test_every_key_without_meaning_is_listed_once(tmp_path):

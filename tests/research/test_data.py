@@ -107,6 +107,8 @@ SAVED = {
     "utf-16-be": lambda text: ("\ufeff" + text).encode("utf-16-be"),
     "utf-16 without a mark": lambda text: text.encode("utf-16-le"),
     "utf-32": lambda text: text.encode("utf-32"),
+    "utf-32 without a mark": lambda text: text.encode("utf-32-be"),
+    "joined files": lambda text: b"".join(line.encode("utf-8-sig") for line in text.splitlines(keepends=True)),
     "blank lines": lambda text: f"\n \n{text}\n\t\n".replace("}\n", "}\n\n").encode(),
     "no last newline": lambda text: text[:-1].encode(),
     "gzip": lambda text: gzip.compress(text.encode("utf-16")),

@@ -16,6 +16,7 @@ from equishard.checkpoint import Contents, Lazy
 from equishard.checkpoint.lazy import concatenate, unflatten
 from equishard.errors import EquishardError
 from equishard.layout import Box, Shape
+from equishard.text import read_text
 
 _FILE = re.compile(r"(?:bf16_)?(?:zero_pp_rank_(\d+)_?)?mp_rank_00_(model|optim)_states\.pt")
 
@@ -49,8 +50,7 @@ def _step_folder(folder: Path) -> Path:
         return folder
     steps = sorted({file.parent.name for file in folder.glob("*/*_states.pt")})
     if (folder / "latest").is_file():
-        with (folder / "latest").open(encoding="utf-8-sig", errors="replace") as file:
-            tag = file.read(256).strip()
+        tag = read_text(folder / "latest", limit_mib=1).strip()[:256]
         if tag not in steps:
             raise EquishardError(f"{folder / 'latest'} names {tag!r}, which is not there. Name one of: {steps}.")
         return folder / tag

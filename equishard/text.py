@@ -1,0 +1,73 @@
+"""Reads users' text files: UTF-8, UTF-16 or UTF-32, gzipped or not. Every reader of such files goes through here."""
+
+import gzip
+import io
+import json
+import os
+import re
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from equishard.errors import EquishardError
+
+_GZIP_MAGIC = b"\x1f\x8b"
+# Signs of a wrong encoding: NUL, an undecodable byte, or a newline in the wrong byte order (U+0A00 is unassigned).
+_NOT_TEXT = re.compile("[\x00\ud800-\udfff\u0a00]")
+
+
+def read_lines(path: Path, limit: int) -> Iterator[tuple[int, str]]:
+    """Stream a file's lines. The encoding is known from a byte-order mark or from an ASCII first character.
+
+    Args:
+        path: the file.
+        limit: a line longer than this many characters is yielded in several parts, all with its number.
+
+    Yields:
+        The line number, from 1, and the line. Every kind of line ending becomes "\\n".
+    """
+    number = 1
+    try:
+        with path.open("rb") as file:
+            binary: Any = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(_GZIP_MAGIC) else file
+            encoding = json.detect_encoding(binary.peek(4))
+            # Bad bytes become surrogates instead of raising, so that the error can name their line.
+            errors = "surrogateescape" if encoding.startswith("utf-8") else "surrogatepass"
+            with io.TextIOWrapper(binary, encoding, errors) as text:
+                while line := text.readline(limit):
+                    if _NOT_TEXT.search(line):
+                        raise EquishardError(
+                            f"{path}, line {number}: this is not UTF-8 text, nor UTF-16 or UTF-32 that starts with a "
+                            "byte-order mark or an ASCII character. Save the file as UTF-8 (for example, from "
+                            "Windows' encoding: iconv -f cp1252 -t utf-8)."
+                        )
+                    yield number, line.removeprefix("\ufeff")  # files joined by `cat` keep each one's byte-order mark
+                    number += line.endswith("\n")
+    except (EOFError, UnicodeDecodeError, gzip.BadGzipFile, zlib.error) as error:
+        raise EquishardError(
+            f"{path}, line {number} or later: the file is cut short or damaged ({error}). "
+            "Copy it again, or save it as UTF-8."
+        ) from None
+    except OSError as error:
+        raise EquishardError(f"Cannot read {path}: {error.strerror}. Check the path and its permissions.") from None
+
+
+def read_text(path: Path, limit_mib: int) -> str:
+    """Read a whole file.
+
+    Args:
+        path: the file.
+        limit_mib: a file is refused if its size on disk, or its length in characters, exceeds this many MiB.
+    """
+    limit, text = limit_mib << 20, io.StringIO()
+    too_large = EquishardError(
+        f"{path} is larger than {limit_mib} MiB, the limit for this kind of file. Check that it is the right file."
+    )
+    if os.path.isfile(path) and path.stat().st_size > limit:
+        raise too_large
+    for _, line in read_lines(path, limit + 1):
+        text.write(line)
+        if text.tell() > limit:
+            raise too_large
+    return text.getvalue()
