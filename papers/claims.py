@@ -4,7 +4,7 @@ import argparse
 import contextlib
 import sys
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,7 @@ from equishard.errors import EquishardError
 from equishard.papers.measure import Measured, measure
 from equishard.plan import Plan
 from equishard.research.ranks import Ranks
+from equishard.tables import format_table
 
 
 @dataclass(frozen=True)
@@ -60,11 +61,9 @@ class Study:
         return panels
 
     def table(self) -> str:
-        """In Markdown."""
-        rows = [("Claim", "Paper", "Ours", "Source", "Verdict"), *(tuple(vars(c).values()) for c in self.claims)]
-        widths = [*(max(len(row[column]) for row in rows) for column in range(4)), 7]
-        rows.insert(1, tuple("-" * width for width in widths))
-        return "\n".join(f"| {' | '.join(map(str.ljust, row, widths))} |" for row in rows)
+        """The claims as a Markdown table."""
+        headers = ("Claim", "Paper", "Ours", "Source", "Verdict")
+        return format_table([astuple(claim) for claim in self.claims], headers, markdown=True)
 
     def _add(self, text: str, paper: str, ours: str, source: str, holds: bool, differs: str) -> None:
         verdict = "FAILS" if not holds else f"differs: {differs}" if differs else "holds"

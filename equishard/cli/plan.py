@@ -4,7 +4,8 @@ import argparse
 import dataclasses
 import json
 import shlex
-from collections.abc import Sequence
+import textwrap
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from equishard.cli.plan_flags import add_plan_flags, byte_count, plan_flags, plan_from_args, plan_given
@@ -15,6 +16,7 @@ from equishard.cost.search import frugal_plans
 from equishard.cost.words import need, size
 from equishard.errors import EquishardError
 from equishard.plan import Plan
+from equishard.tables import format_table
 
 _HOST_MEMORY = 128 << 30
 _MOST_DEVICES = 2**20
@@ -117,11 +119,8 @@ def _data(answer: _Answer) -> dict[str, Any]:
     }
 
 
-def _table(rows: Sequence[Sequence[str]], text: Sequence[int]) -> list[str]:
-    """The columns in `text` align left, and the others right."""
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    aligned = ([f"{cell:{'<' if i in text else '>'}{widths[i]}}" for i, cell in enumerate(row)] for row in rows)
-    return ["  " + "   ".join(row).rstrip() for row in aligned]
+def _table(headers: Sequence[str], rows: Sequence[Sequence[str]], right: Collection[int]) -> str:
+    return textwrap.indent(format_table(rows, headers, right=right), "  ")
 
 
 def _details(cost: Prediction) -> list[str]:
@@ -140,8 +139,8 @@ def _details(cost: Prediction) -> list[str]:
         f"Step: {cost.batch:,} × {cost.workload.seq_len:,} tokens; each data rank runs {cost.passes:,} × {cost.rows:,} "
         f"of the rows{'; FPDT stores only block inputs' * cost.recompute}",
         "",
-        *_table([["memory of a rank", *places], *rows, totals], text=[0]),
-        *(["", *_table([["traffic of a rank", "group", "calls", "sent in a step"], *sent], [0, 1])] if sent else []),
+        _table(["memory of a rank", *places], [*rows, totals], right=range(1, len(totals))),
+        *(["", _table(["traffic of a rank", "group", "calls", "sent in a step"], sent, right=(2, 3))] if sent else []),
     ]
 
 
@@ -177,7 +176,7 @@ def _lines(answer: _Answer, args: argparse.Namespace) -> list[str]:
             for cost in answer.ranked
         ]
         lines += ["", "Plans that fit, by a rough estimate of their time for each token:"]
-        lines += _table([["time", "device", "host", "batch", "passes", "flags"], *rows], text=[5])
+        lines.append(_table(["time", "device", "host", "batch", "passes", "flags"], rows, right=range(5)))
         lines += ["", "The best:", _command(answer.ranked[0], args)]
     else:
         narrower = "--precision bf16, " if precision == "fp32" and hardware.kind == "cuda" else ""

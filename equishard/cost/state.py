@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from equishard.cost.rank import Bucket, Rank
 from equishard.layout import pack
+from equishard.tables import format_table
 
 
 @dataclass(frozen=True)
@@ -25,7 +26,7 @@ class State:
 
     def __str__(self) -> str:
         names = ("parameters", "gradients", "master", "optimizer", "total", "offloaded")
-        return "\n".join(f"{name:<12}{getattr(self, name) / 2**20:>12,.2f} MiB" for name in names)
+        return format_table([(name, f"{getattr(self, name) / 2**20:,.2f} MiB") for name in names], right=[1])
 
 
 def model_state(rank: Rank) -> State:

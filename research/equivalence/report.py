@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from equishard.research.equivalence.trial import Arrays, Outcome
+from equishard.tables import format_table
 
 TOLERANCE = 1e-10
 QUANTITIES = ("loss", "gradients", "gradient norm", "weights")
@@ -40,14 +41,13 @@ class Report:
         return self.equal
 
     def __str__(self) -> str:
-        def row(name: str, cells: Any, verdict: str) -> str:
-            return f"{name:<9}{''.join(f'{cell:<15}' for cell in cells)}{verdict}"
-
-        lines = [*self.notes, *[""] * bool(self.notes), row("backend", QUANTITIES, "result")]
+        rows = []
         for name, errors in self.errors.items():
             verdict = "DIFFERS" if name in self.differences else "equal"
-            lines.append(row(name, (f"{errors[quantity]:.1e}" for quantity in QUANTITIES), verdict))
-        lines += [row(name, "-" * len(QUANTITIES), "did not take part") for name in self.absent]
+            rows.append([name, *(f"{errors[quantity]:.1e}" for quantity in QUANTITIES), verdict])
+        rows += [[name, *["-"] * len(QUANTITIES), "did not take part"] for name in self.absent]
+        lines = [*self.notes, ""] if self.notes else []
+        lines.append(format_table(rows, ["backend", *QUANTITIES, "result"]))
         lines += ["", f"Each figure is the largest error against one plain process; up to {TOLERANCE:g} is equal."]
         lines += [f"{name} did not take part: {why}" for name, why in self.absent.items()]
         lines += [f"{name} first differs in {where}." for name, where in self.differences.items()]

@@ -25,6 +25,7 @@ from equishard.research.equivalence.report import Report
 from equishard.research.equivalence.scaling import TOKENS, local_plan
 from equishard.research.equivalence.trial import Batch, Loss, Trial
 from equishard.research.ranks import RankFailure
+from equishard.tables import format_table
 
 _STEPS = 3
 _IMPORTABLE = (
@@ -160,10 +161,11 @@ def _notes(model: nn.Module, given: Plan, plan: Plan, optimizer: str, tokens: in
     size = sum(parameter.numel() for parameter in model.parameters())
     mesh = " × ".join(f"{axis} {plan.mesh.size(axis)}" for axis in AXES if plan.mesh.size(axis) > 1) or "one rank"
     lowered = any(plan.mesh.size(axis) < given.mesh.size(axis) for axis in AXES)
-    return [
-        f"model    {type(model).__name__}, {'scaled down to ' * scaled}{size:,} parameters",
-        f"plan     {mesh}{f' (for your {given.mesh.size()} ranks)' * lowered}, ZeRO {plan.zero}"
+    rows = {
+        "model": f"{type(model).__name__}, {'scaled down to ' * scaled}{size:,} parameters",
+        "plan": f"{mesh}{f' (for your {given.mesh.size()} ranks)' * lowered}, ZeRO {plan.zero}"
         + (f", chunks of {plan.fpdt.chunk}" if plan.fpdt else ""),
-        f"run      {_STEPS} steps of {optimizer}{f' on rows of {tokens} tokens' * bool(tokens)}, no dropout, "
+        "run": f"{_STEPS} steps of {optimizer}{f' on rows of {tokens} tokens' * bool(tokens)}, no dropout, "
         f"on the CPU in float64{f' (for your {given.precision})' * bool(given.precision)}",
-    ]
+    }
+    return format_table(list(rows.items())).splitlines()

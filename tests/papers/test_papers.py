@@ -17,7 +17,7 @@ def rows(text):
 
 
 def check(name, output, folder):
-    table = rows(output)[2:]
+    table = rows(output)[1:]
     assert sum(row[3:] == ["measured", "holds"] for row in table) >= 3
     assert (folder / f"{name}.png").read_bytes().startswith(b"\x89PNG")
     shown = [[row[0], *row[3:]] for row in rows(README.read_text(encoding="utf-8"))]

@@ -2,6 +2,8 @@
 
 from collections import Counter
 
+from equishard.tables import format_table
+
 
 class Traffic:
     """Calls and bytes, keyed by (collective, group).
@@ -24,5 +26,5 @@ class Traffic:
         self.bytes.clear()
 
     def __str__(self) -> str:
-        rows = [f"{c:<16}{g:<14}{n:>8}{self.bytes[c, g]:>18,}" for (c, g), n in sorted(self.calls.items())]
-        return "\n".join([f"{'collective':<16}{'group':<14}{'calls':>8}{'bytes sent':>18}", *rows])
+        rows = [(*key, f"{calls:,}", f"{self.bytes[key]:,}") for key, calls in sorted(self.calls.items())]
+        return format_table(rows, ("collective", "group", "calls", "bytes sent"), right=(2, 3))
