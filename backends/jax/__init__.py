@@ -1,4 +1,7 @@
-"""The JAX backend: the same `Plan` from `shard_map`, flax.nnx and optax. It shares no logic with the torch backend."""
+"""The JAX backend, built on `shard_map`, flax.nnx and optax. It takes the same `Plan` as the torch backend.
+
+The two share no logic, so each is an independent check of the other.
+"""
 
 from equishard.backends.jax.attention import fpdt_attention
 from equishard.backends.jax.checkpoint import export, load, save

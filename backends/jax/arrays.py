@@ -5,18 +5,19 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from einops import rearrange
 from jax import Array
 
 from equishard.errors import EquishardError
 
 
-def wide(dtype: Any) -> np.dtype:
-    """The dtype of sums: float32, or float64 for float64."""
+def accumulation_dtype(dtype: Any) -> np.dtype:
+    """The dtype in which to accumulate values of `dtype`: float64 for float64, otherwise float32."""
     return np.dtype(np.float64 if dtype == np.float64 else np.float32)
 
 
 def check_dtype(dtype: Any) -> np.dtype:
-    """`dtype`, if JAX really computes in it."""
+    """Return `dtype`, or raise if JAX would silently compute in a narrower one."""
     if dtype == np.float64 and jax.dtypes.canonicalize_dtype(np.float64) != np.float64:
         raise EquishardError(
             "These values are float64, which JAX would silently round to float32. "
@@ -25,9 +26,11 @@ def check_dtype(dtype: Any) -> np.dtype:
     return np.dtype(dtype)
 
 
-def product(formula: str, a: Array, b: Array) -> Array:
-    """An einsum in `b`'s dtype with a wide result. Accelerators would round float32 operands by default."""
-    return jnp.einsum(formula, a.astype(b.dtype), b, precision="highest", preferred_element_type=wide(b.dtype))
+def precise_einsum(formula: str, a: Array, b: Array) -> Array:
+    """An einsum in `b`'s dtype, accumulated in at least float32. By default, accelerators round float32 operands."""
+    return jnp.einsum(
+        formula, a.astype(b.dtype), b, precision="highest", preferred_element_type=accumulation_dtype(b.dtype)
+    )
 
 
 def pad_to(x: Array, dim: int, length: int, fill: Any = 0) -> Array:
@@ -38,11 +41,12 @@ def pad_to(x: Array, dim: int, length: int, fill: Any = 0) -> Array:
 
 
 def to_chunks(x: Array, chunk: int, fill: Any = 0) -> Array:
-    """[rows, tokens, ...] → [chunks, rows, chunk, ...]; the last chunk is padded with `fill`."""
+    """Cut the tokens of `x` into chunks. The last chunk is padded with `fill`."""
     count = -(-x.shape[1] // chunk)
-    return pad_to(x, 1, count * chunk, fill).reshape(x.shape[0], count, chunk, *x.shape[2:]).swapaxes(0, 1)
+    padded = pad_to(x, 1, count * chunk, fill)
+    return rearrange(padded, "rows (chunks chunk) ... -> chunks rows chunk ...", chunk=chunk)
 
 
 def from_chunks(x: Array, tokens: int) -> Array:
     """The inverse of `to_chunks`."""
-    return x.swapaxes(0, 1).reshape(x.shape[1], -1, *x.shape[3:])[:, :tokens]
+    return rearrange(x, "chunks rows chunk ... -> rows (chunks chunk) ...")[:, :tokens]

@@ -1,7 +1,7 @@
-"""Attention one block of chunk × chunk at a time, with a backward of its own.
+"""Chunked attention with a custom backward. Only chunk × chunk scores exist at a time.
 
-Queries are [rows, chunk, heads, dim]; keys and values are stores of such chunks, with a divisor of the heads.
-In the formulas, b is a row, q and k are tokens, h is a KV head, g a query head of its group, and d a feature.
+A query chunk is [rows, chunk, heads, dim]. Keys and values are stacks of such chunks, and may have fewer heads. In the
+patterns, b is a row, q and k are tokens, h is a KV head, g is a query head in its group, and d is a feature.
 """
 
 from functools import partial
@@ -9,13 +9,14 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from einops import rearrange
 from jax import Array, lax
 
-from equishard.backends.jax.arrays import check_dtype, from_chunks, product, to_chunks, wide
+from equishard.backends.jax.arrays import accumulation_dtype, check_dtype, from_chunks, precise_einsum, to_chunks
 from equishard.backends.jax.collectives import Axis, size
 from equishard.backends.jax.mask import Mask, make_mask
-from equishard.backends.jax.store import fetch, park
-from equishard.backends.jax.ulysses import Exchange
+from equishard.backends.jax.store import fetch, offload_to_host
+from equishard.backends.jax.ulysses import UlyssesExchange
 from equishard.errors import EquishardError
 from equishard.records import check_integer
 
@@ -23,66 +24,70 @@ Pair = tuple[Array, Array]
 
 
 def _group(x: Array, keys: Array) -> Array:
-    """[b, q, heads, d] → [b, h, g, q, d]."""
-    return x.reshape(*x.shape[:2], keys.shape[3], -1, x.shape[3]).transpose(0, 2, 3, 1, 4)
+    """Group the query heads by the KV head that they read."""
+    return rearrange(x, "b q (h g) d -> b h g q d", h=keys.shape[3])
 
 
 def _ungroup(x: Array) -> Array:
-    return x.reshape(x.shape[0], -1, *x.shape[3:]).swapaxes(1, 2)
+    return rearrange(x, "b h g q d -> b q (h g) d")
 
 
 def _scores(q: Array, k: Array, visible: Array, scale: float) -> Array:
-    return jnp.where(visible[:, None, None], product("bhgqd,bkhd->bhgqk", q, k) * scale, -jnp.inf)
+    return jnp.where(
+        rearrange(visible, "b q k -> b 1 1 q k"), precise_einsum("bhgqd,bkhd->bhgqk", q, k) * scale, -jnp.inf
+    )
 
 
 def attend(index: Array, q: Array, stores: Pair, mask: Mask, scale: float) -> Pair:
     """The output of query chunk `index`, and its log-sum-exp. A query that sees no key gives 0."""
     keys, values = stores
-    q, dtype = _group(q, keys), wide(q.dtype)
+    q, dtype = _group(q, keys), accumulation_dtype(q.dtype)
 
-    def visit(other: Array | int, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        out, total, peak = state
-        scores = _scores(q, fetch(keys, other), mask.block(index, other), scale)
-        higher = jnp.maximum(peak, scores.max(-1, keepdims=True))
-        p, shrink = jnp.exp(scores - higher), jnp.exp(peak - higher)
-        out = out * shrink + product("bhgqk,bkhd->bhgqd", p, fetch(values, other))
-        return out, total * shrink + p.sum(-1, keepdims=True), higher
+    def visit(key_chunk: Array | int, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        out, total, row_max = state
+        scores = _scores(q, fetch(keys, key_chunk), mask.block(index, key_chunk), scale)
+        new_max = jnp.maximum(row_max, scores.max(-1, keepdims=True))
+        p, rescale = jnp.exp(scores - new_max), jnp.exp(row_max - new_max)
+        out = out * rescale + precise_einsum("bhgqk,bkhd->bhgqd", p, fetch(values, key_chunk))
+        return out, total * rescale + p.sum(-1, keepdims=True), new_max
 
     zero = jnp.zeros((*q.shape[:-1], 1), dtype)
-    out, total, peak = mask.sweep(index, visit, (jnp.zeros(q.shape, dtype), zero, zero + jnp.finfo(dtype).min))
+    out, total, row_max = mask.fold_visible_chunks(
+        index, visit, (jnp.zeros(q.shape, dtype), zero, zero + jnp.finfo(dtype).min)
+    )
     total = jnp.where(total == 0, 1, total)
-    return _ungroup(out / total).astype(q.dtype), peak + jnp.log(total)
+    return _ungroup(out / total).astype(q.dtype), row_max + jnp.log(total)
 
 
 def accumulate(totals: Array, index: Array | int, gradient: Array) -> Array:
-    """Add one query chunk's share to the dK or dV of chunk `index`."""
+    """Add one query chunk's contribution to the dK or dV of chunk `index`."""
     return lax.dynamic_update_index_in_dim(totals, fetch(totals, index) + gradient, index, 0)
 
 
 def zero_totals(stores: Pair) -> Pair:
     """The dK and dV accumulators, which stay on the device."""
-    keys, values = (jnp.zeros(store.shape, wide(store.dtype)) for store in stores)
+    keys, values = (jnp.zeros(store.shape, accumulation_dtype(store.dtype)) for store in stores)
     return keys, values
 
 
 def attend_backward(
     index: Array, q: Array, stores: Pair, mask: Mask, scale: float, result: Pair, dout: Array, totals: Pair
 ) -> tuple[Array, Pair]:
-    """dQ of chunk `index`, and `totals` with its share of dK and dV. `result` is what `attend` returned."""
+    """Return dQ of chunk `index`, and `totals` plus its contribution to dK and dV. `result` comes from `attend`."""
     (keys, values), (out, lse) = stores, result
     q, out, dout = (_group(x, keys) for x in (q, out, dout))
     delta = (out.astype(lse.dtype) * dout).sum(-1, keepdims=True)
 
-    def visit(other: Array | int, state: tuple[Array, Pair]) -> tuple[Array, Pair]:
+    def visit(key_chunk: Array | int, state: tuple[Array, Pair]) -> tuple[Array, Pair]:
         dq, (dk, dv) = state
-        k, v = fetch(keys, other), fetch(values, other)
-        p = jnp.exp(_scores(q, k, mask.block(index, other), scale) - lse)
-        ds = p * (product("bhgqd,bkhd->bhgqk", dout, v) - delta) * scale
-        dk = accumulate(dk, other, product("bhgqk,bhgqd->bkhd", ds, q))
-        dv = accumulate(dv, other, product("bhgqk,bhgqd->bkhd", p, dout))
-        return dq + product("bhgqk,bkhd->bhgqd", ds, k), (dk, dv)
+        k, v = fetch(keys, key_chunk), fetch(values, key_chunk)
+        p = jnp.exp(_scores(q, k, mask.block(index, key_chunk), scale) - lse)
+        ds = p * (precise_einsum("bhgqd,bkhd->bhgqk", dout, v) - delta) * scale
+        dk = accumulate(dk, key_chunk, precise_einsum("bhgqk,bhgqd->bkhd", ds, q))
+        dv = accumulate(dv, key_chunk, precise_einsum("bhgqk,bhgqd->bkhd", p, dout))
+        return dq + precise_einsum("bhgqk,bkhd->bhgqd", ds, k), (dk, dv)
 
-    dq, totals = mask.sweep(index, visit, (jnp.zeros(q.shape, lse.dtype), totals))
+    dq, totals = mask.fold_visible_chunks(index, visit, (jnp.zeros(q.shape, lse.dtype), totals))
     return _ungroup(dq).astype(q.dtype), totals
 
 
@@ -93,9 +98,9 @@ def chunked_attention(q: Array, k: Array, v: Array, mask: Mask, scale: float, of
 
 
 def _forward(q: Array, k: Array, v: Array, mask: Mask, scale: float, offload: bool) -> tuple[Array, Any]:
-    q, stores = park(q, offload), (park(k, offload), park(v, offload))
+    q, stores = offload_to_host(q, offload), (offload_to_host(k, offload), offload_to_host(v, offload))
     out, lse = lax.map(lambda index: attend(index, fetch(q, index), stores, mask, scale), jnp.arange(len(q)))
-    return out, (q, stores, mask, park(out, offload), lse)
+    return out, (q, stores, mask, offload_to_host(out, offload), lse)
 
 
 def _backward(scale: float, offload: bool, saved: Any, dout: Array) -> tuple[Array, Array, Array, None]:
@@ -127,17 +132,23 @@ def fpdt_attention(
     offload: bool = False,
     axis: Axis = (),
 ) -> Array:
-    """Exact attention on [batch, tokens, heads, dim] that holds only chunk × chunk scores at a time.
+    """Exact attention that holds only chunk × chunk scores at a time (FPDT, arXiv 2408.16978).
 
     Args:
-        k, v: may have fewer heads than `q`; each serves a group of consecutive query heads.
-        chunk: tokens of the whole sequence in one chunk.
-        scale: of the scores; 1 / sqrt(dim) by default.
-        window: a query sees the keys fewer than `window` tokens away.
-        documents: [batch, all tokens]; attention stays within a run of equal ids.
-        valid: [batch, all tokens]; keys that are False are hidden. A query that sees no key gives 0.
-        offload: keep waiting chunks in pinned host memory.
-        axis: inside `shard_map`, the axis whose rank r holds the r-th equal run of the tokens.
+        q: queries, [batch, tokens, heads, dim].
+        k: keys. They may have fewer heads than `q`; each then serves a group of consecutive query heads.
+        v: values, with the shape of `k`.
+        chunk: tokens in one chunk, counted over all ranks.
+        causal: hide later tokens from each query.
+        scale: multiplies the scores. Defaults to 1 / sqrt(dim).
+        window: a query sees only keys fewer than `window` tokens away.
+        documents: [batch, all tokens] of ids. Attention stays within each run of equal ids.
+        valid: [batch, all tokens]. Keys marked False are hidden. A query that sees no key outputs 0.
+        offload: keep the chunks that are not in use in pinned host memory.
+        axis: inside `shard_map`, the mesh axis that splits the tokens into equal, contiguous pieces.
+
+    Returns:
+        The attention output, with the shape of `q`.
     """
     check_integer("chunk", chunk, 1)
     matching = q.ndim == k.ndim == 4 and k.shape == v.shape and q.shape == (*k.shape[:2], q.shape[2], k.shape[3])
@@ -155,7 +166,7 @@ def fpdt_attention(
     if window is not None:
         check_integer("window", window, 1)
         mask = mask.within(min(window, tokens))
-    exchange = Exchange(q.shape[2], k.shape[2], axis)
+    exchange = UlyssesExchange(q.shape[2], k.shape[2], axis)
     q, k, v = (to_chunks(x, chunk) for x in exchange.to_heads(q, k, v))
     out = chunked_attention(q, k, v, mask, q.shape[-1] ** -0.5 if scale is None else scale, offload)
     return exchange.to_tokens(from_chunks(out, tokens))

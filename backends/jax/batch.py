@@ -1,4 +1,4 @@
-"""Checks of a batch. JAX would clamp an index that is out of range, and train on."""
+"""Validates batches. Without this, JAX would clamp an out-of-range token id and keep training."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -17,7 +17,7 @@ def as_array(value: Any) -> Any:
 
 
 def check_rows(batch: Any, ranks: int) -> None:
-    """Every array of `batch` but its scalars is about to be split over `ranks` by its first dimension."""
+    """Check that every non-scalar array in `batch` can be split over `ranks` along its first dimension."""
     rows: dict[int, str] = {}
     for path, value in jax.tree.leaves_with_path(batch):
         name = f"batch{jax.tree_util.keystr(path)}"
@@ -28,7 +28,7 @@ def check_rows(batch: Any, ranks: int) -> None:
     if len(rows) > 1 and ranks > 1:
         raise EquishardError(
             f"{' and '.join(f'{name} has {count} rows' for count, name in rows.items())}, and each would be split over "
-            "the devices. Give them the same rows; let loss_fn close over what belongs to no row."
+            "the devices. Give them the same rows; pass any other array to loss_fn by closure."
         )
     for count, name in rows.items():
         if count % ranks:
@@ -39,7 +39,7 @@ def check_rows(batch: Any, ranks: int) -> None:
 
 
 def check_tokens(config: Config, batch: Mapping[str, Any]) -> dict[str, Any]:
-    """`batch` with arrays for values, without the entries that are None, and with a row of positions for each row."""
+    """Validate a decoder's batch. Convert lists to arrays, drop None entries, and broadcast `position_ids`."""
     batch = {key: jax.tree.map(as_array, value, is_leaf=_is_list) for key, value in batch.items() if value is not None}
     if "input_ids" not in batch:
         return batch

@@ -1,4 +1,4 @@
-"""Checkpoints in the neutral format, which any mesh and either backend can resume, and export."""
+"""Saves, loads and exports. The checkpoint format is the same for every mesh and for both backends."""
 
 import dataclasses
 import os
@@ -26,9 +26,14 @@ def _contents(model: ShardedModel) -> Contents[Share]:
 def save(
     path: Path, model: ShardedModel, optimizer: Optimizer | None = None, extra: Any = None, *, frozen: bool = True
 ) -> None:
-    """Write master weights, optimizer state and `extra`, and commit them atomically.
+    """Write a checkpoint atomically.
 
-    `frozen=False` leaves out the frozen weights; `load` then keeps the model's own.
+    Args:
+        path: the checkpoint's folder.
+        model: a sharded model. Its weights are saved in master precision.
+        optimizer: the model's optimizer, whose state is saved too.
+        extra: your own data, such as the step number. `load` returns it.
+        frozen: False leaves out frozen weights; `load` then keeps the model's current values for them.
     """
     contents = dataclasses.replace(_contents(model), extra=extra)
     if optimizer is not None:
@@ -41,9 +46,15 @@ def save(
 
 
 def load(path: Path, model: ShardedModel, optimizer: Optimizer | None = None) -> Any:
-    """Restore `model` and `optimizer` from a checkpoint of any mesh or backend, and return its `extra`.
+    """Restore a checkpoint written on any mesh by either backend. If anything does not match, nothing changes.
 
-    Gradients are dropped. If anything does not match, nothing changes.
+    Args:
+        path: the checkpoint's folder.
+        model: the sharded model to fill. Its accumulated gradients are dropped.
+        optimizer: the model's optimizer. None loads only the weights.
+
+    Returns:
+        The `extra` that was passed to `save`.
     """
     structure, saved = check_model(model), read_checkpoint(path, optimizers=optimizer is not None)
     omitted = {structure.aliases.get(name, name) for name in saved.omitted}
@@ -66,7 +77,13 @@ def load(path: Path, model: ShardedModel, optimizer: Optimizer | None = None) ->
 
 
 def export(path: Path, model: ShardedModel, *, dtype: str | None = None) -> None:
-    """Write a Hugging Face folder, in fp32 unless `dtype` is "bf16", "fp16" or "fp64", or the model is float64."""
+    """Write the model as a Hugging Face folder.
+
+    Args:
+        path: the folder to write.
+        model: a sharded model.
+        dtype: "fp32", "bf16", "fp16" or "fp64". Defaults to fp32, or to fp64 for a float64 model.
+    """
 
     def joined(share: Share) -> Lazy:
         pieces: list[Any] = list(share.boxes)

@@ -41,52 +41,92 @@ def rank(axis: Axis) -> Array | int:
     return lax.axis_index(axis) if axis else 0
 
 
-def own_piece(x: Array, axis: Axis, dim: int) -> Array:
-    """This rank's equal piece of dimension `dim`."""
+def local_slice(x: Array, axis: Axis, dim: int) -> Array:
+    """This rank's equal slice of dimension `dim`."""
     width = x.shape[dim] // size(axis)
     return lax.dynamic_slice_in_dim(x, rank(axis) * width, width, dim) if axis else x
 
 
 def all_reduce(x: Array, axis: Axis) -> Array:
-    """Addends → their sum, on every rank."""
+    """Sum over the ranks: partial → replicated. The backward is an all-reduce.
+
+    Args:
+        x: this rank's term of the sum.
+        axis: the mesh axis or axes to sum over.
+    """
     return lax.psum(x, axis) if axis else x
 
 
 def all_gather(x: Array, axis: Axis, dim: int = 0) -> Array:
-    """Split along `dim` → whole."""
+    """Concatenate over the ranks: sharded on `dim` → replicated. The backward is a reduce-scatter.
+
+    Args:
+        x: this rank's shard.
+        axis: the mesh axis or axes to gather over.
+        dim: the sharded dimension.
+    """
     return lax.all_gather(x, axis, axis=dim % x.ndim, tiled=True) if axis else x
 
 
 def reduce_scatter(x: Array, axis: Axis, dim: int = 0) -> Array:
-    """Whole addends → their sum, split along `dim`."""
+    """Sum over the ranks and shard the result: partial → sharded on `dim`. The backward is an all-gather.
+
+    Args:
+        x: this rank's term of the sum.
+        axis: the mesh axis or axes to sum over.
+        dim: the dimension to shard.
+    """
     return lax.psum_scatter(x, axis, scatter_dimension=dim % x.ndim, tiled=True) if axis else x
 
 
 def all_to_all(x: Array, axis: Axis, scatter: int, gather: int) -> Array:
-    """Split along `gather` → split along `scatter`."""
+    """Change the sharded dimension: sharded on `gather` → sharded on `scatter`. The backward is the reverse.
+
+    Args:
+        x: this rank's shard.
+        axis: the mesh axis or axes to exchange over.
+        scatter: the dimension that becomes sharded.
+        gather: the dimension that becomes whole.
+    """
     return lax.all_to_all(x, axis, scatter % x.ndim, gather % x.ndim, tiled=True) if axis else x
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(1,))
 def copy_to(x: Array, axis: Axis) -> Array:
-    """Whole → whole, to be used differently on each rank."""
+    """Enter a tensor-parallel region (Megatron's f): identity in forward, all-reduce in backward.
+
+    Args:
+        x: a replicated array that each rank will use differently.
+        axis: the tensor-parallel axis or axes.
+    """
     return x
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(1,))
 def reduce_from(x: Array, axis: Axis) -> Array:
-    """Addends → their sum, to be used alike on every rank."""
+    """Leave a tensor-parallel region (Megatron's g): all-reduce in forward, identity in backward.
+
+    Args:
+        x: this rank's term of the sum. Every rank must use the result in the same way.
+        axis: the tensor-parallel axis or axes.
+    """
     return all_reduce(x, axis)
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(1, 2))
 def gather_from(x: Array, axis: Axis, dim: int = 0) -> Array:
-    """Split along `dim` → whole, to be used alike on every rank."""
+    """Leave a tensor-parallel region: all-gather in forward, and keep this rank's slice in backward.
+
+    Args:
+        x: this rank's shard. Every rank must use the result in the same way.
+        axis: the tensor-parallel axis or axes.
+        dim: the sharded dimension.
+    """
     return all_gather(x, axis, dim)
 
 
 copy_to.defvjp(lambda x, axis: (x, None), lambda axis, _, dy: (all_reduce(dy, axis),))
 reduce_from.defvjp(lambda x, axis: (all_reduce(x, axis), None), lambda axis, _, dy: (dy,))
 gather_from.defvjp(
-    lambda x, axis, dim: (all_gather(x, axis, dim), None), lambda axis, dim, _, dy: (own_piece(dy, axis, dim),)
+    lambda x, axis, dim: (all_gather(x, axis, dim), None), lambda axis, dim, _, dy: (local_slice(dy, axis, dim),)
 )

@@ -1,4 +1,4 @@
-"""What a Hugging Face config.json says about a decoder of the Llama family."""
+"""Reads the architecture of a Llama-family decoder from a Hugging Face config."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -59,7 +59,7 @@ class Config:
 
     @property
     def aliases(self) -> dict[str, str]:
-        """The second name of a tied weight → its first."""
+        """Maps the second name of each tied weight to its first name."""
         return {HEAD: EMBEDDING} if self.tied else {}
 
     def block_shapes(self) -> dict[str, Shape]:
@@ -99,7 +99,7 @@ def read_config(source: Any) -> Config:
         )
     unsupported = [key for key in ("attention_dropout", "quantization_config", "per_layer_config") if source.get(key)]
     if unsupported := unsupported + ["is_causal=false"] * (source.get("is_causal") is False):
-        raise EquishardError(f"The JAX backend cannot honour the config's {unsupported[0]}. Use the torch backend.")
+        raise EquishardError(f"The JAX backend does not support the config's {unsupported[0]}. Use the torch backend.")
     try:
         return _read(family, FAMILIES[family] | dict(source), source)
     except KeyError as error:

@@ -1,4 +1,4 @@
-"""The Llama-family decoder as a whole, unsharded `flax.nnx` module, and the names of any module's parameters."""
+"""The Llama-family decoder as an unsharded `flax.nnx` module, and helpers that name any module's parameters."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -23,7 +23,7 @@ class Decoder(nnx.Module):
     Args:
         config: the content of a config.json.
         weights: arrays by Hugging Face name, in Hugging Face's shapes. Their dtype is the model's.
-        seed: of the random float32 weights that stand in for absent `weights`.
+        seed: the seed for random float32 weights, used if `weights` is None.
     """
 
     def __init__(self, config: Any, weights: Mapping[str, Any] | None = None, *, seed: int = 0) -> None:
@@ -54,7 +54,7 @@ def initial_weight(config: Config, name: str, shape: Shape, seed: int) -> np.nda
 
 
 def match_weights(given: Mapping[str, Any], shapes: Mapping[str, Shape], aliases: Mapping[str, str]) -> dict[str, Lazy]:
-    """Each parameter's tensor, a tied one once. All must be `given`, as arrays or lazy tensors, and no others."""
+    """Check that `given` holds exactly the parameters in `shapes`, and return them. Tied ones appear once."""
     found: dict[str, Lazy] = {}
     for name, value in given.items():
         own, tensor = aliases.get(name, name), value if isinstance(value, Lazy) else _in_memory(name, value)

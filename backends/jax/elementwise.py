@@ -1,7 +1,8 @@
-"""Run a function of whole tensors, such as an optax update, on stored ones.
+"""Applies a function written for full tensors, such as an optax update, to sharded ones.
 
-A function that treats each element alone runs on the shards. Any other gets whole tensors, so it is right too.
-Which it is shows in its trace: sample values would miss a clip that rarely bites, or a rule that starts at step 1000.
+An elementwise function runs directly on the shards. Any other function gets gathered tensors, so it is correct too. We
+tell them apart by their jaxpr, because sample values would miss a clip that rarely applies or a rule that starts at
+step 1000.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -25,13 +26,13 @@ CALLS = frozenset({"jit", "cond", "custom_jvp_call"})
 
 
 def owner(structure: Structure, path: Sequence[Any], leaf: Any) -> str | None:
-    """The parameter that a whole leaf mirrors: it has that parameter's name in its path, and its shape."""
+    """The parameter that a state leaf belongs to: its name is in the leaf's path, and its shape is the leaf's."""
     names = [key.key for key in path if isinstance(key, jax.tree_util.DictKey) and key.key in structure.layouts]
     return names[-1] if names and structure.layouts[names[-1]].shape == leaf.shape else None
 
 
 def find_layouts(structure: Structure, whole: Any) -> Any:
-    """Leaves that mirror a parameter lie as it does; all others are replicated."""
+    """A leaf that belongs to a parameter gets that parameter's layout. All other leaves are replicated."""
 
     def layout(path: Sequence[Any], leaf: Any) -> Layout:
         name = owner(structure, path, leaf)
@@ -49,24 +50,24 @@ def apply(structure: Structure, function: Callable[..., Any], layouts: tuple[Any
     trace, result = jax.make_jaxpr(function, return_shape=True)(*abstract(lambda layout: layout.shape))
     outputs = find_layouts(structure, result)
     if _keeps_layouts(trace.jaxpr, jax.tree.leaves(layouts), jax.tree.leaves(outputs)):
-        steps = list(_steps(trace))
+        equations = list(_equations(trace))
         # A rule may also read a shape, as in x / x.size. Then the shards give another trace.
-        if None not in steps and steps == _try_steps(function, abstract(lambda layout: layout.shard_shape)):
+        if None not in equations and equations == _try_equations(function, abstract(lambda layout: layout.shard_shape)):
             return structure.on_devices(function, *jax.tree.map(Layout.spec, (layouts, outputs)))(*stored)
     result = jax.tree.map(Layout.store, outputs, function(*jax.tree.map(Layout.whole, layouts, stored)))
     shardings = jax.tree.map(lambda layout: NamedSharding(structure.mesh, layout.spec()), outputs)
     return jax.lax.with_sharding_constraint(result, shardings)
 
 
-def _try_steps(function: Callable[..., Any], arguments: Any) -> list[Any] | None:
+def _try_equations(function: Callable[..., Any], arguments: Any) -> list[Any] | None:
     try:
-        return list(_steps(jax.make_jaxpr(function)(*arguments)))
-    except (TypeError, ValueError):  # it insists on the whole shapes
+        return list(_equations(jax.make_jaxpr(function)(*arguments)))
+    except (TypeError, ValueError):  # the function only accepts the full shapes
         return None
 
 
 def _keeps_layouts(jaxpr: Jaxpr, inputs: list[Layout], outputs: list[Layout]) -> bool:
-    """Whether only tensors of one layout ever meet, and each result has the layout of its sources."""
+    """True if no operation mixes tensors of different layouts, and each output has the layout of its inputs."""
     known = {id(var): {layout} for var, layout in zip(jaxpr.invars, inputs, strict=True) if layout.shape}
     for step in jaxpr.eqns:
         met = set().union(*(known.get(id(var), set()) for var in step.invars))
@@ -79,8 +80,8 @@ def _keeps_layouts(jaxpr: Jaxpr, inputs: list[Layout], outputs: list[Layout]) ->
     )
 
 
-def _steps(trace: ClosedJaxpr) -> Iterator[Any]:
-    """A trace without its shapes. None stands for a step that moves data between elements."""
+def _equations(trace: ClosedJaxpr) -> Iterator[Any]:
+    """Describe a jaxpr without its shapes. None marks an operation that is not elementwise."""
     jaxpr, numbers = trace.jaxpr, dict[int, int]()
 
     def describe(var: Any) -> Any:
@@ -93,17 +94,17 @@ def _steps(trace: ClosedJaxpr) -> Iterator[Any]:
         yield from map(describe, (*step.invars, *step.outvars))
         if name in CALLS:
             inner = [value for value in jax.tree.leaves(step.params) if isinstance(value, ClosedJaxpr)]
-            yield from (entry for called in inner for entry in _steps(called)) if inner else [None]
-        elif name == "broadcast_in_dim" and not _rank(step.invars[0]):
+            yield from (entry for called in inner for entry in _equations(called)) if inner else [None]
+        elif name == "broadcast_in_dim" and not _ndim(step.invars[0]):
             yield name
-        elif name in POINTWISE or not any(map(_rank, (*step.invars, *step.outvars))):
+        elif name in POINTWISE or not any(map(_ndim, (*step.invars, *step.outvars))):
             yield name, str({key: value for key, value in step.params.items() if "sharding" not in key})
         else:
             yield None
     yield from map(describe, jaxpr.outvars)
 
 
-def _rank(var: Any) -> int:
+def _ndim(var: Any) -> int:
     return len(var.aval.shape)
 
 

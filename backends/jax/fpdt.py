@@ -15,20 +15,20 @@ from jax import Array, lax
 
 from equishard.backends.jax.attention import Pair, attend, attend_backward, chunked_attention, zero_totals
 from equishard.backends.jax.mask import Mask
-from equishard.backends.jax.store import empty, fetch, park, put
+from equishard.backends.jax.store import empty, fetch, offload_to_host, put
 
 
 @dataclass(frozen=True)
 class Block:
-    """A block, cut at its causal attention. The functions must not close over traced values.
+    """A transformer block, split at its causal attention. The functions must not close over traced values.
 
     Attributes:
-        gather: what a device holds of the weights → the weights. Runs once in forward and once in backward.
-        before: (weights, input chunk, its rotation) → q, k, v, split by head.
-        after: (weights, input chunk, attention output) → output chunk.
-        scale: of the attention scores.
-        offload: keep the store in host memory.
-        recompute: store only the input, and run the forward again in backward.
+        gather: maps this device's weight shards to usable weights. Runs once in forward and once in backward.
+        before: maps (weights, input chunk, RoPE rotation) to q, k and v, sharded by head.
+        after: maps (weights, input chunk, attention output) to the output chunk.
+        scale: multiplies the attention scores.
+        offload: keep saved chunks in host memory.
+        recompute: save only the input, and run the forward again in backward.
     """
 
     gather: Callable[[Any], Any]
@@ -59,7 +59,10 @@ def _run(block: Block, weights: Any, x: Array, rotation: Array, mask: Mask) -> t
         q, k, v = block.before(weights, chunk, fetch(rotation, index))
         stores = put(stores[0], index, k), put(stores[1], index, v)
         out, lse = attend(index, q, stores, mask, block.scale)
-        return stores, (block.after(weights, chunk, out), (park(out, block.offload), park(lse, block.offload)))
+        return stores, (
+            block.after(weights, chunk, out),
+            (offload_to_host(out, block.offload), offload_to_host(lse, block.offload)),
+        )
 
     _, k, v = jax.eval_shape(block.before, weights, fetch(x, 0), rotation[0])
     stores = empty(len(x), k, block.offload), empty(len(x), v, block.offload)
@@ -69,7 +72,7 @@ def _run(block: Block, weights: Any, x: Array, rotation: Array, mask: Mask) -> t
 
 def _forward(block: Block, held: Any, x: Array, rotation: Array, mask: Mask) -> tuple[Array, Any]:
     y, stored = _run(block, block.gather(held), x, rotation, mask)
-    return y, (held, park(x, block.offload), rotation, mask, None if block.recompute else stored)
+    return y, (held, offload_to_host(x, block.offload), rotation, mask, None if block.recompute else stored)
 
 
 def _backward(block: Block, saved: Any, dy: Array) -> tuple[Any, Array, None, None]:

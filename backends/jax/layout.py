@@ -1,4 +1,4 @@
-"""How a tensor lies on the mesh.
+"""How a tensor is sharded over the mesh.
 
 JAX shards only evenly, so a tensor is *stored* padded. It takes these forms:
 
@@ -7,7 +7,7 @@ JAX shards only evenly, so a tensor is *stored* padded. It takes these forms:
     stored   the global `jax.Array`: every local tensor, its rows padded to a multiple of `shards`, joined along `dim`
     shard    one ZeRO rank's run of a padded local tensor's rows
 
-A device so holds one box of the whole tensor, followed by padding. Boxes overlap where a KV head has copies.
+So each device holds one box of the whole tensor, followed by padding. Boxes overlap where a KV head is replicated.
 """
 
 from collections.abc import Callable
@@ -20,7 +20,7 @@ import numpy as np
 from jax import Array
 from jax.sharding import NamedSharding, PartitionSpec
 
-from equishard.backends.jax.collectives import SHARDS, own_piece
+from equishard.backends.jax.collectives import SHARDS, local_slice
 from equishard.backends.jax.config import Config
 from equishard.checkpoint import Lazy, Share
 from equishard.checkpoint.lazy import in_memory
@@ -31,7 +31,7 @@ from equishard.layout import Box, Shape, split_heads
 class Layout:
     """Tensor rank r holds the indices `ranges[r]` of dimension `dim`; without a `dim`, each holds everything.
 
-    `summed` says that tensor ranks hold copies but use them differently, so that the copies' gradients add up.
+    `summed` is True if tensor ranks hold copies but use them differently, so their gradients must be summed.
     """
 
     shape: Shape
@@ -56,7 +56,7 @@ class Layout:
         return PartitionSpec(*(self.axes(dim, sharded) or None for dim in range(len(self.shape))))
 
     def indices(self, dim: int) -> np.ndarray:
-        """The whole index at each stored index of `dim`; -1 at padding."""
+        """For each stored index of `dim`, its index in the whole tensor; -1 for padding."""
         runs = self.ranges if dim == self.dim else (range(self.shape[dim]),)
         table = np.full((len(runs), self.shard_shape[dim] * (1 if dim else self.shards)), -1, np.int32)
         for row, run in zip(table, runs, strict=True):
@@ -67,8 +67,8 @@ class Layout:
         """Whether each stored index of `dim` is not padding."""
         return self.indices(dim) >= 0
 
-    def firsts(self, dim: int) -> np.ndarray:
-        """Whether each stored index of `dim` is the first copy of a whole one."""
+    def first_copies(self, dim: int) -> np.ndarray:
+        """For each stored index of `dim`, True if it is the first copy of that index of the whole tensor."""
         indices = self.indices(dim)
         return indices > np.maximum.accumulate(np.append(-1, indices))[:-1]
 
@@ -76,15 +76,15 @@ class Layout:
         """Inside `shard_map`: `shard` with zeros wherever `keep(dim)`, a mask of stored indices, is False."""
         for dim in range(shard.ndim):
             if not (mask := keep(dim)).all():
-                own = own_piece(jnp.asarray(mask), self.axes(dim), 0)
+                own = local_slice(jnp.asarray(mask), self.axes(dim), 0)
                 shard = jnp.where(own.reshape(-1, *[1] * (shard.ndim - dim - 1)), shard, 0)
         return shard
 
     def whole(self, stored: Any) -> Any:
         """Stored → whole, for a numpy or a JAX array."""
         for dim in range(len(self.shape)):
-            if not (firsts := self.firsts(dim)).all():
-                stored = stored.take(np.flatnonzero(firsts), dim)
+            if not (first_copies := self.first_copies(dim)).all():
+                stored = stored.take(np.flatnonzero(first_copies), dim)
         return stored
 
     def store(self, whole: Array) -> Array:
@@ -111,10 +111,10 @@ class Layout:
         """Boxes that hold each element of the whole tensor once. They stay on their devices until they are read."""
         boxes = []
         for shard in stored.addressable_shards:
-            firsts = [self.firsts(dim)[part] for dim, part in enumerate(shard.index)]
-            box = _box([self.indices(dim)[part][firsts[dim]] for dim, part in enumerate(shard.index)])
+            first_copies = [self.first_copies(dim)[part] for dim, part in enumerate(shard.index)]
+            box = _box([self.indices(dim)[part][first_copies[dim]] for dim, part in enumerate(shard.index)])
             if shard.replica_id == 0 and box.size:
-                boxes.append((box, _on_device(shard.data).view(_box([np.flatnonzero(mask) for mask in firsts]))))
+                boxes.append((box, _on_device(shard.data).view(_box([np.flatnonzero(mask) for mask in first_copies]))))
         return Share(self.shape, stored.dtype, boxes)
 
 

@@ -1,4 +1,4 @@
-"""One device's share of a Llama-family decoder's forward. The same code serves one device and many.
+"""The forward of a Llama-family decoder as it runs on each device. The same code serves one device and many.
 
 Hidden states are [chunks, rows, own tokens, hidden]: each sequence rank holds its piece of every chunk, so that the
 all-to-all of a chunk yields a contiguous run of the sequence. Without FPDT there is one chunk. Padding tokens follow
@@ -13,17 +13,18 @@ from typing import Any, NamedTuple, NoReturn
 import jax
 import jax.numpy as jnp
 import numpy as np
+from einops import rearrange
 from jax import Array, lax
 
 from equishard.backends.jax import tensor
-from equishard.backends.jax.arrays import from_chunks, to_chunks, wide
-from equishard.backends.jax.collectives import BATCH, all_reduce, axes, copy_to, gather_from, own_piece, reduce_from
+from equishard.backends.jax.arrays import accumulation_dtype, from_chunks, to_chunks
+from equishard.backends.jax.collectives import BATCH, all_reduce, axes, copy_to, gather_from, local_slice, reduce_from
 from equishard.backends.jax.config import ACTIVATIONS, EMBEDDING, HEAD, NORM, Config, layer_name
 from equishard.backends.jax.fpdt import Block, chunked_block, plain_block
 from equishard.backends.jax.mask import Mask, make_mask
 from equishard.backends.jax.rope import rotate
 from equishard.backends.jax.tensor import IGNORE
-from equishard.backends.jax.ulysses import Exchange
+from equishard.backends.jax.ulysses import UlyssesExchange
 from equishard.errors import EquishardError, suggest
 from equishard.plan import Plan
 
@@ -44,18 +45,18 @@ def shift_labels(labels: Array) -> Array:
 
 
 def find_documents(positions: Array) -> Array:
-    """An id that stays the same for as long as positions rise by one."""
+    """Document ids for packed rows. A document lasts as long as positions increase by one."""
     return positions - jnp.arange(positions.shape[1])
 
 
 def rows_in_vocabulary(ids: Array, labels: Array | None, vocabulary: int) -> Array:
-    """For each row, whether all its ids and labels name a word."""
+    """For each row, True if all its token ids and labels are inside the vocabulary."""
     both = ids if labels is None else jnp.concatenate([ids, jnp.where(labels == IGNORE, 0, labels)], 1)
     return ((both >= 0) & (both < vocabulary)).all(1)
 
 
 def rms_norm(x: Array, weight: Array, epsilon: float) -> Array:
-    y = x.astype(wide(x.dtype))
+    y = x.astype(accumulation_dtype(x.dtype))
     y = (y * lax.rsqrt((y * y).mean(-1, keepdims=True) + epsilon)).astype(x.dtype)
     return (y * weight).astype(x.dtype)
 
@@ -64,12 +65,14 @@ def _layer(weights: Weights, name: str) -> tuple[Array, Array | None]:
     return weights[f"{name}.weight"], weights.get(f"{name}.bias")
 
 
-def _before(
-    config: Config, exchange: Exchange, weights: Weights, x: Array, rotation: Array
+def _before_attention(
+    config: Config, exchange: UlyssesExchange, weights: Weights, x: Array, rotation: Array
 ) -> tuple[Array, Array, Array]:
     x = copy_to(rms_norm(x, weights["input_layernorm.weight"], config.epsilon), exchange.tensor)
     q, k, v = (
-        tensor.linear(x, *_layer(weights, f"self_attn.{name}_proj")).reshape(*x.shape[:2], -1, config.head_dim)
+        rearrange(
+            tensor.linear(x, *_layer(weights, f"self_attn.{name}_proj")), "b t (h d) -> b t h d", d=config.head_dim
+        )
         for name in "qkv"
     )
     if config.head_norms:
@@ -78,8 +81,8 @@ def _before(
     return exchange.to_heads(rotate(q, rotation), rotate(k, rotation), v)
 
 
-def _after(config: Config, exchange: Exchange, weights: Weights, x: Array, out: Array) -> Array:
-    out = exchange.to_tokens(out).reshape(*x.shape[:2], -1)
+def _after_attention(config: Config, exchange: UlyssesExchange, weights: Weights, x: Array, out: Array) -> Array:
+    out = rearrange(exchange.to_tokens(out), "b t h d -> b t (h d)")
     x += tensor.row_linear(out, *_layer(weights, "self_attn.o_proj"), axis=exchange.tensor)
     y = copy_to(rms_norm(x, weights["post_attention_layernorm.weight"], config.epsilon), exchange.tensor)
     gate, up = (tensor.linear(y, *_layer(weights, f"mlp.{name}_proj")) for name in ("gate", "up"))
@@ -122,8 +125,8 @@ class LocalDecoder:
         chunk = min(self.plan.fpdt.chunk, tokens) if self.plan.fpdt else tokens
         chunk += -chunk % mesh.sequence
 
-        def own(rows: Array, fill: int = 0) -> Array:
-            return own_piece(to_chunks(rows, chunk, fill), sequence, 2)
+        def local_chunks(rows: Array, fill: int = 0) -> Array:
+            return local_slice(to_chunks(rows, chunk, fill), sequence, 2)
 
         documents = find_documents(position_ids) if position_ids is not None and attention_mask is None else None
         mask = make_mask(tokens, chunk, documents=documents, valid=attention_mask)
@@ -140,16 +143,18 @@ class LocalDecoder:
         def chunk_loss(pair: tuple[Array, Array]) -> Array:
             return tensor.vocab_cross_entropy(project(pair[0]), pair[1], axis=split, vocabulary=config.vocabulary).sum()
 
-        # A trace cannot raise, and a bad id would otherwise give a plausible loss that depends on the plan.
+        # Traced code cannot raise, so a row with a bad id becomes NaN. Otherwise its loss would depend on the plan.
         known = jnp.where(rows_in_vocabulary(input_ids, labels, config.vocabulary), 1, jnp.nan).astype(self.dtype)
         x = self._blocks(
-            embed(own(input_ids)) * known[:, None, None], config.rope.rotation(own(positions), self.dtype), mask
+            embed(local_chunks(input_ids)) * known[:, None, None],
+            config.rope.rotation(local_chunks(positions), self.dtype),
+            mask,
         )
         if labels is None:
             logits = gather_from(gather_from(project(x), split, 3), sequence, 2)
             return Output(logits=from_chunks(logits, tokens)[..., : config.vocabulary])
         targets = shift_labels(labels.astype(jnp.int32))
-        losses = lax.map(jax.checkpoint(chunk_loss) if len(x) > 1 else chunk_loss, (x, own(targets, IGNORE)))
+        losses = lax.map(jax.checkpoint(chunk_loss) if len(x) > 1 else chunk_loss, (x, local_chunks(targets, IGNORE)))
         total = all_reduce(reduce_from(losses.sum(), sequence), axes(mesh, *BATCH))
         if num_items_in_batch is None:
             num_items_in_batch = all_reduce((targets != IGNORE).sum(), axes(mesh, *BATCH))
@@ -159,13 +164,13 @@ class LocalDecoder:
     def _blocks(self, x: Array, rotation: Array, mask: Mask) -> Array:
         """All layers, as one traced block scanned over their stacked weights."""
         config, plan, use = self.config, self.plan, self.use
-        exchange = Exchange(
+        exchange = UlyssesExchange(
             config.heads, config.key_value_heads, axes(plan.mesh, "sequence"), axes(plan.mesh, "tensor")
         )
         block = Block(
             gather=lambda held: {name: use(layer_name(0, name), value) for name, value in held.items()},
-            before=partial(_before, config, exchange),
-            after=partial(_after, config, exchange),
+            before=partial(_before_attention, config, exchange),
+            after=partial(_after_attention, config, exchange),
             scale=config.head_dim**-0.5,
             offload=bool(plan.fpdt and plan.fpdt.offload),
             recompute=bool(plan.fpdt and plan.fpdt.recompute),

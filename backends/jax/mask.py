@@ -1,9 +1,10 @@
-"""Attention masks in linear space: nothing larger than chunk × chunk is ever made."""
+"""Attention masks whose size is linear in the sequence length. Only chunk × chunk blocks are ever materialised."""
 
 from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
 import jax.numpy as jnp
+from einops import rearrange
 from jax import Array, lax
 
 from equishard.backends.jax.arrays import to_chunks
@@ -22,18 +23,20 @@ class Mask(NamedTuple):
     def within(self, window: Array | int) -> "Mask":
         """This mask without the keys that are `window` or more tokens away."""
         chunks, _, chunk = self.start.shape
-        index = jnp.arange(chunks * chunk, dtype=jnp.int32).reshape(chunks, 1, chunk)
+        index = rearrange(jnp.arange(chunks * chunk, dtype=jnp.int32), "(chunks chunk) -> chunks 1 chunk", chunk=chunk)
         return Mask(jnp.maximum(self.start, index - window + 1), jnp.minimum(self.stop, index + window), self.valid)
 
     def block(self, queries: Array | int, keys: Array | int) -> Array:
-        """[rows, queries, keys]: what one chunk sees of another."""
+        """The boolean mask [rows, queries, keys] between one query chunk and one key chunk."""
         chunk = self.start.shape[-1]
         index = keys * chunk + jnp.arange(chunk, dtype=jnp.int32)
         start, stop = fetch(self.start, queries)[..., None], fetch(self.stop, queries)[..., None]
         return (start <= index) & (index < stop) & fetch(self.valid, keys)[:, None]
 
-    def sweep(self, queries: Array | int, visit: Callable[[Array | int, State], State], state: State) -> State:
-        """Fold `visit` over the key chunks in reach of chunk `queries`. The others are neither fetched nor computed."""
+    def fold_visible_chunks(
+        self, queries: Array | int, visit: Callable[[Array | int, State], State], state: State
+    ) -> State:
+        """Fold `visit` over the key chunks that chunk `queries` can see. The others are not fetched or computed."""
         chunks, _, chunk = self.start.shape
         if chunks == 1:
             return visit(0, state)

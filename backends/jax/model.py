@@ -1,4 +1,4 @@
-"""A sharded model, and the ways in and out of it."""
+"""The sharded model: creating it, feeding it batches, and reading its full weights and gradients."""
 
 import contextlib
 import dataclasses
@@ -31,7 +31,7 @@ class ShardedModel:
 
     Attributes:
         weights: what the forward reads.
-        masters: the float32 originals of trainable 16-bit weights.
+        masters: the float32 master copies of trainable 16-bit weights.
         gradients: the sum of the backward passes since `zero_grad`; empty before the first.
         info: what `export` writes besides the weights.
     """
@@ -84,12 +84,13 @@ class ShardedModel:
 def shard(
     model: nnx.Module, plan: Plan, *, frozen: Iterable[str] = (), devices: Sequence[jax.Device] | None = None
 ) -> ShardedModel:
-    """A sharded copy of `model`.
+    """Return a sharded copy of `model`.
 
     Args:
-        model: a `Decoder` under any plan, or any other `nnx.Module` under ZeRO and MiCS.
+        model: a `Decoder`, which takes any plan, or any other `nnx.Module`, which takes ZeRO and MiCS.
+        plan: how to shard it.
         frozen: names of the parameters that are not trained, or patterns such as "model.layers.0.*".
-        devices: all of JAX's by default. A mesh whose `data` is set takes the first ones.
+        devices: defaults to all of JAX's devices. A mesh with a fixed `data` size takes the first ones.
     """
     if not isinstance(model, nnx.Module):
         raise EquishardError(f"shard takes a flax.nnx module such as Decoder(config), not {type(model).__name__}.")
@@ -115,7 +116,12 @@ def row_specs(batch: Any) -> Any:
 
 
 def local_batch(model: ShardedModel, batch: Any) -> Any:
-    """A global batch (a dict of arrays) with each device's rows on that device. Scalars go to every device."""
+    """Validate a global batch, and put each device's rows on that device.
+
+    Args:
+        model: a sharded model.
+        batch: a pytree of arrays. Rows are split over replica × data, and scalars are replicated.
+    """
     structure = check_model(model)
     if isinstance(structure.module, Config) and isinstance(batch, Mapping):
         batch = check_tokens(structure.module, batch)
@@ -140,20 +146,32 @@ def _whole(structure: Structure, stored: Mapping[str, Array]) -> dict[str, np.nd
 
 
 def full_state_dict(model: ShardedModel) -> dict[str, np.ndarray]:
-    """Whole numpy arrays under their original names, in master precision. A tied weight appears under both."""
+    """Return the full weights as numpy arrays, in master precision. A tied weight appears under both names.
+
+    Args:
+        model: a sharded model.
+    """
     structure = check_model(model)
     whole = _whole(structure, model.weights | model.masters)
     return whole | {alias: whole[name] for alias, name in structure.aliases.items()}
 
 
 def full_gradients(model: ShardedModel) -> dict[str, np.ndarray]:
-    """The whole gradients of the trainable parameters, before clipping. A tied weight appears under its first name."""
+    """Return the full gradients before clipping, as numpy arrays. A tied weight appears under its first name.
+
+    Args:
+        model: a sharded model. Only its trainable parameters have gradients.
+    """
     return _whole(check_model(model), model.gradients)
 
 
 @contextlib.contextmanager
 def gathered(model: ShardedModel) -> Iterator[Any]:
-    """Yields the whole `nnx` module, in master precision. Edits are written back, unless the block raises."""
+    """Yield the unsharded `nnx` module, in master precision. Edits are written back, unless the block raises.
+
+    Args:
+        model: a sharded model.
+    """
     module, whole = check_model(model).module, full_state_dict(model)
     if isinstance(module, Config):
         plain = Decoder(module.source, whole)

@@ -12,30 +12,30 @@ from jax import Array
 from jax.sharding import PartitionSpec
 
 from equishard.backends.jax import elementwise, zero
-from equishard.backends.jax.arrays import wide
+from equishard.backends.jax.arrays import accumulation_dtype
 from equishard.backends.jax.layout import Layout
 from equishard.backends.jax.model import ShardedModel, check_model
 from equishard.backends.jax.structure import Structure
 from equishard.errors import EquishardError
 
 Tensors = dict[str, Array]
-MOST_SKIPS = 32
+MAX_SKIPPED_STEPS = 32
 
 
 class Optimizer:
     """Steps a model with its accumulated gradients.
 
     Attributes:
-        state: the transform's state. Leaves that mirror a parameter are stored and sharded like its master.
+        state: the transform's state. Per-parameter leaves are padded and sharded like the master weights.
         grad_norm: the global norm before clipping, at the last step.
-        skipped: whether that step's gradients held inf or NaN, so that it changed neither weights nor state.
+        skipped: True if the last step was skipped because its gradients held inf or NaN.
     """
 
     def __init__(
         self, model: ShardedModel, transform: optax.GradientTransformation, max_grad_norm: float | None
     ) -> None:
         self.model, self.transform, self.max_grad_norm = model, transform, max_grad_norm
-        self.state = initialise(model.structure, transform, _masters(model.structure, model.weights, model.masters))
+        self.state = init_state(model.structure, transform, _masters(model.structure, model.weights, model.masters))
         self.grad_norm: Array | None = None
         self._skips = 0  # in a row
 
@@ -53,7 +53,7 @@ class Optimizer:
         )
         model.weights = model.weights | trained
         self._skips = 0 if math.isfinite(self.grad_norm) else self._skips + 1
-        if self._skips >= MOST_SKIPS:
+        if self._skips >= MAX_SKIPPED_STEPS:
             raise EquishardError(
                 f"The gradients held inf or NaN for {self._skips} steps in a row. Check the learning rate, and the "
                 "data: a token id outside the vocabulary gives NaN."
@@ -68,9 +68,12 @@ class Optimizer:
 def optimizer(
     model: ShardedModel, transform: optax.GradientTransformation, max_grad_norm: float | None = None
 ) -> Optimizer:
-    """An optimizer for `model`. `transform` sees a dict of the trainable parameters by name.
+    """Create an optimizer whose state is sharded as the model's plan says.
 
-    Gradients are first scaled by min(1, max_grad_norm / (norm + 1e-6)).
+    Args:
+        model: a sharded model.
+        transform: an optax transform. It sees a dict of the trainable parameters by name.
+        max_grad_norm: first scale gradients by min(1, max_grad_norm / (global norm + 1e-6)). None does not clip.
     """
     if not check_model(model).trainable:
         raise EquishardError("Every parameter is frozen, so there is nothing to optimize. Freeze fewer.")
@@ -89,7 +92,10 @@ def check_optimizer(model: ShardedModel, optimizer: object) -> None:
 def whole_state(structure: Structure, transform: optax.GradientTransformation) -> Any:
     """The shapes and dtypes of the state that `transform` has for the unsharded model."""
     shapes = structure.shapes
-    masters = {name: jax.ShapeDtypeStruct(shapes[name], wide(structure.dtypes[name])) for name in structure.trainable}
+    masters = {
+        name: jax.ShapeDtypeStruct(shapes[name], accumulation_dtype(structure.dtypes[name]))
+        for name in structure.trainable
+    }
     return jax.eval_shape(transform.init, masters)
 
 
@@ -103,7 +109,7 @@ def _masters(structure: Structure, weights: Tensors, masters: Tensors) -> Tensor
 
 
 @partial(jax.jit, static_argnums=(0, 1))
-def initialise(structure: Structure, transform: optax.GradientTransformation, masters: Tensors) -> Any:
+def init_state(structure: Structure, transform: optax.GradientTransformation, masters: Tensors) -> Any:
     return elementwise.apply(structure, transform.init, ({name: structure.layouts[name] for name in masters},), masters)
 
 
@@ -128,8 +134,8 @@ def update(
         new = optax.apply_updates(old, updates), new_state
         return jax.tree.map(partial(jnp.where, finite), new, (old, state))
 
-    def publish(new: Tensors) -> tuple[Tensors, Tensors]:
-        """Shards of the masters → the weights and masters that the model keeps, with their padding zero again."""
+    def to_model_state(new: Tensors) -> tuple[Tensors, Tensors]:
+        """Turn updated master shards into the model's weights and masters, with their padding zeroed."""
         new = {name: layouts[name].select(x, layouts[name].real) for name, x in new.items()}
         cast = {name: x.astype(structure.dtypes[name]) for name, x in new.items()}
         if structure.plan.zero < 3:
@@ -140,4 +146,4 @@ def update(
     inputs = layouts, layouts, state_layouts, Layout(())
     new, state = elementwise.apply(structure, advance, inputs, old, gradients, state, jnp.isfinite(norm))
     outputs = structure.specs(weights, 3), structure.specs(masters, 1)
-    return *structure.on_devices(publish, (shards,), outputs)(new), state, norm
+    return *structure.on_devices(to_model_state, (shards,), outputs)(new), state, norm

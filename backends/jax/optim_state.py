@@ -1,4 +1,4 @@
-"""optax state in the checkpoint's terms, which are torch's.
+"""Converts optax state to and from the checkpoint format, which uses torch's names.
 
     ScaleByAdamState   mu → exp_avg, nu → exp_avg_sq, count → step
     TraceState         trace → momentum_buffer
@@ -6,7 +6,7 @@
 Adamax, Yogi and a rate applied before the momentum fill the same records with other quantities. So the state counts
 as torch's only if it also behaves so; all other state is of the kind "optax".
 
-Other leaves keep their optax paths as keys: with their parameter if they mirror one, else under the group's "optax".
+Other leaves keep their optax paths as keys: with their parameter if they belong to one, else under the group's "optax".
 Settings are part of the transform. Those in its state (`hyperparams`) keep their values if a checkpoint lacks them.
 """
 
@@ -28,7 +28,7 @@ KINDS = {frozenset({"exp_avg", "exp_avg_sq"}): "AdamW", frozenset({"momentum_buf
 
 
 class Leaf(NamedTuple):
-    """A leaf of the state: the parameter that it mirrors, its path, its key in torch, and its stored value."""
+    """A leaf of the optax state: the parameter that it belongs to, its path, its key in torch, and its value."""
 
     name: str | None
     path: str
@@ -70,7 +70,7 @@ def _behaves_as_in_torch(optimizer: Optimizer) -> bool:
     try:
         _, first = transform.update(gradients, transform.init(zeros), zeros)
         _, second = transform.update(zeros, first, zeros)
-    except (TypeError, ValueError):  # it insists on the whole shapes
+    except (TypeError, ValueError):  # the transform only accepts the full shapes
         return False
 
     def is_mean(of: float, before: Any, after: Any) -> bool:

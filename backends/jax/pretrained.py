@@ -1,4 +1,4 @@
-"""From a Hugging Face folder straight to shards."""
+"""Loads a Hugging Face model directly into shards."""
 
 import functools
 import os
@@ -26,9 +26,14 @@ def from_pretrained(
     devices: Sequence[jax.Device] | None = None,
     seed: int = 0,
 ) -> ShardedModel:
-    """`shard` for a Hugging Face folder or hub name; only the box that a device holds is read for it.
+    """Load and shard a Hugging Face model. Only the slice that each device holds is read for it.
 
-    A folder with only a config starts from random weights, drawn from `seed`, and warns of it.
+    Args:
+        name_or_path: a hub name or a folder. A folder with only a config gives random weights and a warning.
+        plan: how to shard the model.
+        frozen: names or patterns of the parameters that are not trained.
+        devices: defaults to all of JAX's devices.
+        seed: the seed for random weights.
     """
     contents = read_pretrained(name_or_path)
     config = read_config(contents.model.config)

@@ -7,15 +7,16 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+from einops import rearrange
 from jax import Array
 
-from equishard.backends.jax.arrays import wide
+from equishard.backends.jax.arrays import accumulation_dtype
 from equishard.errors import EquishardError
 
 
 @dataclass(frozen=True)
 class Rope:
-    """Feature pair i turns by position × stretch[i] / theta^(2i / dim); sines and cosines are scaled by `gain`."""
+    """Feature pair i rotates by position × stretch[i] / theta^(2i / dim). Sines and cosines are scaled by `gain`."""
 
     theta: float
     stretch: tuple[float, ...]
@@ -23,15 +24,16 @@ class Rope:
 
     def rotation(self, positions: Array, dtype: Any) -> Array:
         """[...] → [..., dim]: the cosines, then the sines."""
-        stretch = np.array(self.stretch, wide(dtype))
+        stretch = np.array(self.stretch, accumulation_dtype(dtype))
         frequencies = stretch / self.theta ** (np.arange(len(stretch), dtype=stretch.dtype) / len(stretch))
         angles = positions[..., None].astype(stretch.dtype) * frequencies
         return (jnp.concatenate([jnp.cos(angles), jnp.sin(angles)], -1) * self.gain).astype(dtype)
 
 
 def rotate(x: Array, rotation: Array) -> Array:
-    """Turn [rows, tokens, heads, dim]. Feature i is paired with feature i + dim / 2."""
-    (a, b), (cos, sin) = jnp.split(x, 2, -1), jnp.split(rotation[:, :, None], 2, -1)
+    """Apply RoPE to [rows, tokens, heads, dim]. Feature i is paired with feature i + dim / 2."""
+    a, b = rearrange(x, "b t h (half d) -> half b t h d", half=2)
+    cos, sin = rearrange(rotation, "b t (half d) -> half b t 1 d", half=2)
     return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], -1)
 
 
@@ -69,7 +71,7 @@ def read_rope(config: Mapping[str, Any], dim: int) -> Rope:
 
 
 def _yarn_kept(settings: Mapping[str, Any], trained: int, dim: int) -> np.ndarray:
-    """YaRN (arXiv 2309.00071) keeps the pairs that turned often in training, and slows those that hardly did."""
+    """How much of each frequency YaRN (arXiv 2309.00071) keeps: all of a high one, and none of a low one."""
     low, high = (
         dim / 2 * math.log(trained / (2 * math.pi * turns), settings["rope_theta"])
         for turns in (settings.get("beta_fast") or 32, settings.get("beta_slow") or 1)

@@ -1,4 +1,4 @@
-"""The training step: one traced program in which every device differentiates its own share of the loss."""
+"""The training step: one compiled program in which each device differentiates its part of the loss."""
 
 from collections.abc import Callable
 from functools import partial
@@ -44,9 +44,11 @@ class TrainStep:
 
 
 def train_step(loss_fn: LossFunction = causal_lm_loss) -> TrainStep:
-    """The step that minimises `loss_fn(model, batch)`, by default `model(**batch).loss`.
+    """Create a training step, to be called as `step(model, optimizer, batch)`.
 
-    `loss_fn` is traced once and runs on each device's rows. Losses and gradients are averaged over replica × data.
+    Args:
+        loss_fn: `loss_fn(model, batch)` returns a scalar; the default is `model(**batch).loss`. It is traced once and
+            runs on each device's rows. Losses and gradients are averaged over replica × data.
     """
     if not callable(loss_fn) or isinstance(loss_fn, ShardedModel):
         raise EquishardError("train_step takes a function (model, batch) → loss, and returns the step to call.")
@@ -57,8 +59,8 @@ def differentiate(loss_fn: LossFunction, structure: Structure, weights: dict[str
     """The loss, and the reduced gradients of the trainable weights."""
 
     def on_device(weights: dict[str, Array], batch: Any) -> tuple[Array, dict[str, Array]]:
-        def objective(sinks: dict[str, Array]) -> Array:
-            loss = loss_fn(structure.local_model(weights, sinks), batch)
+        def objective(grad_slots: dict[str, Array]) -> Array:
+            loss = loss_fn(structure.local_model(weights, grad_slots), batch)
             if loss is None:
                 raise EquishardError("The loss is None. Does the batch have labels, and does loss_fn return the loss?")
             if getattr(loss, "shape", None) != ():
@@ -66,7 +68,7 @@ def differentiate(loss_fn: LossFunction, structure: Structure, weights: dict[str
                 raise EquishardError(f"loss_fn must return one scalar and nothing else, not {got}.")
             return loss
 
-        loss, gradients = jax.value_and_grad(objective)(structure.sinks(weights, structure.trainable))
+        loss, gradients = jax.value_and_grad(objective)(structure.grad_slots(weights, structure.trainable))
         return lax.pmean(loss, BATCH), gradients
 
     inputs = structure.specs(weights, 3), row_specs(batch)

@@ -5,17 +5,17 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 
-def park(x: Array, offload: bool) -> Array:
+def offload_to_host(x: Array, offload: bool) -> Array:
     return jax.device_put(x, jax.memory.Space.Host) if offload else x
 
 
 def empty(chunks: int, like: jax.ShapeDtypeStruct, offload: bool) -> Array:
     """A store whose chunks are undefined until they are put."""
-    return park(jnp.zeros((chunks, *like.shape), like.dtype), offload)
+    return offload_to_host(jnp.zeros((chunks, *like.shape), like.dtype), offload)
 
 
 def put(store: Array, index: Array, chunk: Array) -> Array:
-    return lax.dynamic_update_index_in_dim(store, park(chunk, _on_host(store)), index, 0)
+    return lax.dynamic_update_index_in_dim(store, offload_to_host(chunk, _on_host(store)), index, 0)
 
 
 def fetch(store: Array, index: Array | int) -> Array:

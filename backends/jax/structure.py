@@ -1,4 +1,4 @@
-"""Everything about a sharded model but its values. Equal structures share their compiled programs."""
+"""The static description of a sharded model: everything except its values. It is the key of the jit cache."""
 
 import dataclasses
 import fnmatch
@@ -27,7 +27,7 @@ from equishard.plan import Plan
 
 @dataclass(frozen=True)
 class Graph:
-    """Any other module than the decoder, without its values."""
+    """An `nnx` module other than `Decoder`, without its values."""
 
     definition: nnx.GraphDef
     abstract: nnx.State = field(compare=False)
@@ -44,7 +44,7 @@ class Graph:
 
 @dataclass(frozen=True)
 class Structure:
-    """`dtypes` are those of the forward; `plan.mesh` has its `data` filled in."""
+    """`dtypes` are the compute dtypes of the weights. `plan.mesh` has its `data` size resolved."""
 
     module: Config | Graph
     plan: Plan
@@ -72,13 +72,13 @@ class Structure:
     def on_devices(self, function: Callable[..., Any], inputs: Any, outputs: Any) -> Callable[..., Any]:
         return jax.shard_map(function, mesh=self.mesh, in_specs=inputs, out_specs=outputs, check_vma=False)
 
-    def sinks(self, weights: Mapping[str, Array], names: Iterable[str]) -> dict[str, Array]:
-        return {name: zero.make_sink(weights[name], self.layouts[name], self.plan) for name in names}
+    def grad_slots(self, weights: Mapping[str, Array], names: Iterable[str]) -> dict[str, Array]:
+        return {name: zero.make_grad_slot(weights[name], self.layouts[name], self.plan) for name in names}
 
-    def local_model(self, weights: Mapping[str, Array], sinks: Mapping[str, Array]) -> Any:
-        """Inside `shard_map`: the model as this device sees it. The gradients of `weights` reach `sinks`."""
-        sinks = self.sinks(weights, [name for name in weights if name not in sinks]) | dict(sinks)
-        held = {name: (weight, sinks[name]) for name, weight in weights.items()}
+    def local_model(self, weights: Mapping[str, Array], grad_slots: Mapping[str, Array]) -> Any:
+        """Inside `shard_map`: the model as this device sees it. The gradients of `weights` reach `grad_slots`."""
+        grad_slots = self.grad_slots(weights, [name for name in weights if name not in grad_slots]) | dict(grad_slots)
+        held = {name: (weight, grad_slots[name]) for name, weight in weights.items()}
 
         def use(name: str, pair: tuple[Array, Array]) -> Array:
             return zero.use(self.layouts[name], self.plan, *pair)
@@ -155,10 +155,10 @@ def _check_plan(plan: Plan, decoder: bool, device: jax.Device) -> None:
             "fpdt": fpdt,
             "checkpointing": plan.checkpointing,
         }
-        asked |= {f"{name} for another module than its Decoder": value for name, value in needs.items()}
+        asked |= {f"{name} for a module other than Decoder": value for name, value in needs.items()}
     if refused := [name for name, value in asked.items() if value]:
         raise EquishardError(
-            f"The JAX backend cannot honour the plan's {', '.join(refused)}. Turn it off, or use the torch backend."
+            f"The JAX backend does not support the plan's {', '.join(refused)}. Turn it off, or use the torch backend."
         )
 
 

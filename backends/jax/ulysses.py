@@ -1,4 +1,4 @@
-"""Ulysses (arXiv 2309.14509): an all-to-all trades a split by token for a split by head.
+"""Ulysses (arXiv 2309.14509): an all-to-all turns sharding by token into sharding by head.
 
 Every device runs the same program, so all need the same number of heads. Query heads are padded with zeros, and a KV
 head is repeated wherever the queries that read it are cut apart; the gradients of its repeats add up.
@@ -16,8 +16,8 @@ from equishard.layout import split_heads
 
 
 @dataclass(frozen=True)
-class Exchange:
-    """The all-to-all over `sequence` of a model's heads, which `tensor` has split before."""
+class UlyssesExchange:
+    """The all-to-all over the `sequence` axis, for heads that the `tensor` axis may already have sharded."""
 
     heads: int
     key_value_heads: int

@@ -7,7 +7,7 @@
     3       shard     shard       shard
 
 A gradient can differ from its weight in shape and dtype, which JAX does not allow. So the step differentiates with
-respect to a *sink* per weight: zeros in the gradient's form, which the forward never reads.
+respect to a `grad_slot` per weight: zeros with the gradient's shape and dtype, which the forward never reads.
 """
 
 from collections.abc import Mapping
@@ -17,7 +17,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from equishard.backends.jax.arrays import pad_to, wide
+from equishard.backends.jax.arrays import accumulation_dtype, pad_to
 from equishard.backends.jax.collectives import BATCH, SHARDS, all_gather, all_reduce, axes, rank, reduce_scatter
 from equishard.backends.jax.layout import Layout
 from equishard.mesh import AXES, Mesh
@@ -54,20 +54,20 @@ def reduce_gradient(gradient: Array, layout: Layout, plan: Plan, dtype: jnp.dtyp
     return all_reduce(gradient, axes(plan.mesh, "replica", *SHARDS))
 
 
-def make_sink(weight: Array, layout: Layout, plan: Plan) -> Array:
-    dtype = {None: wide(weight.dtype), "fp32": jnp.float32, "bf16": jnp.bfloat16}[plan.reduce_dtype]
+def make_grad_slot(weight: Array, layout: Layout, plan: Plan) -> Array:
+    dtype = {None: accumulation_dtype(weight.dtype), "fp32": jnp.float32, "bf16": jnp.bfloat16}[plan.reduce_dtype]
     return jnp.zeros(layout.shard_shape if plan.zero >= 2 else weight.shape, dtype)
 
 
-def use(layout: Layout, plan: Plan, weight: Array, sink: Array) -> Array:
-    """The local weight, widened so that the gradients of its uses add up in at least float32. They reach `sink`."""
-    return _use(layout, plan, sink.dtype, weight, sink)
+def use(layout: Layout, plan: Plan, weight: Array, grad_slot: Array) -> Array:
+    """Return the local weight in at least float32, so gradients accumulate in that dtype. They go to `grad_slot`."""
+    return _use(layout, plan, grad_slot.dtype, weight, grad_slot)
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2))
-def _use(layout: Layout, plan: Plan, dtype: jnp.dtype, weight: Array, sink: Array) -> Array:
+def _use(layout: Layout, plan: Plan, dtype: jnp.dtype, weight: Array, grad_slot: Array) -> Array:
     local = gather(weight, layout) if plan.zero == 3 else weight
-    return local[tuple(map(slice, layout.local_shape))].astype(wide(weight.dtype))
+    return local[tuple(map(slice, layout.local_shape))].astype(accumulation_dtype(weight.dtype))
 
 
 _use.defvjp(
@@ -77,12 +77,14 @@ _use.defvjp(
 
 
 def owned(shard: Array, layout: Layout) -> Array:
-    """`shard` with zeros for padding, and for every element that another device counts in a norm."""
+    """Zero the padding and the replicated copies in `shard`, so that a norm counts each element once."""
     split = {axis for dim in range(shard.ndim) for axis in layout.axes(dim)}
     copies = tuple(axis for axis in AXES if axis not in split)
-    return jnp.where(rank(copies) == 0, layout.select(shard, layout.firsts), 0)
+    return jnp.where(rank(copies) == 0, layout.select(shard, layout.first_copies), 0)
 
 
 def global_norm(shards: Mapping[str, Array], layouts: Mapping[str, Layout]) -> Array:
-    squares = (jnp.square(owned(x, layouts[name]).astype(wide(x.dtype))).sum() for name, x in shards.items())
+    squares = (
+        jnp.square(owned(x, layouts[name]).astype(accumulation_dtype(x.dtype))).sum() for name, x in shards.items()
+    )
     return jnp.sqrt(all_reduce(sum(squares, jnp.float32(0)), AXES))

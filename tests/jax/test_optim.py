@@ -64,7 +64,7 @@ def test_any_module_and_transform_step_as_they_do_unsharded(transform):
 def test_only_elementwise_transforms_run_on_shards(transform, on_shards):
     """Whole tensors are taken out of their padding, which shows in the trace."""
     model = backend.shard(Network(), plan(data=3, zero=3))
-    state = jax.eval_shape(lambda weights: optim.initialise(model.structure, transform, weights), model.weights)
+    state = jax.eval_shape(lambda weights: optim.init_state(model.structure, transform, weights), model.weights)
     trace = optim.update.trace(model.structure, transform, model.weights, {}, state, model.weights, None)
     assert ("f64[5,5]" not in str(trace.jaxpr)) == on_shards
 

@@ -117,7 +117,8 @@ def test_chunks_outside_the_window_or_document_are_skipped():
     @jax.jit
     def visited(documents):
         mask = make_mask(40, 4, documents=documents).within(6)
-        return [mask.sweep(index, lambda key, bits: bits + (1 << key), jnp.int32(0)) for index in (4, 5, 9)]
+        fold = mask.fold_visible_chunks
+        return [fold(index, lambda key, bits: bits + (1 << key), jnp.int32(0)) for index in (4, 5, 9)]
 
     assert list(map(int, visited(np.arange(40)[None] // 20))) == [0b11100, 0b100000, 0b1110000000]
 
