@@ -9,7 +9,7 @@ class EquishardError(Exception):
 
 
 def suggest(word: object, known: Iterable[str]) -> str:
-    """The end of a message about a misspelt `word`: the nearest known word, or all of them."""
+    """A hint for a misspelled `word`: the closest known word, or the list of all of them."""
     known = list(known)
     near = difflib.get_close_matches(str(word), known, n=1)
     return f"Did you mean {near[0]!r}?" if near else f"Choose from: {', '.join(known)}."

@@ -26,7 +26,11 @@ def _flags(values: Mapping[str, Any], defaults: Mapping[str, Any], names: Mappin
 
 
 def plan_flags(plan: Plan) -> list[str]:
-    """The fewest flags that give `plan`. `shlex.join` makes them a command line."""
+    """Return the fewest flags that give `plan`. `shlex.join` turns them into a command line.
+
+    Args:
+        plan: the plan to describe. Fields at their defaults get no flag.
+    """
     flags = _flags(plan.to_dict(), Plan().to_dict(), PLAN_FLAGS)
     if plan.fpdt:
         flags += _flags(plan.fpdt.to_dict(), FPDT().to_dict() | {"chunk": None}, FPDT_FLAGS)

@@ -1,8 +1,8 @@
-"""Which elements of a tensor a rank holds.
+"""Describes which elements of a tensor a rank holds.
 
-A tensor is cut twice. Tensor parallelism keeps some index ranges of one dimension (a `Placement`), which gives the
-*local* tensor. ZeRO then keeps a run of the local tensor's elements in row-major order. Both cuts reduce to boxes of
-the whole tensor (`parts`), and norms, checkpoints and resharding read nothing else.
+A tensor is sharded twice. Tensor parallelism keeps some index ranges of one dimension (a `Placement`), which gives the
+*local* tensor. ZeRO then keeps a contiguous range of the flattened local tensor. The result is a few rectangular boxes
+of the full tensor (`parts`), and norms, checkpoints and resharding need only those.
 """
 
 import itertools
@@ -14,7 +14,7 @@ Shape = tuple[int, ...]
 
 
 def split(count: int, parts: int) -> list[range]:
-    """`range(count)` in `parts` runs whose lengths differ by at most one, the longer ones first."""
+    """Split `range(count)` into `parts` ranges whose lengths differ by at most one, the longer ones first."""
     size, extra = divmod(count, parts)
     edges = [part * size + min(part, extra) for part in range(parts + 1)]
     return [range(start, stop) for start, stop in itertools.pairwise(edges)]
@@ -22,13 +22,19 @@ def split(count: int, parts: int) -> list[range]:
 
 @dataclass(frozen=True)
 class Box:
-    """The elements from `offset` up to `offset + shape`."""
+    """A rectangular part of a tensor.
+
+    Args:
+        offset: the first index in each dimension.
+        shape: the length in each dimension.
+    """
 
     offset: Shape
     shape: Shape
 
     @classmethod
     def whole(cls, shape: Sequence[int]) -> "Box":
+        """The box that covers a whole tensor of `shape`."""
         return cls((0,) * len(shape), tuple(shape))
 
     @property
@@ -41,14 +47,14 @@ class Box:
         return tuple(slice(o - z, o - z + n) for o, n, z in zip(self.offset, self.shape, origin, strict=True))
 
     def intersect(self, other: "Box") -> "Box | None":
-        """The common elements, or None if there are none."""
+        """The elements in common with `other`, or None if there are none."""
         pairs = list(zip(self.slices(), other.slices(), strict=True))
         offset = tuple(max(a.start, b.start) for a, b in pairs)
         shape = tuple(min(a.stop, b.stop) - start for (a, b), start in zip(pairs, offset, strict=True))
         return Box(offset, shape) if all(n > 0 for n in shape) else None
 
     def along(self, dim: int, start: int, length: int) -> "Box":
-        """This box with another extent in one dimension."""
+        """A copy of this box with a new `start` and `length` in dimension `dim`."""
         return Box(
             (*self.offset[:dim], start, *self.offset[dim + 1 :]), (*self.shape[:dim], length, *self.shape[dim + 1 :])
         )
@@ -86,7 +92,7 @@ class Placement:
         return Box.whole(shape).along(self.dim, 0, sum(map(len, self.ranges[rank]))).shape
 
     def segments(self, rank: int) -> Iterator[tuple[int, range, list[int]]]:
-        """(local start, whole indices, the ranks that hold them) for each run of `rank` with the same holders."""
+        """Cut `rank`'s indices where the ranks holding them change. Yields (local start, full indices, holders)."""
         edges = sorted({edge for held in self.ranges for run in held for edge in (run.start, run.stop)})
         local = 0
         for run in self.ranges[rank]:
@@ -98,9 +104,9 @@ class Placement:
 
 @dataclass(frozen=True)
 class Part:
-    """One box of a rank's share: `local` in its local tensor is `box` in the whole one.
+    """One box of a rank's shard: `local` is its place in the local tensor, and `box` its place in the full one.
 
-    Of the tensor ranks that hold a copy, exactly one has `first` set. It counts the box in norms and saves it.
+    If several tensor ranks hold a copy, exactly one has `first` set. That rank counts the box in norms and saves it.
     """
 
     local: Box
@@ -109,7 +115,7 @@ class Part:
 
 
 def parts(shape: Shape, placement: Placement | None, rank: int, run: range | None = None) -> list[Part]:
-    """The boxes in `run` (by default all) of tensor rank `rank`'s local tensor. No placement means replicated."""
+    """The boxes in the flat range `run` (default: all) of `rank`'s local tensor. No placement means replicated."""
     local_shape = placement.local_shape(shape, rank) if placement else shape
     run = range(math.prod(local_shape)) if run is None else run
     boxes = list(flat_boxes(local_shape, run.start, run.stop))
@@ -129,18 +135,18 @@ ALIGNMENT = 8
 
 
 def pack(sizes: Sequence[int], shards: int) -> tuple[list[int], int]:
-    """Offsets of tensors of `sizes` laid end to end, and the padded total, which divides into equal `shards`."""
+    """Concatenate tensors of `sizes`. Returns their offsets, and the total size padded to divide into `shards`."""
     offsets = [0, *itertools.accumulate(-(-size // ALIGNMENT) * ALIGNMENT for size in sizes)]
-    grain = ALIGNMENT * shards
-    return offsets[:-1], max(-(-offsets[-1] // grain), 1) * grain
+    multiple = ALIGNMENT * shards
+    return offsets[:-1], max(-(-offsets[-1] // multiple), 1) * multiple
 
 
 @dataclass(frozen=True)
 class Heads:
-    """One rank's attention heads.
+    """The attention heads of one rank.
 
-    `expand` lists the held KV heads (counted from the rank's first), repeated until each entry serves the same
-    number of query heads. It has repeats only where the rank's queries cut a KV group.
+    `expand` lists the rank's KV heads (numbered from its first one), repeated so that each entry serves the same number
+    of query heads. There are repeats only if the rank holds part of a KV head's query group.
     """
 
     query: range
@@ -149,7 +155,7 @@ class Heads:
 
 
 def split_heads(query: int, key_value: int, ranks: int) -> list[Heads]:
-    """Query heads as evenly as possible; each rank also holds the KV heads that its queries read."""
+    """Split the query heads as evenly as possible. Each rank also gets the KV heads that its queries read."""
     group, found = query // key_value, []
     for heads in split(query, ranks):
         read = [head // group for head in heads]

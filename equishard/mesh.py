@@ -8,14 +8,20 @@ from equishard.errors import EquishardError
 from equishard.records import Record, check_integer
 
 AXES = ("replica", "data", "sequence", "tensor")
-"""From the slowest to the fastest over ranks."""
+"""Outermost first: consecutive ranks differ along the last axis."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Mesh(Record):
-    """Ranks along each axis. `data=None` takes the ranks left over.
+    """The device mesh: the number of ranks along each axis of parallelism.
 
-    The batch splits over replica × data, and ZeRO shards over data × sequence; `replica` > 1 is MiCS.
+    The batch is split over replica × data, and ZeRO shards over data × sequence.
+
+    Args:
+        replica: copies of the sharded model state. More than 1 is MiCS, also known as hybrid sharding.
+        data: data-parallel ranks in each replica. None uses all remaining ranks.
+        sequence: sequence-parallel (Ulysses) ranks.
+        tensor: tensor-parallel ranks.
     """
 
     replica: int = 1
@@ -29,7 +35,7 @@ class Mesh(Record):
                 check_integer(f"Mesh.{axis}", getattr(self, axis), 1)
 
     def size(self, *axes: str) -> int:
-        """Ranks along `axes`, or in the whole mesh. An open `data` counts as 1."""
+        """The number of ranks along `axes`, or in the whole mesh. `data=None` counts as 1."""
         return math.prod(getattr(self, axis) or 1 for axis in axes or AXES)
 
     def resolve(self, ranks: int) -> "Mesh":
@@ -43,6 +49,7 @@ class Mesh(Record):
         return dataclasses.replace(self, data=ranks // self.size("replica", "sequence", "tensor"))
 
     def coordinate(self, rank: int, axis: str) -> int:
+        """The index of `rank` along `axis`."""
         return rank // self._stride(axis) % self.size(axis)
 
     def group(self, rank: int, axes: Sequence[str]) -> list[int]:

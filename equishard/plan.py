@@ -18,12 +18,12 @@ PRECISIONS = (None, "fp32", "bf16", "fp16")
 
 @dataclass(frozen=True, kw_only=True)
 class Offload(Record):
-    """Where state waits when it is not on the device.
+    """Which model state to move off the device, and where to.
 
-    Attributes:
-        optimizer: "cpu" or "disk" for master weights, reduced gradients and optimizer state.
-        parameters: "cpu" or "disk" for the parameter shards of stage 3.
-        path: the folder for "disk"; the system's temporary folder by default.
+    Args:
+        optimizer: "cpu" or "disk", for master weights, reduced gradients and optimizer state.
+        parameters: "cpu" or "disk", for the parameter shards of ZeRO stage 3.
+        path: the folder for "disk". Defaults to the system's temporary folder.
     """
 
     optimizer: str | None = None
@@ -41,14 +41,14 @@ class Offload(Record):
 
 @dataclass(frozen=True, kw_only=True)
 class FPDT(Record):
-    """Run the decoder one chunk of the sequence at a time (arXiv 2408.16978).
+    """Fully Pipelined Distributed Transformer (arXiv 2408.16978): run the decoder one chunk of tokens at a time.
 
-    Attributes:
-        chunk: tokens of the whole sequence in one chunk.
-        offload: keep waiting chunks in pinned host memory.
-        device_budget: bytes of waiting chunks that stay on the device all the same.
-        recompute: True stores only each block's input and runs attention again in backward. False also stores
-            keys, values and attention outputs. None stores them if host memory holds them.
+    Args:
+        chunk: tokens in one chunk, counted over all sequence ranks.
+        offload: keep the chunks that are not in use in pinned host memory.
+        device_budget: with `offload`, how many bytes of chunks may still stay on the device.
+        recompute: True saves only each block's input and recomputes attention in backward. False also saves keys,
+            values and attention outputs. None saves them if they fit in host memory.
     """
 
     chunk: int = 16384
@@ -65,22 +65,24 @@ class FPDT(Record):
 
 @dataclass(frozen=True, kw_only=True)
 class Plan(Record):
-    """Everything about how a model is split.
+    """How a model is sharded. A plan changes memory and speed, never the result.
 
-    Attributes:
-        mesh: the grid of ranks. `sequence` > 1 without `fpdt` is plain Ulysses.
-        zero: the ZeRO stage. 1 shards optimizer state, 2 also gradients, 3 also parameters.
-        precision: "fp32", "bf16" or "fp16"; None keeps the model's dtypes. Trainable 16-bit weights get an
-            fp32 master.
-        reduce_dtype: the precision in which gradients add up; at least fp32 by default.
-        offload: where parameters and optimizer state wait.
-        fpdt: chunked attention, blocks and loss.
-        checkpointing: recompute each block in backward, except its attention. FPDT always does.
-        sequence_split: split norms and residuals by token over the tensor ranks (arXiv 2205.05198).
-        tensor_rules: module name patterns and how to split them; they override the rules that are found.
-        hierarchical_gather: gather across nodes first and then within each, as MiCS does.
-        kernels: replace norms, RoPE, gated activations and AdamW by Triton kernels on a GPU.
-        timeout: seconds that a rank waits for the others before it reports them absent.
+    Args:
+        mesh: the ranks along each axis. `sequence` > 1 without `fpdt` is plain Ulysses.
+        zero: the ZeRO stage. 1 shards optimizer state, 2 also gradients, and 3 also parameters.
+        precision: "fp32", "bf16" or "fp16". None keeps the model's dtypes. Trainable 16-bit weights get fp32 master
+            weights.
+        reduce_dtype: the precision in which gradients are accumulated and reduced. Defaults to at least fp32.
+        offload: which model state moves to the CPU or to disk.
+        fpdt: run attention, blocks and the loss in chunks of the sequence.
+        checkpointing: activation checkpointing: recompute each block, except its attention, in backward. FPDT always
+            does this.
+        sequence_split: Megatron's sequence parallelism (arXiv 2205.05198): shard norms and residuals by token over the
+            tensor ranks.
+        tensor_rules: maps module name patterns to tensor-parallel styles. They override the detected styles.
+        hierarchical_gather: all-gather across nodes first and then within each node, as MiCS does.
+        kernels: on a GPU, use Triton kernels for norms, RoPE, gated activations and AdamW.
+        timeout: how many seconds a rank waits for the others before it raises an error that names them.
     """
 
     mesh: Mesh = field(default=Mesh(), metadata={"record": Mesh})
@@ -109,7 +111,7 @@ class Plan(Record):
         if type(self.timeout) not in (int, float) or not 0 < self.timeout < math.inf:
             raise EquishardError(f"Plan.timeout must be a positive number of seconds, not {self.timeout!r}.")
         if self.offload.parameters and self.zero != 3:
-            raise EquishardError("Offloading parameters needs zero=3: below it they stay whole on the device.")
+            raise EquishardError("Offloading parameters needs zero=3: at lower stages, parameters are not sharded.")
         if self.reduce_dtype == "fp16" and self.precision != "fp16":
             raise EquishardError('reduce_dtype="fp16" needs precision="fp16", whose loss scale prevents underflow.')
         if self.tensor_rules is not None:

@@ -14,12 +14,23 @@ __all__ = ["PlanFile", "read_plan_file"]
 
 
 class PlanFile(NamedTuple):
+    """The contents of a plan file.
+
+    Args:
+        plan: the sharding settings.
+        deepspeed: all settings of the file if it is a DeepSpeed config, otherwise None.
+    """
+
     plan: Plan
     deepspeed: DeepSpeedConfig | None
 
 
 def read_plan_file(path: str | os.PathLike[str]) -> PlanFile:
-    """The file's plan, and the other settings if it is a DeepSpeed config. Its keys tell which it is."""
+    """Read a plan or a DeepSpeed config. The file's keys decide which of the two it is.
+
+    Args:
+        path: a TOML or JSON file.
+    """
     settings = read_settings(path)
     fields = Plan.field_names()
     nearest = {near for key in settings for near in difflib.get_close_matches(key, [*fields, *TOP_LEVEL], 1, 0.8)}

@@ -1,4 +1,4 @@
-"""Validation, and the way to and from JSON and TOML, shared by the plan's dataclasses."""
+"""Validation and serialisation to JSON and TOML, shared by the plan's dataclasses."""
 
 import dataclasses
 import json
@@ -28,7 +28,7 @@ class Record:
         return [field.name for field in dataclasses.fields(cls)]
 
     def to_dict(self) -> dict[str, Any]:
-        """Plain data, without the fields that are None: TOML cannot write them."""
+        """Convert to plain data. Fields that are None are left out, because TOML cannot represent them."""
         values = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
         return {k: v.to_dict() if isinstance(v, Record) else v for k, v in values.items() if v is not None}
 

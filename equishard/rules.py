@@ -1,7 +1,7 @@
 """Tensor-parallel rules as data: a module's *style* says how it is split (Megatron, arXiv 1909.08053).
 
 Styles come from, in order: the plan's `tensor_rules`, the layer names in `STRUCTURES`, and the model's own `tp_plan`.
-None of them is trusted: a backend compares the split model with the whole one before it trains.
+None of them is trusted: before training, a backend compares the sharded model's output with the unsharded one's.
 """
 
 import fnmatch
@@ -27,7 +27,7 @@ STYLES = (
 
 _QKV = {"q_proj": "query", "k_proj": "key_value", "v_proj": "key_value"}
 STRUCTURES: tuple[dict[str, str], ...] = (
-    _QKV | {"o_proj": "attention_output"},  # Llama and its kin
+    _QKV | {"o_proj": "attention_output"},  # Llama and similar models
     _QKV | {"out_proj": "attention_output"},  # OPT
     {"qkv_proj": "qkv", "o_proj": "attention_output"},  # Phi-3
     {"c_attn": "qkv", "c_proj": "attention_output"},  # GPT-2
@@ -50,7 +50,7 @@ ATTENTION_EXTRAS = {
     "k_layernorm": "partial",
     "relative_attention_bias": "head_table",
 }
-"""Styles for what else an attention module may have."""
+"""Styles for the optional submodules of an attention module."""
 
 ATTENTION_ATTRIBUTES = {
     "heads": ("num_heads", "n_heads", "num_attention_heads"),
@@ -58,7 +58,7 @@ ATTENTION_ATTRIBUTES = {
     "groups": ("num_key_value_groups",),
     "width": ("split_size", "inner_dim", "all_head_size"),
 }
-"""The names under which attention modules keep the counts that a split changes."""
+"""Attributes in which attention modules store head counts and widths. Sharding must update them."""
 HEAD_SIZE_ATTRIBUTES = ("head_dim", "attention_head_size", "key_value_proj_dim", "head_size")
 
 _TP_PLAN = {"colwise": "column", "rowwise": "row", "replicated_with_grad_allreduce": "partial"}
@@ -102,12 +102,12 @@ def find_styles(
     return styles
 
 
-def even_ranges(features: int, ranks: int, halves: int = 1, grain: int = 1) -> tuple[tuple[range, ...], ...]:
-    """Each rank's features of a layer made of `halves` equal components, each split evenly in runs of `grain`."""
+def even_ranges(features: int, ranks: int, halves: int = 1, multiple: int = 1) -> tuple[tuple[range, ...], ...]:
+    """Each rank's output features, for a layer of `halves` fused parts that are each split evenly by `multiple`."""
     width = features // halves
     return tuple(
-        tuple(range(half * width + run.start * grain, half * width + run.stop * grain) for half in range(halves))
-        for run in split(width // grain, ranks)
+        tuple(range(half * width + run.start * multiple, half * width + run.stop * multiple) for half in range(halves))
+        for run in split(width // multiple, ranks)
     )
 
 

@@ -1,8 +1,8 @@
-"""The FPDT chunk schedule: which tokens each rank holds, and which pairs of chunks attend.
+"""The FPDT chunk schedule: which tokens each rank holds, and which pairs of chunks attend to each other.
 
-Chunk i is a contiguous run of the sequence, and sequence rank r holds its r-th piece. The all-to-all of chunk i so
-yields that contiguous run, and a plain causal mask applies. Pieces are equally long: slots past the end of a chunk
-are padding, which the all-to-all drops.
+Chunk i is a contiguous range of the sequence, and sequence rank r holds its r-th piece. The all-to-all of chunk i
+therefore gives a contiguous range, to which a plain causal mask applies. All pieces have the same length: positions
+past the end of a chunk are padding, which the all-to-all drops.
 """
 
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 Kind = Literal["full", "causal", "cut"]
-"""A block that needs no mask, one that needs the plain causal mask, and one that needs any other."""
+"""The mask that a block needs: none ("full"), the plain causal one ("causal"), or any other ("cut")."""
 
 
 @dataclass(frozen=True)
@@ -32,11 +32,11 @@ class Schedule:
         return range(index * self.chunk, min((index + 1) * self.chunk, self.tokens))
 
     def width(self, index: int) -> int:
-        """Slots in each rank's piece of chunk `index`."""
+        """The length of each rank's piece of chunk `index`, padding included."""
         return -(-len(self.span(index)) // (self.ranks * self.multiple)) * self.multiple
 
     def piece(self, index: int, rank: int) -> range:
-        """The tokens of chunk `index` on `rank`: fewer than `width`, even none, at the chunk's end."""
+        """The tokens of chunk `index` on `rank`. The last ranks may have fewer than `width`, or none."""
         width = self.width(index)
         return self.span(index)[rank * width : (rank + 1) * width]
 
@@ -54,7 +54,7 @@ class Visibility:
     valid: NDArray[np.bool_] | None
 
     def kind(self, queries: range, keys: range) -> Kind | None:
-        """What the block of `queries` × `keys` needs; None if the mask empties it."""
+        """The kind of mask that the block `queries` × `keys` needs, or None if it is fully masked."""
         start = np.maximum(self.start[:, queries.start : queries.stop], keys.start)
         stop = np.minimum(self.stop[:, queries.start : queries.stop], keys.stop)
         valid = np.True_ if self.valid is None else self.valid[:, keys.start : keys.stop]

@@ -1,4 +1,4 @@
-"""Small files of settings, in TOML or in JSON with comments, as people save them."""
+"""Parses small settings files, in TOML or in JSON with comments."""
 
 import json
 import os
@@ -33,7 +33,7 @@ def _json(text: str) -> Any:
 
 
 def read_settings(path: str | os.PathLike[str]) -> dict[str, Any]:
-    """The file's top-level table. It is JSON if it opens with a brace or is named so, and otherwise TOML."""
+    """Return the file's top-level table. The file is JSON if its first character or suffix says so, else TOML."""
     path = Path(path)
     text = read_text(path.expanduser(), MAX_MIB).rstrip("\x1a")  # DOS tools end a file with Ctrl-Z
     first = next((line for line in map(str.strip, text.splitlines()) if line and line[0] != "#"), None)

@@ -1,4 +1,4 @@
-"""What a checkpoint holds. A writer gives each tensor as a `Share`; a reader gets it back as a `Lazy`."""
+"""The contents of a checkpoint. Each tensor is a `Share` when it is written, and a `Lazy` when it is read."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -21,7 +21,13 @@ def piece_name(key: str, offset: Sequence[int]) -> str:
 
 @dataclass(frozen=True)
 class Share:
-    """The boxes of one tensor that one rank writes. Over all ranks they must hold each element exactly once."""
+    """The part of one tensor that one rank writes. Together, the ranks must write each element exactly once.
+
+    Args:
+        shape: the shape of the full tensor.
+        dtype: the dtype to store.
+        boxes: each box of the full tensor that this rank writes, with its data.
+    """
 
     shape: Shape
     dtype: np.dtype
@@ -29,6 +35,7 @@ class Share:
 
     @classmethod
     def whole(cls, array: np.ndarray | Lazy) -> "Share":
+        """A share that writes all of `array`."""
         return cls(array.shape, array.dtype, [(Box.whole(array.shape), array)])
 
 
@@ -37,13 +44,13 @@ T = TypeVar("T", Share, Lazy)
 
 @dataclass
 class OptimizerState(Generic[T]):
-    """One optimizer, in torch's terms.
+    """The state of one optimizer, under torch's names.
 
-    Attributes:
-        kind: the name of torch's class, such as "AdamW" or "SGD".
-        groups: the settings of each group, with its parameters' names under "params".
-        sharded: by parameter name and key ("exp_avg"), the state that has the parameter's shape.
-        whole: by parameter name and key ("step"), all other state. The first rank that gives a value counts.
+    Args:
+        kind: the name of the torch class, such as "AdamW" or "SGD".
+        groups: the settings of each parameter group, with its parameters' names under "params".
+        sharded: state that has its parameter's shape, by parameter name and key (such as "exp_avg").
+        whole: all other state, by parameter name and key (such as "step"). The lowest rank's value is saved.
     """
 
     kind: str
@@ -56,7 +63,7 @@ class OptimizerState(Generic[T]):
 class ModelInfo:
     """What export needs to know besides the tensors.
 
-    Attributes:
+    Args:
         config: the contents of config.json.
         generation_config: the contents of generation_config.json.
         source: the folder or hub name that has the tokenizer.
@@ -74,12 +81,12 @@ class ModelInfo:
 
 @dataclass
 class Contents(Generic[T]):
-    """A checkpoint, or one rank's part of it. Of fields that hold no `Share`, rank 0's count, except `rng`.
+    """A checkpoint, or one rank's part of it. Except for `rng`, fields without a `Share` are saved from rank 0.
 
-    Attributes:
+    Args:
         weights: parameters in master precision, by the names of the plain model.
         buffers: the other tensors of its state dict.
-        aliases: for each further name of a tied tensor, the name under which it is stored.
+        aliases: maps each extra name of a tied tensor to the name under which it is stored.
         omitted: frozen parameters that were left out.
         module_state: by module name, what torch modules give as `get_extra_state()`.
         optimizers: in the caller's order.

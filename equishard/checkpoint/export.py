@@ -28,7 +28,7 @@ EXPERT_NAMES = {
     "mixtral": ("block_sparse_moe", "w1", "w3", "w2"),
     **dict.fromkeys(("qwen2_moe", "qwen3_moe", "olmoe"), ("mlp", "gate_proj", "up_proj", "down_proj")),
 }
-"""For models whose files keep each expert apart: the names there of the block, gate, up and down."""
+"""For models whose files store each expert separately: the files' names for the MoE block, gate, up and down."""
 _ADAPTER = "adapter_model.safetensors"
 _MODEL_FILE = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
 
@@ -48,7 +48,7 @@ def export_folder(
         contents: from `read_checkpoint`, or any lazy tensors.
         dtype: "fp32", "bf16", "fp16" or "fp64" for the weights. By default fp32, except that fp64 stays.
         merge: add a LoRA adapter to the base weights, rather than write it alone.
-        file_size: the most bytes in one file, unless one tensor has more.
+        file_size: the maximum bytes per file. A larger tensor gets a file of its own.
     """
     folder, adapter = Path(path), contents.model.adapter
     if dtype is not None and dtype not in FLOATS:
@@ -101,7 +101,7 @@ def _cast(name: str, tensor: Lazy, dtype: str | None) -> Lazy:
 
 
 def _split_experts(tensors: dict[str, Lazy], names: tuple[str, ...]) -> dict[str, Lazy]:
-    """transformers stacks a layer's experts, and joins gate and up; the files that other programs read do not."""
+    """Unstack the experts and separate gate from up. transformers fuses them in memory, but not in its files."""
     block, gate, up, down = names
     found = {}
     for stacked, tensor in tensors.items():

@@ -47,7 +47,7 @@ def dtype_code(dtype: np.dtype, name: str) -> str:
 
 @contextlib.contextmanager
 def reporting(action: str) -> Iterator[None]:
-    """Turn the operating system's errors, such as a full disk, into the user's."""
+    """Turn an `OSError`, such as a full disk, into an `EquishardError` that names `action`."""
     try:
         yield
     except OSError as error:
@@ -73,7 +73,7 @@ def write_json(path: Path, data: object, indent: int | None = 2) -> None:
 
 
 def sync_folder(folder: Path) -> None:
-    """Make the folder's names durable, where the system can."""
+    """Flush the folder's entries to disk, if the file system supports it."""
     with contextlib.suppress(OSError):
         descriptor = os.open(folder, os.O_RDONLY)
         try:
@@ -83,7 +83,7 @@ def sync_folder(folder: Path) -> None:
 
 
 def inside(folder: Path, name: object, listing: str) -> Path:
-    """The file that `listing` names, which must lie in `folder` itself."""
+    """Return the path of a file that the index `listing` names. It must exist, directly in `folder`."""
     if not isinstance(name, str) or name in ("", ".", "..") or any(mark in name for mark in "/\\:\0"):
         raise EquishardError(f"{folder / listing} points outside its folder, to {name!r}. It was not read.")
     if not (folder / name).is_file():

@@ -32,7 +32,7 @@ def locate(name_or_path: str | os.PathLike[str], patterns: Sequence[str]) -> Pat
 
 
 def source_name(name_or_path: str | os.PathLike[str]) -> str:
-    """A name for the model that holds from any working directory."""
+    """An absolute path for a folder, or the hub name unchanged."""
     folder = Path(name_or_path).expanduser()
     return str(folder.resolve()) if folder.is_dir() else os.fspath(name_or_path)
 
@@ -62,9 +62,11 @@ def read_model_info(name_or_path: str | os.PathLike[str]) -> ModelInfo:
 def read_pretrained(
     name_or_path: str | os.PathLike[str], read_pickle: Callable[[Path], dict[str, Lazy]] | None = None
 ) -> Contents[Lazy]:
-    """A model's config, and its tensors under the names that its files use. A config alone gives no weights.
+    """Open a Hugging Face model: its config, and lazy tensors under the names that its files use.
 
-    `read_pickle` opens .bin files where there are no safetensors; that takes torch.
+    Args:
+        name_or_path: a hub name or a folder. A folder with only a config gives no weights.
+        read_pickle: opens a .bin file, for models without safetensors. The caller provides it because it needs torch.
     """
     read: Callable[[Path], dict[str, Lazy]] | None = read_safetensors
     folder = locate(name_or_path, [*_CONFIGS, f"{SAFETENSORS}*", "model-*.safetensors"])
@@ -77,7 +79,7 @@ def read_pretrained(
             "`equishard export` makes one from a checkpoint; an adapter needs --merge."
         )
     if not files:
-        _check_weightless(name_or_path, folder)
+        _check_has_no_weights(name_or_path, folder)
     weights: dict[str, Lazy] = {}
     origins: dict[str, Path] = {}
     for file in files:
@@ -90,8 +92,8 @@ def read_pretrained(
     return Contents(weights, model=_info(folder, name_or_path))
 
 
-def _check_weightless(name_or_path: str | os.PathLike[str], folder: Path) -> None:
-    """Weights in a form that is not read must not pass for a wish to start from random ones."""
+def _check_has_no_weights(name_or_path: str | os.PathLike[str], folder: Path) -> None:
+    """Raise if the folder has weights in a format that we cannot read, so that it is not taken as config-only."""
     if not Path(name_or_path).expanduser().is_dir():
         raise EquishardError(f"{name_or_path} has neither {SAFETENSORS} nor {PICKLES}, on the hub or in the cache.")
     if found := sorted(file.name for file in folder.iterdir() if file.suffix in _OTHER_WEIGHTS):

@@ -1,4 +1,4 @@
-"""Tensors that are read one box at a time. Checkpoints, Hugging Face files and DeepSpeed's all become these."""
+"""Tensors that are read one box at a time, from our checkpoints, Hugging Face files or DeepSpeed's."""
 
 import itertools
 import math
@@ -13,12 +13,18 @@ from equishard.errors import EquishardError
 from equishard.layout import Box, Shape, flat_boxes
 
 BLOCK = 4 << 20
-"""Bytes that streaming holds at a time."""
+"""The buffer size for streaming, in bytes."""
 
 
 @dataclass(frozen=True)
 class Lazy:
-    """A tensor that stays where it is. `fill(box, out)` copies one box into `out`, converting the dtype."""
+    """A tensor whose data is read only on request.
+
+    Args:
+        shape: the tensor's shape.
+        dtype: the tensor's dtype.
+        fill: `fill(box, out)` copies one box into the array `out`, converting to its dtype.
+    """
 
     shape: Shape
     dtype: np.dtype
@@ -29,7 +35,12 @@ class Lazy:
         return math.prod(self.shape) * self.dtype.itemsize
 
     def read(self, box: Box | None = None, out: np.ndarray | None = None) -> np.ndarray:
-        """One box, or the whole tensor. It takes the memory of the result and a few MiB."""
+        """Read data. This takes the memory of the result and a few MiB.
+
+        Args:
+            box: the part to read. Defaults to the whole tensor.
+            out: an array of the box's shape to fill, converting to its dtype. Defaults to a new array.
+        """
         whole = Box.whole(self.shape)
         box = box or whole
         out = np.empty(box.shape, self.dtype) if out is None else out
@@ -46,7 +57,7 @@ class Lazy:
             yield from map(self.read, flat_boxes(self.shape, start, min(start + step, size)))
 
     def view(self, box: Box, drop: int = 0) -> "Lazy":
-        """One box as a tensor of its own, without its first `drop` dimensions, which have length 1."""
+        """Return `box` as a tensor of its own, without its first `drop` dimensions, which have length 1."""
 
         def fill(inner: Box, out: np.ndarray) -> None:
             offset = tuple(a + b for a, b in zip(box.offset, (0,) * drop + inner.offset, strict=True))
@@ -97,7 +108,7 @@ def unflatten(flat: Lazy, shape: Shape, strides: Shape | None = None) -> Lazy:
 
 
 def in_file(path: Path, start: int, count: int, dtype: np.dtype) -> Lazy:
-    """The `count` elements from byte `start` of a file, for `unflatten`. Not mapped: mapped pages stay resident."""
+    """A flat tensor of `count` elements at byte `start` of a file. It avoids mmap, whose pages stay resident."""
 
     def fill(box: Box, out: np.ndarray) -> None:
         buffer = out if out.dtype == dtype and out.flags.c_contiguous else np.empty(box.shape, dtype)

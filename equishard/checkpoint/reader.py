@@ -18,7 +18,11 @@ _REMEDY = "Copy the checkpoint again, or use an earlier one."
 
 
 def is_checkpoint(path: str | os.PathLike[str]) -> bool:
-    """Whether a save to this folder was ever committed."""
+    """Return True if the folder holds a completed save.
+
+    Args:
+        path: the folder, which need not exist.
+    """
     return (Path(path) / MANIFEST).is_file()
 
 
@@ -35,13 +39,13 @@ def read_checkpoint(
     Args:
         path: the folder.
         optimizers: False neither checks nor returns optimizer state.
-        rank: with `ranks`, shares out the checksums. The ranks must then agree that none of them failed.
+        rank: this caller's rank. Each rank verifies part of the checksums, so all must then agree that none failed.
         ranks: how many ranks make this call.
         to_tensor: turns arrays that were saved as a backend's tensors into this backend's.
     """
     folder = Path(path)
     if not is_checkpoint(folder):
-        raise EquishardError(_absence(folder))
+        raise EquishardError(_why_not_a_checkpoint(folder))
     manifest = read_json(folder / MANIFEST)
     if manifest.get("format") != FORMAT:
         raise EquishardError(f"{folder / MANIFEST} is not the manifest of an equishard checkpoint.")
@@ -56,7 +60,7 @@ def read_checkpoint(
         raise EquishardError(f"{folder / MANIFEST} is damaged ({type(error).__name__}: {error}). {_REMEDY}") from error
 
 
-def _absence(folder: Path) -> str:
+def _why_not_a_checkpoint(folder: Path) -> str:
     if not folder.is_dir():
         return f"{folder} is not a folder. Give the folder that was passed to save."
     if inner := sorted(found.parent.name for found in folder.glob(f"*/{MANIFEST}")):

@@ -25,7 +25,13 @@ _OWN_FILE = re.compile(r"rank-\d{5,}-[0-9a-f]{8}\.safetensors|manifest-[0-9a-f]{
 
 
 class Shard:
-    """One rank's file. `to_array` turns the backend's tensors in `extra`, `rng` and optimizer state into arrays."""
+    """One rank's file of a checkpoint.
+
+    Args:
+        rank: the rank that writes it.
+        contents: this rank's part of the checkpoint.
+        to_array: converts the backend's tensors in `extra`, `rng` and optimizer state to numpy arrays.
+    """
 
     def __init__(
         self, rank: int, contents: Contents[Share], to_array: Callable[[Any], np.ndarray] = np.asarray
@@ -63,7 +69,7 @@ class Shard:
         self._pieces = {name: in_memory(piece.read()) for name, piece in self._pieces.items()}
 
     def write(self, path: str | os.PathLike[str]) -> dict[str, Any]:
-        """Put the file on disk. Returns JSON data for `commit`."""
+        """Write the file into the folder `path`, and return JSON data for `commit`."""
         folder = Path(path)
         try:
             with reporting(f"write {folder / self.file}"):
@@ -81,7 +87,7 @@ class Shard:
         return self._record | {"files": {self.file: size}, "tensors": self._tensors}
 
     def discard(self, path: str | os.PathLike[str]) -> None:
-        """Remove the file of a save that was not committed."""
+        """Remove the file from the folder `path`, after a save that was not committed."""
         with contextlib.suppress(OSError):
             (Path(path) / self.file).unlink()
 
@@ -131,7 +137,12 @@ def _merge(records: Sequence[dict[str, Any]]) -> dict[str, Any]:
 
 
 def commit(path: str | os.PathLike[str], records: Sequence[dict[str, Any]]) -> None:
-    """Make the shards that returned `records`, in rank order, the folder's checkpoint, and remove older shards."""
+    """Atomically make the written shards the folder's checkpoint, and remove older shards.
+
+    Args:
+        path: the folder that the shards were written to.
+        records: what each rank's `Shard.write` returned, in rank order.
+    """
     folder, manifest = Path(path), _merge(records)
     with reporting(f"commit the checkpoint in {folder}"):
         present = set(os.listdir(folder))

@@ -39,7 +39,11 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Run a command and return its exit status. A mistake of the user's gives 2, one message and no traceback."""
+    """Run a command and return its exit status. A user error prints one message, no traceback, and returns 2.
+
+    Args:
+        argv: the arguments after the program's name. Defaults to `sys.argv[1:]`.
+    """
     try:
         args = parse(sys.argv[1:] if argv is None else argv)
         return args.run(args)

@@ -17,10 +17,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("checkpoint", type=Path, metavar="CHECKPOINT", help="a folder written by equishard or by DeepSpeed ZeRO")
     add("out", type=Path, metavar="OUT", help="the folder that gets config, tokenizer and safetensors")
-    add("--dtype", choices=("fp32", "bf16", "fp16", "fp64"), help="of the weights (default fp32)")
+    add("--dtype", choices=("fp32", "bf16", "fp16", "fp64"), help="the dtype of the weights (default fp32)")
     add("--merge", action="store_true", help="add a LoRA adapter to the base weights, rather than write it alone")
     add("--model", metavar="NAME|DIR", help="where to find the tokenizer, and the config if the checkpoint has none")
-    add("--file-size", type=byte_count, default="5GB", metavar="SIZE", help="the most in one file (default 5GB)")
+    add("--file-size", type=byte_count, default="5GB", metavar="SIZE", help="the maximum size of a file (default 5GB)")
 
 
 def _read(folder: Path, model: str | None) -> "Contents[Lazy]":

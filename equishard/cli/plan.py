@@ -19,19 +19,19 @@ from equishard.plan import Plan
 from equishard.tables import format_table
 
 _HOST_MEMORY = 128 << 30
-_MOST_DEVICES = 2**20
+_MAX_DEVICES = 2**20
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     count: dict[str, Any] = {"type": whole_number(1), "metavar": "N"}
     add = parser.add_argument_group("workload").add_argument
     add("--model", type=name_or_path, required=True, metavar="NAME|DIR", help="a hub name, a folder or a config file")
-    add("--seq-len", **count, required=True, help="tokens in a row")
+    add("--seq-len", **count, required=True, help="tokens per sequence")
     add("--batch", **count, help="rows in a step, over all ranks (default: one for each data rank and pass)")
-    add("--accumulate", **count, default=1, help="cut each step's batch into N forward passes")
+    add("--accumulate", **count, default=1, help="split each step's batch into N micro-batches")
     add("--packed", action="store_true", help="rows are padded or hold several documents")
     add = parser.add_argument_group("hardware").add_argument
-    add("--devices", type=whole_number(1, _MOST_DEVICES + 1), metavar="N", help="default: as many as the mesh names")
+    add("--devices", type=whole_number(1, _MAX_DEVICES + 1), metavar="N", help="default: as many as the mesh names")
     add("--memory", type=byte_count, metavar="SIZE", help="of one device, as 80GiB; ranks the plans that fit")
     add("--host-memory", type=byte_count, default=_HOST_MEMORY, metavar="SIZE", help="for each device (default 128GiB)")
     add("--node", **count, default=Hardware.node, help=f"devices in one machine (default {Hardware.node})")
@@ -44,7 +44,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 @dataclasses.dataclass
 class _Answer:
-    """`shown` is the given plan, or else the best. `own_longest` is its longest context, `longest` any plan's."""
+    """What the command prints.
+
+    Attributes:
+        shown: the prediction for the given plan, or for the best plan if none was given.
+        ranked: the plans that fit, fastest first.
+        own_longest: the longest context of the shown plan.
+        longest: the longest context of any plan.
+    """
 
     model: Architecture
     hardware: Hardware
@@ -62,15 +69,15 @@ def run(args: argparse.Namespace) -> int:
     model = Architecture.read(args.model)
     workload = Workload(seq_len=args.seq_len, batch=args.batch, accumulate=args.accumulate, masked=args.packed)
     devices = args.devices or plan.mesh.size()
-    if devices % plan.mesh.size() or (plan.mesh.data and devices != plan.mesh.size()) or devices > _MOST_DEVICES:
+    if devices % plan.mesh.size() or (plan.mesh.data and devices != plan.mesh.size()) or devices > _MAX_DEVICES:
         raise EquishardError(
             f"The mesh needs {'' if plan.mesh.data else 'a multiple of '}{plan.mesh.size():,} devices, and --devices "
-            f"is {min(devices, _MOST_DEVICES):,} (at most {_MOST_DEVICES:,}). Change --mesh or --devices."
+            f"is {min(devices, _MAX_DEVICES):,} (at most {_MAX_DEVICES:,}). Change --mesh or --devices."
         )
     hardware = Hardware(
         devices=devices, memory=args.memory, host_memory=args.host_memory, node=args.node, kind=args.device
     )
-    # The search keeps the precision, so flags that set nothing else ask for no particular plan.
+    # The search keeps the precision, so flags that set only the precision do not name a plan.
     only_precision = plan == Plan(precision=plan.precision, reduce_dtype=plan.reduce_dtype, kernels=plan.kernels)
     given = not args.memory or (plan_given(args) and not (only_precision and args.zero is None))
     answer = _Answer(model, hardware, predict(model, plan, workload, hardware) if given else None)

@@ -1,4 +1,4 @@
-"""The PLAN flags that the commands share: from flags to a `Plan`, and back."""
+"""The flags that describe a `Plan`, shared by the commands."""
 
 import argparse
 import re
@@ -19,7 +19,11 @@ _UNITS = {"": 1} | {
 
 
 def byte_count(text: str) -> int:
-    """An argparse type for sizes such as 80GiB, 1.5GB or 4096."""
+    """Parse a size into bytes, as an argparse type.
+
+    Args:
+        text: a size such as 80GiB, 1.5GB or 4096.
+    """
     found = re.fullmatch(r"(\d{1,20}(?:\.\d+)?) ?((?:[kmgt]i?)?)b?", text.strip().lower())
     if not found:
         raise argparse.ArgumentTypeError(f"{text!r} is not a size such as 80GiB or 512MB")
@@ -45,7 +49,11 @@ def _pairs(example: str, convert: Callable[[str], Any] = str) -> Callable[[str],
 
 
 def add_plan_flags(parser: argparse.ArgumentParser) -> None:
-    """Add the flags. Each is None unless it is given."""
+    """Add the plan flags. Each defaults to None, so that a flag that was not given can be told apart.
+
+    Args:
+        parser: a command's parser.
+    """
     add = parser.add_argument_group("plan", "How the model is split. Flags override the --plan file.").add_argument
     switch = argparse.BooleanOptionalAction
     add("--plan", metavar="FILE", help="a plan in TOML or JSON, or a DeepSpeed config")
@@ -53,20 +61,25 @@ def add_plan_flags(parser: argparse.ArgumentParser) -> None:
         "--mesh",
         type=_pairs("data=2,sequence=2", int),
         metavar="AXIS=N,...",
-        help="ranks along replica, data, sequence and tensor; data takes the ranks left over",
+        help="ranks along replica, data, sequence and tensor; data defaults to the remaining ranks",
     )
     add("--zero", type=int, choices=range(4), help="the ZeRO stage (default 0)")
     add("--precision", choices=PRECISIONS[1:], help="default: the model's own dtypes")
-    add("--reduce-dtype", choices=PRECISIONS[1:], help="the precision in which gradients add up (default fp32)")
+    add("--reduce-dtype", choices=PRECISIONS[1:], help="the precision in which gradients are reduced (default fp32)")
     add(
         "--offload",
         type=_pairs("optimizer=cpu,parameters=disk,path=DIR"),
         metavar="WHAT=WHERE,...",
         help="optimizer or parameters to cpu or disk; path is the folder for disk",
     )
-    add("--chunk", type=int, metavar="N", help="turn FPDT on, with N tokens of the whole sequence in a chunk")
-    add("--chunk-offload", action=switch, help="keep waiting chunks in host memory (default on)")
-    add("--device-budget", type=byte_count, metavar="SIZE", help="waiting chunks that stay on the device, as 20GiB")
+    add("--chunk", type=int, metavar="N", help="turn FPDT on, with N tokens per chunk, over all sequence ranks")
+    add("--chunk-offload", action=switch, help="offload FPDT's chunks to host memory (default on)")
+    add(
+        "--device-budget",
+        type=byte_count,
+        metavar="SIZE",
+        help="how much of the chunks stays on the device, e.g. 20GiB",
+    )
     add("--recompute", action=switch, help="FPDT stores only block inputs and runs attention again in backward")
     add("--checkpointing", action=switch, help="recompute each block in backward")
     add("--sequence-split", action=switch, help="split norms and residuals by token over the tensor ranks")
@@ -87,12 +100,21 @@ def _given(args: argparse.Namespace, flags: Mapping[str, str]) -> dict[str, Any]
 
 
 def plan_given(args: argparse.Namespace) -> bool:
-    """Whether any PLAN flag was given."""
+    """Return True if any plan flag was given.
+
+    Args:
+        args: the parsed arguments.
+    """
     return args.plan is not None or bool(_given(args, PLAN_FLAGS) or _given(args, FPDT_FLAGS))
 
 
 def plan_from_args(args: argparse.Namespace, base: Plan | None = None) -> Plan:
-    """`base` with the flags applied. By default `base` is the --plan file's plan, or `Plan()`."""
+    """Build the plan that the flags describe.
+
+    Args:
+        args: the parsed arguments.
+        base: the plan that the flags override. Defaults to the plan in the --plan file, or to `Plan()`.
+    """
     if base is None and args.plan is not None:
         from equishard.plan_file import read_plan_file
 

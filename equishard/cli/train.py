@@ -29,20 +29,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="PATH",
         help="text or JSON Lines, with or without gzip, or a folder of these",
     )
-    add("--shuffle", **on, help="shuffle files and records anew in each pass")
+    add("--shuffle", **on, help="shuffle files and records again in each epoch")
     add("--eval-data", type=expanded_path, metavar="PATH", help="held-out data, evaluated after the last step")
     add("--eval-every", **count, help="also evaluate every N steps")
     add("--lora", **count, nargs="?", const=8, help="train only LoRA adapters, of rank N (8 if N is left out)")
     add("--dropout", **on, help="keep the model's dropout, whose masks depend on the plan")
 
     add = parser.add_argument_group("optimisation", "Flags override a DeepSpeed config.").add_argument
-    add("--steps", **count, help=f"optimizer steps in all (default {Recipe.steps})")
-    add("--seq-len", type=whole_number(2), metavar="N", help=f"tokens in a row (default {Recipe.seq_len})")
-    add("--batch", **count, help=f"rows in a step, over all ranks (default {Recipe.batch})")
-    add("--accumulate", **count, help="cut each step's batch into N forward passes")
+    add("--steps", **count, help=f"total optimizer steps (default {Recipe.steps})")
+    add("--seq-len", type=whole_number(2), metavar="N", help=f"tokens per sequence (default {Recipe.seq_len})")
+    add("--batch", **count, help=f"sequences per step, over all ranks (default {Recipe.batch})")
+    add("--accumulate", **count, help="split each step's batch into N micro-batches")
     add("--lr", type=number, metavar="X", help=f"default {Recipe.lr:g}, and {BUILTIN_LR:g} for the built-in model")
-    add("--warmup", type=whole_number(0), metavar="N", help="steps over which the rate rises (default 0)")
-    add("--decay", choices=DECAYS, help=f"how the rate then falls to 0 (default {Recipe.decay})")
+    add("--warmup", type=whole_number(0), metavar="N", help="learning-rate warm-up steps (default 0)")
+    add("--decay", choices=DECAYS, help=f"learning-rate decay after warm-up (default {Recipe.decay})")
     add("--weight-decay", type=number, metavar="X", help=f"default {Recipe.weight_decay:g}")
     add("--max-grad-norm", type=number, metavar="X", help=f"0 turns clipping off (default {Recipe.max_grad_norm:g})")
     add(
@@ -53,7 +53,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--out", type=expanded_path, metavar="DIR", help="the run's folder (default: a new one in runs/)")
     add("--save-every", **count, help="save a checkpoint every N steps, and after the last")
     add("--keep", **count, default=3, help="checkpoints to keep (default 3)")
-    add("--resume", action="store_true", help="go on from the last checkpoint in --out, under any plan")
+    add("--resume", action="store_true", help="continue from the last checkpoint in --out, under any plan")
     add("--export", action=argparse.BooleanOptionalAction, default=True, help="write the final model to OUT/model")
     add("--backend", choices=("torch", "jax"), default="torch", help="default torch")
     add_plan_flags(parser)

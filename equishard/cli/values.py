@@ -32,5 +32,5 @@ def expanded_path(text: str) -> Path:
 
 
 def name_or_path(text: str) -> str:
-    """A path that holds from any working directory, or a hub name."""
+    """Return an absolute path if `text` exists on disk. Otherwise return it unchanged, as a hub name."""
     return str(path.resolve()) if (path := expanded_path(text)).exists() else text

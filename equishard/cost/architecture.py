@@ -11,8 +11,8 @@ from equishard.errors import EquishardError, suggest
 from equishard.records import check_integer
 from equishard.settings_file import read_settings
 
-_LARGEST = 2**24  # for any one size in a config
-_MOST_HEADS = 1024
+_MAX_SIZE = 2**24  # for any one size in a config
+_MAX_HEADS = 1024
 _GEMMA = {"head_dim": 256, "tie_word_embeddings": True, "num_key_value_heads": 4}
 FAMILIES: dict[str, dict[str, Any]] = {
     "llama": {},
@@ -29,7 +29,7 @@ FAMILIES: dict[str, dict[str, Any]] = {
     "gpt2": {"tie_word_embeddings": True, "activation_function": "gelu_new"},
     "opt": {"tie_word_embeddings": True, "activation_function": "relu"},
 }
-"""The model types, with what transformers assumes where a config is silent."""
+"""The model types, with transformers' defaults for the keys that a config leaves out."""
 
 _ALIASES = {
     "n_embd": "hidden_size",
@@ -54,15 +54,28 @@ class Weight:
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Architecture:
-    """What the cost model knows of a decoder.
+    """The sizes and weights of a decoder, as the cost model needs them. Create one with `read` or `from_config`.
 
-    Attributes:
-        root, block: the weights outside the blocks and those of each block, in the model's own order.
-        embedding: the width of the token embedding and of the head.
-        width: the feed-forward layer's, or one expert's. Each token uses `chosen` of the `experts`.
-        windowed: how many layers see only `window` tokens.
-        positions: the rows of a table of learnt positions, which bound the context. None with rotary ones.
-        precision: that of the stored weights.
+    Args:
+        family: the config's `model_type`.
+        layers: the number of transformer blocks.
+        hidden: the hidden size.
+        embedding: the width of the token embedding and of the output head.
+        vocabulary: the vocabulary size.
+        heads: the number of query heads.
+        key_value_heads: the number of KV heads.
+        head_size: the width of one head.
+        width: the intermediate size of the feed-forward layer, or of one expert.
+        experts: experts per layer, or 0 for a dense model.
+        chosen: experts per token.
+        activation: the name of the activation function, or "gated".
+        tied: True if the output head shares the embedding's weight.
+        window: the size of the sliding window, or 0 for none.
+        windowed: how many layers use the sliding window.
+        positions: the number of learned position embeddings, which limits the context. None with RoPE.
+        precision: the precision of the stored weights.
+        root: the weights outside the blocks, in the model's order.
+        block: the weights of one block, in the model's order.
     """
 
     family: str
@@ -105,7 +118,11 @@ class Architecture:
 
     @classmethod
     def read(cls, name_or_path: str | os.PathLike[str]) -> "Architecture":
-        """From a hub name, a model's folder or a config file. No weights are read or fetched."""
+        """Read a model's config. No weights are read or fetched.
+
+        Args:
+            name_or_path: a hub name, a model's folder or a config file.
+        """
         path = Path(name_or_path).expanduser()
         if not os.path.exists(path):
             from equishard.checkpoint.hub import locate  # slow to import
@@ -117,7 +134,7 @@ class Architecture:
 
     @classmethod
     def from_config(cls, config: Mapping[str, Any]) -> "Architecture":
-        """From the contents of a `config.json`."""
+        """Describe the decoder that `config`, the contents of a config.json, defines."""
         family = config.get("model_type")
         if not isinstance(family, str) or family not in FAMILIES:
             raise EquishardError(
@@ -130,8 +147,8 @@ class Architecture:
             raise EquishardError("The cost model knows neither quantised weights nor cross-attention.")
         if not isinstance(dtype := settings.get("dtype"), str | None) or dtype not in _PRECISIONS:
             raise EquishardError(f"The config's dtype must be float32, bfloat16 or float16, not {dtype!r}.")
-        hidden, heads = settings.size("hidden_size"), settings.size("num_attention_heads", most=_MOST_HEADS)
-        layers, learnt = settings.size("num_hidden_layers"), family in ("gpt2", "opt")
+        hidden, heads = settings.size("hidden_size"), settings.size("num_attention_heads", maximum=_MAX_HEADS)
+        layers, learned_positions = settings.size("num_hidden_layers"), family in ("gpt2", "opt")
         window = settings.size("sliding_window", 0) if settings.get("use_sliding_window", True) else 0
         sizes: dict[str, Any] = {
             "hidden": hidden,
@@ -143,7 +160,7 @@ class Architecture:
             "width": settings.size("intermediate_size", 4 * hidden if family == "gpt2" else None),
             "experts": settings.size("num_local_experts") if family == "mixtral" else 0,
             "tied": bool(settings.get("tie_word_embeddings")),
-            "positions": settings.size("max_position_embeddings") if learnt else None,
+            "positions": settings.size("max_position_embeddings") if learned_positions else None,
         }
         if heads % sizes["key_value_heads"]:
             raise EquishardError(f"The config's {heads} heads do not divide by its num_key_value_heads. Fix it.")
@@ -153,7 +170,7 @@ class Architecture:
             family=family,
             layers=layers,
             chosen=settings.size("num_experts_per_tok") if sizes["experts"] else 1,
-            activation=str(settings["activation_function"]) if learnt else "gated",
+            activation=str(settings["activation_function"]) if learned_positions else "gated",
             window=window,
             windowed=_windowed(settings, layers) if window else 0,
             precision=_PRECISIONS[dtype],
@@ -164,12 +181,12 @@ class Architecture:
 
 
 class _Settings(dict[str, Any]):
-    def size(self, key: str, default: int | None = None, most: int = _LARGEST) -> int:
+    def size(self, key: str, default: int | None = None, maximum: int = _MAX_SIZE) -> int:
         if self.get(key) is None and default is not None:
             return default
         check_integer(f"The config's {key}", self.get(key), 1)
-        if self[key] > most:
-            raise EquishardError(f"The config's {key} is {self[key]:,}, above the limit of {most:,}.")
+        if self[key] > maximum:
+            raise EquishardError(f"The config's {key} is {self[key]:,}, above the limit of {maximum:,}.")
         return self[key]
 
 

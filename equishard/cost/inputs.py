@@ -11,15 +11,15 @@ USABLE_HOST = 0.85
 
 @dataclass(frozen=True, kw_only=True)
 class Workload:
-    """One optimizer step.
+    """The work of one optimizer step.
 
-    Attributes:
-        seq_len: tokens in a row.
-        batch: rows in the step, over all ranks. None gives each data rank one row in each forward pass.
-        accumulate: forward passes into which the step is cut.
-        masked: the rows are padded or hold several documents, for which transformers builds a tokens × tokens mask.
-        frozen: the weights are not trained, as under LoRA. The adapters are not counted.
-        moments: the optimizer's fp32 numbers for each parameter; Adam has 2.
+    Args:
+        seq_len: tokens per sequence.
+        batch: sequences per step, over all ranks. None gives each data rank one sequence per micro-batch.
+        accumulate: micro-batches per step.
+        masked: True if sequences are padded or packed, for which transformers builds a tokens × tokens mask.
+        frozen: True if the weights are not trained, as with LoRA. The adapters are not counted.
+        moments: fp32 optimizer values per parameter. Adam has 2.
     """
 
     seq_len: int
@@ -38,12 +38,14 @@ class Workload:
 
 @dataclass(frozen=True, kw_only=True)
 class Hardware:
-    """Attributes:
-    devices: one for each rank.
-    memory: bytes on each device; None is no limit.
-    host_memory: bytes of host memory for each device; None is no limit.
-    node: devices in one machine.
-    kind: "cuda", or "cpu", where what is offloaded to the host counts against `memory` too.
+    """The devices that a plan runs on.
+
+    Args:
+        devices: the number of devices, one per rank.
+        memory: bytes of memory per device. None means no limit.
+        host_memory: bytes of host memory per device. None means no limit.
+        node: devices per machine.
+        kind: "cuda" or "cpu". On "cpu", state offloaded to the host also counts against `memory`.
     """
 
     devices: int = 1

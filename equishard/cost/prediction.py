@@ -1,4 +1,4 @@
-"""Everything that one plan costs."""
+"""The predicted memory, traffic and time of one plan."""
 
 import dataclasses
 import functools
@@ -16,14 +16,19 @@ from equishard.plan import Plan
 
 
 class Prediction:
-    """What a step of the torch backend takes on one rank. Sizes are bytes.
+    """The cost of one step of the torch backend on one rank, as `predict` returns it. Sizes are in bytes.
+
+    Args:
+        rank: the model, plan, workload and hardware, as one rank sees them.
 
     Attributes:
-        plan: with its mesh resolved.
-        rows, passes: the rows in one forward pass, and the passes in a step.
-        state: the model state after a step, wherever it lives.
-        host, disk: by kind, what waits there.
-        recompute: whether FPDT stores only block inputs, as asked or because the host has no room for more.
+        plan: the plan, with its mesh resolved.
+        rows: sequences per micro-batch.
+        passes: micro-batches per step.
+        state: the model state after a step, including what is offloaded.
+        host: what is offloaded to host memory, by kind.
+        disk: what is offloaded to disk, by kind.
+        recompute: True if FPDT saves only block inputs, because the plan says so or host memory is too small.
     """
 
     def __init__(self, rank: Rank) -> None:
@@ -42,7 +47,7 @@ class Prediction:
 
     @functools.cached_property
     def device(self) -> dict[str, int]:
-        """By kind, at the moment of the step when the device holds most."""
+        """Device memory by kind, at the step's peak."""
         resting = {kind: self._places[None].get(kind, 0) for kind in ("parameters", "master", "optimizer")}
         return resting | max(moments(self._rank, self.recompute), key=sum)._asdict()
 
@@ -69,7 +74,7 @@ class Prediction:
 
     @property
     def host_link(self) -> int:
-        """What crosses between host and device in a step, both ways together."""
+        """Bytes copied between host and device in a step, in both directions together."""
         return speed.host_link(self._rank, self.recompute)
 
     @property
@@ -79,7 +84,7 @@ class Prediction:
 
     @functools.cached_property
     def effort(self) -> float:
-        """A rough time for each token. Only its ratio to another plan's means anything."""
+        """A rough time per token. It is meaningful only relative to another plan's."""
         return speed.seconds(self._rank, self.traffic, self.recompute) / (self.batch * self.workload.seq_len)
 
     @property
@@ -92,7 +97,15 @@ class Prediction:
 def predict(
     model: Architecture, plan: Plan, workload: Workload, hardware: Hardware | None = None, rank: int = 0
 ) -> Prediction:
-    """The cost of `plan` on `rank`. The default hardware has as many GPUs as the mesh names, of unlimited memory."""
+    """Predict the memory and traffic of a plan on one rank.
+
+    Args:
+        model: the model's architecture.
+        plan: the plan to evaluate.
+        workload: the batch and sequence length of one step.
+        hardware: defaults to as many GPUs as the mesh has ranks, with unlimited memory.
+        rank: the rank to predict for.
+    """
     hardware = hardware or Hardware(devices=plan.mesh.size())
     if not 0 <= rank < hardware.devices:
         raise EquishardError(f"There is no rank {rank} among {hardware.devices}.")

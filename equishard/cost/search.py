@@ -1,4 +1,4 @@
-"""The plans that fit, and the longest context that does."""
+"""Searches for the plans that fit in memory, and for the longest context that fits."""
 
 import bisect
 import dataclasses
@@ -17,8 +17,8 @@ from equishard.plan import FPDT, Offload, Plan
 LONGEST = 2**31 - 1
 """Masks count tokens in 32 bits."""
 
-_PIECES = {"cuda": (16384, 4096, 1024), "cpu": (1024, 256, 64)}  # a chunk's tokens on one rank
-_SPARE = 0.8  # of the device memory that a plan leaves free, the share that may hold its chunks
+_CHUNK_TOKENS_PER_RANK = {"cuda": (16384, 4096, 1024), "cpu": (1024, 256, 64)}
+_DEVICE_BUDGET_FRACTION = 0.8  # of the device memory that a plan leaves free, the share that may hold its chunks
 _OFFLOADS = (Offload(), Offload(optimizer="cpu"), Offload(optimizer="cpu", parameters="cpu"))
 
 
@@ -36,39 +36,39 @@ def _meshes(model: Architecture, hardware: Hardware) -> Iterator[Mesh]:
 
 
 def _chunks(model: Architecture, mesh: Mesh, hardware: Hardware) -> list[int]:
-    """Pinned memory comes in powers of two, so a rank's block input is made to fall just short of one."""
+    """Chunk sizes to try. Pinned memory is allocated in powers of two, so a rank's block input stays just below one."""
     fill = (1 << model.hidden.bit_length() - 1) / model.hidden if hardware.kind == "cuda" else 1
-    return [int(piece * fill) // 64 * 64 * mesh.sequence for piece in _PIECES[hardware.kind]]
+    return [int(piece * fill) // 64 * 64 * mesh.sequence for piece in _CHUNK_TOKENS_PER_RANK[hardware.kind]]
 
 
-def _with(layout: Plan, **saving: Any) -> Plan:
-    """Once blocks run twice anyway, the sequence split shrinks what they keep."""
+def _with_sequence_split(layout: Plan, **saving: Any) -> Plan:
+    """Apply the `saving` settings. With recomputation on, sequence parallelism also shrinks the saved inputs."""
     return dataclasses.replace(layout, sequence_split=layout.mesh.tensor > 1, **saving)
 
 
-def _frugal(model: Architecture, layout: Plan, hardware: Hardware) -> Iterator[Plan]:
-    """FPDT with all the room there is for its chunks: the host's, and what is spare on the device."""
+def _lowest_memory_plans(model: Architecture, layout: Plan, hardware: Hardware) -> Iterator[Plan]:
+    """FPDT plans that store chunks in host memory and in whatever device memory is left."""
     for chunk in _chunks(model, layout.mesh, hardware):
         if hardware.kind == "cpu":  # the host is the device
-            yield _with(layout, fpdt=FPDT(chunk=chunk, offload=False, recompute=True))
+            yield _with_sequence_split(layout, fpdt=FPDT(chunk=chunk, offload=False, recompute=True))
             continue
         step = Workload(seq_len=min(8 * chunk, model.positions or LONGEST))
-        used = Prediction(Rank(model, _with(layout, fpdt=FPDT(chunk=chunk)), step, hardware)).peak
+        used = Prediction(Rank(model, _with_sequence_split(layout, fpdt=FPDT(chunk=chunk)), step, hardware)).peak
         if (spare := USABLE * (hardware.memory or math.inf) - used) >= 0:
-            budget = int(_SPARE * spare) >> 30 << 30 if hardware.memory else 0
-            yield _with(layout, fpdt=FPDT(chunk=chunk, device_budget=budget))
+            budget = int(_DEVICE_BUDGET_FRACTION * spare) >> 30 << 30 if hardware.memory else 0
+            yield _with_sequence_split(layout, fpdt=FPDT(chunk=chunk, device_budget=budget))
 
 
-def _savings(model: Architecture, layout: Plan, seq_len: int, hardware: Hardware) -> Iterator[Plan]:
-    """Ways to hold fewer activations, roughly from the quickest to the smallest."""
+def _activation_options(model: Architecture, layout: Plan, seq_len: int, hardware: Hardware) -> Iterator[Plan]:
+    """Ways to reduce activation memory, roughly from the fastest to the smallest."""
     yield layout
-    yield _with(layout, checkpointing=True)
+    yield _with_sequence_split(layout, checkpointing=True)
     for chunk in dict.fromkeys(min(chunk, seq_len) for chunk in _chunks(model, layout.mesh, hardware)):
         if chunk < seq_len:
-            yield _with(layout, fpdt=FPDT(chunk=chunk, offload=False))
+            yield _with_sequence_split(layout, fpdt=FPDT(chunk=chunk, offload=False))
         if hardware.kind == "cuda":
-            yield _with(layout, fpdt=FPDT(chunk=chunk))
-    yield from _frugal(model, layout, hardware)
+            yield _with_sequence_split(layout, fpdt=FPDT(chunk=chunk))
+    yield from _lowest_memory_plans(model, layout, hardware)
 
 
 def _layouts(model: Architecture, hardware: Hardware, base: Plan) -> Iterator[Plan]:
@@ -90,15 +90,15 @@ def _layouts(model: Architecture, hardware: Hardware, base: Plan) -> Iterator[Pl
             )
 
 
-def _quickest(model: Architecture, layout: Plan, workload: Workload, hardware: Hardware) -> Prediction | None:
-    """The quickest way to fit the activations, with any number of passes if the batch is given."""
+def _fastest_fit(model: Architecture, layout: Plan, workload: Workload, hardware: Hardware) -> Prediction | None:
+    """The fastest variant of `layout` that fits. If the batch size is given, it may add micro-batches."""
     tiny = dataclasses.replace(workload, seq_len=1, batch=None, accumulate=1)
     if not Prediction(Rank(model, layout, tiny, hardware)).fits:
         return None
     rows = -(-(workload.batch or 1) // layout.mesh.size("replica", "data"))
     counts = sorted({min(workload.accumulate << power, max(rows, workload.accumulate)) for power in range(32)})
     found = []
-    for plan in _savings(model, layout, workload.seq_len, hardware):
+    for plan in _activation_options(model, layout, workload.seq_len, hardware):
         for count in counts:
             cost = Prediction(Rank(model, plan, dataclasses.replace(workload, accumulate=count), hardware))
             if cost.fits:
@@ -112,8 +112,15 @@ def _quickest(model: Architecture, layout: Plan, workload: Workload, hardware: H
 def rank_plans(
     model: Architecture, workload: Workload, hardware: Hardware, base: Plan | None = None
 ) -> list[Prediction]:
-    """The quickest plan that fits for each mesh and stage, the quickest first. They keep `base`'s precision."""
-    found = (_quickest(model, layout, workload, hardware) for layout in _layouts(model, hardware, base or Plan()))
+    """Return the fastest plan that fits for each mesh and ZeRO stage, sorted from fastest to slowest.
+
+    Args:
+        model: the model's architecture.
+        workload: the batch and sequence length of one step.
+        hardware: the devices and their memory.
+        base: a plan whose precision the results keep.
+    """
+    found = (_fastest_fit(model, layout, workload, hardware) for layout in _layouts(model, hardware, base or Plan()))
     best: dict[tuple[Mesh, int], Prediction] = {}
     for cost in sorted(filter(None, found), key=lambda cost: cost.effort):
         best.setdefault((cost.plan.mesh, cost.plan.zero), cost)
@@ -123,7 +130,17 @@ def rank_plans(
 def longest_context(
     model: Architecture, plans: Iterable[Plan], workload: Workload, hardware: Hardware
 ) -> Prediction | None:
-    """The longest rows that fit, to within 1%, under the first of `plans` that reaches them. None if no token fits."""
+    """Find the longest sequence that fits, to within 1%.
+
+    Args:
+        model: the model's architecture.
+        plans: the plans to try. Of those that reach the longest length, the first one wins.
+        workload: the step to fit. Its `seq_len` is ignored.
+        hardware: the devices and their memory.
+
+    Returns:
+        The prediction at that length, or None if not even one token fits.
+    """
     limit = model.positions or LONGEST
     steps = {step << power for power in range(25) for step in range(128, 256)}
     lengths = sorted({length for length in (*range(1, 128), *steps) if length < limit} | {limit})
@@ -140,7 +157,13 @@ def longest_context(
 
 
 def frugal_plans(model: Architecture, hardware: Hardware, base: Plan | None = None) -> Iterator[Plan]:
-    """The plans among which the longest context lies: FPDT at the highest stage."""
+    """Yield the plans that use the least memory, FPDT at the highest ZeRO stage, for `longest_context`.
+
+    Args:
+        model: the model's architecture.
+        hardware: the devices and their memory.
+        base: a plan whose precision the results keep.
+    """
     for layout in _layouts(model, hardware, base or Plan()):
         if layout.mesh.replica == 1 and (layout.zero == 3 or layout.mesh.size("data", "sequence") == 1):
-            yield from _frugal(model, layout, hardware)
+            yield from _lowest_memory_plans(model, layout, hardware)

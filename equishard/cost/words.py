@@ -1,4 +1,4 @@
-"""Sizes and predictions as people read them."""
+"""Formats sizes and memory needs for messages."""
 
 from equishard.cost.prediction import Prediction
 
@@ -9,7 +9,7 @@ def size(count: float) -> str:
 
 
 def need(cost: Prediction) -> str:
-    """What a rank needs, beside what it has."""
+    """Describe the memory that a rank needs and the memory that it has."""
     hardware, host = cost.hardware, sum(cost.host.values())
     if hardware.kind == "cpu":
         places = [(cost.peak + host, hardware.memory, "memory")]

@@ -13,15 +13,15 @@ from equishard.plan import Plan
 
 @dataclass(frozen=True, kw_only=True)
 class DeepSpeedConfig:
-    """What a config asks for. None, or a missing optimizer setting, means our default.
+    """The settings of a DeepSpeed config. None, or a missing optimizer setting, means our default.
 
-    Attributes:
+    Args:
         plan: the sharding settings.
-        ignored: the keys that have no meaning here, to be shown once.
+        ignored: the keys that have no effect here, so that they can be shown to the user.
         global_batch: train_batch_size.
         micro_batch: train_micro_batch_size_per_gpu.
         accumulation: gradient_accumulation_steps.
-        max_grad_norm: gradient_clipping; 0 turns clipping off.
+        max_grad_norm: gradient_clipping. 0 turns clipping off.
         optimizer: the name of a class in torch.optim.
         optimizer_settings: its keyword arguments, with DeepSpeed's defaults where they differ from torch's.
         schedule: the learning rate as a function of the step.
@@ -38,9 +38,11 @@ class DeepSpeedConfig:
     schedule: Schedule | None
 
     def batches(self, ranks: int, default: int) -> tuple[int, int]:
-        """The global batch and one rank's micro-batch, on `ranks` data ranks (replica × data).
+        """Return the global batch size and the micro-batch size of one rank.
 
-        `default` is the global batch where the config gives neither size.
+        Args:
+            ranks: the number of data-parallel ranks (replica × data).
+            default: the global batch size to use if the config gives neither size.
         """
         steps = self.accumulation or 1
         if self.global_batch is None and self.micro_batch is None:

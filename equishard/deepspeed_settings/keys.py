@@ -1,4 +1,4 @@
-"""The keys of a DeepSpeed config that have no counterpart here, and a reader that accounts for every key."""
+"""The DeepSpeed keys that are ignored or refused, and `Section`, which makes sure that no key goes unnoticed."""
 
 import difflib
 import math
@@ -48,7 +48,7 @@ UNSUPPORTED = {
     **dict.fromkeys(("amp", "torch_autocast"), 'use "bf16": {"enabled": true} or "fp16" for mixed precision'),
     **dict.fromkeys(("pipeline", "expert_parallel", "moe"), "pipeline and expert parallelism are not implemented"),
     **dict.fromkeys(("curriculum_learning", "data_efficiency", "elasticity"), "batches are never reshaped here"),
-    **dict.fromkeys(("progressive_layer_drop", "sparse_attention"), "the model always runs whole here"),
+    **dict.fromkeys(("progressive_layer_drop", "sparse_attention"), "no layer or attention block is ever skipped here"),
     **dict.fromkeys(
         (
             *("compression_training", "quantize_training", "weight_quantization", "eigenvalue"),
@@ -138,7 +138,7 @@ class Section:
         return None if number is None else int(number)
 
     def choice(self, key: str, choices: Mapping[str, Any]) -> Any:
-        """What `choices` gives for the key's value, in any case."""
+        """Look up the key's value in `choices`, ignoring case."""
         if (value := self.get(key)) is None:
             return None
         word = str(value).strip() if isinstance(value, str | int) else reprlib.repr(value)
@@ -151,7 +151,7 @@ class Section:
         return self.choice(key, {"true": True, "false": False, "1": True, "0": False})
 
     def check_unread_keys(self) -> list[str]:
-        """The keys that were ignored, here and below. Raises for one that is unsupported or unknown."""
+        """Return the ignored keys of this section and its subsections. Raise for an unsupported or unknown key."""
         tuning, ignored = TUNING.get(self.path, "").split(), list(self._skipped)
         refused = [name.rpartition(".")[2] for name in UNSUPPORTED if name.rpartition(".")[0] == self.path]
         for key, value in self.table.items():

@@ -19,7 +19,7 @@ _OPTIMIZERS = {
     "Adagrad": ("eps", "lr_decay", "initial_accumulator_value"),
     "RMSprop": ("eps", "alpha", "momentum"),
 }
-"""The numbers that each takes besides lr and weight_decay."""
+"""The numeric settings of each optimizer, besides lr and weight_decay."""
 
 
 class Settings(NamedTuple):

@@ -34,7 +34,7 @@ DEFAULTS: dict[str, dict[str, Any]] = {
         "decay_step_size": 0,
     },
 }
-"""DeepSpeed's defaults. None leaves the value to the run."""
+"""DeepSpeed's defaults. None means that the value comes from the run's own settings."""
 _FROM_THE_RUN = ("warmup_num_steps", "warmup_max_lr")
 _POSITIVE = ("lr_range_test_step_size", "cycle_first_step_size", "cycle_second_step_size")
 
