@@ -1,4 +1,4 @@
-"""A paper's claims beside our figures: the table, the plot and the exit status that every script gives."""
+"""Compares a paper's claims with our figures, and produces each script's table, plot and exit status."""
 
 import argparse
 import contextlib
@@ -29,7 +29,7 @@ class Claim:
 
 
 class Study:
-    """`large` asks for the setting that suits a GPU."""
+    """Collects the claims and the plot for one paper. `large` selects the model sizes that suit a GPU."""
 
     def __init__(self, ranks: Ranks, large: bool) -> None:
         self.ranks, self.large = ranks, large

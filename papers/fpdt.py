@@ -43,19 +43,19 @@ def chunk_size(study: Study, memory: Any) -> None:
     peaks = [study.measure(config, plan, step, steps=2, track=True).peak / M for plan in plans]
     seconds = [study.measure(config, plan, step, steps=2).seconds for plan in plans]
     hardware = Hardware(kind="cuda" if study.large else "cpu")
-    foreseen = [predict(model, plan, step, hardware).added / M for plan in plans]
+    predicted = [predict(model, plan, step, hardware).added / M for plan in plans]
 
     named, falls = listed(CHUNKS, 0), all(a > b for a, b in itertools.pairwise(peaks))
     study.measured(f"Figure 12: peak MiB of a step in {named} chunks", "falls", listed(peaks), falls)
     ratio = peaks[1] / peaks[0]
     study.measured("Two chunks against one", "18 of 27 GB: 0.67", f"{ratio:.2f}", ratio < 1.1 * 18 / 27)
-    study.measured("The cost model gives these peaks within 15%", "-", listed(foreseen), near(foreseen, peaks, 0.15))
+    study.measured("The cost model gives these peaks within 15%", "-", listed(predicted), near(predicted, peaks, 0.15))
     why = "needs its A100s and PCIe 4"
     study.not_reproduced("Figure 12: seconds for the same steps", "best in 4 chunks of 64K", why, listed(seconds))
 
     labels = [f"{tokens // count:,}" for count in CHUNKS]
     memory.bar(labels, peaks, width=0.6, label="memory, measured")
-    memory.plot(labels, foreseen, "x", color="black", label="memory, predicted")
+    memory.plot(labels, predicted, "x", color="black", label="memory, predicted")
     memory.plot([], [], "o-", color="C1", label="time, measured")
     memory.set(title=f"Figure 12: a step of {tokens:,} tokens", xlabel="tokens in a chunk", ylabel="peak MiB")
     memory.set(ylim=(0, 1.45 * max(peaks)))

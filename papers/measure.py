@@ -1,4 +1,4 @@
-"""Training steps of the real backend, with everything counted. `measure` runs on every rank."""
+"""Runs real training steps, and counts their memory and traffic. `measure` runs on every rank."""
 
 import contextlib
 import dataclasses
@@ -18,7 +18,7 @@ Counts = Counter[tuple[str, str]]
 
 @dataclass
 class Measured:
-    """Of the last step on one rank. Traffic is keyed by (collective, group), and memory is in bytes.
+    """Measurements of the last step on one rank. Traffic is keyed by (collective, group), and memory is in bytes.
 
     Attributes:
         state: `backend.memory` before the gradients are cleared.
@@ -50,8 +50,8 @@ def llama(hidden: int, layers: int = 2, heads: int = 8, **changes: Any) -> dict[
     return {"model_type": "llama", "num_attention_heads": heads} | sizes | changes
 
 
-class _Card:
-    """`Allocations`, from CUDA's own counters."""
+class _CudaAllocations:
+    """The interface of `Allocations`, backed by CUDA's memory counters."""
 
     host_peak = 0
 
@@ -71,7 +71,7 @@ class _Card:
 def measure(
     config: dict[str, Any], plan: Plan, workload: Workload, steps: int = 1, track: bool = False, node: int | None = None
 ) -> Measured:
-    """AdamW on rows that count upwards. `track` counts allocations; `node` deals the ranks into nodes of that size."""
+    """Train with AdamW on sequences of consecutive ids. `track` counts allocations; `node` sets ranks per node."""
     # Imported here, so that only the ranks wait for them.
     import torch
     import transformers
@@ -111,7 +111,7 @@ def measure(
         with contextlib.ExitStack() as stack:
             seen: Any = None
             if track and index == steps - 1:
-                seen = _Card(torch.cuda) if on_gpu else stack.enter_context(Allocations(model))
+                seen = _CudaAllocations(torch.cuda) if on_gpu else stack.enter_context(Allocations(model))
             began = time.perf_counter()
             result.losses.append(step(seen))
             if on_gpu:

@@ -31,12 +31,16 @@ class RankFailure(RuntimeError):
 
 
 class Ranks:
-    """`run(size, function, *args)` calls a module-level function on `size` ranks and returns each rank's result.
+    """A pool of ranks on this machine. `run` calls a function on them.
 
     The ranks of each size start on first use, from a server that has torch imported, and share one process group on
-    loopback. After any error they are discarded, since they may be out of step. With `cuda` they start afresh, use
-    NCCL, and share GPUs if there are too few. `preload` names more modules for the server to import; a process has
-    one such server, so only the first pool to start is heard.
+    loopback. After any error they are discarded, since they may be out of step.
+
+    Args:
+        cuda: spawn fresh processes that use NCCL, and share GPUs if there are too few.
+        timeout: how many seconds one `run` may take.
+        preload: more modules for the server to import. A process has one such server, so this has an effect only in
+            the first pool that starts ranks.
     """
 
     def __init__(self, cuda: bool = False, timeout: float = 600, preload: Sequence[str] = ()) -> None:
@@ -44,6 +48,14 @@ class Ranks:
         self._pools: dict[int, tuple[list[tuple[Any, Connection]], tempfile.TemporaryDirectory[str]]] = {}
 
     def run(self, size: int, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> list[Any]:
+        """Call `function(*args, **kwargs)` on every rank, and return the results in rank order.
+
+        Args:
+            size: the number of ranks.
+            function: a module-level function, so that the ranks can import it.
+            args: its positional arguments. They are pickled.
+            kwargs: its keyword arguments. They are pickled.
+        """
         job = pickle.dumps((function, args, kwargs))
         try:
             pipes = [pipe for _, pipe in self._pool(size)]

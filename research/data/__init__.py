@@ -1,4 +1,4 @@
-"""Training data: files → records → tokens → packed batches. Every stage streams, and none knows the mesh."""
+"""Training data: files → records → tokens → packed batches. Every stage streams, and none depends on the mesh."""
 
 from equishard.research.data.batches import IGNORED, Batch, Dataset, Position
 from equishard.research.data.tokens import Encoder, byte_tokenizer

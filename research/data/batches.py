@@ -1,4 +1,4 @@
-"""From tokens to packed batches, each with the position from which the stream goes on."""
+"""Packs tokens into batches. Each batch comes with the position from which a resumed run continues."""
 
 import itertools
 import os
@@ -19,8 +19,8 @@ from equishard.research.data.records import Record, Text, read_records
 from equishard.research.data.tokens import Encoder
 
 IGNORED = -100
-"""The label of a token that is not learnt."""
-CHECKED = 2**24
+"""The label of a token that does not count in the loss."""
+CHECKED_CHARACTERS = 2**24
 """`Dataset.check` reads about this many characters."""
 
 Row = NDArray[np.int64]
@@ -29,7 +29,14 @@ Row = NDArray[np.int64]
 
 @dataclass(frozen=True)
 class Position:
-    """Pass `epoch` has used `token` tokens of its `records`-th record. `checksum` covers those records."""
+    """A place in the data, from which reading can resume.
+
+    Args:
+        epoch: the number of finished passes over the data.
+        records: how many records this epoch has started.
+        token: how many tokens of the last of those records are used.
+        checksum: the CRC-32 of those records, to detect changed data.
+    """
 
     epoch: int = 0
     records: int = 0
@@ -39,7 +46,11 @@ class Position:
 
 @dataclass(frozen=True)
 class Batch:
-    """Rows of packed documents, as [rows, 3, tokens]."""
+    """A batch of packed documents.
+
+    Args:
+        rows: [rows, 3, tokens]: the token ids, labels and positions of each row.
+    """
 
     rows: NDArray[np.int64]
 
@@ -54,7 +65,7 @@ class Batch:
         return {"input_ids": ids, "labels": labels} | ({"position_ids": positions} if packed else {})
 
     def split(self, parts: int, ranks: int) -> list["Batch"]:
-        """At most `parts` batches whose rows divide by `ranks`. Unlabelled rows fill the last."""
+        """Split into at most `parts` micro-batches whose row counts divide by `ranks`. Unlabelled rows pad the last."""
         filler = [_padding(self.rows.shape[2])] * (-len(self.rows) % ranks)
         rows = np.stack([*self.rows, *filler])
         return [Batch(rows[run.start * ranks : run.stop * ranks]) for run in split(len(rows) // ranks, parts) if run]
@@ -77,13 +88,13 @@ class _Packer:
     def add(self, ids: NDArray[np.int64], labels: NDArray[np.int64]) -> None:
         start, self.used = self.used, self.used + len(ids)
         self.row[:, start : self.used] = ids, labels, np.arange(start, self.used) - self.document
-        self.row[1, self.document] = IGNORED  # nothing in its document comes before it
+        self.row[1, self.document] = IGNORED  # a document's first token has no context to be predicted from
 
     def end_document(self) -> None:
         self.document = self.used
 
     def finish(self) -> Iterator[Row]:
-        """The row, if anything in it is learnt. Padding is a document of its own."""
+        """Yield the row if it has any label, and start a new one. Padding is a separate document."""
         row = self.row
         row[:, self.used :] = _padding(self.free)
         self.row, self.used, self.document = _padding(row.shape[1]), 0, 0
@@ -92,10 +103,16 @@ class _Packer:
 
 
 class Dataset:
-    """The text or JSON Lines at `path`, packed into rows of `length` tokens.
+    """Text or JSON Lines, packed into rows of a fixed length.
 
-    Text flows on from row to row. A prompt stays in one row with its reply, unless together they exceed a row.
-    With a `seed`, each pass is shuffled anew.
+    Text continues from one row to the next. A prompt stays in one row with its reply, unless together they exceed a
+    row.
+
+    Args:
+        path: a file, or a folder of files.
+        encoder: turns records into tokens.
+        length: tokens per row.
+        seed: shuffles the data differently in each epoch. None keeps its order.
     """
 
     def __init__(self, path: str | os.PathLike[str], encoder: Encoder, length: int, seed: int | None = None) -> None:
@@ -110,7 +127,7 @@ class Dataset:
             if found < tokens or (index < 100 and not isinstance(record, Text)):
                 found += len(self.encoder(record).ids)
             size += len(repr(record))
-            if size > CHECKED and found >= tokens:
+            if size > CHECKED_CHARACTERS and found >= tokens:
                 return
         if not found:
             raise EquishardError(f"{self.path} is empty. Name a file or folder that holds text.")
@@ -123,7 +140,13 @@ class Dataset:
     def batches(
         self, rows: int, start: Position | None = None, repeat: bool = True
     ) -> Iterator[tuple[Batch, Position]]:
-        """Batches of `rows` rows from `start` on, for ever, or for one pass whose last batch may be smaller."""
+        """Yield batches, each with the position that follows it.
+
+        Args:
+            rows: rows per batch.
+            start: where to resume. Defaults to the beginning.
+            repeat: True repeats the data forever. False stops after one epoch, whose last batch may be smaller.
+        """
         stream = self._passes(start or Position()) if repeat else self._pass(start or Position())
         while found := list(itertools.islice(stream, rows)):
             yield Batch(np.stack([row for row, _ in found])), found[-1][1]
@@ -134,7 +157,7 @@ class Dataset:
             start = Position(start.epoch + 1)
 
     def _records(self, start: Position) -> Iterable[tuple[Record, Position]]:
-        """The records from `start`'s on. Those before it are read, to see that they are the same, but not tokenised."""
+        """Yield the records from `start` on. Earlier ones are read to verify the checksum, but not tokenised."""
         rng = None if self.seed is None else random.Random(f"{self.seed} {start.epoch}")
         count = checksum = 0
         for count, record in enumerate(read_records(self.files, rng), 1):
@@ -184,6 +207,6 @@ class Dataset:
             self._warned = True
             warnings.warn(
                 f"{where} has {tokens} tokens, more than a row's {self.length}. Such records are cut into rows, so a "
-                "reply may be learnt without all of its prompt. Raise --seq-len to keep them whole.",
+                "reply may be trained on without all of its prompt. Raise --seq-len to keep them whole.",
                 stacklevel=1,
             )

@@ -37,7 +37,7 @@ class Text:
 
 @dataclass(frozen=True)
 class Completion:
-    """Only `completion` is learnt."""
+    """A prompt and its completion. Only the completion counts in the loss."""
 
     prompt: str
     completion: str
@@ -46,7 +46,7 @@ class Completion:
 
 @dataclass(frozen=True)
 class Chat:
-    """Only the assistant's messages from index `first` on are learnt."""
+    """A conversation. Only the assistant's messages from index `first` on count in the loss."""
 
     messages: list[dict[str, Any]]
     first: int = 0
@@ -54,6 +54,7 @@ class Chat:
     where: str = field(default="", repr=False, compare=False)
 
 
+# The data position's checksum covers each record's repr. Renaming these classes or their fields breaks resuming.
 Record = Text | Completion | Chat
 
 
@@ -136,7 +137,7 @@ def _parse(line: str, where: str) -> Record:
 
 
 def _is_json(path: Path) -> bool:
-    """By its name, or else by a first line that opens a record: JSON is never learnt as prose by accident."""
+    """Decide by the suffix, or else by the first line, so that JSON is never trained on as prose by accident."""
     if suffix(path) in JSON_SUFFIXES:
         return True
     first = next((line for _, line in read_lines(path, PIECE) if line.strip()), "")

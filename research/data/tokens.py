@@ -1,4 +1,4 @@
-"""From records to tokens, and which of them are learnt."""
+"""Turns records into tokens, and marks the tokens that count in the loss."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -18,7 +18,7 @@ PLAIN_TEMPLATE = (
 )
 """The chat template for tokenizers that have none."""
 
-_STAND_IN = "\ue000"  # a private-use character, which no template holds
+_PLACEHOLDER = "\ue000"  # a private-use character, which no template holds
 
 
 def byte_tokenizer() -> Any:
@@ -36,8 +36,8 @@ def byte_tokenizer() -> Any:
     return PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<|end|>")
 
 
-def _shared(text: str, other: str) -> int:
-    """How many characters both begin with."""
+def _common_prefix_length(text: str, other: str) -> int:
+    """The number of leading characters that the two strings share."""
     if text.startswith(other):
         return len(other)
     return next((index for index, (a, b) in enumerate(zip(text, other, strict=False)) if a != b), len(text))
@@ -45,14 +45,20 @@ def _shared(text: str, other: str) -> int:
 
 @dataclass(frozen=True)
 class Tokens:
-    """A record's token ids, and whether each is learnt."""
+    """A record's token ids. `learnt` is True for those that count in the loss."""
 
     ids: NDArray[np.int64]
     learnt: NDArray[np.bool_]
 
 
 class Encoder:
-    """Turns records into tokens. An id beyond the model's `vocabulary` is refused, or with `fold` taken modulo it."""
+    """Turns records into tokens.
+
+    Args:
+        tokenizer: a Hugging Face tokenizer.
+        vocabulary: the model's vocabulary size. Defaults to the tokenizer's.
+        fold: take token ids modulo `vocabulary`. Otherwise an id outside it is an error.
+    """
 
     def __init__(self, tokenizer: Any, vocabulary: int | None = None, fold: bool = False) -> None:
         self.tokenizer, self.vocabulary, self.fold = tokenizer, vocabulary or len(tokenizer), fold
@@ -67,20 +73,20 @@ class Encoder:
     def __call__(self, record: Record) -> Tokens:
         if isinstance(record, Text):
             ids = self._text(record)
-            learnt = [True] * len(ids)
+            trained = [True] * len(ids)
         elif isinstance(record, Completion):
             text = record.prompt + record.completion
-            ids, learnt = self._with_spans(text, [(len(record.prompt), len(text))], record.where)
-            ids, learnt = self._begin + ids + self._end, [False] * len(self._begin) + learnt + [True] * len(self._end)
+            ids, trained = self._with_spans(text, [(len(record.prompt), len(text))], record.where)
+            ids, trained = self._begin + ids + self._end, [False] * len(self._begin) + trained + [True] * len(self._end)
         else:
-            ids, learnt = self._with_spans(*self._chat(record), record.where)
+            ids, trained = self._with_spans(*self._chat(record), record.where)
         array = np.array(ids, dtype=np.int64)
         if not self.fold and (largest := array.max(initial=0)) >= self.vocabulary:
             raise EquishardError(
                 f"The tokenizer gave token {largest}, and the model has only {self.vocabulary}. "
                 "Pass the model's own --tokenizer."
             )
-        return Tokens(array % self.vocabulary, np.array(learnt, dtype=np.bool_))
+        return Tokens(array % self.vocabulary, np.array(trained, dtype=np.bool_))
 
     def _plain(self, text: str) -> list[int]:
         return self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
@@ -94,7 +100,7 @@ class Encoder:
         return ids + self._end if record.last else ids
 
     def _with_spans(self, text: str, spans: list[tuple[int, int]], where: str) -> tuple[list[int], list[bool]]:
-        """`text` tokenised whole, as it is when the model is used. Tokens that touch a span are learnt."""
+        """Tokenise `text` in one piece, as at inference. Tokens that overlap a span count in the loss."""
         if not self.tokenizer.is_fast:
             raise EquishardError(
                 f"{where}: {type(self.tokenizer).__name__} cannot say where its tokens lie, so replies cannot be told "
@@ -102,14 +108,14 @@ class Encoder:
             )
         found = self.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
         starts, stops = np.array(found["offset_mapping"], dtype=np.int64).reshape(-1, 2).T
-        learnt = np.zeros(len(starts), dtype=np.bool_)
+        trained = np.zeros(len(starts), dtype=np.bool_)
         for start, stop in spans:
-            learnt |= (stops > start) & (starts < stop)
-        return found["input_ids"], learnt.tolist()
+            trained |= (stops > start) & (starts < stop)
+        return found["input_ids"], trained.tolist()
 
     def _render(self, chat: Chat, messages: list[dict[str, Any]]) -> str:
         if not self.tokenizer.chat_template:
-            self.tokenizer.chat_template = PLAIN_TEMPLATE  # kept, so that the exported model chats as it was taught
+            self.tokenizer.chat_template = PLAIN_TEMPLATE  # kept, so that the exported model chats as it was trained
         if self.has_plain_template and any(message.get("tool_calls") for message in messages):
             raise EquishardError(f"{chat.where}: tool calls need a tokenizer with a chat template. Pass --tokenizer.")
         try:
@@ -120,7 +126,7 @@ class Encoder:
             ) from None
 
     def _chat(self, chat: Chat) -> tuple[str, list[tuple[int, int]]]:
-        """The chat as text, and the characters of each reply, with the mark that closes it."""
+        """Render the chat. Also return the character span of each reply, including its end-of-turn marker."""
         text, spans = self._render(chat, chat.messages), []
         for index, message in enumerate(chat.messages):
             if message["role"] != "assistant" or index < chat.first:
@@ -128,14 +134,14 @@ class Encoder:
             # The template itself shows where a reply lies: the text changes there when the reply is replaced.
             replaced = [
                 *chat.messages[:index],
-                {"role": "assistant", "content": _STAND_IN},
+                {"role": "assistant", "content": _PLACEHOLDER},
                 *chat.messages[index + 1 :],
             ]
-            before, found, after = self._render(chat, replaced).partition(_STAND_IN)
+            before, found, after = self._render(chat, replaced).partition(_PLACEHOLDER)
             if not found:
                 raise EquishardError(f"{chat.where}: the chat template drops a reply. Pass another --tokenizer.")
-            start = _shared(text, before)
-            stop = len(text) - _shared(text[start:][::-1], after[::-1])
-            closing = self._render(chat, replaced[: index + 1]).partition(_STAND_IN)[2]
-            spans.append((start, stop + _shared(text[stop:], closing)))
+            start = _common_prefix_length(text, before)
+            stop = len(text) - _common_prefix_length(text[start:][::-1], after[::-1])
+            closing = self._render(chat, replaced[: index + 1]).partition(_PLACEHOLDER)[2]
+            spans.append((start, stop + _common_prefix_length(text[stop:], closing)))
         return text, spans

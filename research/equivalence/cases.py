@@ -1,4 +1,4 @@
-"""A case: a small record from which a whole trial follows."""
+"""A test case: a few settings that determine the model, the data and the plan of a check."""
 
 import fnmatch
 from dataclasses import dataclass, field
@@ -22,10 +22,13 @@ MASKS = ("none", "documents", "left", "right", "holes")
 class Data:
     """Random batches of token ids.
 
-    Attributes:
-        rows: of one micro-batch on one rank.
-        ignored: the share of labels that are −100. It varies from row to row around this.
-        mask: packed "documents"; padding on the "left", on the "right" or in "holes"; or "none".
+    Args:
+        steps: optimizer steps.
+        micro_batches: micro-batches per step.
+        rows: rows per micro-batch on one rank.
+        tokens: tokens per row.
+        ignored: the fraction of labels that are −100. It varies from row to row around this value.
+        mask: "documents" for packing; "left", "right" or "holes" for padding; or "none".
     """
 
     steps: int = 3
@@ -71,13 +74,16 @@ class Data:
 
 @dataclass(frozen=True, kw_only=True)
 class Case:
-    """Everything that decides a check. Its `repr` is the code that makes it.
+    """Everything that determines a check. Its `repr` is code that recreates it.
 
-    Attributes:
-        plan: an open `data` axis counts as 1.
+    Args:
+        plan: the plan to check. `Mesh.data=None` counts as 1.
+        model: the tiny model to train.
+        data: the batches to train on.
         frozen: `fnmatch` patterns of the parameters that are not trained.
-        optimizer: "sgd", "adamw", "adagrad", "adafactor", or "muon" with AdamW for what is not a matrix.
-        seed: of the weights and the batches.
+        optimizer: "sgd", "adamw", "adagrad", "adafactor", or "muon", which uses AdamW for all but matrices.
+        max_grad_norm: the threshold for gradient clipping. None does not clip.
+        seed: the seed for the weights and the batches.
     """
 
     plan: Plan

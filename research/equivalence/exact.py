@@ -1,7 +1,7 @@
-"""Float64 throughout. transformers casts to float32 in norms, RoPE, routers and its loss, whatever the model's dtype.
+"""Keeps a model in float64 throughout. transformers casts to float32 in norms, RoPE, routers and its loss.
 
-Such a cast turns a difference in the last bit into one of 1e-7. It is taken out of the modules that make it, on one
-instance, so the code around them, and with it every backend, runs as it always does.
+Such a cast turns a last-bit difference into one of 1e-7. We remove the casts only from the modules that make them, and
+only on one model instance, so the code around them, the backends included, runs unchanged.
 """
 
 import functools
@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 
 class Float64(torch.overrides.TorchFunctionMode):
-    """Inside, a request for float32 gives float64. `noticed` is called at each one."""
+    """A mode in which every request for float32 gives float64. It calls `noticed` at each such request."""
 
     def __init__(self, noticed: Callable[[], object] = lambda: None) -> None:
         super().__init__()
@@ -31,7 +31,7 @@ class Float64(torch.overrides.TorchFunctionMode):
 
 
 def remove_casts(model: nn.Module, run: Callable[[], object]) -> None:
-    """Make exact every module of `model` that asks for float32 during `run()`. Buffers are left as they were."""
+    """Remove the float32 casts from every module that makes one during `run()`. Buffers are left unchanged."""
     running: list[nn.Module] = []
     casting: set[nn.Module] = set()
 

@@ -1,4 +1,4 @@
-"""Runs one case on the oracle, on torch ranks and on JAX devices, and compares them."""
+"""Runs one case on the unsharded reference (the oracle), on torch ranks and on JAX devices, and compares them."""
 
 import dataclasses
 import importlib.util
@@ -16,10 +16,10 @@ from equishard.research.ranks import Ranks
 
 
 class Harness:
-    """Keeps its ranks and its JAX process from case to case, until `close` or the end of a `with` block.
+    """Runs cases. It reuses its ranks and its JAX process until `close`, or the end of a `with` block.
 
     Args:
-        ranks: a pool to use, and to leave open; by default one of its own.
+        ranks: a pool of ranks to use and leave open. By default the harness starts its own.
     """
 
     def __init__(self, ranks: Ranks | None = None) -> None:
@@ -27,18 +27,19 @@ class Harness:
         self.jax = jax_process.JaxProcess()
 
     def check(self, case: Case, *, jax: bool = False, shard: on_torch.Shard | None = None) -> Report:
-        """`run`, which must find no difference. With `jax`, JAX must take part."""
+        """Call `run` with these arguments. Raise `AssertionError` on a difference, or if `jax` is set but skipped."""
         report = self.run(case, jax=jax, shard=shard)
         if not report.equal or (jax and report.absent):
             raise AssertionError(f"{case}\n\n{report}")
         return report
 
     def run(self, case: Case, *, jax: bool = False, shard: on_torch.Shard | None = None) -> Report:
-        """Train `case` plainly and under its plan.
+        """Train `case` unsharded and under its plan, and compare the results.
 
         Args:
-            jax: also on JAX devices, if that backend takes the case.
-            shard: a module-level function that the torch ranks call in the place of `backend.shard`.
+            case: the model, data and plan.
+            jax: also train on JAX devices, if that backend supports the case.
+            shard: a module-level function that the torch ranks call instead of `backend.shard`.
         """
         return self.compare(case.trial(), case.plan, jax=jax, shard=shard)
 
@@ -57,8 +58,8 @@ class Harness:
         """`run` for a trial that is already built."""
         report, size = Report(), plan.mesh.size()
         plan = dataclasses.replace(plan, mesh=plan.mesh.resolve(size))
-        obstacle = _keeps_jax_out(trial) if jax else "it was not asked for."
-        pending = None if obstacle else self.start_jax(trial, plan)
+        skip_reason = _why_jax_cannot_run(trial) if jax else "it was not asked for."
+        pending = None if skip_reason else self.start_jax(trial, plan)
         expected = oracle.train(trial)
         outcomes = self.ranks.run(size, on_torch.train, trial, plan, shard)
         if trial.loss is not None:  # each rank has the loss of its own rows
@@ -73,12 +74,12 @@ class Harness:
             try:
                 report.add("jax", expected, [pending.result(self.ranks.timeout)])
             except EquishardError as refusal:
-                obstacle = str(refusal)
+                skip_reason = str(refusal)
             except BaseException:
                 self.jax.close()
                 raise
-        if obstacle:
-            report.absent["jax"] = obstacle
+        if skip_reason:
+            report.absent["jax"] = skip_reason
         return report
 
     def start_jax(self, trial: Trial, plan: Plan) -> Future[Outcome]:
@@ -90,7 +91,7 @@ class Harness:
         return self.jax.submit(jax_process.train, plan, *model, steps, trial.optimizer, trial.max_grad_norm)
 
 
-def _keeps_jax_out(trial: Trial) -> str | None:
+def _why_jax_cannot_run(trial: Trial) -> str | None:
     if not all(map(importlib.util.find_spec, ("jax", "flax", "optax"))):
         return "it is not installed. Install equishard[jax]."
     packages = {type(module).__module__.partition(".")[0] for module in trial.model.modules()}

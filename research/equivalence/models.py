@@ -1,4 +1,4 @@
-"""Tiny models, as records that print, compare and shrink."""
+"""Tiny models, described by dataclasses so that Hypothesis can print, compare and shrink them."""
 
 import copy
 import math
@@ -24,12 +24,21 @@ ROPES: dict[str, dict[str, float]] = {
 
 @dataclass(frozen=True, kw_only=True)
 class Decoder:
-    """A transformers causal language model. A family ignores the fields that it has no setting for.
+    """A tiny transformers causal language model. A family ignores the fields that it has no setting for.
 
-    Attributes:
-        hidden: rounded up to a multiple of `heads` where the family needs one.
-        window: a sliding window; on every other layer where the family can mix them.
-        rope: a key of `ROPES`.
+    Args:
+        family: a `model_type` in `FAMILIES`.
+        layers: the number of transformer blocks.
+        heads: the number of query heads.
+        key_value_heads: the number of KV heads.
+        head_dim: the width of one head.
+        hidden: the hidden size, rounded up to a multiple of `heads` if the family needs that.
+        intermediate: the width of the feed-forward layer.
+        vocabulary: the vocabulary size.
+        tied: tie the output head to the embedding.
+        bias: give the linear layers biases.
+        window: the size of a sliding window. Families that can mix layer types use it on every other layer.
+        rope: the RoPE scaling, a key of `ROPES`.
         lora: the rank of peft adapters on every linear layer, or 0 for none.
     """
 
@@ -99,6 +108,14 @@ class Network:
 
     Each row picks one expert, so some experts run on some ranks, or on none. One parameter is a scalar, one is never
     used, one is tied across blocks, and one block runs twice.
+
+    Args:
+        hidden: the hidden size.
+        intermediate: the width of each block's feed-forward layer.
+        vocabulary: the vocabulary size.
+        experts: the number of experts that rows choose from.
+        sparse: give the embedding sparse gradients.
+        batch_norm: add a BatchNorm after the embedding.
     """
 
     RULES = {"up": "column", "down": "row"}  # noqa: RUF012
@@ -158,7 +175,7 @@ def from_config(config: Any, auto: Any) -> nn.Module:
 
 @torch.no_grad()
 def randomise(model: nn.Module, seed: int) -> None:
-    """Weights under which every term matters: zero biases, unit norms and zero adapters hide faults."""
+    """Draw random weights, biases and norms included, because zero biases, unit norms and zero adapters hide bugs."""
     generator = torch.Generator().manual_seed(seed)
     for name, parameter in model.named_parameters():
         if parameter.is_floating_point():

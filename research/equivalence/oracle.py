@@ -1,4 +1,4 @@
-"""The right answer: the plain model, in float64, in one process. It uses nothing of the core or of a backend."""
+"""The reference result: the unsharded model, in float64, in one process. It uses no code of the core or a backend."""
 
 import copy
 import math

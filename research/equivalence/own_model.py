@@ -37,13 +37,13 @@ def load(name: str | os.PathLike[str], full: bool, ranks: int) -> nn.Module:
     try:
         config = config if full else type(config).from_dict(small_config(config.to_dict()))
         with torch.device("meta"):
-            outline = from_config(config, auto)
+            meta_model = from_config(config, auto)
     except Exception as error:
         raise EquishardError(
             f"{name} cannot be built{' scaled down' * (not full)}: {_first_line(error)} "
             "Give a folder with a small config.json of this architecture, and pass --full."
         ) from error
-    _check_memory(outline, ranks, "Leave out --full" if full else "Give a folder with a smaller config.json")
+    _check_memory(meta_model, ranks, "Leave out --full" if full else "Give a folder with a smaller config.json")
     model = from_config(config, auto)
     randomise(model, seed=0)
     return _without_dropout(model)

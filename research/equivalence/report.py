@@ -1,4 +1,4 @@
-"""How far an outcome is from the oracle's, and where it first departs."""
+"""Measures how far a result is from the reference, and finds the first difference."""
 
 import dataclasses
 import math
@@ -18,13 +18,13 @@ _SAMPLE = 4096
 
 @dataclass
 class Report:
-    """The result of a check. `str` gives a table.
+    """The result of a check. It is true if all results are equal, and `str` formats it as a table.
 
-    Attributes:
-        errors: for each backend that ran, the largest error in each quantity, as a share of max(1, the tensor's
-            largest value).
-        differences: for each backend beyond the tolerance, where it first departs from the plain model.
-        absent: for each backend that did not run, why.
+    Args:
+        errors: for each backend that ran, the largest error in each quantity, relative to max(1, the tensor's largest
+            value).
+        differences: for each backend beyond the tolerance, where it first differs from the unsharded model.
+        absent: for each backend that did not run, the reason.
         notes: what was checked, and what was changed for the check.
     """
 
@@ -61,12 +61,16 @@ class Report:
             for quantity, where, error in _compare(sample if rank else expected, outcome):
                 errors[quantity] = max(errors[quantity], error)
                 if error > TOLERANCE:
-                    size = "missing on one side, misshapen or not finite" if error == math.inf else f"by {error:.1e}"
+                    size = (
+                        "missing on one side, of another shape, or not finite"
+                        if error == math.inf
+                        else f"by {error:.1e}"
+                    )
                     self.differences.setdefault(backend, f"{where}{f' on rank {rank}' * bool(rank)}, {size}")
 
 
 def sampled(outcome: Outcome) -> Outcome:
-    """`outcome` with large tensors thinned out: every rank holds them whole, and one copy is enough to send."""
+    """Subsample the large tensors of `outcome`. Every rank holds the same full tensors, so only one sends them all."""
 
     def thin(tensors: Arrays) -> Arrays:
         return {name: value.ravel()[:: value.size // _SAMPLE + 1] for name, value in tensors.items()}

@@ -1,4 +1,4 @@
-"""A user's config and plan, made small. What decides how a model splits stays: its modules, heads and ties."""
+"""Scales down a user's config and plan. It keeps what determines sharding: modules, head counts and tied weights."""
 
 import copy
 import dataclasses

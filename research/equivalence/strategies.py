@@ -25,7 +25,12 @@ _FROZEN = ("*embed*", "*wte*", "*norm*", "*.0.*", "*.bias", "*k_proj*", "lm_head
 
 @functools.cache
 def meshes(max_ranks: int = 8, sequence: bool = True) -> st.SearchStrategy[Mesh]:
-    """Every mesh of up to `max_ranks` ranks. The number of ranks is drawn first, and small ones more often."""
+    """A strategy for meshes. It draws the number of ranks first, and favours small numbers.
+
+    Args:
+        max_ranks: the largest number of ranks.
+        sequence: allow sequence parallelism.
+    """
     by_size: dict[int, list[Mesh]] = {}
     for sizes in itertools.product(range(1, max_ranks + 1), repeat=len(AXES)):
         axes = dict(zip(AXES, sizes, strict=True))
@@ -37,7 +42,15 @@ def meshes(max_ranks: int = 8, sequence: bool = True) -> st.SearchStrategy[Mesh]
 
 @st.composite
 def plans(draw: st.DrawFn, mesh: Mesh, *, jax: bool = False, decoder: bool = True, disk: bool = True) -> Plan:
-    """Plans on `mesh`, for a `Decoder` or else a `Network`. Without `disk`, optimizer state stays in memory."""
+    """A strategy for plans.
+
+    Args:
+        draw: supplied by Hypothesis; do not pass it.
+        mesh: the mesh of every plan.
+        jax: draw only plans that the JAX backend supports.
+        decoder: draw plans for a `Decoder`. False draws plans for a `Network`.
+        disk: allow offloading the optimizer to disk.
+    """
     zero, fpdt, offload = draw(st.integers(0, 3)), None, Offload()
     if decoder and draw(st.sampled_from([False, True, True])):
         fpdt = FPDT(
@@ -65,7 +78,13 @@ def plans(draw: st.DrawFn, mesh: Mesh, *, jax: bool = False, decoder: bool = Tru
 
 @st.composite
 def decoders(draw: st.DrawFn, tensor: int = 1, *, jax: bool = False) -> Decoder:
-    """Decoders with a query head for each of `tensor` ranks. No size need divide by anything."""
+    """A strategy for decoders. Their sizes need not divide by the number of ranks.
+
+    Args:
+        draw: supplied by Hypothesis; do not pass it.
+        tensor: the number of tensor-parallel ranks. Each gets at least one query head.
+        jax: draw only models that the JAX backend supports.
+    """
     heads, group = draw(st.sampled_from([pair for pair in _HEADS if pair[0] >= tensor] or [(tensor, 1)]))
     return Decoder(
         family=draw(st.sampled_from(JAX_FAMILIES if jax else FAMILIES)),
@@ -85,6 +104,11 @@ def decoders(draw: st.DrawFn, tensor: int = 1, *, jax: bool = False) -> Decoder:
 
 
 def networks(tensor: int = 1) -> st.SearchStrategy[Network]:
+    """A strategy for `Network` models.
+
+    Args:
+        tensor: the number of tensor-parallel ranks. Each gets at least one intermediate feature.
+    """
     return st.builds(
         Network,
         hidden=st.integers(4, 9),
@@ -97,7 +121,7 @@ def networks(tensor: int = 1) -> st.SearchStrategy[Network]:
 
 
 def batches() -> st.SearchStrategy[Data]:
-    """From rows shorter than the number of ranks to many chunks, and from every label counted to none."""
+    """A strategy for `Data`: from rows shorter than the number of ranks to many chunks, and from all labels to none."""
     return st.builds(
         Data,
         steps=st.sampled_from([2, 2, 2, 3]),
@@ -111,7 +135,14 @@ def batches() -> st.SearchStrategy[Data]:
 
 @st.composite
 def cases(draw: st.DrawFn, *, jax: bool = False, max_ranks: int = 8, mesh: Mesh | None = None) -> Case:
-    """Whole cases, on `mesh` or on any of up to `max_ranks` ranks."""
+    """A strategy for complete cases.
+
+    Args:
+        draw: supplied by Hypothesis; do not pass it.
+        jax: draw only cases that the JAX backend supports.
+        max_ranks: the largest number of ranks, if `mesh` is None.
+        mesh: the mesh of every case. None draws one.
+    """
     decoder = jax or (mesh is not None and mesh.sequence > 1) or draw(st.integers(0, 5)) < 5
     mesh = mesh or draw(meshes(max_ranks, sequence=decoder))
     optimizer = draw(st.sampled_from(IN_JAX if jax else tuple(OPTIMIZERS)))

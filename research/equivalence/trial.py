@@ -1,4 +1,4 @@
-"""What every side of a check is given, and what it hands back."""
+"""The inputs and outputs of one training run in a check, for the reference and the backends alike."""
 
 import contextlib
 import functools
@@ -17,7 +17,7 @@ Arrays = dict[str, np.ndarray]
 
 @dataclass(frozen=True)
 class Trial:
-    """A few steps of training, with no word on how they are split.
+    """A few training steps, independent of any plan.
 
     Attributes:
         model: whole and in float64. Each side trains a copy.

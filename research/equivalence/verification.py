@@ -46,17 +46,19 @@ def verify(
     shard: Shard | None = None,
     harness: Harness | None = None,
 ) -> Report:
-    """Train for three steps in float64, plainly and under `plan` on local CPU ranks, and compare.
+    """Train for three steps in float64, unsharded and under `plan` on local CPU ranks, and compare the results.
 
     Args:
-        model: a module, of which a copy is checked at its own size; or a Hugging Face name or folder, of which only
-            the config is read and which is scaled down unless `full` is set.
+        model: a module, of which a copy is checked at its own size; or a Hugging Face name or folder, of which only the
+            config is read.
+        plan: the plan to check. A large mesh is scaled down to one that uses the same axes.
         batch: a global batch. A transformers language model gets random tokens by default.
-        loss: `loss(model, batch)`, a mean over the batch's rows. By default `model(**batch).loss`.
+        loss: `loss(model, batch)`, a mean over the batch's rows. Defaults to `model(**batch).loss`.
         optimizer: "sgd", "adamw", "adagrad", "adafactor" or "muon".
-        jax: JAX takes part if it knows the architecture and takes the plan.
-        shard: what the ranks call in the place of `backend.shard`.
-        harness: one to use and leave open, which saves starting its processes again.
+        full: keep the width and depth of a model given by name or folder. By default it is scaled down.
+        jax: also run the JAX backend, if it supports the architecture and the plan.
+        shard: a function that the ranks call instead of `backend.shard`.
+        harness: a harness to use and leave open, which saves starting its processes again.
     """
     if not isinstance(plan, Plan) or not isinstance(model, nn.Module | str | os.PathLike):
         raise EquishardError(
@@ -124,7 +126,7 @@ def _trial(model: nn.Module, plan: Plan, batch: Mapping[str, Any] | None, loss: 
 
 
 def _explain(report: Report, trial: Trial) -> None:
-    """Two causes of a difference lie in the user's model and loss, not in the plan."""
+    """Recognise two causes of a difference that are in the user's model or loss, not in the plan."""
     if "jax" in report.differences:
         stock = Report()
         rebuilt = exact(dataclasses.replace(trial, model=own_model.stock_copy(trial.model)))
@@ -136,7 +138,7 @@ def _explain(report: Report, trial: Trial) -> None:
         dtype = oracle.loss_of(trial, copy.deepcopy(trial.model), trial.steps[0][0], trial.steps[0]).dtype
         if dtype != torch.float64:
             report.differences["torch"] += (
-                f". The loss is {dtype}, which rounds by more: take its cast out for the check"
+                f". The loss is {dtype}, whose rounding exceeds the tolerance: remove that cast for the check"
             )
 
 

@@ -1,4 +1,4 @@
-"""What the training loop asks of a backend."""
+"""The interface that the training loop needs from a backend."""
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -18,14 +18,14 @@ class Engine(Protocol):
     rank: int
     mesh: Mesh
 
-    def on_first(self, action: Callable[[], Any]) -> Any:
+    def on_rank_zero(self, action: Callable[[], Any]) -> Any:
         """Run `action` on rank 0. Every rank gets its result, which is JSON data, or its `EquishardError`."""
 
-    def most(self, values: Sequence[float]) -> list[float]:
+    def max_over_ranks(self, values: Sequence[float]) -> list[float]:
         """The largest of each value over the ranks."""
 
     def build(self, source: Source, recipe: Recipe, plan: Plan) -> str:
-        """Load and shard the model, and make its optimizer. Returns the paths that were taken, in words."""
+        """Load and shard the model, and create its optimizer. Returns a description of the setup for the user."""
 
     def step(self, batches: Sequence[Batch], lr: float) -> tuple[float, float]:
         """One update from all of `batches`. Returns the mean loss, and the gradient norm before clipping."""
@@ -41,8 +41,8 @@ class Engine(Protocol):
 
     def is_out_of_memory(self, error: Exception) -> bool: ...
 
-    def take_tokenizer_from(self, path: Path) -> None:
-        """Where exports, now or from a checkpoint, will find the tokenizer."""
+    def set_tokenizer_source(self, path: Path) -> None:
+        """Set the folder from which exports copy the tokenizer. Checkpoints record it too."""
 
     def save(self, path: Path, extra: dict[str, Any]) -> None: ...
 

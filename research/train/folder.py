@@ -76,7 +76,7 @@ class RunFolder:
         return read_json(self.record)
 
     def open(self, resume: bool) -> None:
-        """Take the folder for this process alone."""
+        """Create the folder and lock it against other runs."""
         if not resume:
             self.check_unused()
         with reporting(f"write to {self.path}"):
@@ -94,7 +94,7 @@ class RunFolder:
             self._log.close()
 
     def begin(self, record: dict[str, Any], step: int) -> None:
-        """Note the settings, and drop the metrics of the steps after `step`, which will be run again."""
+        """Write the settings, and drop the metrics after `step`, because those steps will run again."""
         with reporting(f"write to {self.path}"):
             write_json(draft := self.record.with_suffix(".tmp"), record)
             draft.replace(self.record)
@@ -102,7 +102,7 @@ class RunFolder:
                 file.truncate(sum(size for row, size in self._rows() if row["step"] <= step))
 
     def _rows(self) -> list[tuple[dict[str, Any], int]]:
-        """Each row with its bytes, up to one that a crash cut short."""
+        """Each metrics row with its size in bytes. Stops at a row that a crash truncated."""
         rows = []
         with self.metrics.open("rb") as file, contextlib.suppress(ValueError):
             for line in file:
@@ -129,5 +129,5 @@ class RunFolder:
         with reporting(f"remove an old checkpoint from {self.path}"):
             for step, path in _numbered(self.path, "step").items():
                 if step not in kept and step < kept[-1]:
-                    (path / MANIFEST).unlink(missing_ok=True)  # first, so that no half of one passes for whole
+                    (path / MANIFEST).unlink(missing_ok=True)  # first, so that a half-deleted checkpoint is not loaded
                     shutil.rmtree(path)

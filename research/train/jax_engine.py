@@ -65,10 +65,10 @@ class JaxEngine:
         self.mesh = plan.mesh.resolve(count_ranks(plan.mesh, accelerators))
         self.devices = jax.devices()[: self.mesh.size()]
 
-    def on_first(self, action: Callable[[], Any]) -> Any:
+    def on_rank_zero(self, action: Callable[[], Any]) -> Any:
         return action()
 
-    def most(self, values: Sequence[float]) -> list[float]:
+    def max_over_ranks(self, values: Sequence[float]) -> list[float]:
         return list(values)
 
     def build(self, source: Source, recipe: Recipe, plan: Plan) -> str:
@@ -108,7 +108,7 @@ class JaxEngine:
     def is_out_of_memory(self, error: Exception) -> bool:
         return "RESOURCE_EXHAUSTED" in str(error)
 
-    def take_tokenizer_from(self, path: Path) -> None:
+    def set_tokenizer_source(self, path: Path) -> None:
         self.model.info.source = str(path)
 
     def save(self, path: Path, extra: dict[str, Any]) -> None:

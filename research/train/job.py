@@ -1,4 +1,4 @@
-"""What a run is asked to do. The `Recipe` decides its result; the rest of the `Job` only how it gets there."""
+"""A run's settings. The `Recipe` determines the result; the rest of the `Job` does not affect it."""
 
 import dataclasses
 import json
@@ -21,7 +21,7 @@ DECAYS = {
 }
 BUILTIN_LR = 1e-3
 _MAY_CHANGE = ("steps", "data")  # on resuming; the data position has a checksum of its own
-_FLAGLESS = ("optimizer", "optimizer_settings", "schedule")
+_DEEPSPEED_ONLY = ("optimizer", "optimizer_settings", "schedule")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -80,13 +80,13 @@ class Job:
     export: bool
 
     def recipe(self, data_ranks: int, saved: Recipe | None = None) -> Recipe:
-        """Flags come before the DeepSpeed config, and that before the defaults or the `saved` run."""
+        """Merge the settings. Flags override the DeepSpeed config, which overrides the defaults or the `saved` run."""
         asked = json.loads(json.dumps(self._from_deepspeed(data_ranks, saved) | dict(self.given)))
         if saved is None:
             return Recipe.from_dict(({} if "model" in asked else {"lr": BUILTIN_LR}) | asked)
         for name, value in asked.items():
             if name not in _MAY_CHANGE and value != (was := getattr(saved, name)):
-                setting = f"the {name}" if name in _FLAGLESS else f"--{name.replace('_', '-')}"
+                setting = f"the {name}" if name in _DEEPSPEED_ONLY else f"--{name.replace('_', '-')}"
                 raise EquishardError(
                     f"This run was started with {setting} {was}, not {value}. Resume it unchanged, or start a new run."
                 )
@@ -109,7 +109,7 @@ class Job:
         return {name: value for name, value in values.items() if value is not None}
 
     def micro_steps(self, batch: int, data_ranks: int) -> int:
-        """The forward passes into which a step is cut."""
+        """The number of micro-batches per step."""
         rows, config = -(-batch // data_ranks), self.deepspeed
         if self.accumulate is None and config:
             return -(-rows // config.micro_batch) if config.micro_batch else min(config.accumulation or 1, rows)
@@ -117,14 +117,14 @@ class Job:
 
 
 def _check_schedule_flags(schedule: Schedule, given: Mapping[str, Any]) -> None:
-    """A flag that the config's scheduler would leave without effect is refused."""
+    """Refuse a flag that would have no effect because the config's scheduler overrides it."""
     open_keys = {key for key, value in schedule.params.items() if value is None}
-    heeded = {
+    has_effect = {
         "lr": schedule.kind == "WarmupCosineLR" or "warmup_max_lr" in open_keys,
         "warmup": "warmup_num_steps" in open_keys,
     }
-    for name in heeded.keys() & given.keys():
-        if not heeded[name]:
+    for name in has_effect.keys() & given.keys():
+        if not has_effect[name]:
             raise EquishardError(
                 f"--{name} would have no effect: the config's {schedule.kind} scheduler sets it. "
                 f'Leave --{name} out, write "auto" in the config, or replace the scheduler with --decay.'

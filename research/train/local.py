@@ -26,7 +26,7 @@ LOOPBACK = "127.0.0.1"
 
 
 def count_ranks(mesh: Mesh, gpus: int) -> int:
-    """As many ranks as `mesh` needs; one for every GPU if its `data` is open."""
+    """The number of ranks to start: the size of `mesh`, or one per GPU if its `data` is None."""
     need = mesh.size()
     if not gpus:
         if need > MAX_CPU_RANKS:
@@ -44,7 +44,7 @@ def count_ranks(mesh: Mesh, gpus: int) -> int:
 
 @contextlib.contextmanager
 def on_sigterm(action: Callable[[], object]) -> Iterator[None]:
-    """Call `action` instead of dying. Only the main thread can."""
+    """Call `action` on SIGTERM instead of exiting. Does nothing outside the main thread."""
     if threading.current_thread() is not threading.main_thread():
         yield
         return
@@ -62,7 +62,10 @@ def _die_with_parent() -> None:
 
 
 def _rank(work: Callable[[], int], environment: dict[str, str], threads: int, report: Connection) -> None:
-    """Report a status, or a fault with whether it is the user's. The parent ends the process, so no peer sees it go."""
+    """Run `work`, and send the parent its exit status or (is a user error, message).
+
+    The rank then waits for the parent to kill it, so that the other ranks do not report a lost connection.
+    """
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     threading.Thread(target=_die_with_parent, daemon=True).start()
     os.environ.update(environment)
@@ -84,14 +87,14 @@ def _rank(work: Callable[[], int], environment: dict[str, str], threads: int, re
         report.recv()
 
 
-def _death(rank: int, code: int) -> tuple[int, str]:
+def _describe_exit(rank: int, code: int) -> tuple[int, str]:
     if code >= 0:
         return 1, f"rank {rank} exited with status {code} before its work was done"
     hint = ". If the system ran out of memory, lower --batch or --seq-len" if code == -signal.SIGKILL else ""
     return 128 - code if code == -signal.SIGTERM else 1, f"rank {rank} was ended by {signal.Signals(-code).name}{hint}"
 
 
-def _watch(processes: Sequence[Any], reports: list[Connection]) -> int:
+def _wait_for_ranks(processes: Sequence[Any], reports: list[Connection]) -> int:
     """Wait for every rank's status, or for the first failure."""
     status, sentinels = 0, [process.sentinel for process in processes]
     while reports:
@@ -105,10 +108,10 @@ def _watch(processes: Sequence[Any], reports: list[Connection]) -> int:
             status = max(status, outcome)
             reports = [other for other in reports if other is not report]
             continue
-        if dead := wait(sentinels, timeout=0.2 if outcome else None):  # a death is the cause of its peers' errors
+        if dead := wait(sentinels, timeout=0.2 if outcome else None):  # a dead rank explains the others' errors
             rank = sentinels.index(dead[0])
             processes[rank].join()
-            status, message = _death(rank, processes[rank].exitcode)
+            status, message = _describe_exit(rank, processes[rank].exitcode)
         elif outcome and outcome[0]:
             raise EquishardError(outcome[1])
         else:
@@ -160,10 +163,10 @@ def run_ranks(work: Callable[[], int], ranks: int, fork: bool, timeout: float) -
             master_listen_fd=listener.detach(),
         )
         with on_sigterm(lambda: [process.terminate() for process in processes]):
-            return _watch(processes, reports)
+            return _wait_for_ranks(processes, reports)
     finally:
         listener.close()
-        for process in processes:  # all stop before any dies, or the survivors would each report the loss
+        for process in processes:  # suspend all before killing any, or each survivor reports a lost connection
             if process.is_alive():
                 os.kill(process.pid, signal.SIGSTOP)
         for process in processes:

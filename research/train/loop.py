@@ -1,4 +1,4 @@
-"""A training run, as every rank goes through it."""
+"""The training loop, which every rank runs."""
 
 import collections
 import contextlib
@@ -30,7 +30,9 @@ def train(job: Job, engine: Engine) -> int:
     """Returns the exit status: 0, or 143 if SIGTERM stopped the run."""
     with contextlib.ExitStack() as cleanup:
         cleanup.enter_context(warnings.catch_warnings())
-        warnings.showwarning = lambda message, *_, **__: None if engine.rank else report.say(f"Warning: {message}")
+        warnings.showwarning = lambda message, *_, **__: (
+            None if engine.rank else report.print_message(f"Warning: {message}")
+        )
         warnings.filterwarnings("ignore", ".* has only a config")  # the run's first lines say so
         run = Run(job, engine, Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="equishard-"))))
         cleanup.enter_context(watch_memory(engine, run.source, run.recipe, run.plan, run.rows))
@@ -40,8 +42,8 @@ def train(job: Job, engine: Engine) -> int:
         return run.finish(run.steps(stop))
 
 
-def _ahead(items: Iterator[T]) -> Iterator[T]:
-    """An endless iterator, each item made while the one before it is in use."""
+def _prefetch(items: Iterator[T]) -> Iterator[T]:
+    """Compute the next item of an endless iterator in a thread while the current one is in use."""
     with ThreadPoolExecutor(1) as pool:
         coming = pool.submit(next, items)
         while True:
@@ -50,7 +52,7 @@ def _ahead(items: Iterator[T]) -> Iterator[T]:
 
 
 class Run:
-    """Making one checks all that can be checked without the weights, and writes nothing but into `scratch`."""
+    """One training run. The constructor checks all that it can without weights, and writes only to `scratch`."""
 
     def __init__(self, job: Job, engine: Engine, scratch: Path) -> None:
         self.job, self.engine = job, engine
@@ -58,14 +60,14 @@ class Run:
         self.data_ranks = engine.mesh.size("replica", "data")
         self.out = job.out
         if job.resume:
-            self.out = job.out or Path(engine.on_first(latest_folder))
-            record = engine.on_first(RunFolder(self.out).read_record)
+            self.out = job.out or Path(engine.on_rank_zero(latest_folder))
+            record = engine.on_rank_zero(RunFolder(self.out).read_record)
             recipe = job.recipe(self.data_ranks, Recipe.from_dict(record.get("recipe", "none")))
             if self.plan.precision is None:
                 self.plan = dataclasses.replace(self.plan, precision=record.get("plan", {}).get("precision"))
         else:
             if job.out:
-                engine.on_first(RunFolder(job.out).check_unused)
+                engine.on_rank_zero(RunFolder(job.out).check_unused)
             recipe = job.recipe(self.data_ranks)
         self.source = open_source(recipe.model or str(builtin.write_model(scratch, recipe.seed)), recipe.tokenizer)
         if not job.resume and "seq_len" not in job.given:
@@ -76,7 +78,7 @@ class Run:
         self.notes = [*self.source.notes, *self.source.check_length(recipe.seq_len)]
         self.data = self._dataset(recipe.data or builtin.write_text(scratch / "topics.txt"), training=True)
         self.eval_data = self._dataset(job.eval_data, training=False) if job.eval_data else None
-        self._check_result_is_fixed()
+        self._check_plan_independence()
         self.step, self.saved, self.position = 0, 0, Position()
 
     def _dataset(self, path: str | Path, training: bool) -> Dataset:
@@ -89,8 +91,8 @@ class Run:
             self.notes.append(f"Left out {len(data.left_out)} other files in {path}, such as {data.left_out[0].name}.")
         return data
 
-    def _check_result_is_fixed(self) -> None:
-        """Name whatever would let the plan change the result."""
+    def _check_plan_independence(self) -> None:
+        """Refuse, or tell the user about, any setting under which the plan would change the result."""
         filler = -self.recipe.batch % self.data_ranks
         if getattr(self.source.config, "output_router_logits", False) and (filler or self.micro_steps > 1):
             raise EquishardError(
@@ -107,28 +109,28 @@ class Run:
         elif self.source.has_dropout:
             self.notes.append("The model's dropout is off, so that every plan gives one result. --dropout keeps it.")
 
-    def say(self, *lines: str) -> None:
+    def print_message(self, *lines: str) -> None:
         if not self.engine.rank:
-            report.say("\n".join(lines))
+            report.print_message("\n".join(lines))
 
     def start(self, cleanup: contextlib.ExitStack) -> None:
-        """Load the model, or the last checkpoint, and take the folder."""
+        """Load the model or the last checkpoint, and lock the run's folder."""
         job, engine, recipe = self.job, self.engine, self.recipe
         paths = engine.build(self.source, recipe, self.plan)
-        folder = self.folder = RunFolder(self.out or Path(engine.on_first(new_folder)))
+        folder = self.folder = RunFolder(self.out or Path(engine.on_rank_zero(new_folder)))
         cleanup.callback(folder.close)
-        engine.on_first(lambda: folder.open(job.resume))
+        engine.on_rank_zero(lambda: folder.open(job.resume))
         if job.resume:
             self._resume()
         record = {"recipe": recipe.to_dict(), "plan": self.plan.to_dict(), "backend": job.backend}
-        engine.on_first(lambda: folder.begin(record, self.step))
+        engine.on_rank_zero(lambda: folder.begin(record, self.step))
         if job.deepspeed and job.deepspeed.ignored:
             self.notes.append(
-                f"DeepSpeed settings ignored, as they mean nothing here: {', '.join(job.deepspeed.ignored)}"
+                f"DeepSpeed settings ignored, as they have no effect here: {', '.join(job.deepspeed.ignored)}"
             )
         warmup = f" after {recipe.warmup} warm-up steps" if recipe.warmup else ""
         decay = recipe.schedule["kind"] if recipe.schedule else recipe.decay + warmup
-        self.say(
+        self.print_message(
             paths,
             f"model: {recipe.model or 'a small built-in Llama over bytes'}"
             + (f", with LoRA of rank {recipe.lora}" if recipe.lora else ""),
@@ -141,19 +143,19 @@ class Run:
         )
 
     def _resume(self) -> None:
-        if not (saved := self.engine.on_first(self.folder.saved_steps)):
+        if not (saved := self.engine.on_rank_zero(self.folder.saved_steps)):
             self.notes.append("The run stopped before its first checkpoint, so it starts again from step 1.")
             return
         self.step = self.saved = saved[-1]
         if self.step > self.recipe.steps:
-            raise EquishardError(f"{self.folder.path} is already at step {self.step}. Raise --steps to go on.")
+            raise EquishardError(f"{self.folder.path} is already at step {self.step}. Raise --steps to continue.")
         self.position = Position(**self.engine.load(self.folder.checkpoint(self.step))["position"])
         self.notes.append(f"Resumed from {self.folder.checkpoint(self.step)}.")
 
     def steps(self, stop: threading.Event) -> bool:
         """Train until the last step, or until any rank's `stop` is set. Returns whether the last was reached."""
         job, engine, recipe = self.job, self.engine, self.recipe
-        batches = _ahead(self.data.batches(recipe.batch, self.position))
+        batches = _prefetch(self.data.batches(recipe.batch, self.position))
         with report.progress_bar(self.step, recipe.steps, hidden=engine.rank > 0) as bar:
             while self.step < recipe.steps:
                 began = time.perf_counter()
@@ -161,7 +163,7 @@ class Run:
                 lr = recipe.learning_rate(self.step + 1)
                 loss, grad_norm = engine.step(batch.split(self.micro_steps, self.data_ranks), lr)
                 self.step, self.position = self.step + 1, position
-                memory, stopping = engine.most([engine.peak_memory(), stop.is_set()])
+                memory, stopping = engine.max_over_ranks([engine.peak_memory(), stop.is_set()])
                 speed = recipe.batch * recipe.seq_len / (time.perf_counter() - began)
                 row = {"step": self.step, "loss": loss, "grad_norm": grad_norm, "tokens_per_second": speed}
                 row |= {"peak_memory": int(memory), "lr": lr}
@@ -187,23 +189,23 @@ class Run:
             if not self.step:
                 raise
             self._save()
-            raise EquishardError(f"{error} Step {self.step} is saved; go on with --resume.") from error
+            raise EquishardError(f"{error} Step {self.step} is saved; continue with --resume.") from error
 
     def _evaluate(self, data: Dataset) -> float:
         total, count = 0.0, 0
         for batch, _ in data.batches(self.recipe.batch, repeat=False):
             total += sum(self.engine.evaluate(b) * b.labelled for b in batch.split(self.micro_steps, self.data_ranks))
             count += batch.labelled
-        self.say(f"step {self.step}: evaluation loss {total / count:.4f}")
+        self.print_message(f"step {self.step}: evaluation loss {total / count:.4f}")
         return total / count
 
     def _keep_tokenizer(self) -> None:
-        """Exports copy the tokenizer from the model's source. Where that will not do, the run's folder holds it."""
+        """Save the tokenizer in the run's folder if it differs from the model's, so that exports copy this one."""
         encoder = self.source.encoder
         changed = not (self.recipe.model and self.source.own_tokenizer) or encoder.has_plain_template
-        if self.engine.on_first(lambda: changed and not encoder.fold):  # ranks read ahead at their own pace
-            self.engine.on_first(lambda: self.folder.save_tokenizer(encoder.tokenizer))
-            self.engine.take_tokenizer_from(self.folder.tokenizer.resolve())
+        if self.engine.on_rank_zero(lambda: changed and not encoder.fold):  # ranks read ahead at their own pace
+            self.engine.on_rank_zero(lambda: self.folder.save_tokenizer(encoder.tokenizer))
+            self.engine.set_tokenizer_source(self.folder.tokenizer.resolve())
 
     def _save(self) -> None:
         if self.saved != self.step:
@@ -211,7 +213,7 @@ class Run:
             extra = {"step": self.step, "position": dataclasses.asdict(self.position)}
             self.engine.save(self.folder.checkpoint(self.step), extra)
             self.saved = self.step
-            self.engine.on_first(lambda: self.folder.prune(self.job.keep))
+            self.engine.on_rank_zero(lambda: self.folder.prune(self.job.keep))
 
     def _plot(self) -> None:
         title = Path(self.recipe.model or "built-in Llama").name
@@ -224,9 +226,9 @@ class Run:
             self._keep_tokenizer()
             self.engine.export(folder.model)
             written.append(folder.model)
-        self.engine.on_first(self._plot)
+        self.engine.on_rank_zero(self._plot)
         if not complete:
-            self.say(f"Stopped by SIGTERM and saved {folder.checkpoint(self.step)}. Go on with --resume.")
+            self.print_message(f"Stopped by SIGTERM and saved {folder.checkpoint(self.step)}. Continue with --resume.")
             return 128 + signal.SIGTERM
-        self.say(f"Finished {self.step} steps. Wrote {', '.join(map(str, written))}.")
+        self.print_message(f"Finished {self.step} steps. Wrote {', '.join(map(str, written))}.")
         return 0

@@ -1,4 +1,4 @@
-"""Memory before and during a run."""
+"""Warns of a run that is unlikely to fit in memory, and suggests a plan after an out-of-memory error."""
 
 import contextlib
 import dataclasses
@@ -18,8 +18,8 @@ from equishard.research.train.engine import Engine
 from equishard.research.train.job import Recipe
 from equishard.research.train.source import Source
 
-_MOMENTS = {"Adam": 2, "AdamW": 2, "Adagrad": 1}
-_SMALLER = 0.8  # after running out, only a plan that needs at most this share of the failed one's memory is suggested
+_OPTIMIZER_MOMENTS = {"Adam": 2, "AdamW": 2, "Adagrad": 1}
+_RETRY_MEMORY_FRACTION = 0.8  # a suggested plan needs at most this share of the memory of the plan that ran out
 
 
 def peak_resident() -> int:
@@ -29,10 +29,12 @@ def peak_resident() -> int:
 
 @contextlib.contextmanager
 def watch_memory(engine: Engine, source: Source, recipe: Recipe, plan: Plan, rows: int) -> Iterator[None]:
-    """Surrounds loading and training, with `rows` rows in each rank's forward pass. `plan`'s mesh is resolved."""
-    model, cost = _foresee(engine, source, recipe, plan, rows) or (None, None)
+    """Wrap loading and training. `rows` is the micro-batch size of one rank, and `plan`'s mesh is resolved."""
+    model, cost = _predict_cost(engine, source, recipe, plan, rows) or (None, None)
     if model and cost and not cost.fits and not engine.rank:
-        report.say(f"Warning: this run is unlikely to fit: a rank needs {need(cost)}. {_advice(model, cost, False)}")
+        report.print_message(
+            f"Warning: this run is unlikely to fit: a rank needs {need(cost)}. {_advice(model, cost, False)}"
+        )
     try:
         yield
     except Exception as error:
@@ -44,10 +46,10 @@ def watch_memory(engine: Engine, source: Source, recipe: Recipe, plan: Plan, row
         ) from error
 
 
-def _foresee(
+def _predict_cost(
     engine: Engine, source: Source, recipe: Recipe, plan: Plan, rows: int
 ) -> tuple[Architecture, Prediction] | None:
-    """None if the cost model does not know this backend, model or plan. What is unknown of the step counts as free."""
+    """Return None if the cost model does not cover this backend, model or plan. Unknown costs count as zero."""
     if (hardware := engine.hardware()) is None:
         return None
     workload = Workload(
@@ -55,7 +57,7 @@ def _foresee(
         batch=recipe.batch,
         accumulate=-(-recipe.batch // (rows * plan.mesh.size("replica", "data"))),
         frozen=bool(recipe.lora),
-        moments=_MOMENTS.get(recipe.optimizer, 0),
+        moments=_OPTIMIZER_MOMENTS.get(recipe.optimizer, 0),
     )
     try:
         model = Architecture.from_config(source.config.to_dict())
@@ -68,7 +70,9 @@ def _advice(model: Architecture, cost: Prediction, ran_out: bool) -> str:
     hardware = cost.hardware
     if ran_out and hardware.memory:
         used = cost.peak + (sum(cost.host.values()) if hardware.kind == "cpu" else 0)
-        hardware = dataclasses.replace(hardware, memory=min(hardware.memory, round(_SMALLER * used / USABLE)))
+        hardware = dataclasses.replace(
+            hardware, memory=min(hardware.memory, round(_RETRY_MEMORY_FRACTION * used / USABLE))
+        )
     # The data may pack documents, so the advice leaves room for their masks.
     found = rank_plans(model, dataclasses.replace(cost.workload, accumulate=1, masked=True), hardware, cost.plan)
     if not found:

@@ -10,7 +10,7 @@ from tqdm import tqdm
 from equishard.checkpoint.files import reporting
 
 
-def say(text: str) -> None:
+def print_message(text: str) -> None:
     """Print a line above the progress bar."""
     tqdm.write(text, file=sys.stdout)
     sys.stdout.flush()

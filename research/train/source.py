@@ -34,7 +34,7 @@ class Source:
         return any(value for key, value in settings if re.search("dropout|pdrop|layerdrop|jitter", key))
 
     def check_length(self, tokens: int) -> list[str]:
-        """Refuse rows beyond a table of learnt positions. Rotary positions go on, which earns a note."""
+        """Refuse sequences longer than a table of learned positions. With RoPE they work, so return a warning."""
         if not self.positions or tokens <= self.positions:
             return []
         if not any(re.search("rope|rotary", key) for key in self.config.get_text_config().to_dict()):
@@ -64,7 +64,7 @@ def _config(name: str, folder: Path) -> Any:
         config = CONFIG_MAPPING[kind].from_dict(settings)
     except Exception as error:  # configs validate themselves, each with errors of its own
         raise EquishardError(f"transformers cannot read the config of {name}: {_first_line(error)}") from error
-    masked = not getattr(config, "is_decoder", True) and hasattr(config, "type_vocab_size")  # BERT and its kin
+    masked = not getattr(config, "is_decoder", True) and hasattr(config, "type_vocab_size")  # BERT and similar
     if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING or config.is_encoder_decoder or masked:
         raise EquishardError(
             f"{name} is a {config.model_type} model, and `equishard train` takes causal language models. "

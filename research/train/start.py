@@ -34,7 +34,7 @@ def run_job(job: Job) -> int:
 
         return train(job, JaxEngine(job.plan))
 
-    untouched = sys.platform == "linux" and psutil.Process().num_threads() == 1  # asked before torch is imported
+    single_threaded = sys.platform == "linux" and psutil.Process().num_threads() == 1  # asked before torch is imported
 
     import torch
 
@@ -44,7 +44,7 @@ def run_job(job: Job) -> int:
     gpus = torch.cuda.device_count()
     if launched() or (ranks := count_ranks(job.plan.mesh, gpus)) == 1:
         return _torch_rank(job)
-    if fork := untouched and not gpus:
+    if fork := single_threaded and not gpus:
         for module in ("transformers.modeling_utils", f"{__package__}.loop", f"{__package__}.torch_engine"):
             importlib.import_module(module)
     return run_ranks(functools.partial(_torch_rank, job), ranks, fork, max(job.plan.timeout, 60))

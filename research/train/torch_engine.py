@@ -43,7 +43,7 @@ class TorchEngine:
     def __init__(self, world: World) -> None:
         self.world, self.rank, self.mesh = world, world.rank, world.mesh
 
-    def on_first(self, action: Callable[[], Any]) -> Any:
+    def on_rank_zero(self, action: Callable[[], Any]) -> Any:
         result = failure = None
         if self.rank == 0:
             try:
@@ -55,7 +55,7 @@ class TorchEngine:
             raise EquishardError(failure)
         return result
 
-    def most(self, values: Sequence[float]) -> list[float]:
+    def max_over_ranks(self, values: Sequence[float]) -> list[float]:
         return [max(column) for column in zip(*self.world.all.exchange(list(values)), strict=True)]
 
     def build(self, source: Source, recipe: Recipe, plan: Plan) -> str:
@@ -109,7 +109,7 @@ class TorchEngine:
     def is_out_of_memory(self, error: Exception) -> bool:
         return isinstance(error, torch.OutOfMemoryError) or "can't allocate memory" in str(error)
 
-    def take_tokenizer_from(self, path: Path) -> None:
+    def set_tokenizer_source(self, path: Path) -> None:
         self.base.name_or_path = str(path)
 
     def save(self, path: Path, extra: dict[str, Any]) -> None:
