@@ -78,7 +78,7 @@ class Printer:
         (lambda file: shutil.copy(file, str(file).replace("rank_1", "rank_3")), "4 optim_states files for 3 ranks"),
         (lambda file: (file.parent.parent / "latest").write_text("../other"), "not there"),
         (lambda file: (file.parent.parent / "latest").write_text("../other", "utf-16"), "names '../other'"),
-        (lambda file: (file.parent.parent / "latest").write_text("étape", "cp1252"), "latest, line 1: .*not UTF-8"),
+        (lambda file: (file.parent.parent / "latest").write_text("étape", "cp1252"), "latest, line 1: this is not"),
     ],
 )
 def test_a_damaged_or_unknown_checkpoint_is_refused(tmp_path, capsys, damage, message):
