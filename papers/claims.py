@@ -96,7 +96,7 @@ def run(
                 raise EquishardError("--gpu needs a GPU, and torch finds none. Leave it out.")
         with reporting(f"make the folder {plot.parent}"):
             plot.parent.mkdir(parents=True, exist_ok=True)
-        with contextlib.nullcontext(ranks) if ranks else Ranks(cuda=args.gpu) as pool:
+        with contextlib.nullcontext(ranks) if ranks else Ranks(cuda=args.gpu, preload=[__name__]) as pool:
             reproduce(study := Study(pool, args.gpu))
         print(f"{title}\n\n{study.table()}\n")
         with reporting(f"write {plot}"):

@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import importlib
 import multiprocessing
 import os
 import pickle
@@ -114,6 +115,13 @@ class Ranks:
                     raise RankFailure(f"Rank {pipes.index(pipe)} failed:\n{value}")
                 results[pipe] = value
         return [results[pipe] for pipe in pipes]
+
+
+def import_before_forking(*modules: str) -> None:
+    """Import what every rank needs, and `modules`, so that forked ranks do not each import them again."""
+    for module in (*_PRELOAD, *modules):
+        importlib.import_module(module)
+    gc.freeze()  # or each rank's collections would walk, and so copy, all that was imported
 
 
 def share_cores() -> None:

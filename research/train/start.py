@@ -7,6 +7,7 @@ import sys
 import psutil
 
 from equishard.errors import EquishardError
+from equishard.research.ranks import import_before_forking
 from equishard.research.train.job import Job
 
 
@@ -45,6 +46,5 @@ def run_job(job: Job) -> int:
     if launched() or (ranks := count_ranks(job.plan.mesh, gpus)) == 1:
         return _torch_rank(job)
     if fork := single_threaded and not gpus:
-        for module in ("transformers.modeling_utils", f"{__package__}.loop", f"{__package__}.torch_engine"):
-            importlib.import_module(module)
+        import_before_forking(f"{__package__}.loop", f"{__package__}.torch_engine")
     return run_ranks(functools.partial(_torch_rank, job), ranks, fork, max(job.plan.timeout, 60))

@@ -94,18 +94,16 @@ def train(server, tmp_path):
 
 
 def serve():
-    import importlib
-
     from equishard.cli import main
+    from equishard.research.ranks import import_before_forking
 
-    for module in (
+    import_before_forking(
+        "equishard.research.train.loop",
         "equishard.research.train.torch_engine",
         "matplotlib.backends.backend_agg",
         "matplotlib.figure",
         "peft",
-        "transformers.models.llama.modeling_llama",
-    ):
-        importlib.import_module(module)
+    )
     for line in sys.stdin:
         args, cwd, logs = json.loads(line)
         if pid := os.fork():
