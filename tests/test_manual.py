@@ -43,12 +43,14 @@ def test_examples_run(page, tmp_path):
 
 
 @pytest.mark.hub
+@pytest.mark.slow
 def test_the_readmes_example_trains_and_saves(ranks, tmp_path):
     ranks.run(2, execute, *blocks("README.md"), tmp_path)
     assert len(list((tmp_path / "runs" / "step-1").rglob("*.safetensors"))) == 2
 
 
 @pytest.mark.hub
+@pytest.mark.slow
 def test_the_t5_example_translates(ranks, tmp_path):
     (code,) = blocks("docs/models.md")
     assert "assert answer ==" in code

@@ -61,7 +61,8 @@ def test_the_wheel_holds_every_module_under_one_name(project, wheel):
         assert all(member.isfile() or member.isdir() for member in archive)
 
 
-@pytest.mark.parametrize("origin", ["wheel", pytest.param("git", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("origin", ["wheel", "git"])
 def test_an_install_trains_outside_the_checkout(origin, project, request, tmp_path):
     """The new environment borrows this one's packages, but not its editable equishard, which a .pth file adds."""
     check(sys.executable, "-m", "venv", "--without-pip", "env", cwd=tmp_path)

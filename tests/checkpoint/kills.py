@@ -1,24 +1,25 @@
-"""Kills two ranks at 20 random moments while they save over one checkpoint, and starts them again from it.
+"""Kills two ranks at random moments while they save over one checkpoint, and starts them again from it."""
 
-After each kill it prints the checkpoint's step, and whether a save was left half done.
-"""
-
+import itertools
 import multiprocessing
 import os
 import random
 import sys
 import time
 from multiprocessing.connection import wait
-from pathlib import Path
 
-import torch._dynamo
+import torch
 import torch.distributed as dist
 
 from equishard.checkpoint import is_checkpoint, read_checkpoint
+from equishard.research.ranks import share_cores
 from tests.checkpoint.runs import Run, layout
 
 
 def work(rank, folder, life, saving):
+    torch.set_num_threads(1)
+    share_cores()
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
     dist.init_process_group("gloo", store=dist.FileStore(str(folder / f"store-{life}"), 2), rank=rank, world_size=2)
     run, path = Run(layout(data=2, zero=life % 4)), folder / "checkpoint"
     if is_checkpoint(path):
@@ -30,25 +31,20 @@ def work(rank, folder, life, saving):
         run.save(path, background=bool(life % 2))
 
 
-def main(folder):
-    torch.set_num_threads(1)
-    if sys.platform == "linux":
-        os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    context, moments = multiprocessing.get_context("fork"), random.Random(0)
-    for life in range(20):
+def kill_during_saves(folder):
+    """After each kill, yield the checkpoint's step, and whether a save was left half done."""
+    context, moments = multiprocessing.get_context("forkserver"), random.Random(0)
+    for life in itertools.count():
         heard, saving = context.Pipe(duplex=False)
         ranks = [context.Process(target=work, args=(rank, folder, life, saving), daemon=True) for rank in range(2)]
         for process in ranks:
             process.start()
-        assert heard in wait([heard, *(process.sentinel for process in ranks)], 60), "the ranks did not resume"
-        time.sleep(moments.uniform(0, 0.08))
-        for process in moments.sample(ranks, 2):
-            process.kill()
-        for process in ranks:
-            process.join()
-        torn = len(list((folder / "checkpoint").iterdir())) > 3
-        print(read_checkpoint(folder / "checkpoint").extra["step"], int(torn), flush=True)
-
-
-if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+        try:
+            assert heard in wait([heard, *(process.sentinel for process in ranks)], 60), "the ranks did not resume"
+            time.sleep(moments.uniform(0, 0.08))
+        finally:
+            for process in moments.sample(ranks, 2):
+                process.kill()
+            for process in ranks:
+                process.join()
+        yield read_checkpoint(folder / "checkpoint").extra["step"], len(list((folder / "checkpoint").iterdir())) > 3

@@ -6,6 +6,7 @@ import torch
 import equishard as es
 from equishard.backends import torch as backend
 from tests.checkpoint.runs import assert_same, tiny
+from tests.sampling import slow_except
 
 IDS = torch.randint(37, (3, 2, 8), generator=torch.Generator().manual_seed(0))
 SETTINGS = {"AdamW": {"lr": 0.01, "eps": 1e-3, "weight_decay": 0.1}, "SGD": {"lr": 0.1, "momentum": 0.9}}
@@ -22,7 +23,7 @@ def step_in_torch(folder, plan, kind, step):
     return backend.full_state_dict(model)
 
 
-@pytest.mark.parametrize("kind", SETTINGS)
+@pytest.mark.parametrize("kind", slow_except(SETTINGS, "AdamW"))
 def test_from_torch_to_jax_and_back(ranks, tmp_path, kind):
     optax = pytest.importorskip("optax")
     from equishard.backends import jax as other

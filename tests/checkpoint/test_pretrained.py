@@ -50,10 +50,13 @@ def rewrite(folder, edit):
     save_file(edit(load_file(folder / "model.safetensors")), folder / "model.safetensors", {"format": "pt"})
 
 
+QUICK = ("llama", "phi3", "mixtral", "gpt2", "t5")  # separate, fused, expert, transposed and shared weights
+
+
 @pytest.mark.parametrize(
     ("family", "size", "tensor", "zero"),
     [
-        pytest.param(family, *mesh, marks=() if turn == index % 3 else pytest.mark.slow)
+        pytest.param(family, *mesh, marks=() if turn == index % 3 and family in QUICK else pytest.mark.slow)
         for index, family in enumerate(FAMILIES)
         for turn, mesh in enumerate([(4, 2, 3), (3, 3, 0), (4, 4, 1)])
     ],
@@ -208,6 +211,7 @@ def memory_of_loading(name, small, layout):
 
 
 @pytest.mark.hub
+@pytest.mark.slow
 @pytest.mark.skipif(not Path("/proc/self/clear_refs").exists(), reason="reads /proc")
 def test_loading_smollm2_takes_a_ranks_share_plus_the_largest_tensor(ranks, tmp_path):
     tiny("llama").save_pretrained(tmp_path)

@@ -1,7 +1,7 @@
 import errno
+import itertools
+import os
 import random
-import subprocess
-import sys
 import threading
 from pathlib import Path
 from unittest import mock
@@ -9,14 +9,16 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
-from hypothesis import example, given, settings
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors.torch import load_file
 
 import equishard as es
 from equishard.backends import torch as backend
 from equishard.checkpoint import read_checkpoint
+from tests.checkpoint.kills import kill_during_saves
 from tests.checkpoint.runs import OPTIMIZERS, Net, Run, assert_same, layout
+from tests.sampling import slow
 
 MESHES = [(r, d, t) for r in (1, 2) for d in (1, 2, 3, 4) for t in (1, 2, 3) if r * d * t <= 4]
 plans = st.builds(
@@ -35,19 +37,30 @@ def load_and_train(plan, kind, path):
     return Run(plan, kind, seed=1).train(1).load(path).train(2).state()
 
 
-@settings(max_examples=20, deadline=None, derandomize=True, database=None)
-@given(plans, plans, st.sampled_from(sorted(OPTIMIZERS)), st.sampled_from([2, 2, 0]))
-@example(layout(data=2, zero=2), layout(), "AdamW", 2)
-@example(layout(data=2, zero=1), layout(data=3, zero=3), "Adafactor", 2)
-@example(layout(data=2, zero=3), layout(data=2, tensor=2, zero=1, offload=es.Offload(optimizer="disk")), "AdamW", 2)
-def test_a_run_saved_on_one_mesh_goes_on_like_the_plain_one_on_another(
-    ranks, tmp_path_factory, first, second, kind, steps
-):
-    path = tmp_path_factory.mktemp("checkpoint")
+def check_resume(ranks, path, first, second, kind, steps):
     ranks.run(first.mesh.size(), train_and_save, first, kind, steps, path)
     expected = Run(None, kind).train(steps + 2).state()
     for state in ranks.run(second.mesh.size(), load_and_train, second, kind, path):
         assert_same(state, expected, 1e-9)
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "kind"),
+    [
+        (layout(data=2, zero=2), layout(), "AdamW"),
+        (layout(data=2, zero=1), layout(data=3, zero=3), "Adafactor"),
+        (layout(data=2, zero=3), layout(data=2, tensor=2, zero=1, offload=es.Offload(optimizer="disk")), "AdamW"),
+    ],
+)
+def test_a_run_saved_on_one_mesh_continues_like_the_plain_one_on_another(ranks, tmp_path, first, second, kind):
+    check_resume(ranks, tmp_path, first, second, kind, steps=2)
+
+
+@pytest.mark.slow
+@settings(max_examples=20, deadline=None, derandomize=True, database=None)
+@given(plans, plans, st.sampled_from(sorted(OPTIMIZERS)), st.sampled_from([2, 2, 0]))
+def test_a_run_resumes_between_drawn_plans(ranks, tmp_path_factory, first, second, kind, steps):
+    check_resume(ranks, tmp_path_factory.mktemp("checkpoint"), first, second, kind, steps)
 
 
 def draws():
@@ -72,7 +85,7 @@ def interrupt(plan, path, background):
     ("plan", "background"),
     [
         (layout(data=2, zero=2, precision="fp16"), False),
-        (layout(data=2, tensor=2, zero=3, precision="bf16"), True),
+        slow(layout(data=2, tensor=2, zero=3, precision="bf16"), True),
         (layout(data=3, zero=3, offload=es.Offload(optimizer="disk", parameters="disk")), True),
     ],
 )
@@ -261,9 +274,14 @@ def test_the_committed_version_1_checkpoint_resumes(ranks):
     assert_same(ranks.run(3, resume_version_1)[0], expected.train(4).state(), 1e-9)
 
 
-def test_twenty_kills_during_saves(tmp_path):
-    command = [sys.executable, "-m", "tests.checkpoint.kills", tmp_path]
-    printed = subprocess.run(command, cwd=Path(__file__).parents[2], check=True, stdout=subprocess.PIPE, timeout=300)
-    steps, torn = zip(*(map(int, line.split()) for line in printed.stdout.splitlines()), strict=True)
-    assert len(steps) == 20 and sorted(set(steps)) == list(steps) and any(torn)
+@pytest.mark.parametrize("kills", [4, slow(20)])
+def test_kills_during_saves(ranks, tmp_path, kills):
+    ranks.run(1, os.getpid)  # starts the server from which the victims are forked, with its imports
+    steps, torn = [], []
+    for step, half_done in itertools.islice(kill_during_saves(tmp_path), 20):
+        steps.append(step)
+        torn.append(half_done)
+        if len(steps) >= kills and any(torn):
+            break
+    assert sorted(set(steps)) == steps and any(torn)
     assert_same(Run(layout(), seed=1).load(tmp_path / "checkpoint").state(), Run().train(steps[-1]).state(), 1e-9)

@@ -8,12 +8,14 @@ import socket
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from pydoc_data.topics import topics
 
 import psutil
 import pytest
 
 from tests.cli.train_runner import metrics, server, train, until  # noqa: F401
+from tests.sampling import slow, slow_except
 
 # ruff: noqa: F811
 
@@ -101,10 +103,10 @@ def plain_run(model, data, make_optimizer, rates, clip=1.0, rows=5):
 @pytest.mark.parametrize(
     "plan",
     [
-        "",
-        "--mesh data=3 --zero 3 --accumulate 2",
+        slow(""),
+        slow("--mesh data=3 --zero 3 --accumulate 2"),
         "--mesh sequence=2,tensor=2 --zero 2 --chunk 16",
-        "--backend jax --mesh data=2,sequence=2 --zero 3 --chunk 24",
+        slow("--backend jax --mesh data=2,sequence=2 --zero 3 --chunk 24"),
     ],
 )
 def test_every_plan_follows_plain_transformers(train, tmp_path, model, data, plan):
@@ -124,6 +126,7 @@ def test_every_plan_follows_plain_transformers(train, tmp_path, model, data, pla
     assert run.out.count("read as bytes") == 1
 
 
+@pytest.mark.slow
 def test_a_deepspeed_config_sets_batch_clipping_optimizer_and_schedule(train, tmp_path, model, data):
     import torch
 
@@ -162,6 +165,7 @@ def test_the_built_in_run_learns_and_reports(train, tmp_path):
     assert metrics(folder) == rows
 
 
+@pytest.mark.slow
 def test_random_weights_follow_the_seed_and_not_the_mesh(train, tmp_path):
     flags = (
         "--model",
@@ -180,6 +184,7 @@ def test_random_weights_follow_the_seed_and_not_the_mesh(train, tmp_path):
     assert b == pytest.approx(a, rel=1e-5) and c != pytest.approx(a, rel=1e-3) != d
 
 
+@pytest.mark.slow
 def test_lora_trains_resumes_and_exports_an_adapter(train, tmp_path, model, data):
     import peft
     from transformers import AutoModelForCausalLM
@@ -203,8 +208,8 @@ def test_lora_trains_resumes_and_exports_an_adapter(train, tmp_path, model, data
     ("later", "tolerance"),
     [
         ("--mesh data=2 --zero 3", 0),
-        ("--mesh sequence=3 --zero 1 --chunk 12", 1e-5),
-        ("--backend jax --mesh tensor=2", 1e-5),
+        slow("--mesh sequence=3 --zero 1 --chunk 12", 1e-5),
+        slow("--backend jax --mesh tensor=2", 1e-5),
     ],
 )
 def test_a_resumed_run_is_the_uninterrupted_one(train, tmp_path, model, data, later, tolerance):
@@ -226,6 +231,31 @@ def test_a_resumed_run_is_the_uninterrupted_one(train, tmp_path, model, data, la
         assert "started with --batch 5, not 6" in train.refuse("--resume", "--out", "run", "--batch", 6)
 
 
+def test_a_run_folder_of_version_0_1_resumes_and_ends_as_an_unbroken_run(train, tmp_path):
+    """Never regenerate `released_run/`: its age is what is tested.
+
+    It holds 3 steps with the flags below, without the plot and with its paths made relative. Its data files cover gzip,
+    UTF-16 with and without a byte-order mark, and joined UTF-8 files.
+    """
+    import numpy as np
+    from safetensors.numpy import load_file
+
+    recipe = ("--model", "model", "--data", "data", "--seq-len", 16, "--batch", 2, "--lr", 0.01, "--warmup", 4)
+    plan = ("--mesh", "data=2", "--zero", 3)
+    shutil.copytree(Path(__file__).with_name("released_run"), tmp_path, dirs_exist_ok=True)
+    assert "Resumed from run/step-3" in train("--resume", "--out", "run", "--steps", 8, *plan).out
+    train(*recipe, "--out", "unbroken", "--steps", 8, *plan)
+
+    # Not bit for bit: the first three steps ran on another CPU.
+    keys = ("step", "loss", "grad_norm", "lr")
+    assert metrics(tmp_path / "run", *keys) == pytest.approx(metrics(tmp_path / "unbroken", *keys), rel=1e-5)
+    got, expected = (load_file(tmp_path / name / "model/model.safetensors") for name in ("run", "unbroken"))
+    assert got.keys() == expected.keys()
+    for name in expected:
+        np.testing.assert_allclose(got[name], expected[name], rtol=0, atol=1e-5, err_msg=name)
+
+
+@pytest.mark.slow
 def test_a_late_broken_record_loses_nothing(train, tmp_path, model):
     lines = [json.dumps({"text": f"record {number} " * 3}) for number in range(40)]
     chat = {"messages": [{"role": "assistant", "tool_calls": [{"name": "f"}]}]}  # parses, but does not encode
@@ -245,7 +275,7 @@ def started(train, *flags):
     return run
 
 
-@pytest.mark.parametrize("send", [os.kill, os.killpg])
+@pytest.mark.parametrize("send", [os.kill, slow(os.killpg)])
 def test_sigterm_saves_and_the_run_goes_on(train, tmp_path, send):
     run = started(train, *LONG)
     send(run.pid, signal.SIGTERM)
@@ -255,7 +285,7 @@ def test_sigterm_saves_and_the_run_goes_on(train, tmp_path, send):
     assert metrics(tmp_path / "run", "step") == list(range(1, step + 2))
 
 
-@pytest.mark.parametrize("victim", ["rank", "parent", "terminal"])
+@pytest.mark.parametrize("victim", slow_except(["rank", "parent", "terminal"], "rank"))
 def test_all_ranks_end_together(train, victim):
     run = started(train, *LONG)
     listening = [c.laddr.ip for p in run.processes() for c in p.net_connections() if c.status == psutil.CONN_LISTEN]

@@ -16,6 +16,7 @@ from equishard.research.equivalence import Harness, verify
 from equishard.research.equivalence.report import Report
 from equishard.research.equivalence.scaling import local_plan, small_config
 from equishard.research.equivalence.trial import Outcome
+from tests.sampling import slow
 
 TWO = es.Plan(mesh=es.Mesh(data=2), zero=3)
 BATCH = {"x": torch.arange(12.0).view(4, 3).sin()}
@@ -70,6 +71,7 @@ def shard_with_a_wrong_gradient(model, plan):
     return backend.shard(model, plan)
 
 
+@pytest.mark.slow
 def test_a_large_model_is_scaled_down_and_equal_three_ways(tmp_path, capsys):
     flags = ["--mesh", "data=1,sequence=2", "--zero", "3", "--chunk", "16384", "--precision", "bf16"]
     assert cli.main(["verify", "--model", folder(tmp_path, **LARGE, attention_dropout=0.1), *flags]) == 0
@@ -91,11 +93,11 @@ def test_a_difference_exits_1_and_names_the_tensor(monkeypatch, capsys, harness)
     ("family", "changes"),
     [
         ("gpt2", {}),
-        ("llama4_text", {}),
-        ("gemma3_text", {}),
-        ("mixtral", {}),
+        slow("llama4_text", {}),
+        slow("gemma3_text", {}),
+        slow("mixtral", {}),
         ("t5", {"decoder_start_token_id": 0}),
-        ("bert", {}),
+        slow("bert", {}),
     ],
 )
 def test_other_architectures_at_their_default_sizes(tmp_path, harness, family, changes):
@@ -119,6 +121,7 @@ def test_a_module_is_checked_as_a_copy_and_without_dropout(harness):
     assert model[1].p == 0.5 and torch.equal(state, torch.get_rng_state())
 
 
+@pytest.mark.slow
 def test_jax_stays_out_if_a_module_departs_from_its_config(harness):
     model = equivalence.Decoder(layers=1).build()
     model.model.layers[0].mlp.act_fn = nn.ReLU()

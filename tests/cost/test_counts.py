@@ -28,7 +28,7 @@ def check(ranks, config, plan, workload, steps=1, node=None):
         assert_exact(predict(model, plan, workload, hardware, rank), counted)
 
 
-@seeded(20)
+@seeded(4)
 @given(TINY)
 @example((config_of("qwen3", key_value=1), Plan(mesh=Mesh(data=1, tensor=2), checkpointing=True), Workload(seq_len=9)))
 @example(
@@ -43,7 +43,7 @@ def test_state_and_traffic_are_exact(ranks, case):
 
 
 @pytest.mark.slow
-@seeded(150)
+@seeded(170)
 @given(TINY)
 def test_state_and_traffic_are_exact_at_length(ranks, case):
     check(ranks, *case)

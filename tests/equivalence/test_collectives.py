@@ -104,6 +104,7 @@ def test_torch_collective_on_uneven_parts(harness, name, sizes, shape, dims, see
     check(TORCH[name], run, shape, sizes, dims, seed)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", JAX)
 @seeded(8 * SCALE)
 @given(SIZES, SHAPES, DIMS, SEEDS)

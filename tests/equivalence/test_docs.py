@@ -8,6 +8,7 @@ import pytest
 
 import equishard as es
 from equishard.research.equivalence import Case, Harness
+from tests.sampling import slow
 
 DOCS = Path(__file__).parents[2] / "docs"
 
@@ -30,6 +31,7 @@ def blocks(page, language):
 
 
 @pytest.mark.equivalence
+@pytest.mark.slow
 def test_the_new_technique_passes_and_its_mistake_is_placed(load):
     (code,), (message,) = blocks("new-technique.md", "python"), blocks("new-technique.md", "text")
     load("technique", code).main()
@@ -39,7 +41,7 @@ def test_the_new_technique_passes_and_its_mistake_is_placed(load):
 
 
 @pytest.mark.equivalence
-@pytest.mark.parametrize("index", range(2))
+@pytest.mark.parametrize("index", [0, slow(1)])
 def test_equivalence_page(load, capsys, index):
     load(f"equivalence_example_{index}", blocks("equivalence.md", "python")[index]).main()
     assert re.search(r"^torch .* equal$", capsys.readouterr().out, re.MULTILINE)

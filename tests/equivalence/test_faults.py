@@ -9,6 +9,7 @@ from equishard.research.equivalence import Decoder, Network, on_torch, oracle
 from equishard.research.equivalence.report import Report, first_module
 from tests.equivalence import faults
 from tests.equivalence.search import EVERYTHING, torch_cases
+from tests.sampling import slow_except
 
 pytestmark = pytest.mark.equivalence
 
@@ -47,6 +48,7 @@ TORCH = {  # the cases in which the faulty code runs, and where one of them must
         "step [23]|the final value of",
     ),
 }
+QUICK = (faults.bias_added_on_every_rank, faults.lost_key_gradient)
 JAX = {
     "world size with sequence ranks": "module model.norm: the gradient",
     "bias added on every rank": "^the loss",
@@ -57,7 +59,7 @@ JAX = {
 }
 
 
-@pytest.mark.parametrize("fault", TORCH, ids=lambda fault: fault.__name__)
+@pytest.mark.parametrize("fault", slow_except(TORCH, *QUICK), ids=lambda fault: fault.__name__)
 def test_fault_in_torch_is_caught(harness, fault):
     reaches, place = TORCH[fault]
     for case in sorted(filter(reaches, torch_cases()), key=lambda case: case.plan.mesh.size()):
@@ -71,6 +73,7 @@ def test_fault_in_torch_is_caught(harness, fault):
     pytest.fail("No case of the suite notices this fault, and names its place.")
 
 
+@pytest.mark.slow
 def test_no_module_is_blamed_without_a_fault(harness):
     for case in torch_cases()[::16]:
         trial = case.trial()
@@ -79,6 +82,7 @@ def test_no_module_is_blamed_without_a_fault(harness):
         assert first_module(oracle.trace(trial), pieces) is None, case
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", JAX)
 def test_fault_in_jax_is_caught(harness, fault):
     """Without a fault, this case is equal three ways in test_training.py."""

@@ -56,6 +56,7 @@ def harness(harness, request):
     return harness
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", range(ROUNDS * SCALE))
 def test_torch_equals_the_plain_model(harness, number):
     explore(cases(), CASES, number, harness.check)
@@ -67,9 +68,17 @@ def three_ways(harness, case):
         harness.check(dataclasses.replace(case, seed=case.seed + offset), jax=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", PINNED)
 def test_pinned_case_is_equal_three_ways(harness, name):
     three_ways(harness, PINNED[name])
+
+
+def test_a_small_case_is_equal_three_ways(harness):
+    """The three-way check of `make test`: one layer and four ranks, so that JAX compiles it quickly."""
+    plan = es.Plan(mesh=es.Mesh(sequence=2, tensor=2), zero=3, fpdt=es.FPDT(chunk=6))
+    model, data = dataclasses.replace(EVERYTHING.model, layers=1), dataclasses.replace(EVERYTHING.data, micro_batches=2)
+    harness.check(dataclasses.replace(EVERYTHING, plan=plan, model=model, data=data), jax=True)
 
 
 @pytest.mark.parametrize("name", FOUND)
@@ -77,6 +86,7 @@ def test_case_that_once_failed_is_equal(harness, name):
     harness.check(FOUND[name])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", range(4 * SCALE))
 def test_torch_and_jax_equal_the_plain_model(harness, number):
     explore(cases(jax=True), 3, number, lambda case: three_ways(harness, case))
@@ -123,6 +133,16 @@ def test_the_cases_draw_every_feature():
         counts.update({name: int(bool(drawn)) for name, drawn in features(case).items()})
     assert len(set(map(repr, torch_cases()))) >= 200
     assert [name for name, count in counts.items() if not count] == []
+
+
+def test_a_sample_that_draws_every_feature_equals_the_plain_model(harness):
+    """Of the 200 cases, it keeps picking the one that adds the most new features for each rank that it needs."""
+    drawn = [(case, {name for name, value in features(case).items() if value}) for case in torch_cases()]
+    missing = set().union(*(names for _, names in drawn))
+    while missing:
+        case, names = max(drawn, key=lambda pair: len(pair[1] & missing) / pair[0].plan.mesh.size())
+        harness.check(case)
+        missing -= names
 
 
 def test_the_oracle_imports_nothing_from_the_core():

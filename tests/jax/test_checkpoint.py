@@ -12,6 +12,7 @@ from equishard.backends import jax as backend
 from equishard.checkpoint import Contents, OptimizerState, Shard, Share, commit, read_checkpoint
 from tests.jax.network import BATCH, STEP, Network
 from tests.jax.reference import Reference, assert_close, config, plan, sharded, weights
+from tests.sampling import slow
 
 SOURCE = config("qwen3", num_hidden_layers=1, tie_word_embeddings=True, attention_bias=True, num_key_value_heads=3)
 ADAMW = optax.adamw(0.01, weight_decay=0.01)
@@ -26,7 +27,7 @@ def start(layout, transform):
     "transform",
     [
         optax.inject_hyperparams(optax.adamw)(optax.linear_schedule(0.1, 0.0, 5)),
-        optax.chain(optax.add_noise(0.1, 0.5, 0), optax.adafactor(0.1, min_dim_size_to_factor=2)),
+        slow(optax.chain(optax.add_noise(0.1, 0.5, 0), optax.adafactor(0.1, min_dim_size_to_factor=2))),
     ],
     ids=["adamw", "noisy adafactor"],
 )
@@ -84,7 +85,7 @@ def test_optimizer_state_is_torchs_in_both_directions(tmp_path, transform, make)
 @pytest.mark.parametrize(
     ("transform", "kind"),
     [
-        (optax.chain(optax.clip_by_global_norm(0.01), optax.adamw(0.1, 0.5, 0.6, mu_dtype="bfloat16")), "AdamW"),
+        slow(optax.chain(optax.clip_by_global_norm(0.01), optax.adamw(0.1, 0.5, 0.6, mu_dtype="bfloat16")), "AdamW"),
         (optax.inject_hyperparams(optax.adam)(optax.linear_schedule(0.0, 0.1, 5), b1=0.0), "AdamW"),
         (optax.chain(optax.add_decayed_weights(0.1), optax.sgd(0.1, 0.9, nesterov=True)), "SGD"),
         (optax.adamax(0.1), "optax"),

@@ -34,7 +34,8 @@ def linear():
     return layer, 256 * 96, lambda model, x: model(x).sum(), np.ones((4, 255), np.float32)
 
 
-@pytest.mark.parametrize("make", [linear, pytest.param(decoder, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("make", [linear, decoder])
 def test_bytes_per_device_follow_the_formulas_of_zero(make):
     """bf16 weights take 2 bytes an element, gradients 4, and masters with Adam's moments 12."""
     (module, count, loss, batch), totals = make(), []

@@ -34,6 +34,7 @@ def test_scaled_rope_equals_transformers(rope):
     assert_close(read_config(source).rope.rotation(positions, np.float64), np.concatenate([cos, sin], -1)[..., 16:48])
 
 
+@pytest.mark.slow
 def test_logits_are_whole_sharded_or_not():
     source = config("mistral", sliding_window=4)
     inputs = {key: value for key, value in batch("padded").items() if key != "labels"}
@@ -43,6 +44,7 @@ def test_logits_are_whole_sharded_or_not():
         assert_close(jax.jit(lambda inputs: whole(**inputs).logits)(inputs), expected.numpy())
 
 
+@pytest.mark.slow
 def test_a_step_is_traced_once_for_new_weights_and_gives_zero_without_labels():
     source, traces = config(num_hidden_layers=1), []
     step = backend.train_step(lambda model, batch: traces.append(1) or model(**batch).loss)
@@ -114,6 +116,7 @@ def test_a_bad_batch_is_refused(message, inputs):
         backend.train_step().backward(sharded(config(), plan(data=2)), inputs)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", [plan(data=2), plan(tensor=2)])
 def test_a_bad_id_under_another_key_gives_nan(layout):
     model, good = sharded(config(num_hidden_layers=1), layout), batch()["input_ids"]
@@ -144,6 +147,7 @@ def test_float64_needs_x64():
         sharded(config(), plan())
 
 
+@pytest.mark.slow
 def test_the_example_in_the_docs_runs_without_torch():
     page = (Path(__file__).parents[2] / "docs" / "jax.md").read_text()
     code = "\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL))

@@ -10,6 +10,7 @@ from equishard.backends import jax as backend
 from equishard.backends.jax import optim
 from tests.jax.network import BATCH, STEP, Network, loss
 from tests.jax.reference import assert_close, plan
+from tests.sampling import slow
 
 
 def per_tensor(rule):
@@ -19,7 +20,7 @@ def per_tensor(rule):
 @pytest.mark.parametrize(
     "transform",
     [
-        optax.lamb(0.1),
+        slow(optax.lamb(0.1)),
         optax.adafactor(0.1, min_dim_size_to_factor=2),
         per_tensor(lambda g: -g / g.size),
     ],
@@ -112,7 +113,9 @@ def test_mistakes_are_named():
             mistake()
 
 
-@pytest.mark.parametrize("transform", [optax.adamw(0.1), optax.chain(optax.add_noise(0.1, 0.5, 0), optax.lamb(0.1))])
+@pytest.mark.parametrize(
+    "transform", [optax.adamw(0.1), slow(optax.chain(optax.add_noise(0.1, 0.5, 0), optax.lamb(0.1)))]
+)
 def test_a_step_with_an_inf_on_one_device_changes_nothing(transform):
     bad = BATCH | {"y": np.where(np.arange(6)[:, None] == 5, np.inf, BATCH["y"])}
     models = [backend.shard(Network(), plan(data=3, zero=3)) for _ in range(2)]

@@ -13,6 +13,8 @@ import equishard as es
 from equishard.backends import jax as backend
 from tests.jax.reference import Reference, assert_close, batch, config, plan, sharded, weights
 
+pytestmark = pytest.mark.slow  # in `make test`, tests/equivalence/test_training.py trains a decoder in JAX
+
 BIASED = config(attention_bias=True, mlp_bias=True, pad_token_id=3)
 WINDOWED = {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1}
 CASES = {
@@ -64,9 +66,7 @@ def drawn(seed):
     settings = {"zero": rng.randrange(4), "fpdt": rng.choice([None, fpdt]), "checkpointing": rng.random() < 0.3}
     frozen = rng.sample(["model.embed_tokens.weight", "model.layers.0.*", "*k_proj.weight"], rng.randint(0, 2))
     kind = rng.choice(["plain", "packed", "padded", "both"])
-    return pytest.param(
-        source, plan(*rng.choice(meshes), **settings), kind, frozen, id=str(seed), marks=pytest.mark.slow
-    )
+    return pytest.param(source, plan(*rng.choice(meshes), **settings), kind, frozen, id=str(seed))
 
 
 @pytest.mark.parametrize(
@@ -106,7 +106,7 @@ def test_a_loss_of_the_logits_is_averaged_over_the_data_ranks():
     assert_close(backend.full_gradients(model), plain.gradients())
 
 
-@pytest.mark.parametrize("reduce_dtype", [None, pytest.param("bf16", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("reduce_dtype", [None, "bf16"])
 def test_bf16_gradients_are_near_the_exact_ones(reduce_dtype):
     """bf16 has 8 bits, so each rounding errs by up to 0.4%."""
     source, layout = (

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from equishard.papers import claims, zero
+from tests.sampling import slow_except
 
 README = Path(claims.__file__).with_name("README.md")
 
@@ -24,7 +25,7 @@ def check(name, output, folder):
     assert [row[0] for row in table if [row[0], *row[3:]] not in shown] == [], "papers/README.md is out of date"
 
 
-@pytest.mark.parametrize("name", ["zero", "mics", "megatron", "fpdt"])
+@pytest.mark.parametrize("name", slow_except(["zero", "mics", "megatron", "fpdt"], "zero"))
 def test_claims_hold(name, ranks, tmp_path, capsys):
     script = importlib.import_module(f"equishard.papers.{name}")
     status, output = claims.run(name, script.reproduce, ["--out", str(tmp_path)], ranks), capsys.readouterr().out
@@ -32,6 +33,7 @@ def test_claims_hold(name, ranks, tmp_path, capsys):
     check(name, output, tmp_path)
 
 
+@pytest.mark.slow
 def test_ulysses_as_a_command(tmp_path):
     command = [sys.executable, "-m", "equishard.papers.ulysses"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, encoding="utf-8", check=False)
@@ -45,6 +47,7 @@ def never_free_gathered_weights():
     Bucket.free = lambda self: None
 
 
+@pytest.mark.slow
 def test_a_broken_stage_3_fails_its_claim(ranks, tmp_path, capsys):
     try:
         ranks.run(2, never_free_gathered_weights)
