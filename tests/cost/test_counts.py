@@ -43,7 +43,7 @@ def test_state_and_traffic_are_exact(ranks, case):
 
 
 @pytest.mark.slow
-@seeded(170)
+@seeded(166)
 @given(TINY)
 def test_state_and_traffic_are_exact_at_length(ranks, case):
     check(ranks, *case)

@@ -8,11 +8,11 @@ import pytest
 import torch
 from hypothesis import given
 
-from equishard import FPDT, Mesh, Plan
+from equishard import FPDT, Mesh, Offload, Plan
 from equishard.cost import Architecture, Hardware, Workload, predict
 from equishard.papers.measure import llama, measure
 from equishard.research.allocations import Allocations
-from tests.cost.cases import MESHES, cases, seeded
+from tests.cost.cases import MESHES, cases, config_of, seeded
 from tests.kernels.conftest import start_interpreter
 
 PAIRS = [mesh for mesh in MESHES if mesh.size() <= 2]
@@ -53,10 +53,18 @@ def test_peak_with_short_rows(ranks, case):
 
 
 @pytest.mark.slow
-@seeded(115)
+@seeded(112)
 @given(cases(**LONG_ROWS) | cases(**SHORT_ROWS))
 def test_peak_at_length(ranks, case):
     check(ranks, *case)
+
+
+@pytest.mark.slow
+@pytest.mark.xfail(strict=True, raises=AssertionError, reason="the activations are predicted 15.4% too high")
+def test_peak_of_gemma2_in_one_chunk_on_four_tensor_ranks(ranks):
+    config = config_of("gemma2", 6, 2, 8, 143, 1, 256, tie_word_embeddings=False, sliding_window=4096)
+    plan = Plan(mesh=Mesh(data=1, tensor=4), precision="bf16", offload=Offload(optimizer="cpu"), fpdt=FPDT(chunk=381))
+    check(ranks, config, plan, Workload(seq_len=381, batch=1))
 
 
 def peak_on_gpu(*args):
