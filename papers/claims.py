@@ -1,10 +1,10 @@
-"""A paper's claims beside our figures: the table, the plot and the exit status that every script gives."""
+"""Compares a paper's claims with our figures, and produces each script's table, plot and exit status."""
 
 import argparse
 import contextlib
 import sys
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,7 @@ from equishard.errors import EquishardError
 from equishard.papers.measure import Measured, measure
 from equishard.plan import Plan
 from equishard.research.ranks import Ranks
+from equishard.tables import format_table
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,7 @@ class Claim:
 
 
 class Study:
-    """`large` asks for the setting that suits a GPU."""
+    """Collects the claims and the plot for one paper. `large` selects the model sizes that suit a GPU."""
 
     def __init__(self, ranks: Ranks, large: bool) -> None:
         self.ranks, self.large = ranks, large
@@ -60,11 +61,9 @@ class Study:
         return panels
 
     def table(self) -> str:
-        """In Markdown."""
-        rows = [("Claim", "Paper", "Ours", "Source", "Verdict"), *(tuple(vars(c).values()) for c in self.claims)]
-        widths = [*(max(len(row[column]) for row in rows) for column in range(4)), 7]
-        rows.insert(1, tuple("-" * width for width in widths))
-        return "\n".join(f"| {' | '.join(map(str.ljust, row, widths))} |" for row in rows)
+        """The claims as a Markdown table."""
+        headers = ("Claim", "Paper", "Ours", "Source", "Verdict")
+        return format_table([astuple(claim) for claim in self.claims], headers, markdown=True)
 
     def _add(self, text: str, paper: str, ours: str, source: str, holds: bool, differs: str) -> None:
         verdict = "FAILS" if not holds else f"differs: {differs}" if differs else "holds"
@@ -97,7 +96,7 @@ def run(
                 raise EquishardError("--gpu needs a GPU, and torch finds none. Leave it out.")
         with reporting(f"make the folder {plot.parent}"):
             plot.parent.mkdir(parents=True, exist_ok=True)
-        with contextlib.nullcontext(ranks) if ranks else Ranks(cuda=args.gpu) as pool:
+        with contextlib.nullcontext(ranks) if ranks else Ranks(cuda=args.gpu, preload=[__name__]) as pool:
             reproduce(study := Study(pool, args.gpu))
         print(f"{title}\n\n{study.table()}\n")
         with reporting(f"write {plot}"):

@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import importlib
 import multiprocessing
 import os
 import pickle
@@ -31,13 +32,17 @@ class RankFailure(RuntimeError):
 
 
 class Ranks:
-    """`run(size, function, *args)` calls a module-level function on `size` ranks and returns each rank's result.
+    """A pool of ranks on this machine. `run` calls a function on them.
 
     The ranks of each size start on first use, from a server that has torch imported, and share one process group on
-    loopback. After any error they are discarded, since they may be out of step. With `cuda` they start afresh, use
-    NCCL, and share GPUs if there are too few. `preload` names more modules for the server to import; a process has
-    one such server, so only the first pool to start is heard. Each rank first calls `simulate`, if given, to install a
-    simulated GPU.
+    loopback. After any error they are discarded, since they may be out of step.
+
+    Args:
+        cuda: spawn fresh processes that use NCCL, and share GPUs if there are too few.
+        timeout: how many seconds one `run` may take.
+        preload: more modules for the server to import. A process has one such server, so this has an effect only in
+            the first pool that starts ranks.
+        simulate: each rank calls it first, to install a simulated GPU.
     """
 
     def __init__(
@@ -51,6 +56,14 @@ class Ranks:
         self._pools: dict[int, tuple[list[tuple[Any, Connection]], tempfile.TemporaryDirectory[str]]] = {}
 
     def run(self, size: int, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> list[Any]:
+        """Call `function(*args, **kwargs)` on every rank, and return the results in rank order.
+
+        Args:
+            size: the number of ranks.
+            function: a module-level function, so that the ranks can import it.
+            args: its positional arguments. They are pickled.
+            kwargs: its keyword arguments. They are pickled.
+        """
         job = pickle.dumps((function, args, kwargs))
         try:
             pipes = [pipe for _, pipe in self._pool(size)]
@@ -110,6 +123,13 @@ class Ranks:
                     raise RankFailure(f"Rank {pipes.index(pipe)} failed:\n{value}")
                 results[pipe] = value
         return [results[pipe] for pipe in pipes]
+
+
+def import_before_forking(*modules: str) -> None:
+    """Import what every rank needs, and `modules`, so that forked ranks do not each import them again."""
+    for module in (*_PRELOAD, *modules):
+        importlib.import_module(module)
+    gc.freeze()  # or each rank's collections would walk, and so copy, all that was imported
 
 
 def share_cores() -> None:

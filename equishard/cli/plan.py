@@ -4,7 +4,8 @@ import argparse
 import dataclasses
 import json
 import shlex
-from collections.abc import Sequence
+import textwrap
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from equishard.cli.plan_flags import add_plan_flags, byte_count, plan_flags, plan_from_args, plan_given
@@ -15,21 +16,22 @@ from equishard.cost.search import frugal_plans
 from equishard.cost.words import need, size
 from equishard.errors import EquishardError
 from equishard.plan import Plan
+from equishard.tables import format_table
 
 _HOST_MEMORY = 128 << 30
-_MOST_DEVICES = 2**20
+_MAX_DEVICES = 2**20
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     count: dict[str, Any] = {"type": whole_number(1), "metavar": "N"}
     add = parser.add_argument_group("workload").add_argument
     add("--model", type=name_or_path, required=True, metavar="NAME|DIR", help="a hub name, a folder or a config file")
-    add("--seq-len", **count, required=True, help="tokens in a row")
+    add("--seq-len", **count, required=True, help="tokens per sequence")
     add("--batch", **count, help="rows in a step, over all ranks (default: one for each data rank and pass)")
-    add("--accumulate", **count, default=1, help="cut each step's batch into N forward passes")
+    add("--accumulate", **count, default=1, help="split each step's batch into N micro-batches")
     add("--packed", action="store_true", help="rows are padded or hold several documents")
     add = parser.add_argument_group("hardware").add_argument
-    add("--devices", type=whole_number(1, _MOST_DEVICES + 1), metavar="N", help="default: as many as the mesh names")
+    add("--devices", type=whole_number(1, _MAX_DEVICES + 1), metavar="N", help="default: as many as the mesh names")
     add("--memory", type=byte_count, metavar="SIZE", help="of one device, as 80GiB; ranks the plans that fit")
     add("--host-memory", type=byte_count, default=_HOST_MEMORY, metavar="SIZE", help="for each device (default 128GiB)")
     add("--node", **count, default=Hardware.node, help=f"devices in one machine (default {Hardware.node})")
@@ -42,7 +44,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 @dataclasses.dataclass
 class _Answer:
-    """`shown` is the given plan, or else the best. `own_longest` is its longest context, `longest` any plan's."""
+    """What the command prints.
+
+    Attributes:
+        shown: the prediction for the given plan, or for the best plan if none was given.
+        ranked: the plans that fit, fastest first.
+        own_longest: the longest context of the shown plan.
+        longest: the longest context of any plan.
+    """
 
     model: Architecture
     hardware: Hardware
@@ -60,15 +69,15 @@ def run(args: argparse.Namespace) -> int:
     model = Architecture.read(args.model)
     workload = Workload(seq_len=args.seq_len, batch=args.batch, accumulate=args.accumulate, masked=args.packed)
     devices = args.devices or plan.mesh.size()
-    if devices % plan.mesh.size() or (plan.mesh.data and devices != plan.mesh.size()) or devices > _MOST_DEVICES:
+    if devices % plan.mesh.size() or (plan.mesh.data and devices != plan.mesh.size()) or devices > _MAX_DEVICES:
         raise EquishardError(
             f"The mesh needs {'' if plan.mesh.data else 'a multiple of '}{plan.mesh.size():,} devices, and --devices "
-            f"is {min(devices, _MOST_DEVICES):,} (at most {_MOST_DEVICES:,}). Change --mesh or --devices."
+            f"is {min(devices, _MAX_DEVICES):,} (at most {_MAX_DEVICES:,}). Change --mesh or --devices."
         )
     hardware = Hardware(
         devices=devices, memory=args.memory, host_memory=args.host_memory, node=args.node, kind=args.device
     )
-    # The search keeps the precision, so flags that set nothing else ask for no particular plan.
+    # The search keeps the precision, so flags that set only the precision do not name a plan.
     only_precision = plan == Plan(precision=plan.precision, reduce_dtype=plan.reduce_dtype, kernels=plan.kernels)
     given = not args.memory or (plan_given(args) and not (only_precision and args.zero is None))
     answer = _Answer(model, hardware, predict(model, plan, workload, hardware) if given else None)
@@ -117,11 +126,8 @@ def _data(answer: _Answer) -> dict[str, Any]:
     }
 
 
-def _table(rows: Sequence[Sequence[str]], text: Sequence[int]) -> list[str]:
-    """The columns in `text` align left, and the others right."""
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    aligned = ([f"{cell:{'<' if i in text else '>'}{widths[i]}}" for i, cell in enumerate(row)] for row in rows)
-    return ["  " + "   ".join(row).rstrip() for row in aligned]
+def _table(headers: Sequence[str], rows: Sequence[Sequence[str]], right: Collection[int]) -> str:
+    return textwrap.indent(format_table(rows, headers, right=right), "  ")
 
 
 def _details(cost: Prediction) -> list[str]:
@@ -140,8 +146,8 @@ def _details(cost: Prediction) -> list[str]:
         f"Step: {cost.batch:,} × {cost.workload.seq_len:,} tokens; each data rank runs {cost.passes:,} × {cost.rows:,} "
         f"of the rows{'; FPDT stores only block inputs' * cost.recompute}",
         "",
-        *_table([["memory of a rank", *places], *rows, totals], text=[0]),
-        *(["", *_table([["traffic of a rank", "group", "calls", "sent in a step"], *sent], [0, 1])] if sent else []),
+        _table(["memory of a rank", *places], [*rows, totals], right=range(1, len(totals))),
+        *(["", _table(["traffic of a rank", "group", "calls", "sent in a step"], sent, right=(2, 3))] if sent else []),
     ]
 
 
@@ -177,7 +183,7 @@ def _lines(answer: _Answer, args: argparse.Namespace) -> list[str]:
             for cost in answer.ranked
         ]
         lines += ["", "Plans that fit, by a rough estimate of their time for each token:"]
-        lines += _table([["time", "device", "host", "batch", "passes", "flags"], *rows], text=[5])
+        lines.append(_table(["time", "device", "host", "batch", "passes", "flags"], rows, right=range(5)))
         lines += ["", "The best:", _command(answer.ranked[0], args)]
     else:
         narrower = "--precision bf16, " if precision == "fp32" and hardware.kind == "cuda" else ""

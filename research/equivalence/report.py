@@ -1,4 +1,4 @@
-"""How far an outcome is from the oracle's, and where it first departs."""
+"""Measures how far a result is from the reference, and finds the first difference."""
 
 import dataclasses
 import math
@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from equishard.research.equivalence.trial import Arrays, Outcome
+from equishard.tables import format_table
 
 TOLERANCE = 1e-10
 QUANTITIES = ("loss", "gradients", "gradient norm", "weights")
@@ -17,13 +18,13 @@ _SAMPLE = 4096
 
 @dataclass
 class Report:
-    """The result of a check. `str` gives a table.
+    """The result of a check. It is true if all results are equal, and `str` formats it as a table.
 
-    Attributes:
-        errors: for each backend that ran, the largest error in each quantity, as a share of max(1, the tensor's
-            largest value).
-        differences: for each backend beyond the tolerance, where it first departs from the plain model.
-        absent: for each backend that did not run, why.
+    Args:
+        errors: for each backend that ran, the largest error in each quantity, relative to max(1, the tensor's largest
+            value).
+        differences: for each backend beyond the tolerance, where it first differs from the unsharded model.
+        absent: for each backend that did not run, the reason.
         notes: what was checked, and what was changed for the check.
     """
 
@@ -40,14 +41,13 @@ class Report:
         return self.equal
 
     def __str__(self) -> str:
-        def row(name: str, cells: Any, verdict: str) -> str:
-            return f"{name:<9}{''.join(f'{cell:<15}' for cell in cells)}{verdict}"
-
-        lines = [*self.notes, *[""] * bool(self.notes), row("backend", QUANTITIES, "result")]
+        rows = []
         for name, errors in self.errors.items():
             verdict = "DIFFERS" if name in self.differences else "equal"
-            lines.append(row(name, (f"{errors[quantity]:.1e}" for quantity in QUANTITIES), verdict))
-        lines += [row(name, "-" * len(QUANTITIES), "did not take part") for name in self.absent]
+            rows.append([name, *(f"{errors[quantity]:.1e}" for quantity in QUANTITIES), verdict])
+        rows += [[name, *["-"] * len(QUANTITIES), "did not take part"] for name in self.absent]
+        lines = [*self.notes, ""] if self.notes else []
+        lines.append(format_table(rows, ["backend", *QUANTITIES, "result"]))
         lines += ["", f"Each figure is the largest error against one plain process; up to {TOLERANCE:g} is equal."]
         lines += [f"{name} did not take part: {why}" for name, why in self.absent.items()]
         lines += [f"{name} first differs in {where}." for name, where in self.differences.items()]
@@ -61,12 +61,16 @@ class Report:
             for quantity, where, error in _compare(sample if rank else expected, outcome):
                 errors[quantity] = max(errors[quantity], error)
                 if error > TOLERANCE:
-                    size = "missing on one side, misshapen or not finite" if error == math.inf else f"by {error:.1e}"
+                    size = (
+                        "missing on one side, of another shape, or not finite"
+                        if error == math.inf
+                        else f"by {error:.1e}"
+                    )
                     self.differences.setdefault(backend, f"{where}{f' on rank {rank}' * bool(rank)}, {size}")
 
 
 def sampled(outcome: Outcome) -> Outcome:
-    """`outcome` with large tensors thinned out: every rank holds them whole, and one copy is enough to send."""
+    """Subsample the large tensors of `outcome`. Every rank holds the same full tensors, so only one sends them all."""
 
     def thin(tensors: Arrays) -> Arrays:
         return {name: value.ravel()[:: value.size // _SAMPLE + 1] for name, value in tensors.items()}

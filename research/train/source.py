@@ -34,7 +34,7 @@ class Source:
         return any(value for key, value in settings if re.search("dropout|pdrop|layerdrop|jitter", key))
 
     def check_length(self, tokens: int) -> list[str]:
-        """Refuse rows beyond a table of learnt positions. Rotary positions go on, which earns a note."""
+        """Refuse sequences longer than a table of learned positions. With RoPE they work, so return a warning."""
         if not self.positions or tokens <= self.positions:
             return []
         if not any(re.search("rope|rotary", key) for key in self.config.get_text_config().to_dict()):
@@ -47,19 +47,24 @@ def _first_line(error: Exception) -> str:
 
 
 def _config(name: str, folder: Path) -> Any:
-    from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig
+    from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING
 
     if not (folder / "config.json").is_file():
         raise EquishardError(
             f"{name} has no config.json. Give a Hugging Face model; `equishard export` makes one from a checkpoint, "
             "and with --merge from one that holds a LoRA adapter."
         )
-    read_json(folder / "config.json")  # for its messages
+    settings = read_json(folder / "config.json")
+    if not isinstance(kind := settings.get("model_type"), str) or kind not in CONFIG_MAPPING:
+        raise EquishardError(
+            f"transformers cannot read the config of {name}: it does not know the model_type {kind!r}. "
+            "Check config.json, or upgrade transformers."
+        )
     try:
-        config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        config = CONFIG_MAPPING[kind].from_dict(settings)
     except Exception as error:  # configs validate themselves, each with errors of its own
         raise EquishardError(f"transformers cannot read the config of {name}: {_first_line(error)}") from error
-    masked = not getattr(config, "is_decoder", True) and hasattr(config, "type_vocab_size")  # BERT and its kin
+    masked = not getattr(config, "is_decoder", True) and hasattr(config, "type_vocab_size")  # BERT and similar
     if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING or config.is_encoder_decoder or masked:
         raise EquishardError(
             f"{name} is a {config.model_type} model, and `equishard train` takes causal language models. "

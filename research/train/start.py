@@ -7,6 +7,7 @@ import sys
 import psutil
 
 from equishard.errors import EquishardError
+from equishard.research.ranks import import_before_forking
 from equishard.research.train.job import Job
 
 
@@ -34,7 +35,7 @@ def run_job(job: Job) -> int:
 
         return train(job, JaxEngine(job.plan))
 
-    untouched = sys.platform == "linux" and psutil.Process().num_threads() == 1  # asked before torch is imported
+    single_threaded = sys.platform == "linux" and psutil.Process().num_threads() == 1  # asked before torch is imported
 
     import torch
 
@@ -44,7 +45,6 @@ def run_job(job: Job) -> int:
     gpus = torch.cuda.device_count()
     if launched() or (ranks := count_ranks(job.plan.mesh, gpus)) == 1:
         return _torch_rank(job)
-    if fork := untouched and not gpus:
-        for module in ("transformers.modeling_utils", f"{__package__}.loop", f"{__package__}.torch_engine"):
-            importlib.import_module(module)
+    if fork := single_threaded and not gpus:
+        import_before_forking(f"{__package__}.loop", f"{__package__}.torch_engine")
     return run_ranks(functools.partial(_torch_rank, job), ranks, fork, max(job.plan.timeout, 60))
