@@ -83,6 +83,8 @@ class Plan(Record):
         hierarchical_gather: all-gather across nodes first and then within each node, as MiCS does.
         kernels: on a GPU, use Triton kernels for norms, RoPE, gated activations and AdamW.
         timeout: how many seconds a rank waits for the others before it raises an error that names them.
+        microbatches: into how many parts `forward_backward` and `evaluate` cut a batch's rows. None makes parts of up
+            to 16,384 tokens for each data rank.
     """
 
     mesh: Mesh = field(default=Mesh(), metadata={"record": Mesh})
@@ -97,6 +99,7 @@ class Plan(Record):
     hierarchical_gather: bool = False
     kernels: bool = True
     timeout: float = 1800.0
+    microbatches: int | None = None
 
     def __post_init__(self) -> None:
         for entry in dataclasses.fields(self):
@@ -110,6 +113,8 @@ class Plan(Record):
             check_choice(f"Plan.{name}", getattr(self, name), (True, False))
         if type(self.timeout) not in (int, float) or not 0 < self.timeout < math.inf:
             raise EquishardError(f"Plan.timeout must be a positive number of seconds, not {self.timeout!r}.")
+        if self.microbatches is not None:
+            check_integer("Plan.microbatches", self.microbatches, 1)
         if self.offload.parameters and self.zero != 3:
             raise EquishardError("Offloading parameters needs zero=3: at lower stages, parameters are not sharded.")
         if self.reduce_dtype == "fp16" and self.precision != "fp16":

@@ -23,7 +23,10 @@ _PRELOAD = [
     "torch",
     "torch._dynamo",
     "transformers.models.llama.modeling_llama",
-    *(f"equishard.backends.torch.api.{name}" for name in ("access", "pretrained", "reports", "saving", "training")),
+    *(
+        f"equishard.backends.torch.api.{name}"
+        for name in ("access", "microbatches", "pretrained", "reports", "saving", "training")
+    ),
 ]
 
 

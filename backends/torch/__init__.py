@@ -9,11 +9,13 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from equishard.backends.torch import collectives
     from equishard.backends.torch.api.access import full_gradients, full_state_dict, gathered
+    from equishard.backends.torch.api.batches import local_batch
+    from equishard.backends.torch.api.microbatches import evaluate, forward_backward
     from equishard.backends.torch.api.pretrained import from_pretrained
     from equishard.backends.torch.api.reports import describe, memory, traffic
     from equishard.backends.torch.api.saving import export, load, save
     from equishard.backends.torch.api.sharding import shard
-    from equishard.backends.torch.api.training import local_batch, optimizer, token_log_probs
+    from equishard.backends.torch.api.training import optimizer, token_log_probs
     from equishard.backends.torch.sequence.attention import fpdt_attention
     from equishard.backends.torch.sequence.ulysses import ulysses
     from equishard.backends.torch.tensor.layers import (
@@ -27,7 +29,9 @@ __all__ = [
     "collectives",
     "column_parallel_linear",
     "describe",
+    "evaluate",
     "export",
+    "forward_backward",
     "fpdt_attention",
     "from_pretrained",
     "full_gradients",
@@ -50,11 +54,13 @@ __all__ = [
 
 _NAMES_BY_MODULE = {
     "api.access": ("full_gradients", "full_state_dict", "gathered"),
+    "api.batches": ("local_batch",),
+    "api.microbatches": ("evaluate", "forward_backward"),
     "api.pretrained": ("from_pretrained",),
     "api.reports": ("describe", "memory", "traffic"),
     "api.saving": ("export", "load", "save"),
     "api.sharding": ("shard",),
-    "api.training": ("local_batch", "optimizer", "token_log_probs"),
+    "api.training": ("optimizer", "token_log_probs"),
     "sequence.attention": ("fpdt_attention",),
     "sequence.ulysses": ("ulysses",),
     "tensor.layers": ("column_parallel_linear", "row_parallel_linear", "vocab_parallel_embedding"),

@@ -148,7 +148,8 @@ def allocation_of(tensor: Tensor) -> Allocation | None:
 
 
 def place_of(tensor: Tensor) -> Place:
-    return getattr(allocation_of(tensor), "place", "host")
+    allocation = allocation_of(tensor)
+    return "host" if allocation is None else allocation.place
 
 
 def byte_range(tensor: Tensor) -> tuple[int, int]:

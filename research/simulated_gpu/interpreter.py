@@ -118,7 +118,8 @@ class _Lockstep(_OneProgram):
 
     def __init__(self) -> None:
         super().__init__()
-        vars(self).update({f"create_{name}": _refuse_lockstep for name in _NOT_IN_LOCKSTEP})
+        for name in _NOT_IN_LOCKSTEP:
+            setattr(self, f"create_{name}", _refuse_lockstep)
 
     def create_get_program_id(self, axis: int) -> Any:
         return TensorHandle(self.programs[:, axis], tl.int32)
@@ -146,7 +147,7 @@ class _Lockstep(_OneProgram):
         return TensorHandle(np.stack(np.broadcast_arrays(left.data, right.data), -1), left.dtype.scalar)
 
     def reduce(self, value: Any, axis: int | None, combine: Any, keep_dims: bool = False, **_: Any) -> Any:
-        folds = {
+        folds: dict[Any, Any] = {
             tl.standard._sum_combine.fn: np.add,
             tl.standard._elementwise_max.fn: np.fmax,
             tl.standard._elementwise_min.fn: np.fmin,

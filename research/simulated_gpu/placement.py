@@ -99,9 +99,10 @@ class Placement(TorchFunctionMode):
             place, dtype = "gpu" if place_of(rest[0]) == "gpu" else "host", rest[0].dtype
         elif function is Tensor.to:
             rest = tuple("cuda" if type(value) is int else value for value in rest)
-            device, wanted, non_blocking, _ = torch._C._nn._parse_to(*rest, **kwargs)
+            parse: Any = torch._C._nn._parse_to
+            device, wanted, non_blocking, _ = parse(*rest, **kwargs)
             if device is None or _is_meta(device):
-                return function(*args, **kwargs, copy=copy)
+                return tensor.to(*rest, **(kwargs | {"copy": copy}))
             place, dtype = _place(device), wanted or dtype
         if place_of(tensor) == place or (place_of(tensor), place) == ("pinned", "host"):
             return tensor.to(dtype, copy=copy)

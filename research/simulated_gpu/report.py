@@ -67,7 +67,8 @@ class Report:
 
     @classmethod
     def from_dict(cls, values: dict[str, Any]) -> "Report":
-        return cls(**{key: Counter(value) if isinstance(value, dict) else value for key, value in values.items()})
+        counters = {key: Counter(value) for key, value in values.items() if isinstance(value, dict)}
+        return cls(**(values | counters))  # type: ignore[arg-type]
 
 
 def summarise(reports: Sequence[Report]) -> str:

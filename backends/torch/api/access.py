@@ -7,17 +7,20 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from equishard.backends.torch.api.sharding import Sharded, sharded
+from equishard.backends.torch.api.sharding import Sharded, shard, sharded, unshard_for_good
 from equishard.backends.torch.utils import hf_compat, torch_compat
 from equishard.backends.torch.utils.patches import Patches
 from equishard.backends.torch.zero.bucket import keep_precision
 from equishard.backends.torch.zero.parameter import sharded_param
 from equishard.backends.torch.zero.whole import assemble
-from equishard.errors import EquishardError
 
 
 def full_state_dict(model: nn.Module) -> dict[str, Tensor]:
-    """The plain model's `state_dict`, on the CPU of every rank, in master precision."""
+    """The plain model's `state_dict`, on the CPU of every rank, in master precision.
+
+    Args:
+        model: a sharded model.
+    """
     state = sharded(model)
     state.world.control.meet("full_state_dict()")
     state.engine.absorb_edits()
@@ -39,6 +42,9 @@ def full_gradients(model: nn.Module) -> dict[str, Tensor]:
     """The gradients so far, before clipping, on the CPU of every rank, named as in `named_parameters()`.
 
     Parameters whose `.grad` would be None in plain torch are left out.
+
+    Args:
+        model: a sharded model.
     """
     state = sharded(model)
     engine, found = state.engine, {}
@@ -56,7 +62,11 @@ def gathered(model: nn.Module) -> Iterator[nn.Module]:
     """Inside, `model` is the plain model on every rank: whole, with no collectives and no gradients.
 
     Each rank can `generate()` on its own, with LoRA fused into the weights for each such call. On leaving, rank 0's
-    edits to the parameters are written back; elements that it did not change keep their master precision.
+    edits to the parameters are written back; elements that it did not change keep their master precision. If modules
+    or shapes were changed, as by `merge_and_unload`, the model is sharded anew and needs a new optimizer.
+
+    Args:
+        model: a sharded model.
     """
     state = sharded(model)
     engine, world = state.engine, state.world
@@ -69,7 +79,7 @@ def gathered(model: nn.Module) -> Iterator[nn.Module]:
         local = param.bucket.resident and param.placement is None
         param.unshard(None if local else assemble(param, param.piece(param.bucket.shard)))
         param.parameter.requires_grad_(False)
-    state.gathered = True
+    state.gathered, rebuilt = True, False
     try:
         with state.patches.suspended():
             for module in model.modules():
@@ -79,24 +89,47 @@ def gathered(model: nn.Module) -> Iterator[nn.Module]:
                 yield model
             finally:
                 fusing.undo()
-        world.control.meet("the end of gathered()")
-        with torch.no_grad():
-            for param in params:
-                whole = param.parameter.detach().contiguous()
-                if whole.shape != param.shape:
-                    raise EquishardError(f"{param.name} cannot change its shape after shard(). Resize it before.")
-                if whole.numel():
-                    world.all.broadcast(whole).wait()
-                for box, master in param.boxes(param.piece(param.bucket.master)):
-                    keep_precision(master, whole[box.slices()])
+        changed = state.tree.changed() or any(param.parameter.shape != param.shape for param in params)
+        rebuilt = "changed" in world.control.meet("the end of gathered()", "changed" * changed)
+        if not rebuilt:
+            _write_back(state)
     finally:
         state.gathered = False
         for param, flag in zip(params, trainable, strict=True):
-            param.unshard()
+            param.forget_data()
             param.parameter.requires_grad_(flag)
-            param.reshard()
-    for bucket in engine.buckets:
+            if not rebuilt:
+                param.reshard()
+    if rebuilt:
+        _shard_anew(state)
+    for bucket in () if rebuilt else engine.buckets:
         bucket.publish().wait()
+
+
+@torch.no_grad()
+def _write_back(state: Sharded) -> None:
+    for param in state.engine.params.values():
+        whole = param.parameter.detach().contiguous()
+        if whole.numel():
+            state.world.all.broadcast(whole).wait()
+        for box, master in param.boxes(param.piece(param.bucket.master)):
+            keep_precision(master, whole[box.slices()])
+
+
+def _shard_anew(old: Sharded) -> None:
+    """For a model whose modules or shapes have changed. Unchanged elements keep their master precision."""
+    params = [param for param in old.engine.params.values() if param.bucket.master.dtype != param.dtype]
+    masters = {id(param.parameter): assemble(param, param.piece(param.bucket.master)).cpu() for param in params}
+    unshard_for_good(old)
+    engine = sharded(shard(old.model, old.plan)).engine
+    engine.scaler = old.engine.scaler if engine.scaler.dynamic == old.engine.scaler.dynamic else engine.scaler
+    for param in engine.params.values():
+        before = masters.get(id(param.parameter))
+        for box, master in param.boxes(param.piece(param.bucket.master)) if before is not None else ():
+            if before is not None and before.shape == param.shape:
+                precise = before[box.slices()].to(master.device)
+                keep_precision(precise, master.to(param.dtype))
+                master.copy_(precise)
 
 
 def _generate_fused(model: nn.Module, generate: Callable[..., Any], args: Any, kwargs: Any) -> Any:

@@ -19,6 +19,7 @@ from equishard.backends.torch.checkpoint.optimizer_state import check_optimizer,
 from equishard.backends.torch.comm.world import World
 from equishard.backends.torch.optim.optimizer import ShardedOptimizer
 from equishard.backends.torch.zero.engine import Engine
+from equishard.backends.torch.zero.unfreeze import adopt_unfrozen
 from equishard.checkpoint import Shard, commit, export_folder, read_checkpoint
 from equishard.checkpoint.export import FILE_SIZE
 from equishard.checkpoint.files import reporting
@@ -36,6 +37,7 @@ def _begin(operation: str, model: nn.Module) -> tuple[nn.Module, Engine]:
     world.control.meet(operation)
     with world.together():
         finish_saving(world)
+    adopt_unfrozen(module_hooks.engine)
     module_hooks.engine.absorb_edits()
     return module_hooks.model, module_hooks.engine
 
@@ -48,6 +50,7 @@ def _optimizers(given: Optimizers, engine: Engine) -> list[ShardedOptimizer]:
                 f"Got a {type(optimizer).__name__} in place of this model's backend.optimizer(...), or a list of "
                 "those. Schedulers and other state go in `extra`."
             )
+        optimizer.adopt_unfrozen()
         _ = optimizer.skipped  # lets the loss scale hear of the last step
         found.append(optimizer)
     return found
@@ -107,6 +110,11 @@ def load(path: Folder, model: nn.Module, optimizer: Optimizers = None) -> Any:
 
     Gradients are dropped. With `optimizer`, its state and settings, the loss scale and the random generators are
     restored too.
+
+    Args:
+        path: a folder that `save` wrote, on any mesh.
+        model: a sharded model.
+        optimizer: its optimizer, or the list that was saved.
     """
     model, engine = _begin("load()", model)
     world = engine.world

@@ -4,20 +4,24 @@ import dataclasses
 import difflib
 import hashlib
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import torch
 from torch import nn
 
+from equishard.backends.torch.api.same_batch import SameBatch
 from equishard.backends.torch.api.shared_calls import SharedCalls
+from equishard.backends.torch.checks.module_tree import ModuleTree
 from equishard.backends.torch.checks.stand_in import make_stand_in
 from equishard.backends.torch.comm import launch
 from equishard.backends.torch.comm.world import World, find_process_groups
 from equishard.backends.torch.hf.causal_lm import CausalLM, ModelTraits, splits_tokens
 from equishard.backends.torch.hf.checkpointing import checkpoint_blocks
 from equishard.backends.torch.hf.decoder import Decoder, find_causal_lm
+from equishard.backends.torch.hf.model_loss import ModelLoss
 from equishard.backends.torch.hf.probe import probe_causal_lm
+from equishard.backends.torch.hf.state_check import StateCheck
 from equishard.backends.torch.tensor.apply import TensorSplit
 from equishard.backends.torch.tensor.probe import example_inputs, probe_split
 from equishard.backends.torch.utils.patches import Patches
@@ -47,8 +51,21 @@ class Sharded:
     patches: Patches
     module_hooks: ModuleHooks
     lm: CausalLM | None
+    loss: ModelLoss
+    state_check: StateCheck
+    same_batch: SameBatch
+    tree: ModuleTree
     kernels: dict[str, int]
     gathered: bool = False
+    checked_losses: dict[Any, tuple[int, ...]] = field(default_factory=dict)  # users' `loss_fn`s, with their counts
+
+    def __deepcopy__(self, memo: Any) -> None:
+        """A copy of the model is a plain one."""
+
+    @property
+    def model(self) -> nn.Module:
+        """Without wrappers such as torch.compile's."""
+        return self.module_hooks.model
 
     @property
     def engine(self) -> Engine:
@@ -61,8 +78,11 @@ def sharded(model: nn.Module) -> Sharded:
         raise EquishardError(f"This {type(model).__name__} is not sharded. Call backend.shard(model, plan) first.")
     if state.gathered:
         raise EquishardError("This cannot be done inside `with backend.gathered(model):`. Leave it first.")
-    if late := [name for name, p in model.named_parameters() if sharded_param(p) is None]:
-        raise EquishardError(f"{late[0]} was added after shard(). Add adapters and heads before sharding the model.")
+    if state.tree.changed() and (late := [name for name, p in model.named_parameters() if sharded_param(p) is None]):
+        raise EquishardError(
+            f"{late[0]} was added after shard(). Add adapters and heads before sharding the model, or inside "
+            "`with backend.gathered(model):`."
+        )
     return state
 
 
@@ -71,6 +91,10 @@ def shard(model: Model, plan: Plan) -> Model:
 
     It uses the default process group if one exists, else starts one from the launcher's environment, else runs alone.
     A model on the meta device is initialised here, with weights that do not depend on the mesh.
+
+    Args:
+        model: any module. Add its adapters and heads first.
+        plan: the same on every rank.
     """
     return shard_from(model, plan, None)
 
@@ -109,6 +133,7 @@ def shard_from(model: Model, plan: Plan, read: Reader | None) -> Model:
         if plan.checkpointing and not splits_tokens(plan):
             checkpoint_blocks(model, patches)
         causal = None if lm is None else CausalLM(lm, plan, world, patches, traits, tensor)
+        loss = ModelLoss(model, world, patches, handled=lm if traits.plain_loss else None)
     except BaseException:
         patches.undo()  # a refused model is left as it came
         raise
@@ -122,11 +147,24 @@ def shard_from(model: Model, plan: Plan, read: Reader | None) -> Model:
         causal.operator(module_hooks.engine.dtype)
         selfcheck.verdicts().share(world.all.exchange)
     SharedCalls(model, world, patches, plan.zero == 3, lm if splits_tokens(plan) else None)
-    if first_call:
-        patches.wrap(model, first_call)
-    vars(model)[_ATTRIBUTE] = Sharded(plan, world, patches, module_hooks, causal, kernels)
+    by_chunks = plan.fpdt is not None
+    state_check, tree = StateCheck(model, world.batch.size > 1 or splits_tokens(plan), by_chunks), ModuleTree(model)
+    for check in filter(None, (state_check.check, first_call, tree.refuse_removals if tensor else None)):
+        patches.wrap(model, check)
+    parts = causal, loss, state_check, SameBatch(world), tree, kernels
+    vars(model)[_ATTRIBUTE] = Sharded(plan, world, patches, module_hooks, *parts)
     world.traffic.reset()
     return model
+
+
+def unshard_for_good(state: Sharded) -> None:
+    """Leave the model plain, with the values that its parameters show now."""
+    state.patches.undo()
+    state.patches.remove_hooks()
+    for param in state.engine.params.values():
+        param.detach()
+    state.engine.retired = True
+    del vars(state.model)[_ATTRIBUTE]
 
 
 def _compare_ranks(model: nn.Module, plan: Plan, world: World) -> None:

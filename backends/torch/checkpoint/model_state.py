@@ -136,8 +136,7 @@ def unpack_model(saved: Contents[Lazy], model: nn.Module, engine: Engine) -> Non
             bucket.fill(lambda name, box: to_tensor(tensors[name].read(box)), params)
     for bucket in engine.buckets:
         bucket.publish().wait()
-        for param in bucket.params if bucket.trainable else ():
-            bucket.gradients.clear(param)
+        bucket.gradients.clear(bucket.params)
     fill_buffers(model, tensors)
     for name, module in _stateful(model).items():
         module.set_extra_state(saved.module_state[name])

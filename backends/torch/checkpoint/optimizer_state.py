@@ -1,23 +1,18 @@
 """An optimizer's state by parameter name, to and from a checkpoint."""
 
-from typing import Any
-
-import numpy as np
 import torch
 from torch import Tensor
 
 from equishard.backends.torch.checkpoint.arrays import lazy, to_tensor, torch_dtype
 from equishard.backends.torch.checkpoint.model_state import listed, share
 from equishard.backends.torch.optim.optimizer import ShardedOptimizer
-from equishard.backends.torch.optim.updates import KernelUpdate, ShardUpdate, Update, settings_of
-from equishard.backends.torch.utils.trees import map_tensors
-from equishard.backends.torch.zero.parameter import ShardedParam
+from equishard.backends.torch.optim.updates import IMPLEMENTATION, ShardUpdate, settings_of
+from equishard.backends.torch.optim.whole_state import place_state
 from equishard.checkpoint import Contents, Lazy, OptimizerState, Share
 from equishard.errors import EquishardError
 
 _SHARED = ""
 """In place of a parameter's name, for the state that some optimizers keep under keys of their own."""
-_IMPLEMENTATION = ("fused", "foreach", "capturable", "differentiable")
 
 
 def _members(optimizer: ShardedOptimizer) -> list[list[str]]:
@@ -76,11 +71,14 @@ def check_optimizer(where: object, saved: OptimizerState[Lazy], optimizer: Shard
 def unpack_optimizer(saved: OptimizerState[Lazy], contents: Contents[Lazy], optimizer: ShardedOptimizer) -> None:
     if not _from_optax(saved):
         for group, settings in zip(optimizer.param_groups, saved.groups, strict=True):
-            group.update({key: value for key, value in settings_of(settings).items() if key not in _IMPLEMENTATION})
+            group.update({key: value for key, value in settings_of(settings).items() if key not in IMPLEMENTATION})
+    optimizer.stepped = {param: None for param in optimizer.update_of if param.name in saved.sharded | saved.whole}
     for update in optimizer.updates:
         for param, like in update.tensors.items():
             state = update.state(param)
-            new = {key: _whole(update, param, key, value) for key, value in saved.whole.get(param.name, {}).items()}
+            new = {
+                key: place_state(update, param, key, value) for key, value in saved.whole.get(param.name, {}).items()
+            }
             for key, stored in saved.sharded.get(param.name, {}).items():
                 follows_master = stored.dtype == contents.weights.get(param.name, stored).dtype
                 dtype = like.dtype if follows_master else torch_dtype(stored.dtype)
@@ -95,12 +93,3 @@ def unpack_optimizer(saved: OptimizerState[Lazy], contents: Contents[Lazy], opti
         update.inner.state.update(saved.whole.get(_SHARED, {}))  # type: ignore[arg-type]
         if isinstance(update, ShardUpdate):
             update.spill()
-
-
-def _whole(update: Update, param: ShardedParam, key: str, value: Any) -> Any:
-    """torch counts steps on the host, except in fused and capturable optimizers."""
-    group = update.inner.param_groups[update.members[param]]
-    on_device = key != "step" or isinstance(update, KernelUpdate) or group.get("fused") or group.get("capturable")
-    if key == "step" and isinstance(update, ShardUpdate) and isinstance(value, int | float | np.ndarray | np.generic):
-        value = torch.tensor(float(value), dtype=torch.float32)
-    return map_tensors(lambda tensor: tensor.to(update.tensors[param].device if on_device else "cpu"), value)

@@ -1,7 +1,7 @@
 """Users' hooks that a plan would show only a part of a tensor are refused, unless they say that this is enough."""
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping, Set
 from typing import Any
 
 from torch import Tensor, nn
@@ -10,14 +10,26 @@ from equishard.backends.torch.utils import hf_compat, torch_compat
 from equishard.errors import EquishardError
 
 
-def refuse_hooks_on_tokens(model: nn.Module) -> None:
+def needs_whole_tokens(module: nn.Module) -> bool:
+    return any(map(_needs_whole, _users(torch_compat.forward_hooks(module))))
+
+
+def refuse_hooks_on_tokens(model: nn.Module, whole: nn.Module | None = None) -> None:
+    """The module `whole` sees all tokens at once."""
     for name, module in model.named_modules():
-        if module is not model and any(map(_needs_whole, _users(torch_compat.forward_hooks(module)))):
+        if module is not model and module is not whole and needs_whole_tokens(module):
             raise EquishardError(
                 f"{name} has a forward hook, which under this plan would see a few tokens at a time, perhaps without "
                 "gradients. Remove it, or use a plan that keeps the tokens together. If it treats each token alone "
                 "and no loss is made from what it keeps, set `hook.piecewise = True`."
             )
+
+
+def drop_users_hooks(module: nn.Module) -> None:
+    """For a stand-in."""
+    for table in torch_compat.forward_hook_tables(module):
+        for key in [key for key, hook in table.items() if _users([hook])]:
+            del table[key]
 
 
 def refuse_hooks_on_head(head: nn.Module) -> None:
@@ -34,12 +46,31 @@ def refuse_hooks_inside(model: nn.Module, reason: str, remedy: str) -> None:
             raise EquishardError(f"{name} has a forward hook. {reason} Remove the hook while training, or {remedy}.")
 
 
-def refuse_hooks_on_gradient(name: str, parameter: nn.Parameter) -> None:
-    if any(map(_needs_whole, _users(torch_compat.gradient_hooks(parameter).values()))):
-        raise EquishardError(
-            f"{name} has a gradient hook, which under this plan would see one term or one slice of the gradient. "
-            "Remove it. If it is linear, as a mask is, and fits this rank's shape, set `hook.piecewise = True`."
-        )
+class GradientHooks:
+    """Checks the hooks of `parameters`. Those named in `partial` see only a term or a slice of their gradient."""
+
+    def __init__(self, parameters: Mapping[str, nn.Parameter], partial: Set[str]) -> None:
+        self.parameters, self.partial = parameters, partial
+        self._own = -1  # how many hooks there are when none is a user's
+
+    def check(self) -> None:
+        count, found = torch_compat.count_gradient_hooks(self.parameters.values()), False
+        for name, parameter in self.parameters.items() if count != self._own else ():
+            if _users(torch_compat.post_accumulate_hooks(parameter)):
+                raise EquishardError(
+                    f"{name} has a post-accumulate gradient hook, but during backward its gradient is still spread "
+                    "over the ranks. Remove the hook, and step with backend.optimizer after backward(). To save the "
+                    "gradients' memory, use zero=2, or offload the optimizer."
+                )
+            users = _users(torch_compat.gradient_hooks(parameter).values())
+            if name in self.partial and any(map(_needs_whole, users)):
+                raise EquishardError(
+                    f"{name} has a gradient hook, which under this plan would see one term or one slice of the "
+                    "gradient. Remove it. If it is linear, as a mask is, and fits this rank's shape, set "
+                    "`hook.piecewise = True`."
+                )
+            found |= bool(users)
+        self._own = self._own if found else count
 
 
 def hide_none(parameter: nn.Parameter) -> None:

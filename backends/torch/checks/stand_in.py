@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from equishard.backends.torch.utils import hf_compat, torch_compat
 from equishard.backends.torch.utils.patches import temporarily
-from equishard.backends.torch.utils.trees import tensors_in
+from equishard.backends.torch.utils.trees import map_tensors, tensors_in
 
 _SMALL = 1 << 16  # parameters up to this size are dense and get gradients
 _TOLERANCE = 1e-3  # of a tensor's largest value; fp32 rounding is a thousand times less, a fault about as much more
@@ -62,10 +62,9 @@ def _kind(block: nn.Module) -> str:
 
 
 def _random_like(parameter: Tensor, generator: torch.Generator) -> nn.Parameter:
-    shape, small = parameter.shape, parameter.numel() <= _SMALL
-    values = torch.randn(
-        parameter.numel() if small else sum(shape), generator=generator, dtype=torch.float32, device="cpu"
-    )
+    shape = torch.empty_like(parameter, device="meta").shape  # the whole shape, also of a tensor rank's slice
+    small = shape.numel() <= _SMALL
+    values = torch.randn(shape.numel() if small else sum(shape), generator=generator, dtype=torch.float32, device="cpu")
     # An adapter multiplies its narrow matrices up; at full size they would saturate activations and magnify rounding.
     values = values / math.sqrt(max(shape[-1], 16)) if len(shape) > 1 else 0.5 + 0.25 * values
     return nn.Parameter(values.view(shape) if small else values.as_strided(shape, [1] * len(shape)), small)
@@ -75,6 +74,13 @@ def _tiled_linear(layer: nn.Linear, x: Tensor) -> Tensor:
     """A matmul makes its weight dense, so give it a little at a time."""
     y = torch.cat([F.linear(x, rows) for rows in layer.weight.split(1024)], -1)
     return y if layer.bias is None else y + layer.bias
+
+
+def on_cpu(inputs: Any) -> Any:
+    """A copy of a call's inputs that a stand-in can take."""
+    return map_tensors(
+        lambda t: t.detach().to("cpu", torch.float32 if t.is_floating_point() else t.dtype, copy=True), inputs
+    )
 
 
 def differs(a: Tensor, b: Tensor, floor: float = 0.0) -> bool:

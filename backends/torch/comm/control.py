@@ -1,28 +1,35 @@
 """Keeps the ranks' collectives in one order, whatever path each takes through the model.
 
-Before a ZeRO collective, every rank says over the host what it needs next, in a message of a few bytes. All ranks
-then do all that anyone asked for, in sorted order. A rank that skips a block, or has finished its pass, so serves
-the others with its shard or with zeros, and a gather of one block can never pair with a gather of another.
+Before a ZeRO collective, every rank says over the host what it needs next, in a message of a few bytes. That is a
+round. All ranks then do all that anyone asked for, in sorted order. A rank that skips a block, or has finished its
+pass, so serves the others with its shard or with zeros, and a gather of one block can never pair with one of another.
+
+A pass that repeats needs one round. Each rank offers the requests that it made last time, and if all offer the same,
+all run that order to its end. A rank that needs something else after all first serves the rest of the order.
 """
 
+import hashlib
 import time
 import weakref
-from collections.abc import Iterable
+from collections import deque
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Protocol
 
 import torch
-import torch.distributed as dist
 
 from equishard.backends.torch.comm.group import Group
 from equishard.backends.torch.utils import torch_compat
 from equishard.errors import EquishardError
 
-_MESSAGE = 48  # bytes
+_MESSAGE = 64  # bytes
 _TAG = 1  # data travels under tag 0
+
+Request = tuple[int, str, int]
+"""The server's number, the action, and the index of what it acts on."""
 
 
 class Server(Protocol):
-    def serve(self, action: str, unit: int, asked: bool) -> None: ...
+    def serve(self, action: str, index: int, asked: bool) -> None: ...
 
 
 def name_ranks(ranks: Iterable[int]) -> str:
@@ -31,51 +38,119 @@ def name_ranks(ranks: Iterable[int]) -> str:
     return f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks[:8]))}{more}"
 
 
+def digest(value: object) -> str:
+    """Sixteen characters that stand for `value` in a message."""
+    return hashlib.blake2b(repr(value).encode(), digest_size=8).hexdigest()
+
+
+class Orders:
+    """This rank's requests in each kind of pass. A pass is cut into stretches wherever the ranks meet."""
+
+    def __init__(self) -> None:
+        self._last: dict[Hashable, tuple[list[Request], bool]] = {}  # with whether it is likely to repeat
+        self._stretch: tuple[Hashable, int] | None = None
+        self._made: list[Request] = []
+
+    def begin(self, kind: Hashable | None) -> None:
+        """None for a pass whose order is unknown, and between passes."""
+        self.cut()
+        self._stretch = None if kind is None else (kind, 0)
+
+    def cut(self) -> None:
+        if self._stretch is not None:
+            if self._made:
+                before = self._last.get(self._stretch)
+                self._last[self._stretch] = self._made, before is None or before[0] == self._made
+            self._stretch, self._made = (self._stretch[0], self._stretch[1] + 1), []
+
+    def note(self, request: Request) -> list[Request]:
+        """Returns the requests that should follow, if this one starts a stretch that is likely to repeat."""
+        if self._stretch is None:
+            return []
+        self._made.append(request)
+        order, repeats = self._last.get(self._stretch, ([], False))
+        return order[1:] if repeats and len(self._made) == 1 and order[0] == request else []
+
+
 class Control:
-    def __init__(self, world: Group, timeout: float) -> None:
-        self.world, self.timeout = world, timeout
+    """Control messages among the ranks of `group`, whose numbers in the whole run are `ranks`.
+
+    Attributes:
+        rounds: how many this rank has taken part in.
+    """
+
+    def __init__(self, group: Group, ranks: Sequence[int], timeout: float) -> None:
+        self.group, self.ranks, self.timeout, self.rounds = group, ranks, timeout, 0
         self._servers: weakref.WeakValueDictionary[int, Server] = weakref.WeakValueDictionary()
         self._count = 0
-        self._talks = world.size > 1 and dist.get_backend(world.host) != "fake"
+        self._talks = group.size > 1 and not group.fake
+        self._orders, self._agreed = Orders(), deque[Request]()
 
     def register(self, server: Server) -> int:
-        """A number for `server` that is the same on every rank."""
-        self._count = max(self.world.exchange(self._count)) + 1
+        """A number for `server` that is the same on every rank. Collective."""
+        self._count = max(self.group.exchange(self._count)) + 1
         self._servers[self._count] = server
         return self._count
 
-    def request(self, server: int, action: str, unit: int, name: str) -> None:
-        """Have every rank do `action` on a unit."""
-        self._round(f"do {server} {action} {unit}", f"The {action} of {name}")
+    def begin_pass(self, kind: Hashable | None) -> None:
+        """Passes of one `kind` are expected to make the same requests. `settle` ends a pass."""
+        self._orders.begin(kind)
 
-    def settle(self, operation: str) -> None:
-        """Serve until no rank asks for anything. Ends a pass, so that the caller's own collectives are safe."""
-        while any(message.startswith("do ") for message in self._round("settle", operation)):
-            pass
+    def request(self, server: int, action: str, index: int, operation: str) -> None:
+        """Have every rank do `action`. `operation` names it in errors."""
+        own = server, action, index
+        expected = self._orders.note(own)
+        if self._agreed and self._agreed[0] == own:
+            self._serve(self._agreed.popleft(), asked=True)
+        elif not self._talks:
+            self._serve(own, asked=True)
+        elif len(set(self._round(f"do {server} {action} {index} {digest(expected)}", operation))) == 1:
+            self._agreed.extend(expected)
 
-    def meet(self, operation: str) -> None:
-        """Serve until every rank has reached `operation`. Every collective call of the interface starts with it."""
+    def settle(self, operation: str, note: str = "") -> list[str]:
+        """Serve until no rank asks for anything, so that the caller's own collectives are safe.
+
+        Returns each rank's `note`, or nothing if some ranks are waiting in `meet`.
+        """
+        self._orders.begin(None)
         while True:
-            messages = self._round(f"meet {operation}", operation)
+            messages = self._round(f"settle {note}", operation)
+            if not any(message.startswith("do ") for message in messages):
+                break
+        settled = all(message.startswith("settle") for message in messages)
+        return [message[len("settle ") :] for message in messages] if settled else []
+
+    def meet(self, operation: str, note: str = "") -> list[str]:
+        """Serve until every rank has reached `operation`, and return each rank's `note`.
+
+        Every collective call of the interface starts with it.
+        """
+        self._orders.cut()
+        place = f"meet {digest(operation)}"
+        while True:
+            messages = self._round(f"{place} {note}", operation)
             if all(message.startswith("meet ") for message in messages):
                 break
-        if len(set(messages)) > 1:
+        if not all(message.startswith(place) for message in messages):
+            reached = self.group.exchange(operation)
             places = [
-                f"{name_ranks(r for r, m in enumerate(messages) if m == message)} reached {message[5:]}"
-                for message in dict.fromkeys(messages)
+                f"{name_ranks(rank for rank, other in zip(self.ranks, reached, strict=True) if other == one)} "
+                f"reached {one}"
+                for one in dict.fromkeys(reached)
             ]
             raise EquishardError(
                 f"The ranks are out of step: {'; '.join(places)}. "
                 "Every rank must make the same calls, with the same number of batches."
             )
+        return [message[len(place) + 1 :] for message in messages]
 
     def explain(self, operation: str) -> str:
         """The message for a stalled `operation`. Ranks that got here sign in, so the rest are the absent ones."""
-        absent = "A rank"
+        absent, own = "A rank", self.ranks[self.group.rank]
         try:
             store, deadline = torch_compat.default_store(), time.monotonic() + min(self.timeout, 3)
-            store.set(f"equishard/stalled/{self.world.rank}", operation)
-            missing = list(range(self.world.size))
+            store.set(f"equishard/stalled/{own}", operation)
+            missing = list(self.ranks)
             while missing and time.monotonic() < deadline:
                 time.sleep(0.1)
                 missing = [rank for rank in missing if not store.check([f"equishard/stalled/{rank}"])]
@@ -84,22 +159,32 @@ class Control:
         except RuntimeError:
             absent = "Absent: rank 0, or its launcher, which held the rendezvous. A rank"
         return (
-            f"{operation} did not finish on rank {self.world.rank}. {absent} has died, has run out of batches, or did "
+            f"{operation} did not finish on rank {own}. {absent} has died, has run out of batches, or did "
             f"not make this call within {self.timeout:g} s. If it is only slow, raise Plan.timeout."
         )
 
     def _round(self, own: str, operation: str) -> list[str]:
+        if len(own.encode()) > _MESSAGE:
+            raise ValueError(f"A control message holds {_MESSAGE} bytes, too few for {own!r}. Send its digest.")
+        while self._agreed:
+            self._serve(self._agreed.popleft(), asked=False)
         messages = self._share(own, operation) if self._talks else [own]
-        for message in sorted({message for message in messages if message.startswith("do ")}):
-            _, server, action, unit = message.split()
-            self._servers[int(server)].serve(action, int(unit), asked=message == own)
+        wanted = [tuple(message.split()[1:4]) for message in messages if message.startswith("do ")]
+        for server, action, index in sorted(set(wanted)):
+            self._serve((int(server), action, int(index)), asked=own.startswith(f"do {server} {action} {index} "))
         return messages
+
+    def _serve(self, request: Request, asked: bool) -> None:
+        server, action, index = request
+        with torch.inference_mode(False), torch.no_grad():
+            self._servers[server].serve(action, index, asked)
 
     def _share(self, own: str, operation: str) -> list[str]:
         """Everyone's message in log₂ N hops: in hop k each rank passes all it knows 2ᵏ ranks on."""
-        rank, size, pg = self.world.rank, self.world.size, self.world.host
+        rank, size, pg = self.group.rank, self.group.size, self.group.host
+        self.rounds += 1
         known = bytearray(size * _MESSAGE)
-        known[rank * _MESSAGE : (rank + 1) * _MESSAGE] = own.encode()[:_MESSAGE].ljust(_MESSAGE)
+        known[rank * _MESSAGE : (rank + 1) * _MESSAGE] = own.encode().ljust(_MESSAGE)
         table = torch.frombuffer(known, dtype=torch.uint8)
         heard = torch.empty_like(table)
         try:

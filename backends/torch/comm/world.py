@@ -13,6 +13,7 @@ import torch.distributed as dist
 from equishard.backends.torch.comm.control import Control, name_ranks
 from equishard.backends.torch.comm.group import Group
 from equishard.backends.torch.comm.launch import find_launch
+from equishard.backends.torch.comm.rows import Rows, Share
 from equishard.backends.torch.comm.traffic import Traffic
 from equishard.errors import EquishardError
 from equishard.mesh import AXES, Mesh
@@ -25,13 +26,23 @@ class ProcessGroups:
         self.device, self.timeout = device, timeout
         self.rank, self.size = (0, 1) if alone else (dist.get_rank(), dist.get_world_size())
         self._made: dict[tuple[int, ...], tuple[Any, Any]] = {}
-        self.control = Control(self._group("world", [list(range(self.size))]), timeout)
-        self.control.world.explain = self.control.explain
+        self._controls: dict[range, Control] = {}
+        self.control = self.control_of([range(self.size)])
+        self.uneven: list[Share] = []  # the batches with unequal rows that were dealt out since the last update
 
-    def group(self, name: str, partition: list[list[int]], traffic: Traffic) -> Group:
+    def control_of(self, scopes: list[range]) -> Control:
+        """The control messages of this rank's scope. Ranks of other scopes neither hear nor wait for them."""
+        own = next(ranks for ranks in scopes if self.rank in ranks)
+        group = self._group("world", [list(ranks) for ranks in scopes])
+        if own not in self._controls:
+            control = self._controls[own] = Control(group, own, self.timeout)
+            group.explain = control.explain
+        return self._controls[own]
+
+    def group(self, name: str, partition: list[list[int]], traffic: Traffic, control: Control) -> Group:
         """This rank's group in `partition`. Every rank must ask for the same partitions in the same order."""
         group = self._group(name, partition)
-        group.traffic, group.explain = traffic, self.control.explain
+        group.traffic, group.explain = traffic, control.explain
         return group
 
     def _group(self, name: str, partition: list[list[int]]) -> Group:
@@ -59,10 +70,10 @@ def find_process_groups(device: torch.device, timeout: float) -> ProcessGroups:
     known = _PROCESS_GROUPS.setdefault(dist.group.WORLD, {})
     if (device, timeout) not in known:
         process_groups = ProcessGroups(device, timeout)
-        if device.type == "cuda" and not process_groups.control.world.fake:
+        if device.type == "cuda" and not process_groups.control.group.fake:
             # NCCL lets ranks share a GPU if it takes them for separate hosts.
             gpu = f"{torch.cuda.get_device_properties(device).uuid} {os.environ.get('NCCL_HOSTID')}"
-            refuse_shared_gpus(process_groups.control.world, gpu)
+            refuse_shared_gpus(process_groups.control.group, gpu)
         known[device, timeout] = process_groups
     return known[device, timeout]
 
@@ -78,9 +89,13 @@ def refuse_shared_gpus(everyone: Group, gpu: str) -> None:
 
 
 class World:
-    def __init__(self, process_groups: ProcessGroups, mesh: Mesh) -> None:
-        self.process_groups, self.mesh = process_groups, mesh.resolve(process_groups.size)
-        self.rank, self.device, self.control = process_groups.rank, process_groups.device, process_groups.control
+    """The ranks that hold the same layers. With several `stages`, each is a run of ranks with a world of its own."""
+
+    def __init__(self, process_groups: ProcessGroups, mesh: Mesh, stages: int = 1) -> None:
+        size = process_groups.size // stages
+        self.process_groups, self.mesh, self.device = process_groups, mesh.resolve(size), process_groups.device
+        self._stages = [range(first, first + size) for first in range(0, process_groups.size, size)]
+        self.rank, self.control = process_groups.rank % size, process_groups.control_of(self._stages)
         self.traffic = Traffic()
         self.all = self._along("world", *AXES)
         self.replica = self._along("replica", "replica")
@@ -90,6 +105,7 @@ class World:
         self.batch = self._along("batch", "replica", "data")
         self.tokens = self._along("tokens", "replica", "data", "sequence")
         self.model = self._along("model", "sequence", "tensor")
+        self.rows = Rows(self.batch, self.control, process_groups.uneven)
 
     @staticmethod
     def alone() -> "World":
@@ -110,8 +126,7 @@ class World:
                 )
             within += local
             across += [list(column) for column in zip(*local, strict=True)]
-        make = self.process_groups.group
-        return make("across nodes", across, self.traffic), make("within node", within, self.traffic)
+        return self._group("across nodes", across), self._group("within node", within)
 
     @contextlib.contextmanager
     def together(self) -> Iterator[None]:
@@ -131,4 +146,8 @@ class World:
     def _along(self, name: str, *axes: str) -> Group:
         if self.mesh.size(*axes) == 1:
             return Group(name)
-        return self.process_groups.group(name, self.mesh.groups(axes), self.traffic)
+        return self._group(name, self.mesh.groups(axes))
+
+    def _group(self, name: str, partition: list[list[int]]) -> Group:
+        in_every_stage = [[stage[rank] for rank in ranks] for stage in self._stages for ranks in partition]
+        return self.process_groups.group(name, in_every_stage, self.traffic, self.control)

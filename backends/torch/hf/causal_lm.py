@@ -2,7 +2,8 @@
 
 import contextlib
 import inspect
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from typing import Any
@@ -13,8 +14,10 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from equishard.backends.torch.checks import autograd_grad, hooks
-from equishard.backends.torch.comm import collectives
+from equishard.backends.torch.checks.loss_trace import LossTrace
+from equishard.backends.torch.comm.global_loss import sum_over_ranks
 from equishard.backends.torch.comm.group import Group
+from equishard.backends.torch.comm.rows import Share
 from equishard.backends.torch.comm.world import World
 from equishard.backends.torch.hf.attention import ATTEND, route_attention
 from equishard.backends.torch.hf.decoder import Decoder
@@ -29,9 +32,9 @@ from equishard.backends.torch.sequence.store import CopyStreams, Store
 from equishard.backends.torch.sequence.ulysses import ulysses
 from equishard.backends.torch.tensor.apply import TensorSplit
 from equishard.backends.torch.tensor.loss import GradientSums, Head, check_labels
-from equishard.backends.torch.utils import hf_compat
+from equishard.backends.torch.utils import hf_compat, torch_compat
 from equishard.backends.torch.utils.devices import to_device
-from equishard.backends.torch.utils.patches import Patches
+from equishard.backends.torch.utils.patches import Patches, temporarily
 from equishard.backends.torch.utils.randomness import draw_seed, mix, seeded
 from equishard.backends.torch.utils.trees import map_tensors
 from equishard.errors import EquishardError
@@ -47,12 +50,14 @@ _HEAD_TILE = 1024  # tokens, for a head that is not a plain linear layer
 class ModelTraits:
     """What the probe found out about a model."""
 
-    known_head: bool = False  # its logits are softcap × tanh(scale × head(hidden) / softcap), and its loss theirs
+    plain_loss: bool = False  # its loss is the mean cross-entropy of its next tokens
+    known_head: bool = False  # also, its logits are softcap × tanh(scale × head(hidden) / softcap)
     scale: float = 1.0
     softcap: float | None = None
     counts_positions: bool = False
     reads_documents: bool = True
     takes_empty_cache: bool = False
+    takes_embeddings: bool = False  # `inputs_embeds` from its embedding give what `input_ids` give
 
 
 def splits_tokens(plan: Plan) -> bool:
@@ -64,6 +69,16 @@ def shift_labels(labels: Tensor) -> Tensor:
     return F.pad(labels[..., 1:], (0, 1), value=-100)
 
 
+def targets_of(inputs: Mapping[str, Any]) -> Tensor | None:
+    """From a call's arguments: each token's target, or −100. None without labels."""
+    ignored = inputs.get("ignore_index", -100)
+    for key in ("shift_labels", "labels"):
+        if (given := inputs.get(key)) is not None:
+            given = given.masked_fill(given == ignored, -100)
+            return shift_labels(given) if key == "labels" else given
+    return None
+
+
 class CausalLM:
     def __init__(
         self, model: Any, plan: Plan, world: World, patches: Patches, traits: ModelTraits, tensor: TensorSplit | None
@@ -73,7 +88,10 @@ class CausalLM:
         self.holding: Callable[[nn.Module], AbstractContextManager[None]] = lambda _: contextlib.nullcontext()
         self.names = list(inspect.signature(decoder.stock).parameters)
         self.fpdt = plan.fpdt
+        self.by_pieces = False  # True during a call that splits the tokens
         if splits_tokens(plan):
+            if model.base_model is not model:
+                patches.wrap(model.base_model, self._announce_whole_tokens)
             route_attention(decoder.blocks, model.config.get_text_config(), patches)
             if plan.checkpointing and self.fpdt is None:  # FPDT in one chunk is checkpointing that keeps attention
                 self.fpdt = FPDT(chunk=2**31, offload=False)
@@ -92,30 +110,54 @@ class CausalLM:
     def forward(self, _: Any, /, *args: Any, **kwargs: Any) -> Any:
         inputs = {k: v for k, v in (dict(zip(self.names, args, strict=False)) | kwargs).items() if v is not None}
         log_probs, as_tuple = inputs.pop(LOG_PROBS, False), inputs.pop("return_dict", True) is False
-        labels, count = inputs.pop("labels", None), inputs.pop("num_items_in_batch", None)
-        targets, ignored = inputs.pop("shift_labels", None), inputs.pop("ignore_index", -100)
-        if targets is None and labels is not None:
-            targets = shift_labels(labels.masked_fill(labels == ignored, -100))
-        elif targets is not None:
-            targets = targets.masked_fill(targets == ignored, -100)
+        with_logits = inputs.pop("return_logits", False)
+        labelled = "labels" in inputs or "shift_labels" in inputs
         cached = "cache" in inputs or "past_key_values" in inputs
         # With a cache, transformers would not separate packed documents.
-        if not cached and (targets is not None or "position_ids" in inputs or splits_tokens(self.plan)):
-            inputs["use_cache"] = targets is None and inputs.get("use_cache", False)
-        if targets is not None:
-            targets = to_device(targets, self.world.device)
+        if not cached and (labelled or "position_ids" in inputs or splits_tokens(self.plan)):
+            inputs["use_cache"] = not labelled and inputs.get("use_cache", False)
+        if labelled:
             inputs.pop("logits_to_keep", None)
             self._refuse_another_loss(log_probs)
         balancing = self.refuse_balancing(inputs)
+        # A loss that is not ours is left to the model, and `ModelLoss` makes it global.
+        own_loss = not log_probs and (balancing or not self.traits.plain_loss)
+        targets, count = (None, None) if own_loss else self._take_targets(inputs)
+        from_logits = targets is not None and (with_logits or not self.traits.known_head)
         if splits_tokens(self.plan) and not (cached or inputs["use_cache"]):
-            result = self._by_pieces(inputs, targets, count, log_probs)
+            with temporarily([(self, "by_pieces", True)]):
+                result = self._by_pieces(inputs, targets, count, log_probs, from_logits)
             if result.logits is not None and self.world.sequence.size > 1:
                 autograd_grad.refuse_through(result.logits, self.decoder.model)
         else:
             inputs = map_tensors(lambda tensor: to_device(tensor, self.world.device), inputs)
             with self._whole_tokens(), self.decoder.positions_up_to(self._last_position(inputs, targets)):
-                result = self._at_once(inputs, targets, count, log_probs, balancing)
+                result = self._at_once(inputs, None if from_logits else targets, count, log_probs)
+        if from_logits and targets is not None:
+            losses = _cross_entropy(result.logits, targets)
+            result = (
+                _with(result, logits=-losses)
+                if log_probs
+                else _with(result, loss=self._mean(lambda factor: losses.sum() * factor, targets, count))
+            )
+        if labelled and not (log_probs or with_logits):
+            result = _with(result, logits=None)
         return result.to_tuple() if as_tuple else result
+
+    def _take_targets(self, inputs: dict[str, Any]) -> tuple[Any, Any]:
+        """Removes the loss's arguments from `inputs`. Returns each token's target, and the caller's count of them."""
+        targets = targets_of(inputs)
+        count, *_ = (inputs.pop(key, None) for key in ("num_items_in_batch", "labels", "shift_labels", "ignore_index"))
+        return None if targets is None else to_device(targets, self.world.device), count
+
+    def _announce_whole_tokens(self, inner: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if torch.is_grad_enabled() and not self.by_pieces and torch_compat.backward_pass() is None:
+            warnings.warn(
+                "This call runs on whole tokens, so sequence and fpdt save no memory in it. Tokens are split only in a "
+                f"call of the {type(self.decoder.model).__name__} itself, without a cache or a tuned prefix.",
+                stacklevel=2,
+            )
+        return inner(*args, **kwargs)
 
     def operator(self, dtype: torch.dtype) -> str | None:
         """The attention operator for unmasked blocks of a whole chunk. Asking runs its check, if that is still due."""
@@ -135,42 +177,39 @@ class CausalLM:
         return wanted
 
     def _refuse_another_loss(self, log_probs: bool) -> None:
-        if not log_probs and hf_compat.custom_loss_function(self.decoder.model) is not self._probed_loss:
+        if (
+            self.traits.plain_loss
+            and not log_probs
+            and hf_compat.custom_loss_function(self.decoder.model) is not self._probed_loss
+        ):
             raise EquishardError("loss_function was changed after shard(), which checks it. Set it before.")
         if self.traits.known_head:
             hooks.refuse_hooks_on_head(self.decoder.head)
 
-    def _at_once(
-        self, inputs: dict[str, Any], targets: Tensor | None, count: Any, log_probs: bool, balancing: bool
-    ) -> Any:
+    def _at_once(self, inputs: dict[str, Any], targets: Tensor | None, count: Any, log_probs: bool) -> Any:
         if targets is None:
             return self.decoder.stock(**inputs)
-        if self.traits.known_head and not balancing:
-            result, hidden = self.decoder.up_to_head(inputs, self._stock)
-            if log_probs:
-                return _with(result, logits=-self._losses(hidden, targets))
-            return _with(
-                result, loss=self._mean(lambda f: self._total(hidden, targets, f), targets, count), logits=None
-            )
+        result, hidden = self.decoder.up_to_head(inputs, self._stock)
         if log_probs:
-            result = self.decoder.stock(**inputs)
-            return _with(result, logits=-_cross_entropy(result.logits, targets))
-        # The model's own loss, weighted by this rank's share of the labels.
-        result = self.decoder.stock(**inputs, labels=F.pad(targets[..., :-1], (1, 0), value=-100))
-        own = (targets != -100).sum()
-        total = result.loss * own if own else result.logits.sum() * 0
-        return _with(result, loss=self._mean(lambda factor: total * factor, targets, count), logits=None)
+            return _with(result, logits=-self._losses(hidden, targets))
+        return _with(result, loss=self._mean(lambda factor: self._total(hidden, targets, factor), targets, count))
 
     def _stock(self, **inputs: Any) -> Any:
         return self.empty_cache.call(self.decoder.stock, inputs) if self.empty_cache else self.decoder.stock(**inputs)
 
-    def _by_pieces(self, inputs: dict[str, Any], targets: Tensor | None, count: Any, log_probs: bool) -> Any:
+    def _by_pieces(
+        self, inputs: dict[str, Any], targets: Tensor | None, count: Any, log_probs: bool, only_logits: bool
+    ) -> Any:
         from transformers.modeling_outputs import CausalLMOutputWithPast
 
         for name in ("output_hidden_states", "output_attentions"):
             if inputs.get(name, getattr(self.decoder.config, name, False)):
                 raise EquishardError(f"{name} is not available when the tokens are split. Use backend.gathered(model).")
-        hooks.refuse_hooks_on_tokens(self.decoder.model)
+        # A hook on the embedding, such as NEFTune's noise, may depend on the length. It gets all tokens at once.
+        embedding = self.decoder.model.get_input_embeddings() if self.traits.takes_embeddings else None
+        hooks.refuse_hooks_on_tokens(self.decoder.model, whole=embedding)
+        if embedding is not None and "input_ids" in inputs and hooks.needs_whole_tokens(embedding):
+            inputs["inputs_embeds"] = embedding(to_device(inputs.pop("input_ids"), self.world.device))
         keep = inputs.pop("logits_to_keep", 0)
         multiple = self.world.tensor.size if self.plan.sequence_split else 1
         found = self.traits.counts_positions, self.traits.reads_documents
@@ -183,7 +222,7 @@ class CausalLM:
             check_labels(targets, self.head.size)  # on whole rows, so that every rank sees a bad one
             batch.last_position = self._largest(batch.last_position)
 
-        if targets is None:
+        if targets is None or only_logits:
             logits = batch.join(self._pieces(batch, lambda arguments, _: self.decoder.stock(**arguments).logits))
             return CausalLMOutputWithPast(logits=logits[:, slice(-keep, None) if isinstance(keep, int) else keep])
 
@@ -241,17 +280,22 @@ class CausalLM:
         self, part: Callable[[Tensor], Tensor], targets: Tensor, count: Any, group: Group | None = None
     ) -> Tensor:
         """Σ losses / Σ labels over all ranks: one division, by the global count. `part` gives this rank's term."""
-        group = group or self.world.batch
+        group, share = group or self.world.batch, self.world.rows.current
+        precise = torch.promote_types(self.decoder.model.get_input_embeddings().weight.dtype, torch.float32)
+        if trace := LossTrace.active():  # it is a term of an outer model's loss, which will be made global
+            with trace.paused():
+                pieces = self.world.sequence if group is not self.world.batch else Group()
+                own = sum_over_ranks(part(targets.new_ones((), dtype=precise)), pieces, Share())
+            return trace.mean(own, (targets != -100).sum()) if count is None else trace.sum(own) / count
         self.world.control.meet("the loss of a batch")
         if count is None:
-            count = (targets != -100).sum()
+            count = (targets != -100).sum() * bool(share.weight)
             self.world.batch.all_reduce(count).wait()
         count = to_device(count, targets.device) if isinstance(count, Tensor) else targets.new_full((), count)
-        precise = torch.promote_types(self.decoder.model.get_input_embeddings().weight.dtype, torch.float32)
-        total = collectives.all_reduce(part(1 / count.reshape(()).clamp(min=1).to(precise)), group)
+        total = sum_over_ranks(part(1 / count.reshape(()).clamp(min=1).to(precise)), group, share)
         if group.size > 1:
             autograd_grad.refuse_through(total, self.decoder.model)
-        return collectives.scale_gradient(total, group.size)  # the engine averages over these ranks
+        return total
 
     def _losses(self, hidden: Tensor, targets: Tensor) -> Tensor:
         head = self.decoder.head

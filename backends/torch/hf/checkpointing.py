@@ -30,7 +30,7 @@ def _checkpointed(block: nn.Module, inner: Callable[..., Any], /, *args: Any, **
     if not torch.is_grad_enabled() or cached or getattr(block, "gradient_checkpointing", False):
         return inner(*args, **kwargs)
     contexts = functools.partial(create_selective_checkpoint_contexts, list(torch_compat.ATTENTION_OPERATORS))
-    run = functools.partial(inner, **kwargs)
+    run: Callable[..., Any] = functools.partial(inner, **kwargs)
     if not torch.compiler.is_compiling():  # a compiled graph has the modules' state built in
         run = _repeatable(block, run)
     return checkpoint(run, *args, use_reentrant=False, context_fn=contexts)

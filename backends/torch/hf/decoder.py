@@ -22,11 +22,7 @@ from equishard.errors import EquishardError
 
 def find_causal_lm(model: nn.Module) -> Any:
     """The transformers causal language model that `model` is or wraps; None if there is none."""
-    for module in model.modules():
-        names = [kind.__name__ for kind in type(module).__mro__]
-        if "PreTrainedModel" in names and any(n.endswith(("ForCausalLM", "LMHeadModel")) for n in names):
-            return module
-    return None
+    return next(filter(hf_compat.is_causal_lm, model.modules()), None)
 
 
 class _Reached(Exception):

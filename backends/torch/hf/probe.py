@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from equishard.backends.torch.checks import hooks
 from equishard.backends.torch.checks.stand_in import Trace, differs, first_difference, gradients, make_stand_in
 from equishard.backends.torch.comm.world import World
 from equishard.backends.torch.hf.causal_lm import CausalLM, ModelTraits, splits_tokens
@@ -24,19 +25,17 @@ def probe_causal_lm(model: Any, plan: Plan, world: World) -> ModelTraits:
     name = type(model).__name__
     try:
         stand_in = make_stand_in(model)
+        hooks.drop_users_hooks(stand_in.get_input_embeddings())  # they will see all tokens at once
         ids = torch.arange(2 * _TOKENS, device="cpu").view(2, -1) * 5 % len(stand_in.get_input_embeddings().weight)
-        traits, plain_loss = _probe_head(stand_in, ids)
+        traits = _probe_head(stand_in, ids)
     except Exception as error:  # it may need a GPU, say; its own loss still serves where the tokens stay together
         if splits_tokens(plan):
             raise _refusal(
                 name, f"a copy of it does not run on the CPU, so it cannot be checked ({error!r})"
             ) from error
         return ModelTraits()
-    if not plain_loss and (world.batch.size > 1 or splits_tokens(plan)):
-        raise EquishardError(
-            f"{name}'s loss is not the mean cross-entropy of its next tokens, so splitting the batch could change it. "
-            "Use tensor parallelism alone, or wrap its base model and head in a module of your own."
-        )
+    if not traits.plain_loss and splits_tokens(plan):
+        raise _refusal(name, "its loss is not the mean cross-entropy of its next tokens")
     if not splits_tokens(plan):
         return dataclasses.replace(
             traits, takes_empty_cache=world.device.type == "cuda" and takes_empty_cache(stand_in, ids)
@@ -47,27 +46,39 @@ def probe_causal_lm(model: Any, plan: Plan, world: World) -> ModelTraits:
         raise _refusal(name, "it drops layers at random (config.layerdrop), which would differ from chunk to chunk")
     if getattr(stand_in.config.get_text_config(), "attn_temperature_tuning", False):  # it begins at thousands of tokens
         raise _refusal(name, "it scales queries by their place in the call (config.attn_temperature_tuning)")
+    traits = dataclasses.replace(traits, takes_embeddings=_takes_embeddings(stand_in, ids))
     with torch.enable_grad():
         return _probe_chunks(name, stand_in, ids, traits)
 
 
 @torch.no_grad()
-def _probe_head(stand_in: Any, ids: Tensor) -> tuple[ModelTraits, bool]:
-    """Feeds known values through the end of the model. Also says whether the loss is their plain cross-entropy."""
+def _probe_head(stand_in: Any, ids: Tensor) -> ModelTraits:
+    """Feeds known values through the end of the model."""
     decoder, config = Decoder(stand_in), stand_in.config.get_text_config()
     shape = (*ids.shape, len(decoder.head.weight))
     raw = 20 * torch.randn(shape, generator=torch.Generator().manual_seed(0), dtype=torch.float32)
+    labels = ids.clone()
+    labels[0, 2:5] = -100  # so that a mean of the rows' means differs
     with decoder.head_replaced(lambda _: raw.clone()):
-        result = stand_in(input_ids=ids, labels=ids, use_cache=False)
-    expected = F.cross_entropy(result.logits[:, :-1].flatten(0, 1), ids[:, 1:].flatten())
+        result = stand_in(input_ids=ids, labels=labels, use_cache=False)
+    expected = F.cross_entropy(result.logits[:, :-1].flatten(0, 1), labels[:, 1:].flatten())
     plain_loss = bool(torch.isclose(expected, result.loss, rtol=1e-5))
     scales = (1.0, getattr(config, "logit_scale", None), 1 / (getattr(config, "logits_scaling", None) or 1))
     caps = (None, getattr(config, "final_logit_softcapping", None), getattr(config, "logits_soft_cap", None))
     for scale, cap in itertools.product(filter(None, scales), caps):
         logits = raw * scale if cap is None else cap * torch.tanh(raw * scale / cap)
         if plain_loss and logits.shape == result.logits.shape and torch.allclose(logits, result.logits, 1e-5, 1e-6):
-            return ModelTraits(known_head=True, scale=scale, softcap=cap), True
-    return ModelTraits(), plain_loss
+            return ModelTraits(plain_loss=True, known_head=True, scale=scale, softcap=cap)
+    return ModelTraits(plain_loss=plain_loss)
+
+
+@torch.no_grad()
+def _takes_embeddings(stand_in: Any, ids: Tensor) -> bool:
+    try:
+        embedded = stand_in(inputs_embeds=stand_in.get_input_embeddings()(ids), use_cache=False).logits
+    except (RuntimeError, ValueError, TypeError, AttributeError):
+        return False
+    return not differs(stand_in(input_ids=ids, use_cache=False).logits, embedded)
 
 
 def _probe_chunks(name: str, stand_in: Any, ids: Tensor, traits: ModelTraits) -> ModelTraits:

@@ -1,37 +1,46 @@
 """The optimizer that users hold: torch's interface outside, shards inside."""
 
+import copy
+import functools
 import inspect
 import math
-from collections.abc import Callable, Iterable
-from typing import Any, NoReturn
+import operator
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NoReturn, cast
 
 import torch
 from torch import Tensor, optim
 
 from equishard.backends.torch.optim.updates import (
     ELEMENT_WISE,
+    IMPLEMENTATION,
     KernelUpdate,
     ShardUpdate,
     Update,
     WholeUpdate,
     settings_of,
 )
-from equishard.backends.torch.utils import torch_compat
+from equishard.backends.torch.optim.whole_state import (
+    NO_EDITS,
+    State,
+    StateView,
+    check_state,
+    gather_state,
+    scatter_state,
+)
+from equishard.backends.torch.utils.devices import to_device
 from equishard.backends.torch.utils.streams import Event, SideStream
 from equishard.backends.torch.zero.bucket import Bucket
 from equishard.backends.torch.zero.module_hooks import ModuleHooks
 from equishard.backends.torch.zero.parameter import ShardedParam, sharded_param
+from equishard.backends.torch.zero.unfreeze import adopt_unfrozen
 from equishard.errors import EquishardError
-
-_NORM_RUN = 1 << 16  # a CPU adds up a longer run of fp32 squares with a visible error
-_NO_STATE = (
-    "This optimizer's state is sharded, so `.state` cannot show or change it. "
-    "To reset it, make a new optimizer; to keep it, use backend.save."
-)
 
 
 class ShardedOptimizer(optim.Optimizer):
     """Steps `cls` on the master weights. `param_groups` hold the model's parameters, so schedulers work as usual.
+
+    Without `params`, it trains whatever is trainable, now or later.
 
     Attributes:
         grad_norm: after `step`, the norm of this optimizer's gradients over all ranks, before clipping.
@@ -41,7 +50,7 @@ class ShardedOptimizer(optim.Optimizer):
         self,
         module_hooks: ModuleHooks,
         cls: type,
-        params: Iterable[Any],
+        params: Iterable[Any] | None,
         max_grad_norm: float | None,
         settings: dict[str, Any],
     ) -> None:
@@ -51,13 +60,20 @@ class ShardedOptimizer(optim.Optimizer):
         self.grad_norm: Tensor | None = None
         self.updates: list[Update] = []
         self.update_of: dict[ShardedParam, Update] = {}
-        self._built = False
+        self.stepped: dict[ShardedParam, None] = {}  # in order, those that may have state
+        self._built, self._takes_all, self._skipped = False, params is None, False
         self._stream = SideStream(self.engine.world.device)
         self._verdict: tuple[Event, Tensor, Tensor, bool] | None = None
-        self._skipped = False
-        stand_in = torch.zeros(1, 1, requires_grad=True, device=self.engine.context.state.device)
-        super().__init__(params, cls([stand_in], **settings).defaults)
-        self._add_updates(range(len(self.param_groups)))
+        self._answer: list[State] = []
+        self._buckets_seen: list[Bucket] = []
+        self.engine.world.control.meet("optimizer()")
+        self._id = self.engine.world.control.register(self)
+        adopt_unfrozen(self.engine)
+        super().__init__(
+            [p.parameter for p in self.engine.params.values() if p.trainable] if params is None else params, {}
+        )
+        self._fill_in_defaults()
+        self.adopt_unfrozen()
         self._built = True
 
     @property
@@ -68,19 +84,44 @@ class ShardedOptimizer(optim.Optimizer):
 
     @property
     def state(self) -> Any:
-        raise EquishardError(_NO_STATE)
+        return StateView(list(self.stepped), lambda param: self._ask(list(self.update_of).index(param)).get(param, {}))
 
     @state.setter
     def state(self, value: Any) -> None:
         if self._built:  # torch's constructor sets an empty one
-            raise EquishardError(_NO_STATE)
+            raise EquishardError(NO_EDITS)
+
+    def __getattr__(self, name: str) -> Any:
+        """The class's own methods, such as a schedule-free optimizer's `eval`. Every rank must call them."""
+        if name.startswith("_") or not callable(getattr(vars(self).get("cls"), name, None)):
+            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+        return functools.partial(self._call_method, name)
+
+    def __getstate__(self) -> NoReturn:
+        raise EquishardError(
+            "A sharded optimizer cannot be copied or pickled. Use its state_dict(), or backend.save()."
+        )
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         if self._built and self.cls not in ELEMENT_WISE:
             raise EquishardError(f"{self.cls.__name__} needs all its groups at once. Pass them to backend.optimizer.")
         super().add_param_group(param_group)
         if self._built:
-            self._add_updates([len(self.param_groups) - 1])
+            self._buckets_seen = []
+            self.adopt_unfrozen()
+
+    def adopt_unfrozen(self) -> None:
+        """Start to update the parameters of the groups that have become trainable."""
+        if self._buckets_seen == self.engine.buckets:
+            return
+        if self._takes_all:
+            known = {id(parameter) for group in self.param_groups for parameter in group["params"]}
+            new = [
+                param for param in self.engine.params.values() if param.trainable and id(param.parameter) not in known
+            ]
+            self.param_groups[0]["params"] += [param.parameter for param in new]
+        self._add_updates({p: index for index, p in self._members() if p.trainable and p not in self.update_of})
+        self._buckets_seen = self.engine.buckets
 
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -89,83 +130,159 @@ class ShardedOptimizer(optim.Optimizer):
             with torch.enable_grad():
                 loss = closure()
         engine = self.engine
-        self.module_hooks.recover()
-        self._judge()
-        buckets = engine.finish_gradients("optimizer.step()")
+        factor, finite = self._prepare("optimizer.step()")
         engine.end_update()
-        engine.absorb_edits()
-        norm = self._norm(buckets) * engine.gradient_factor
-        self.grad_norm = norm if any(b.dtype == torch.float64 for b in buckets) else norm.float()
-        factor, finite = torch.full_like(norm, engine.gradient_factor), norm.isfinite()
-        if self.max_grad_norm is not None:
-            factor = factor * (self.max_grad_norm / (norm + 1e-6)).clamp(max=1.0)
-
         verdict = torch.empty((), dtype=torch.bool, device="cpu", pin_memory=finite.is_cuda)
         with self._stream.running() as done:
             verdict.copy_(finite, non_blocking=True)
-        self._verdict, engine.unjudged = (done, verdict, finite, engine.unjudged), False
+        self._verdict, engine.backward_since_update = (done, verdict, finite, engine.backward_since_update), False
         # The kernel skips on the device, so the host need not wait for the verdict. The loss scale cannot wait.
         decides_late = all(isinstance(update, KernelUpdate) for update in self.updates) and not engine.scaler.dynamic
         if decides_late or not self.skipped:
             self._update(factor.cpu() if engine.plan.offload.optimizer else factor, finite)
+            self.stepped |= {param: None for param in self.update_of if param.used}
         return loss
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         self.module_hooks.recover()
-        for param in self.update_of:
-            param.bucket.gradients.clear(param, set_to_none)
+        self.adopt_unfrozen()
+        for update in self.updates:
+            for bucket in update.buckets:
+                bucket.gradients.clear((param for param in bucket.params if param in update.members), set_to_none)
 
-    def state_dict(self) -> NoReturn:
-        raise EquishardError("This optimizer's state is sharded. Use backend.save(path, model, optimizer).")
+    def state_dict(self) -> dict[str, Any]:
+        """What the plain optimizer's would be, with whole tensors on the CPU. Any mesh or plain optimizer loads it."""
+        states, numbers = self._ask(-1), {param: number for number, (_, param) in enumerate(self._members())}
+        groups = [g | {"params": [numbers[sharded_param(p)] for p in g["params"]]} for g in self.param_groups]  # type: ignore[index]
+        return {"state": {numbers.get(key, key): state for key, state in states.items()}, "param_groups": groups}
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> NoReturn:
-        raise EquishardError("This optimizer's state is sharded. Use backend.load(path, model, optimizer).")
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Take this rank's part of a whole state, as `state_dict` or a plain optimizer gives it."""
+        adopt_unfrozen(self.engine)
+        self.adopt_unfrozen()
+        groups = state_dict["param_groups"]
+        theirs, ours = ([len(group["params"]) for group in each] for each in (groups, self.param_groups))
+        if theirs != ours:
+            raise EquishardError(
+                f"This state dict has groups of {theirs} parameters, and the optimizer of {ours}. Build the optimizer "
+                "as it was saved."
+            )
+        numbers = (number for group in groups for number in group["params"])
+        params = dict(zip(numbers, (param for _, param in self._members()), strict=True))
+        states = {params.get(key, key): state for key, state in state_dict["state"].items()}
+        for param in (param for param in params.values() if states.get(param)):
+            if param not in self.update_of:
+                raise EquishardError(f"This state dict has state for {param.name}, which is frozen. Unfreeze it first.")
+            check_state(param, self.update_of[param], states[param])
+        for group, saved in zip(self.param_groups, groups, strict=True):
+            group.update({key: copy.deepcopy(v) for key, v in settings_of(saved).items() if key not in IMPLEMENTATION})
+        for update in self.updates:
+            scatter_state(update, states)
+        self.stepped = {param: None for param in self.update_of if param in states}
 
-    def _add_updates(self, indices: Iterable[int]) -> None:
-        members: dict[ShardedParam, int] = {}
-        for index in indices:
-            for parameter in self.param_groups[index]["params"]:
+    def serve(self, action: str, index: int, asked: bool) -> None:
+        """Gather the state of one parameter, or with −1 of all, for the rank that asked."""
+        params = list(self.update_of)
+        states = gather_state(self.update_of, params if index < 0 else [params[index]], self.engine.world.all)
+        self._answer = [states] if asked else self._answer
+
+    def _ask(self, index: int) -> State:
+        self.engine.world.control.request(self._id, "state", index, "The read of the optimizer's state")
+        return self._answer.pop()
+
+    def _members(self) -> Iterator[tuple[int, ShardedParam]]:
+        """Each parameter, after the index of its group."""
+        for index, group in enumerate(self.param_groups):
+            for parameter in group["params"]:
                 param = sharded_param(parameter)
                 if param is None or self.engine.params.get(param.name) is not param:
                     raise EquishardError(
                         f"A parameter of shape {tuple(parameter.shape)} in group {index} is not this sharded model's. "
                         "Take parameters from model.named_parameters() after shard(); shard a module that holds all."
                     )
-                if param.bucket.trainable:
-                    members[param] = index
-        groups, new = self.param_groups, list[Update]()
+                yield index, param
+
+    def _fill_in_defaults(self) -> None:
+        """Let `cls` complete the groups' settings, on a small stand-in for each group."""
+        device, groups = self.engine.context.state.device, self.param_groups
+        stand_ins = [
+            settings_of(g) | {"params": [torch.zeros(1, 1, requires_grad=True, device=device)]} for g in groups
+        ]
+        try:
+            trial = self.cls(stand_ins, **self.settings)
+        except (TypeError, AttributeError, LookupError, AssertionError) as error:
+            raise EquishardError(
+                f"{self.cls.__name__}(groups, **settings) failed: {error!r}. backend.optimizer builds the class from a "
+                "list of parameter groups and your keyword arguments. Check those, or subclass it to take them."
+            ) from error
+        self.defaults.update(trial.defaults)
+        for group, completed in zip(groups, trial.param_groups, strict=False):
+            group.update(settings_of(completed))
+
+    def _add_updates(self, members: dict[ShardedParam, int]) -> None:
+        groups = self.param_groups
         if self.cls in ELEMENT_WISE:
             for bucket in self.engine.buckets:
                 if own := {param: members[param] for param in bucket.params if param in members}:
                     kind = KernelUpdate if KernelUpdate.suits(self.cls, groups, bucket) else ShardUpdate
-                    new.append(kind(self.cls, groups, own, self.settings))
+                    self.updates.append(kind(self.cls, groups, own, self.settings))
+        elif members and self.engine.plan.offload.optimizer == "disk":
+            raise EquishardError(
+                f"{self.cls.__name__} steps on whole tensors, whose state cannot be kept on disk. "
+                'Use Offload(optimizer="cpu"), or an element-wise optimizer such as AdamW.'
+            )
+        elif members and self.updates:
+            cast(WholeUpdate, self.updates[0]).add(members)
         elif members:
-            if self.engine.plan.offload.optimizer == "disk":
-                raise EquishardError(
-                    f"{self.cls.__name__} steps on whole tensors, whose state cannot be kept on disk. "
-                    'Use Offload(optimizer="cpu"), or an element-wise optimizer such as AdamW.'
-                )
             with self.engine.world.together():
-                new.append(WholeUpdate(self.cls, groups, members, self.settings))
-                for inner, outer in zip(new[0].inner.param_groups, groups, strict=False):
+                self.updates.append(WholeUpdate(self.cls, groups, members, self.settings))
+                for inner, outer in zip(self.updates[0].inner.param_groups, groups, strict=False):
                     outer.update(settings_of(inner))
-        self.updates += new
-        self.update_of |= {param: update for update in new for param in update.members}
+        self.update_of = {param: update for update in self.updates for param in update.members}
+
+    def _prepare(self, operation: str) -> tuple[Tensor, Tensor]:
+        """Complete the gradients. Returns the factor that unscales and clips them, and whether they are finite."""
+        engine = self.engine
+        if engine.retired:
+            raise EquishardError(
+                "The model's modules were changed inside gathered(), so it was sharded anew. Make a new optimizer."
+            )
+        self.module_hooks.recover()
+        self._judge()
+        buckets = engine.finish_gradients(operation)
+        self.adopt_unfrozen()
+        engine.absorb_edits()
+        norm = self._norm(buckets) * engine.gradient_factor
+        self.grad_norm = norm if any(b.dtype == torch.float64 for b in buckets) else norm.float()
+        factor = torch.full_like(norm, engine.gradient_factor)
+        if self.max_grad_norm is not None:
+            factor = factor * (self.max_grad_norm / (norm + 1e-6)).clamp(max=1.0)
+        return factor, norm.isfinite()
+
+    @torch.no_grad()
+    def _call_method(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
+        """Returns the result on the ranks that own tensors, and None on the others."""
+        grad_norm, result = self.grad_norm, None
+        factor, _ = self._prepare(f"optimizer.{name}()")
+        self.grad_norm = grad_norm
+        for update in cast(list[WholeUpdate], self.updates):
+            call = operator.methodcaller(name, *args, **kwargs)
+            result, cleared = update.run(self.param_groups, factor, call, update.members)
+            for bucket in update.buckets:
+                bucket.publish().wait()
+            if any(self.engine.world.all.exchange(cleared)):
+                self.zero_grad()
+        return result
 
     def _norm(self, buckets: list[Bucket]) -> Tensor:
         """Each element counts on the one rank that owns it."""
-        world = self.engine.world
-        total = torch.zeros((), dtype=torch.float64, device=world.device)
+        world, squares = self.engine.world, []
         for bucket in buckets:
-            reduced = bucket.gradients.ready()
             params = [param for param in bucket.params if param.used and param in self.update_of]
-            runs = [view.reshape(-1) for param in params for _, view in param.boxes(param.piece(reduced), owned=True)]
-            if reduced.is_cpu:
-                runs = [part for run in runs for part in run.split(_NORM_RUN)]
-            if runs:
-                norms = torch_compat.norms(runs, torch.promote_types(reduced.dtype, torch.float32))
-                total += torch.stack(list(norms)).double().square().sum()
-            bucket.context.state.evict(reduced)
+            if params and (square := bucket.gradients.owned_square(params)) is not None:
+                squares.append(to_device(square, world.device))
+            bucket.context.state.evict(bucket.gradients.reduced)
+        total = torch.stack(squares).sum() if squares else torch.zeros((), dtype=torch.float64, device=world.device)
         world.all.all_reduce(total).wait()
         return total.sqrt()
 
@@ -176,10 +293,10 @@ class ShardedOptimizer(optim.Optimizer):
         for index, update in enumerate(updates):
             for following in updates[index + 1 : index + 2]:
                 following.prefetch()
-            for bucket in set(update.buckets) & set(sending):
+            for bucket in sending.keys() & update.buckets:
                 sending[bucket].wait()
-            cast = update.step(self.param_groups, factor, finite)
-            sending |= {bucket: bucket.publish(cast) for bucket in update.buckets}
+            needs_cast = update.step(self.param_groups, factor, finite)
+            sending |= {bucket: bucket.publish(needs_cast) for bucket in update.buckets}
         for pending in sending.values():
             pending.wait()
 

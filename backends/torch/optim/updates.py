@@ -1,6 +1,8 @@
 """The three ways to apply an optimizer: on shards, by the AdamW kernel, and on whole tensors."""
 
-from collections.abc import Iterable
+import contextlib
+import math
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -21,6 +23,9 @@ ELEMENT_WISE = (
 
 PER_TENSOR = (optim.Muon, optim.Adafactor)
 """Their update of one tensor reads no other. Another class can say so with `per_tensor = True`."""
+
+IMPLEMENTATION = ("fused", "foreach", "capturable", "differentiable")
+"""Settings that choose how an update is computed. Loading a state leaves them as they are."""
 
 Groups = list[dict[str, Any]]
 
@@ -59,18 +64,18 @@ class Update:
         """Update the master with the gradients × `factor`. Returns whether the shard is still to be set from it."""
         raise NotImplementedError
 
-    def _inner_step(self, groups: Groups, grads: dict[ShardedParam, Tensor]) -> None:
+    @contextlib.contextmanager
+    def _gradients_set(self, groups: Groups, grads: dict[ShardedParam, Tensor]) -> Iterator[None]:
+        """Inside, the inner optimizer has the user's settings and these gradients."""
         for inner, outer in zip(self.inner.param_groups, groups, strict=False):
             inner.update(settings_of(outer) | self.overrides)
         for param, grad in grads.items():
             self.tensors[param].grad = grad
-        self.inner.step()
-        for param in grads:
-            self.tensors[param].grad = None
-
-
-def _scaled(grad: Tensor, factor: Tensor, like: Tensor) -> Tensor:
-    return grad.to(like.device, like.dtype) * factor.to(like.device, like.dtype)
+        try:
+            yield
+        finally:
+            for param in grads:
+                self.tensors[param].grad = None
 
 
 class ShardUpdate(Update):
@@ -91,9 +96,10 @@ class ShardUpdate(Update):
         self.tier.prefetch(self.bucket.master, self.bucket.gradients.reduced, *self._on_disk)
 
     def step(self, groups: Groups, factor: Tensor, finite: Tensor) -> bool:
-        reduced = self.bucket.gradients.ready()
-        self._inner_step(groups, {s: _scaled(s.piece(reduced), factor, t) for s, t in self.tensors.items() if s.used})
-        self.tier.evict(reduced)
+        scaled = self.bucket.gradients.scaled(factor)
+        with self._gradients_set(groups, {param: param.piece(scaled) for param in self.tensors if param.used}):
+            self.inner.step()
+        self.tier.evict(self.bucket.gradients.reduced)
         self.spill()
         return True
 
@@ -162,33 +168,57 @@ class WholeUpdate(Update):
         context = self.buckets[0].context
         self.world, self.device = context.world, context.state.device
         self.separate = cls in PER_TENSOR or getattr(cls, "per_tensor", False)
-        load, self.owner = [0] * (self.world.all.size if self.separate else 1), {}
-        for param in sorted(members, key=lambda param: -torch.Size(param.shape).numel()):
-            self.owner[param] = load.index(min(load))
-            load[self.owner[param]] += torch.Size(param.shape).numel()
-        self.build(groups, self._collect({param: param.bucket.master for param in members}))
+        self.owner: dict[ShardedParam, int] = {}
+        self.build(groups, self._adopt(members))
+
+    def add(self, members: dict[ShardedParam, int]) -> None:
+        """Take on parameters that were frozen until now."""
+        self.members = self.members | members
+        self.buckets = list(dict.fromkeys(param.bucket for param in self.members))
+        for param, whole in self._adopt(members).items():
+            self.tensors[param] = whole
+            self.inner.param_groups[members[param]]["params"].append(whole)
 
     def step(self, groups: Groups, factor: Tensor, finite: Tensor) -> bool:
+        used = [param for param in self.members if param.used]
+        self.run(groups, factor, lambda inner: inner.step(), used if self.separate else self.members)
+        return True
+
+    def run(
+        self, groups: Groups, factor: Tensor, action: Callable[[Any], Any], changed: Iterable[ShardedParam]
+    ) -> tuple[Any, bool]:
+        """`action(the inner optimizer)` on the owners, with whole weights and gradients × `factor`. Collective.
+
+        Then the master takes the `changed` weights. Returns the action's result, and whether it cleared the gradients.
+        """
         for param, whole in self._collect({param: param.bucket.master for param in self.members}).items():
             self.tensors[param].copy_(whole)  # the user may have edited or loaded weights since the last step
-        used = [param for param in self.members if param.used]
-        grads = self._collect({param: param.bucket.gradients.ready() for param in used})
+        grads = self._collect({param: param.bucket.gradients.ready() for param in self.members if param.used})
+        result, cleared = None, False
         with self.world.together():
             if self.tensors:
-                self._inner_step(groups, {s: _scaled(g, factor, self.tensors[s]) for s, g in grads.items()})
+                scaled = {p: g.to(self.tensors[p].dtype).mul_(factor.to(g.device)) for p, g in grads.items()}
+                with self._gradients_set(groups, scaled):
+                    result = action(self.inner)
+                    cleared = any(self.tensors[param].grad is None for param in grads)
                 for inner, outer in zip(self.inner.param_groups, groups, strict=False):
                     outer.update(settings_of(inner))  # some keep state in their groups
-        for param in used if self.separate else self.members:
+        for param in changed:
             own = self.tensors.get(param)
             whole = param.bucket.master.new_empty(param.shape, device=self.world.device) if own is None else own
             whole = whole.to(self.world.device).contiguous()
             if whole.numel():
                 self.world.all.broadcast(whole, self.owner[param]).wait()
             scatter(param, whole, param.piece(param.bucket.master))
-        return True
+        return result, cleared
+
+    def _adopt(self, params: Iterable[ShardedParam]) -> dict[ShardedParam, Tensor]:
+        """Give each parameter to the rank that has the least so far, and return this rank's."""
+        load = [0] * (self.world.all.size if self.separate else 1)
+        for param in [*self.owner, *sorted(params, key=lambda param: -math.prod(param.shape))]:
+            load[self.owner.setdefault(param, load.index(min(load)))] += math.prod(param.shape)
+        return self._collect({param: param.bucket.master for param in params})
 
     def _collect(self, shards: dict[ShardedParam, Tensor]) -> dict[ShardedParam, Tensor]:
-        wholes: Iterable[tuple[ShardedParam, Tensor]] = (
-            (s, assemble(s, s.piece(shard))) for s, shard in shards.items()
-        )
+        wholes = ((param, assemble(param, param.piece(shard))) for param, shard in shards.items())
         return {param: whole.to(self.device) for param, whole in wholes if self.owner[param] == self.world.rank}

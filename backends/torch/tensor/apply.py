@@ -83,8 +83,9 @@ class TensorSplit:
         """Add up the gradients of what several ranks hold and use differently. Call it once parameters are cut."""
         for parameter in self.model.parameters():
             placement = self.placements.get(id(parameter))
-            if placement and parameter.requires_grad and (shared := _shared_runs(placement)):
-                parameter.register_hook(functools.partial(sum_shared, placement, shared, self.group))
+            if placement and (shared := _shared_runs(placement)):
+                hook = functools.partial(sum_shared, placement, shared, self.group)
+                self.patches.hook_gradient(parameter, Tensor.register_hook, hook)
 
     def rows(self, module: Any) -> range | None:
         """This rank's token ids, if `module` is split by vocabulary."""

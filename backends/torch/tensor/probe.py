@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from equishard.backends.torch.checks.stand_in import Trace, differs, first_difference, gradients
+from equishard.backends.torch.checks.stand_in import Trace, differs, first_difference, gradients, on_cpu
 from equishard.backends.torch.comm.group import Group, Pending
 from equishard.backends.torch.tensor.apply import TensorSplit
 from equishard.backends.torch.utils.patches import Patches
-from equishard.backends.torch.utils.trees import map_tensors, tensors_in
+from equishard.backends.torch.utils.trees import tensors_in
 from equishard.errors import EquishardError
 from equishard.layout import Placement
 from equishard.plan import Plan
@@ -42,11 +42,8 @@ def example_inputs(model: Any, tokens: int) -> dict[str, Tensor] | None:
 def probe_split(stand_in: nn.Module, plan: Plan, group: Group, blocks: list[nn.Module], args: Any, kwargs: Any) -> None:
     """Splits `stand_in` on every rank of `group`, and raises if that changes its result or a gradient."""
 
-    def on_cpu(tensor: Tensor) -> Tensor:
-        return tensor.detach().to("cpu", torch.float32 if tensor.is_floating_point() else tensor.dtype, copy=True)
-
     def run(trace: Trace) -> tuple[Tensor, dict[str, Tensor]]:
-        given = map_tensors(on_cpu, (args, kwargs))
+        given = on_cpu((args, kwargs))
         with trace.watching(stand_in):
             results = tensors_in(stand_in(*given[0], **given[1]))
         result = torch.cat([tensor.flatten() for tensor in results if tensor.is_floating_point()])

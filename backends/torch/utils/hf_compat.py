@@ -22,6 +22,27 @@ def is_pretrained_model(module: nn.Module) -> bool:
     return hasattr(type(module), "_init_weights")
 
 
+def is_causal_lm(module: nn.Module) -> bool:
+    names = [kind.__name__ for kind in type(module).__mro__]
+    return "PreTrainedModel" in names and any(name.endswith(("ForCausalLM", "LMHeadModel")) for name in names)
+
+
+def is_peft_model(module: nn.Module) -> bool:
+    return any(kind.__name__ == "PeftModel" for kind in type(module).__mro__)
+
+
+def unwrap_adapters(module: Any) -> nn.Module:
+    """The model inside peft's wrapper, unless that adds tokens and labels of its own, as prompt tuning does."""
+    transparent = is_peft_model(module) and not module.active_peft_config.is_prompt_learning
+    return module.get_base_model() if transparent else module
+
+
+def is_stock(model: nn.Module) -> bool:
+    """Whether `model` is one of transformers', with no modules but its own, torch's and peft's."""
+    homes = {type(module).__module__.partition(".")[0] for module in model.modules()}
+    return "transformers" in homes and homes <= {"torch", "transformers", "peft"}
+
+
 def initialise(model: Any, module: nn.Module) -> None:
     """Initialise `module` as `model`, which holds it, would."""
     model._init_weights(module)

@@ -5,7 +5,7 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 _MISSING = object()
 
@@ -13,6 +13,7 @@ _MISSING = object()
 class Patches:
     def __init__(self) -> None:
         self._changes: list[tuple[object, str, object, object]] = []
+        self._handles: list[Any] = []
 
     def set(self, target: object, name: str, value: object) -> None:
         """Set an instance attribute."""
@@ -29,10 +30,22 @@ class Patches:
 
         self.set(module, method, wrapper)
 
+    def hook_gradient(self, parameter: Tensor, register: Callable[..., Any], hook: Callable[..., Any]) -> None:
+        """`register(parameter, hook)`, also for a frozen parameter, which may be unfrozen later."""
+        if parameter.is_floating_point():
+            trainable = parameter.requires_grad
+            self._handles.append(register(parameter.requires_grad_(), hook))
+            parameter.requires_grad_(trainable)
+
+    def remove_hooks(self) -> None:
+        while self._handles:
+            self._handles.pop().remove()
+
     def undo(self) -> None:
+        """Of the attributes. Hooks stay until `remove_hooks`."""
         for target, name, old, _ in reversed(self._changes):
             if old is _MISSING:
-                del vars(target)[name]
+                vars(target).pop(name, None)
             else:
                 vars(target)[name] = old
 

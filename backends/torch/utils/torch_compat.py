@@ -1,6 +1,6 @@
 """Every private torch call, and every name that differs between supported torch versions."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -90,15 +90,61 @@ def after_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
-def unguarded() -> Any:
-    """A context in which tensor subclasses do not intercept torch functions."""
-    return torch._C.DisableTorchFunctionSubclass()
+unguarded: Any = torch._C.DisableTorchFunctionSubclass
+"""A context in which tensor subclasses do not intercept torch functions."""
 
 
 def version(tensor: Tensor) -> int:
     """How often `tensor` was changed in place."""
     with unguarded():
         return tensor._version
+
+
+def versions(tensors: Iterable[Tensor]) -> list[int]:
+    with unguarded():
+        return [tensor._version for tensor in tensors]
+
+
+def storage_of(tensor: Tensor) -> torch.UntypedStorage | None:
+    with unguarded():
+        return tensor.untyped_storage() if torch._C._has_storage(tensor) else None
+
+
+def storage_users(storage: torch.UntypedStorage) -> int:
+    """It grows by one with each tensor on `storage`."""
+    return torch._C._storage_Use_Count(storage._cdata)
+
+
+def next_node_number() -> int:
+    """Autograd numbers the nodes that a thread makes."""
+    return torch.autograd._get_sequence_nr()
+
+
+def node_number(node: Any) -> int:
+    return node._sequence_nr()
+
+
+def saved_in(node: Any) -> list[Tensor]:
+    """The tensors that `node` holds for backward, and their bases. No unpack hook runs."""
+    slots = [getattr(node, name) for name in dir(node) if name.startswith("_raw_saved_")]
+    held = [one.data for slot in slots for one in (slot if isinstance(slot, tuple) else [slot]) if one is not None]
+    with unguarded():
+        tensors = [value for value in held if isinstance(value, Tensor)]
+        return [*tensors, *(tensor._base for tensor in tensors if tensor._base is not None)]
+
+
+def backward_keeps_graph() -> bool:
+    return torch._C._autograd._get_current_graph_task_keep_graph()
+
+
+def in_torch_func() -> bool:
+    """Whether a transform of `torch.func`, such as `grad` or `vmap`, is running."""
+    return torch._C._are_functorch_transforms_active()
+
+
+def function_modes() -> list[Any]:
+    """The active `TorchFunctionMode`s, the innermost last."""
+    return torch.overrides._get_current_function_mode_stack()
 
 
 def norms(tensors: Sequence[Tensor], dtype: torch.dtype) -> Sequence[Tensor]:
@@ -114,10 +160,25 @@ def forward_hooks(module: torch.nn.Module, before: bool = True) -> list[Callable
     return [*module._forward_hooks.values(), *(module._forward_pre_hooks.values() if before else ())]
 
 
+def forward_hook_tables(module: torch.nn.Module) -> list[dict[int, Callable[..., Any]]]:
+    return [module._forward_hooks, module._forward_pre_hooks]
+
+
 def gradient_hooks(tensor: Tensor) -> dict[int, Callable[..., Any]]:
     """The table that autograd reads, by the ids of the hooks' handles."""
     with unguarded():
         return tensor._backward_hooks or {}
+
+
+def count_gradient_hooks(tensors: Iterable[Tensor]) -> int:
+    """Of both kinds: before the gradient is accumulated, and after."""
+    with unguarded():
+        return sum(len(t._backward_hooks or ()) + len(t._post_accumulate_grad_hooks or ()) for t in tensors)
+
+
+def post_accumulate_hooks(tensor: Tensor) -> list[Callable[..., Any]]:
+    with unguarded():
+        return list((tensor._post_accumulate_grad_hooks or {}).values())
 
 
 def has_forward_hooks(module: torch.nn.Module) -> bool:

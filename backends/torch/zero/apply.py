@@ -1,5 +1,6 @@
 """Puts a model's parameters under the engine."""
 
+import copy
 import functools
 import weakref
 from collections.abc import Callable, Mapping, Set
@@ -8,17 +9,19 @@ from typing import Any
 from torch import Tensor, nn
 
 from equishard.backends.torch.comm.world import World
-from equishard.backends.torch.utils import torch_compat
+from equishard.backends.torch.utils import hf_compat, torch_compat
 from equishard.backends.torch.utils.blocks import find_blocks
 from equishard.backends.torch.utils.patches import Patches
 from equishard.backends.torch.zero import guards
 from equishard.backends.torch.zero.batch_norm import BATCH_NORMS
-from equishard.backends.torch.zero.bucket import DTYPES, Reader, ShardingContext
+from equishard.backends.torch.zero.borrow import Lender
+from equishard.backends.torch.zero.bucket import DTYPES, Reader, Replication, ShardingContext
 from equishard.backends.torch.zero.engine import Engine
+from equishard.backends.torch.zero.gradient_access import GradientAccess
 from equishard.backends.torch.zero.initial import Initialiser, children_first, from_first_rank, reader
 from equishard.backends.torch.zero.module_hooks import ModuleHooks
 from equishard.backends.torch.zero.parameter import ShardedParam, sharded_param
-from equishard.backends.torch.zero.unit import Unit
+from equishard.backends.torch.zero.unit import Unit, mentions_data
 from equishard.errors import EquishardError
 from equishard.layout import Placement
 from equishard.plan import Plan
@@ -32,9 +35,15 @@ def apply_zero(
     placements: Mapping[int, Placement],
     initialiser: Initialiser,
     read: Reader | None,
+    replications: Mapping[int, Replication] | None = None,
 ) -> ModuleHooks:
-    """`placements` are keyed by the parameter's id. Weights come from `read`, else from rank 0's model."""
+    """Weights come from `read`, else from rank 0's model.
+
+    `placements` and `replications` are keyed by the parameter's id. Those without one have the mesh's own groups.
+    """
     params = _params(model, plan, world, placements)
+    for key, replication in (replications or {}).items():
+        params[key].replication = replication
     blocks = {block: name for name, block in find_blocks(model)}
     outside = list(children_first(model, "", set(blocks)))
     # A parameter that two blocks share, or a block and the rest, belongs to the root.
@@ -57,17 +66,20 @@ def apply_zero(
                 modules = list(children_first(home, name, set()))
             source = read or _first_weights(own, modules, unset, initialiser, world)
             with world.together():
-                units.append(Unit(len(units), name or "the parameters outside the blocks", own, context))
+                uses_data = mentions_data(module for _, module in modules)
+                units.append(Unit(len(units), name or "the parameters outside the blocks", own, context, uses_data))
                 for bucket in units[-1].buckets:
                     bucket.fill(source)
             for bucket in units[-1].buckets:
                 bucket.publish().wait()
             units[-1].reshard()
 
-    module_hooks = ModuleHooks(Engine(context, units), model)
+    module_hooks = ModuleHooks(Engine(context, units, hf_compat.is_stock(model)), model)
+    lender, access = Lender(module_hooks), GradientAccess(module_hooks.engine)
     unit_of = {id(param.parameter): unit for unit in units for param in unit.params}
     for key, param in params.items():
-        _connect(param, unit_of[key], module_hooks)
+        param.borrow, param.access = functools.partial(lender.borrow, param, unit_of[key]), access
+        _connect(param, unit_of[key], module_hooks, patches)
     for module in [*blocks, *(module for _, module in outside)]:
         needed = {unit_of[id(p)] for p in module.parameters()}
         if needed and type(module).forward is not nn.Module.forward:
@@ -106,21 +118,14 @@ def _first_weights(
     return reader(values | {s.name: from_first_rank(s.parameter, world) for s in params if s.name not in unset})
 
 
-def _connect(param: ShardedParam, unit: Unit, module_hooks: ModuleHooks) -> None:
-    def refuse() -> Tensor:
-        raise EquishardError(
-            f"{param.name} is split over the tensor ranks, so it cannot be used outside its module. "
-            "Call the module instead, or use it inside `with backend.gathered(model):`."
-        )
-
+def _connect(param: ShardedParam, unit: Unit, module_hooks: ModuleHooks, patches: Patches) -> None:
     param.unshard()
-    if param.bucket.trainable:
-        # The garbage collector cannot see through this hook, so a strong reference would keep the model for ever.
-        hook = functools.partial(_take_gradient, weakref.ref(module_hooks), unit.index)
-        param.parameter.register_post_accumulate_grad_hook(hook)
+    # The garbage collector cannot see through this hook, so a strong reference would keep the model for ever.
+    hook = functools.partial(_take_gradient, weakref.ref(module_hooks), unit.index)
+    patches.hook_gradient(param.parameter, Tensor.register_post_accumulate_grad_hook, hook)
     plain = param.bucket.resident and param.placement is None and not module_hooks.engine.scaler.dynamic
     param.idle_class = guards.ResidentParameter if plain else guards.GuardedParameter
-    param.borrow = refuse if param.placement else functools.partial(module_hooks.borrow, param, unit)
+    param.evicted_class = guards.EvictedParameter if plain else guards.GuardedParameter
     param.reshard()
 
 
@@ -144,10 +149,17 @@ def _guard_module_methods(model: nn.Module, params: dict[int, ShardedParam], pat
                 raise EquishardError("A sharded model cannot change its device or dtype. Set Plan.precision instead.")
         return model
 
+    def plain_copy(module: nn.Module, memo: dict[int, Any]) -> nn.Module:
+        """Whole and unsharded, as a moving average or a reference model needs it."""
+        with patches.suspended():
+            return copy.deepcopy(module, memo)
+
     for module in model.modules():
         if any(isinstance(p, guards.GuardedParameter) for p in module.parameters(recurse=False)):
             patches.set(module, torch_compat.SAVE_STATE, no_state_dict)
             patches.set(module, torch_compat.LOAD_STATE, no_state_dict)
+        if next(module.parameters(), None) is not None:
+            patches.set(module, "__deepcopy__", functools.partial(plain_copy, module))
     patches.wrap(model, no_conversion, torch_compat.CONVERT)
 
 

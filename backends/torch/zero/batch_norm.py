@@ -29,15 +29,19 @@ def synchronise_batch_norms(model: nn.Module, world: World, patches: Patches) ->
 
 
 def _total(x: Tensor, world: World) -> Tensor:
-    """The sum over the batch ranks. Each rank goes on to its own loss, so the backward is a sum too."""
+    """The sum over the batch ranks, filler rows aside.
+
+    Each rank goes on to its own loss, so the backward is a sum too. In it, those losses have their rows' weights.
+    """
+    weight = world.rows.current.weight
 
     def summed(t: Tensor) -> Tensor:
         world.control.meet("a batch norm")
-        t = t.clone(memory_format=torch.contiguous_format)
+        t = t.contiguous()
         world.batch.all_reduce(t).wait()
         return t
 
-    return linear_map(x, summed, summed)
+    return linear_map(x, lambda t: summed(t * bool(weight)), lambda g: summed(g * weight) * (weight and 1 / weight))
 
 
 def _forward(norm: Any, world: World, inner: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:

@@ -16,7 +16,8 @@ from equishard.backends.torch.utils import torch_compat
 from equishard.backends.torch.utils.streams import SideStream
 from equishard.backends.torch.zero.gradients import Gradients
 from equishard.backends.torch.zero.parameter import ShardedParam
-from equishard.backends.torch.zero.tiers import Tier, on_huge_pages
+from equishard.backends.torch.zero.storage import Storage
+from equishard.backends.torch.zero.tiers import Tier
 from equishard.layout import Box, pack
 from equishard.plan import Plan
 
@@ -24,6 +25,21 @@ DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 Reader = Callable[[str, Box], Tensor]
 """Gives a box of the whole tensor of a name, in any dtype and on any device."""
+
+
+@dataclass(frozen=True, eq=False)
+class Replication:
+    """The ranks that hold the same parameters.
+
+    Attributes:
+        shard: the group over which the parameters are sharded.
+        replica: the ranks that hold the same shard.
+        divisor: turns the sum of the gradients over both groups into the gradient of the global loss.
+    """
+
+    shard: Group
+    replica: Group
+    divisor: int
 
 
 @dataclass
@@ -39,16 +55,20 @@ class ShardingContext:
         self.state = Tier(offload.optimizer, device, offload.path)
         self.gather_stream, self.gradient_stream = SideStream(device), SideStream(device)
         self.node_groups = self.world.node_groups() if self.plan.hierarchical_gather else None
+        self.dense = Replication(self.world.shard, self.world.replica, self.world.tokens.size)
+        self.gradients_cleared = False  # True if any were cleared since the last backward
 
 
 class Bucket:
     def __init__(self, params: list[ShardedParam], context: ShardingContext) -> None:
         plan, world = context.plan, context.world
         self.params, self.context = params, context
-        self.dtype, self.trainable = params[0].dtype, params[0].parameter.requires_grad
-        self.group = world.shard if plan.zero >= (1 if self.trainable else 3) else Group()
+        self.dtype, self.trainable = params[0].dtype, params[0].trainable
+        self.replication = ranks = params[0].replication or context.dense
+        self.group = ranks.shard if plan.zero >= (1 if self.trainable else 3) else Group()
         self.resident = plan.zero < 3 or (self.group.size == 1 and not plan.offload.parameters)
-        self.first_copy = world.replica.rank == 0 and (self.group is world.shard or world.shard.rank == 0)
+        self.first_copy = ranks.replica.rank == 0 and (self.group is ranks.shard or ranks.shard.rank == 0)
+        self.aliased_anywhere = False  # at the last update, some rank's own code held a view of its whole buffer
 
         offsets, self.size = pack([param.size for param in params], self.group.size)
         width = self.size // self.group.size
@@ -62,9 +82,13 @@ class Bucket:
             precise = torch.promote_types(self.dtype, torch.float32)
             if precise != self.dtype or plan.offload.optimizer != plan.offload.parameters:
                 self.master = context.state.zeros(width, precise)
+        # A lone rank at stage 3 can cast a block's 16-bit weights from the master again, as FSDP does.
+        cast_on_gpu = self.master is not self.shard and self.master.is_cuda
+        self.evictable = self.resident and plan.zero == 3 and cast_on_gpu
         self.gradients = Gradients(self, DTYPES[plan.reduce_dtype] if plan.reduce_dtype else self.master.dtype)
         for param, offset in zip(params, offsets, strict=True):
             param.join(self, offset)
+        self.storage = Storage(self.whole)
         self.free()
 
     def own(self, whole: Tensor) -> Tensor:
@@ -74,14 +98,13 @@ class Bucket:
         """Start filling `whole`, by default the bucket's own buffer, from the ranks' shards."""
         if whole is None:
             whole = self.whole
-            if not self.resident:  # autograd's saved views of the weights come back to life with the storage
-                whole.untyped_storage().resize_(whole.nbytes)
-                on_huge_pages(whole)
+            if not self.resident:
+                self.storage.allocate()
         with torch.no_grad(), self.context.gather_stream.running() as done:
             if not self.resident:
                 self.own(whole).copy_(self.shard, non_blocking=True)
                 self.context.parameters.evict(self.shard)
-            hierarchical = self.context.node_groups and self.group.size > 1
+            hierarchical = self.context.node_groups and self.group is self.context.world.shard and self.group.size > 1
             pending = self._gather_by_node(whole) if hierarchical else self.group.all_gather(whole)
         pending.then = done.wait
         return pending
@@ -99,7 +122,34 @@ class Bucket:
 
     def free(self) -> None:
         if not self.resident:
-            self.whole.untyped_storage().resize_(0)
+            self.storage.free()
+
+    def evict(self) -> None:
+        """Free resident weights until they are next used."""
+        self.absorb_edits()
+        for param in self.params:
+            param.hide()
+        if not self.storage.free():
+            self._show()
+
+    @torch.no_grad()
+    def restore(self) -> None:
+        if self.evictable and self.storage.freed:
+            self.storage.allocate()
+            self.whole.copy_(self.master)
+            self._show()
+
+    def _show(self) -> None:
+        for param in self.params:
+            param.unshard(param.view)
+            param.reshard()
+
+    @torch.no_grad()
+    def keep_edits(self) -> None:
+        """Take into the shard what a forward wrote into the gathered weights."""
+        keep_precision(self.master, self.own(self.whole))
+        if self.master is not self.shard:
+            self.shard.copy_(self.own(self.whole))
 
     @torch.no_grad()
     def fill(self, read: Reader, params: list[ShardedParam] | None = None) -> None:
@@ -121,18 +171,26 @@ class Bucket:
                 self.shard.copy_(self.master)
         self.context.state.evict(self.master)
         self.context.parameters.evict(self.shard)
-        for param in self.params:
-            param.updated()
+        # The values changed behind autograd's back: let it refuse a graph that saved the old ones.
+        parameters = [param.parameter for param in self.params]
+        torch.autograd.graph.increment_version(parameters)
+        for param, version in zip(self.params, torch_compat.versions(parameters), strict=True):
+            param.version, param.touched = version, False
+        if self.aliased_anywhere:  # those views must show the new values
+            self.gather(self.whole.new_empty(self.size) if self.storage.freed else None).wait()
         return self.gather() if self.resident and self.group.size > 1 else Pending()
 
     @torch.no_grad()
     def absorb_edits(self) -> None:
         """Take into the master what the user wrote into resident 16-bit or offloaded parameters."""
-        for param in self.params:
-            if param.touched or param.version != torch_compat.version(param.parameter):
-                if self.master is not self.shard:
-                    keep_precision(param.piece(self.master), param.piece(self.shard))
-                param.version, param.touched = torch_compat.version(param.parameter), False
+        self.restore()
+        if self.master is self.shard:
+            return
+        versions = torch_compat.versions(param.parameter for param in self.params)
+        for param, version in zip(self.params, versions, strict=True):
+            if param.touched or param.version != version:
+                keep_precision(param.piece(self.master), param.piece(self.shard))
+                param.version, param.touched = version, False
 
 
 def keep_precision(master: Tensor, edited: Tensor) -> None:

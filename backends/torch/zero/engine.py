@@ -6,33 +6,46 @@ stage 2 its whole gradients are reduced and freed when its backward ends; below 
 
 import contextlib
 import itertools
-from collections.abc import Iterable, Iterator
-from typing import Any, NoReturn
+from collections.abc import Hashable, Iterable, Iterator
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from equishard.backends.torch.comm.control import digest
 from equishard.backends.torch.utils import torch_compat
 from equishard.backends.torch.zero.bucket import Bucket, ShardingContext
 from equishard.backends.torch.zero.parameter import ShardedParam
 from equishard.backends.torch.zero.scaler import Scaler
 from equishard.backends.torch.zero.unit import Unit
-from equishard.errors import EquishardError
 from equishard.kernels import selfcheck
 
 
 class Engine:
-    def __init__(self, context: ShardingContext, units: list[Unit]) -> None:
+    """With `known_order`, passes of one kind are expected to repeat their collectives, as a stock decoder's do.
+
+    Attributes:
+        last_backward: a caller's word on whether the next backward is its update's last. None is a guess from history.
+        row_weight: the factor on this rank's new gradients; see `comm/rows.py`.
+    """
+
+    def __init__(self, context: ShardingContext, units: list[Unit], known_order: bool = False) -> None:
         self.context, self.plan, self.world, self.units = context, context.plan, context.world, units
-        self.buckets = [bucket for unit in units for bucket in unit.buckets]
-        self.params = {param.name: param for unit in units for param in unit.params}
+        self.known_order, self.params = known_order, {param.name: param for unit in units for param in unit.params}
+        self.dtype = next((b.dtype for b in self.buckets if b.dtype.is_floating_point), torch.float32)
         half = any(bucket.trainable and bucket.dtype == torch.float16 for bucket in self.buckets)
         self.scaler = Scaler(dynamic=half, scale=2.0**16 if half else 1.0)
         self.loss_scale = self.scaler.scale  # of the gradients now held; the scaler's applies from the next backward
-        self.unjudged = False  # a backward has run since the scaler last heard of one
+        self.last_backward: bool | None = None
+        self.row_weight = 1.0
+        self.backwards = 0  # since the model was sharded
+        self.in_backward = False
+        self.backward_since_update = False  # True if backward ran since the last loss-scale update
+        self.gradients_complete = False  # True if no backward has begun since `complete_gradients`
+        self.retired = False  # True once the model has been sharded anew, under another engine
         self._id = self.world.control.register(self)
         self._reducing: list[Unit] = []
+        self._gathered: set[Unit] = set()  # those whose `arriving` may be set
         # Which unit followed which last time, in forward (False) and in backward (True). Unit 0 is the root.
         orders = {False: units, True: [*units[:1], *units[:0:-1]]}
         self._next: dict[tuple[bool, Unit], Unit | None] = {
@@ -41,9 +54,8 @@ class Engine:
         self._previous: Unit | None = None
 
     @property
-    def dtype(self) -> torch.dtype:
-        """The dtype in which the model computes."""
-        return self.buckets[0].dtype if self.buckets else torch.float32
+    def buckets(self) -> list[Bucket]:
+        return [bucket for unit in self.units for bucket in unit.buckets]
 
     @property
     def gradient_factor(self) -> float:
@@ -67,88 +79,111 @@ class Engine:
             unit.reshard()
 
     def add_gradient(self, param: ShardedParam, unit: Unit, grad: Tensor) -> None:
-        param.bucket.gradients.add(param, grad)
+        param.bucket.gradients.add(param, grad, self.row_weight)
         unit.fresh = True
 
     def backward_ended(self, unit: Unit) -> None:
         """Reduce now if the stage frees whole gradients, or if this should be the update's last backward."""
         if not unit.fresh:
             return
-        unit.fresh, unit.rounds = False, unit.rounds + 1
-        if self.world.shard.size == 1 and not self.plan.offload.optimizer:
+        unit.fresh, unit.backwards = False, unit.backwards + 1
+        if not self.plan.offload.optimizer and all(b.replication.shard.size == 1 for b in unit.trainable):
             return
-        if self.plan.zero >= 2 or unit.history == (unit.rounds, unit.rounds):
+        last = unit.history == (unit.backwards,) * 2 if self.last_backward is None else self.last_backward
+        if self.plan.zero >= 2 or last:
             self._request("reduce", unit)
 
+    def begin_forward(self, entry: Hashable) -> None:
+        """`entry` tells the modules that are called from outside apart."""
+        if self.plan.zero == 3:
+            self.world.control.begin_pass((self._id, entry, torch.is_grad_enabled()) if self.known_order else None)
+
     def begin_backward(self) -> None:
-        self.unjudged = True
+        self.in_backward = self.backward_since_update = True
+        self.backwards, self.gradients_complete = self.backwards + 1, False
+        self.world.control.begin_pass((self._id, "backward") if self.known_order else None)
         if self.scaler.scale != self.loss_scale:
             for bucket in self.buckets:
                 bucket.gradients.rescale(self.scaler.scale / self.loss_scale)
             self.loss_scale = self.scaler.scale
 
-    def end_pass(self, backward: bool) -> None:
-        if backward:
-            for unit in reversed(self.units):
-                self.backward_ended(unit)
-            if selfcheck.verdicts().unshared:
-                self.world.control.request(self._id, "verdicts", 0, "the kernel checks")
-        if backward or self.plan.zero == 3:
-            self.world.control.settle(f"The end of the {'backward' if backward else 'forward'} pass")
-        if self._previous is not None:
-            self._next[backward, self._previous], self._previous = None, None
-        self.drop_prefetched()
-        self._drain(keep=0)
+    def end_forward(self) -> None:
+        if self.plan.zero == 3:
+            self.world.control.settle("The end of the forward pass")
+        self._end_pass(backward=False)
 
-    def serve(self, action: str, unit: int, asked: bool) -> None:
+    def end_backward(self) -> None:
+        for unit in reversed(self.units):
+            self.backward_ended(unit)
+        if selfcheck.verdicts().unshared:
+            self.world.control.request(self._id, "verdicts", 0, "The exchange of the kernel checks")
+        # `.grad` must be None on all ranks or on none, or they would clip by different norms.
+        used = digest(bytes(param.used for param in self.params.values()))
+        notes = self.world.control.settle("The end of the backward pass", f"{self._id} {used}")
+        if len(set(notes)) > 1 and all(note.startswith(f"{self._id} ") for note in notes):
+            self._agree_on_use([])
+        self.in_backward = self.context.gradients_cleared = False
+        self._end_pass(backward=True)
+
+    def serve(self, action: str, index: int, asked: bool) -> None:
         """Do what some rank asked for."""
-        with torch.no_grad(), torch.inference_mode(False):
-            if action == "gather":
-                self.units[unit].gather(keep=asked)
-            elif action == "reduce":
-                self._reduce(self.units[unit])
-            else:
-                selfcheck.verdicts().share(self.world.all.exchange)
+        if action == "gather":
+            self.units[index].gather(keep=asked)
+            self._gathered.add(self.units[index])
+        elif action == "reduce":
+            self._reduce(self.units[index])
+        else:
+            selfcheck.verdicts().share(self.world.all.exchange)
 
     def finish_gradients(self, operation: str) -> list[Bucket]:
-        """Complete every reduction and agree on which parameters were used. Returns the buckets with gradients."""
+        """`complete_gradients`, once all ranks have reached `operation`."""
         self.world.control.meet(operation)
+        return self.complete_gradients()
+
+    def complete_gradients(self) -> list[Bucket]:
+        """Finish every reduction and agree on which parameters were used. Returns the buckets with gradients."""
         self._drain(keep=0)
-        params = list(self.params.values())
+        buckets = self.buckets
+        for unit in self.units:
+            for bucket in () if unit.holds or unit.arriving else unit.buckets:
+                bucket.free()  # a view that kept it may be gone by now
         unreduced = [
             any(b.gradients.pending is not None or (b.gradients.reduced is None and _used(b)) for b in unit.trainable)
             for unit in self.units
         ]
-        flags = torch.tensor([*unreduced, *(param.used for param in params)], dtype=torch.uint8, device="cpu")
-        self.world.all.uncounted().all_reduce(flags, dist.ReduceOp.MAX).wait()
-        agreed = list(map(bool, flags.tolist()))
+        agreed = self._agree_on_use([*unreduced, *(not b.resident and b.storage.aliased for b in buckets)])
         for unit, needed in zip(self.units, agreed, strict=False):
             if needed:
                 self._reduce(unit)
         self._drain(keep=0)
-        for param, used in zip(params, agreed[len(self.units) :], strict=True):
-            param.used = used
-            if not used:
-                param.bucket.gradients.clear(param)
-        buckets = [bucket for bucket in self.buckets if _used(bucket)]
+        for bucket, aliased in zip(buckets, agreed[len(self.units) :], strict=True):
+            bucket.aliased_anywhere = aliased
+            if stale := [param for param in bucket.params if param.holds and not param.used]:
+                cleared = self.context.gradients_cleared
+                bucket.gradients.clear(stale)
+                self.context.gradients_cleared = cleared
+        buckets = [bucket for bucket in buckets if _used(bucket)]
         for bucket in buckets:
             bucket.gradients.sum_replicas()
-            bucket.gradients.let_go()
+            bucket.gradients.release_device_copy()
+        self.gradients_complete = True
         return buckets
 
     def end_update(self) -> None:
+        self.world.rows.uneven.clear()
         for unit in self.units:
-            if unit.rounds:
-                unit.history, unit.rounds = (unit.history[1], unit.rounds), 0
+            if unit.backwards:
+                unit.history, unit.backwards = (unit.history[1], unit.backwards), 0
 
     def absorb_edits(self) -> None:
         for bucket in self.buckets:
             bucket.absorb_edits()
 
     def drop_prefetched(self, keep: Iterable[Unit | None] = ()) -> None:
-        for unit in self.units:
-            if unit.arriving is not None and not unit.holds and unit not in keep:
+        for unit in self._gathered.difference(keep):
+            if unit.arriving is not None and not unit.holds:
                 unit.reshard()
+        self._gathered = {unit for unit in self._gathered if unit.arriving is not None}
 
     @contextlib.contextmanager
     def holding(self, unit: Unit) -> Iterator[None]:
@@ -157,6 +192,24 @@ class Engine:
             yield
         finally:
             self.release(unit)
+
+    def _end_pass(self, backward: bool) -> None:
+        if self._previous is not None:
+            self._next[backward, self._previous], self._previous = None, None
+        self.drop_prefetched()
+        self._drain(keep=0)
+
+    def _agree_on_use(self, flags: list[bool]) -> list[bool]:
+        """Mark as used what any rank has used. Also returns, for each of `flags`, whether any rank has set it."""
+        if self.world.all.size == 1:
+            return flags
+        params = self.params.values()
+        table = torch.tensor([*flags, *(param.used for param in params)], dtype=torch.uint8, device="cpu")
+        self.world.all.uncounted().all_reduce(table, dist.ReduceOp.MAX).wait()
+        agreed = list(map(bool, table.tolist()))
+        for param, used in zip(params, agreed[len(flags) :], strict=True):
+            param.used = used
+        return agreed[: len(flags)]
 
     def _prefetch_after(self, unit: Unit) -> None:
         backward = torch_compat.backward_pass() is not None
@@ -170,7 +223,7 @@ class Engine:
                 self.context.parameters.prefetch(*(bucket.shard for bucket in after.buckets))
 
     def _request(self, action: str, unit: Unit) -> None:
-        self.world.control.request(self._id, action, unit.index, unit.name)
+        self.world.control.request(self._id, action, unit.index, f"The {action} of {unit.name}")
 
     def _reduce(self, unit: Unit) -> None:
         for earlier in self._reducing[-1:]:
@@ -186,10 +239,7 @@ class Engine:
         while len(self._reducing) > keep:
             for bucket in self._reducing.pop(0).trainable:
                 bucket.gradients.finish()
-                bucket.gradients.let_go()
-
-    def __deepcopy__(self, memo: Any) -> NoReturn:
-        raise EquishardError("A sharded model cannot be copied. Copy it before shard(), or use full_state_dict().")
+                bucket.gradients.release_device_copy()
 
 
 def _used(bucket: Bucket) -> bool:

@@ -6,12 +6,14 @@ Each arrow is linear, so they may run any number of times in any mix: when they 
 All values are sums over ranks, still multiplied by the loss scale; `Engine.gradient_factor` undoes both.
 """
 
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
 from equishard.backends.torch.comm.group import Pending
+from equishard.backends.torch.utils import torch_compat
 from equishard.backends.torch.utils.streams import Event
 from equishard.backends.torch.zero.parameter import ShardedParam
 from equishard.backends.torch.zero.tiers import on_huge_pages
@@ -20,10 +22,27 @@ if TYPE_CHECKING:
     from equishard.backends.torch.zero.bucket import Bucket
 
 
+_NORM_RUN = 1 << 16  # a CPU adds up a longer run of fp32 squares with a visible error
+
+
+def square_sum(runs: Sequence[Tensor]) -> Tensor:
+    """Of flat tensors of one dtype and device, in float64."""
+    precise = torch.promote_types(runs[0].dtype, torch.float32)
+    if not runs[0].is_cpu:
+        return torch.stack(list(torch_compat.norms(runs, precise))).double().square().sum()
+    rows = []
+    for run in runs:
+        even = len(run) // _NORM_RUN * _NORM_RUN
+        rows += [run[:even].view(-1, _NORM_RUN), run[None, even:]] if even else [run[None]]
+    norms = [torch.linalg.vector_norm(row, dim=1, dtype=precise) for row in rows]
+    return (torch.cat(norms) if len(norms) > 1 else norms[0]).double().square().sum()
+
+
 class Gradients:
     def __init__(self, bucket: "Bucket", dtype: torch.dtype) -> None:
         self.bucket, self.dtype = bucket, dtype
-        self.world, self.tier = bucket.context.world, bucket.context.state
+        self.world, self.tier, self.ranks = bucket.context.world, bucket.context.state, bucket.replication
+        self._weight = self.world.tokens.size / self.ranks.divisor  # so that one factor serves all buckets
         self.pending: Tensor | None = None
         self.reduced: Tensor | None = None
         self.replicas_summed = False
@@ -33,17 +52,21 @@ class Gradients:
         self._travelling: tuple[Pending, Tensor] | None = None
         self._leaving: tuple[Event, Tensor] | None = None
         self._cleared: list[ShardedParam] = []
+        self._scaled_by: Tensor | None = None  # an update's factor, which `reduced` still carries
+        self._square: Tensor | None = None  # of all of `reduced`, taken before it left the GPU
 
-    def add(self, param: ShardedParam, grad: Tensor) -> None:
+    def add(self, param: ShardedParam, grad: Tensor, weight: float = 1.0) -> None:
         if self.pending is None:
             self.pending = on_huge_pages(torch.empty(self.bucket.size, dtype=self.dtype, device=self.world.device))
-        window, grad = param.window(self.pending), grad.detach()
+        window, grad, weight = param.window(self.pending), grad.detach(), weight * self._weight
         if grad.is_sparse:
             grad = grad.to(self.dtype).to_dense()
         if param.written:
-            window.add_(grad)
+            window.add_(grad, alpha=weight)
         else:
             window.copy_(grad)
+            if weight != 1:
+                window.mul_(weight)
         param.written = param.used = param.holds = True
 
     def reduce(self) -> None:
@@ -59,7 +82,7 @@ class Gradients:
             filled = stop
         for param in bucket.params:
             param.written, param.holds = False, True
-        shard = self.world.shard
+        shard = self.ranks.shard
         self.pending = None
         self._travelling = shard.reduce_scatter(whole) if bucket.group is shard else shard.all_reduce(whole), whole
 
@@ -71,7 +94,7 @@ class Gradients:
             own = self.bucket.own(whole)
             if self.reduced is not None:
                 self._scrub()
-                if not self.replicas_summed or self.world.replica.rank == 0:  # a sum is counted on one replica
+                if not self.replicas_summed or self.ranks.replica.rank == 0:  # a sum is counted on one replica
                     own.add_(self._on_device())
             self.replicas_summed = False
             frees_whole = self.bucket.context.plan.zero >= 2 and self.bucket.group.size > 1
@@ -79,10 +102,10 @@ class Gradients:
 
     def sum_replicas(self) -> None:
         """MiCS's second hop, once per update."""
-        if self.world.replica.size > 1 and not self.replicas_summed:
+        if self.ranks.replica.size > 1 and not self.replicas_summed:
             self._scrub()
             total = self._on_device()
-            self.world.replica.all_reduce(total).wait()
+            self.ranks.replica.all_reduce(total).wait()
             self._keep(total)
             self.replicas_summed = True
 
@@ -90,11 +113,25 @@ class Gradients:
         """`reduced`, safe to read where it lives."""
         self.finish()
         self._scrub()
-        self.let_go(host=True)
+        self.release_device_copy(host=True)
         assert self.reduced is not None
         return self.reduced
 
-    def let_go(self, host: bool = False) -> None:
+    def scaled(self, factor: Tensor) -> Tensor:
+        """`reduced` × `factor`, in the master's dtype. It is scaled in place, and scaled back if it is used again."""
+        reduced, master = self.ready(), self.bucket.master
+        if reduced.dtype != master.dtype:
+            return reduced.to(master.dtype).mul_(factor)
+        if not factor.is_cpu or factor != 1:
+            reduced.mul_(factor)
+            self._scaled_by = factor
+        return reduced
+
+    def changed(self) -> None:
+        """Call after writing into the tensor that `ready` returned."""
+        self._square = None
+
+    def release_device_copy(self, host: bool = False) -> None:
         """Free the device's copy of an offloaded gradient, once the stream (or the `host`) has waited for its copy."""
         if self._leaving is not None:
             self._leaving[0].wait()
@@ -103,14 +140,16 @@ class Gradients:
                 self._leaving[0].synchronize()
                 self._leaving = None
 
-    def clear(self, param: ShardedParam, set_to_none: bool = True) -> None:
+    def clear(self, params: Iterable[ShardedParam], set_to_none: bool = True) -> None:
         self.finish()
-        param.used &= not set_to_none
-        if param.holds:
-            param.holds = param.written = False
-            self._cleared.append(param)
+        self.bucket.context.gradients_cleared = True
+        for param in params:
+            param.used &= not set_to_none
+            if param.holds:
+                param.holds = param.written = False
+                self._cleared.append(param)
         if not any(other.holds for other in self.bucket.params):
-            self.pending = self.reduced = None
+            self.pending = self.reduced = self._scaled_by = self._square = None
             self._cleared.clear()
 
     def rescale(self, ratio: float) -> None:
@@ -118,18 +157,23 @@ class Gradients:
             self.pending.mul_(ratio)
         if self.reduced is not None:
             self.ready().mul_(ratio)
+            self.changed()
 
     def _scrub(self) -> None:
-        """Zero what was cleared. That waits until now because clearing all of a bucket just frees it."""
+        """Undo an update's scaling, and zero what was cleared. Both can wait: most often the bucket is just freed."""
+        if self._scaled_by is not None and self.reduced is not None:
+            self.reduced.div_(self._scaled_by)
+            self._scaled_by = None
         if self._cleared and self.reduced is not None:
-            self.let_go(host=True)
+            self.changed()
+            self.release_device_copy(host=True)
             for param in self._cleared:
                 param.piece(self.reduced).zero_()
         self._cleared.clear()
 
     def _on_device(self) -> Tensor:
         assert self.reduced is not None
-        self.let_go()
+        self.release_device_copy()
         return self.reduced.to(self.world.device, non_blocking=True)
 
     def _keep(self, value: Tensor) -> None:
@@ -137,8 +181,20 @@ class Gradients:
         if self._offloaded is None:
             self.reduced = value
             return
-        self.let_go()
+        self.release_device_copy()
         with self.bucket.context.gradient_stream.running() as done:
             self.reduced = self._offloaded.copy_(value, non_blocking=True)
         self._leaving = done, value
+        self._square = square_sum([value]) if value.is_cuda else None
         self.tier.evict(self._offloaded)
+
+    def owned_square(self, params: Sequence[ShardedParam]) -> Tensor | None:
+        """The sum of the squares of the elements of `params` that this rank alone counts; None if there are none."""
+        bucket = self.bucket
+        if len(params) == len(bucket.params) and self.world.tensor.size == 1:  # the padding is zeros
+            if not bucket.first_copy:
+                return None
+            return square_sum([self.ready()]) if self._square is None or self._cleared else self._square
+        reduced = self.ready()
+        runs = [view.reshape(-1) for param in params for _, view in param.boxes(param.piece(reduced), owned=True)]
+        return square_sum(runs) if runs else None

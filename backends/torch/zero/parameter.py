@@ -9,21 +9,20 @@ The user's `nn.Parameter` keeps its identity, name and (tensor-local) shape. Its
     pending    its window on a whole gradient buffer: this rank's sum so far, not yet reduced.
     gradient   this rank's run of the reduced gradient.
 
-While its unit runs, it is a plain `nn.Parameter`. At rest it has one of the classes in `guards.py`.
+While its unit runs, it is a plain `nn.Parameter`. Otherwise it has one of the classes in `guards.py`.
 """
 
 import math
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 
-from equishard.backends.torch.utils import torch_compat
 from equishard.layout import Box, Part, Placement, parts
 
 if TYPE_CHECKING:
-    from equishard.backends.torch.zero.bucket import Bucket
+    from equishard.backends.torch.zero.bucket import Bucket, Replication
 
 _ATTRIBUTE = "_equishard_param"
 
@@ -40,7 +39,8 @@ class ShardedParam:
     view: Tensor
     run: range  # the elements of the local tensor that this rank keeps
     parts: list[Part]  # the same, as boxes
-    borrow: Callable[[], Tensor]  # a differentiable copy of the parameter at rest
+    borrow: Callable[[], Tensor]  # a differentiable copy of the whole parameter, for code outside its unit
+    access: Any  # the `GradientAccess` behind its `.grad`
 
     def __init__(
         self, names: list[str], parameter: nn.Parameter, dtype: torch.dtype, placement: Placement | None, rank: int
@@ -49,52 +49,78 @@ class ShardedParam:
         self.shape, self.placement, self.tensor_rank = tuple(parameter.shape), placement, rank
         self.local_shape = placement.local_shape(self.shape, rank) if placement else self.shape
         self.size = math.prod(self.local_shape)
-        self.used = False  # in plain torch, `.grad` would not be None
-        self.holds = False  # a gradient buffer may hold something of it
-        self.written = False  # its window on the pending buffer is filled
-        self.touched = False  # `.data` was handed out, so it may have been edited unseen
+        self.trainable = parameter.requires_grad  # True if it has a master and gradients, even while it is frozen
+        self.replication: Replication | None = None  # None for the mesh's own shard and replica groups
+        self.used = False  # True if `.grad` would not be None in plain torch
+        self.holds = False  # True if a gradient buffer may hold something of it
+        self.written = False  # True if its window on the pending buffer is filled
+        self.touched = False  # True if `.data` was handed out, so that it may have been edited unseen
         self.version = 0
         self.idle_class: type = nn.Parameter
+        self.evicted_class: type = nn.Parameter
+        self._data: Tensor | None = None
 
     def join(self, bucket: "Bucket", offset: int) -> None:
         self.bucket, self.offset = bucket, offset
         start, stop = (min(max(edge - offset, 0), self.size) for edge in (bucket.span.start, bucket.span.stop))
         self.run = range(start, stop)
         self.parts = parts(self.shape, self.placement, self.tensor_rank, self.run)
+        self._strides = [math.prod(self.local_shape[dim + 1 :]) for dim in range(len(self.shape))]
+        self._start = offset + start - bucket.span.start if self.run else 0
         self.view = self.window(bucket.whole)
         if self.parameter.is_meta:
             stand_in = nn.Parameter(self.view.new_empty(0), self.parameter.requires_grad)
             torch.utils.swap_tensors(self.parameter, stand_in)
+        self.parameter.__class__ = nn.Parameter
         self.parameter.grad = None
         self._nothing = self.view.new_full((), math.nan if self.dtype.is_floating_point else 0).expand(self.local_shape)
         vars(self.parameter)[_ATTRIBUTE] = self
 
     def window(self, whole: Tensor) -> Tensor:
         """This parameter in a buffer laid out like the bucket's whole one."""
-        return whole[self.offset : self.offset + self.size].view(self.local_shape)
+        return whole.as_strided(self.local_shape, self._strides, self.offset)
 
     def piece(self, shard: Tensor) -> Tensor:
         """This rank's run, flat, in a buffer laid out like the bucket's shard."""
-        start = self.offset + self.run.start - self.bucket.span.start if self.run else 0
-        return shard[start : start + len(self.run)]
+        return shard[self._start : self._start + len(self.run)]
 
     def boxes(self, piece: Tensor, owned: bool = False) -> Iterator[tuple[Box, Tensor]]:
         """Each box of the whole tensor in a flat `piece`, with a view of it. One rank alone has a box as `owned`."""
-        strides = [math.prod(self.local_shape[dim + 1 :]) for dim in range(len(self.shape))]
+        strides = self._strides
         for part in self.parts:
             if not owned or (part.first and self.bucket.first_copy):
                 start = sum(map(math.prod, zip(part.local.offset, strides, strict=True))) - self.run.start
                 yield part.box, piece.as_strided(part.local.shape, strides, int(piece.storage_offset()) + start)
 
     def unshard(self, data: Tensor | None = None) -> None:
+        """Make it a plain parameter with these values, by default its view."""
         self.parameter.__class__ = nn.Parameter
-        self.parameter.data = self.view if data is None else data
+        data = self.view if data is None else data
+        if data is not self._data:
+            self.parameter.data = self._data = data
 
     def reshard(self) -> None:
         self.unshard(self.view if self.bucket.resident else self._nothing)
         self.parameter.__class__ = self.idle_class
 
-    def updated(self) -> None:
-        """The values changed behind autograd's back: let it refuse a graph that saved the old ones."""
-        torch.autograd.graph.increment_version(self.parameter)
-        self.version, self.touched = torch_compat.version(self.parameter), False
+    def hide(self) -> None:
+        """For a resident parameter whose buffer is about to be freed."""
+        self.unshard(self._nothing)
+        self.parameter.__class__ = self.evicted_class
+
+    def take_new_data(self) -> bool:
+        """If a forward has assigned to `.data`, copy that into the view. Returns whether it had."""
+        assigned = self.parameter.data_ptr() != self.view.data_ptr()
+        if assigned:
+            self.view.copy_(self.parameter.detach())
+            self.parameter.data = self.view
+        return assigned
+
+    def forget_data(self) -> None:
+        """Call after the user has had the plain parameter, and so may have assigned to its `.data`."""
+        self._data = None
+
+    def detach(self) -> None:
+        """Leave the parameter, with the values that it shows, as if it had never been sharded."""
+        self.parameter.__class__ = nn.Parameter
+        del vars(self.parameter)[_ATTRIBUTE]

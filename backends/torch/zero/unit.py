@@ -1,29 +1,45 @@
 """Units: the parameters that are gathered and reduced together, one block at a time."""
 
-import torch
+import inspect
+from collections.abc import Hashable, Iterable
+
+from torch import nn
 
 from equishard.backends.torch.comm.group import Pending
 from equishard.backends.torch.utils import torch_compat
 from equishard.backends.torch.zero.bucket import Bucket, ShardingContext
 from equishard.backends.torch.zero.parameter import ShardedParam
-from equishard.errors import EquishardError
 
 
 class Unit:
-    def __init__(self, index: int, name: str, params: list[ShardedParam], context: ShardingContext) -> None:
-        self.index, self.name, self.params = index, name, params
-        kinds: dict[tuple[torch.dtype, bool], list[ShardedParam]] = {}
+    """`uses_data` says that its modules may change their weights through `.data`, which no version counter sees."""
+
+    def __init__(
+        self, index: int, name: str, params: list[ShardedParam], context: ShardingContext, uses_data: bool = False
+    ) -> None:
+        self.index, self.name, self.params, self.context, self.uses_data = index, name, params, context, uses_data
+        self.buckets: list[Bucket] = []
+        self.replace_buckets([], params)
+        self.holds = 0  # the forward and backward calls that need it whole
+        self.running = False  # True if one of them is a forward
+        self.fresh = False  # True if it has new gradients since its backward last ended
+        self.backwards = 0  # those that ended since the last update
+        self.history = (0, 0)  # `backwards` at the last two updates
+        self.arriving: list[Pending] | None = None  # gathers, from their start until the memory is freed
+        self._versions: list[int] = []  # of the parameters, when they were last unsharded
+
+    def replace_buckets(self, old: list[Bucket], params: list[ShardedParam]) -> list[Bucket]:
+        """Put `params` into new, empty buckets, and return those."""
+        kinds: dict[Hashable, list[ShardedParam]] = {}
         for param in params:
-            kinds.setdefault((param.dtype, param.parameter.requires_grad), []).append(param)
-        self.buckets = [Bucket(members, context) for members in kinds.values()]
+            kinds.setdefault((param.dtype, param.trainable, param.replication), []).append(param)
+        new = [Bucket(members, self.context) for members in kinds.values()]
+        self.buckets = [*(bucket for bucket in self.buckets if bucket not in old), *new]
         self.trainable = [bucket for bucket in self.buckets if bucket.trainable]
         self.resident = all(bucket.resident for bucket in self.buckets)
-        self.holds = 0  # forward and backward calls that need it whole
-        self.running = False  # one of them is a forward
-        self.fresh = False  # it has new gradients since its backward last ended
-        self.rounds = 0  # backwards that ended since the last update
-        self.history = (0, 0)  # `rounds` at the last two updates
-        self.arriving: list[Pending] | None = None  # gathers, from their start until the memory is freed
+        self.evictable = [bucket for bucket in self.buckets if bucket.evictable and self.index]
+        self.storages = [b.storage for b in self.buckets if not b.resident or b in self.evictable]  # that get freed
+        return new
 
     def gather(self, keep: bool) -> None:
         """Take part in a gather. A rank that did not ask for it throws the result away."""
@@ -35,23 +51,42 @@ class Unit:
                 bucket.gather(scratch).wait()
 
     def unshard(self) -> None:
-        for pending in self.arriving or ():
-            pending.wait()
+        self._wait()
+        for bucket in self.evictable:
+            bucket.restore()
         for param in self.params:
-            with torch_compat.unguarded():
-                thawed = param.parameter.requires_grad and not param.bucket.trainable
-            if thawed:
-                raise EquishardError(
-                    f"{param.name} was frozen when the model was sharded, so it has no master or gradient. "
-                    "Leave it trainable for shard(), and freeze it afterwards for as long as you need."
-                )
             param.unshard()
+        if not self.resident:
+            self._versions = torch_compat.versions(param.parameter for param in self.params)
+
+    def keep_edits(self) -> None:
+        """Call after a forward, in which a module may have changed its own weights."""
+        edited = [param for param in self.params if param.take_new_data() or self.uses_data]
+        for param in edited:
+            param.touched = True
+        if not self.resident and (edited or self._versions != torch_compat.versions(p.parameter for p in self.params)):
+            for bucket in self.buckets:
+                bucket.keep_edits()
 
     def reshard(self) -> None:
-        for pending in self.arriving or ():
-            pending.wait()
-        self.arriving = None
+        if not self._versions:  # it was only prefetched
+            self._wait()
+        self.arriving, self._versions = None, []
         for param in self.params:
             param.reshard()
         for bucket in self.buckets:
             bucket.free()
+
+    def _wait(self) -> None:
+        for bucket, pending in zip(self.buckets, self.arriving or (), strict=False):
+            pending.wait()
+            bucket.storage.recount()
+
+
+def mentions_data(modules: Iterable[nn.Module]) -> bool:
+    """Whether a method of one of the user's own classes among `modules` reads an attribute named `data`."""
+    kinds = {kind for module in modules for kind in type(module).__mro__}
+    own = [kind for kind in kinds if kind.__module__.partition(".")[0] not in ("torch", "transformers", "peft")]
+    methods = [(name, method) for kind in own for name, method in vars(kind).items() if inspect.isfunction(method)]
+    setup = ("__init__", *torch_compat.INITIALISERS)
+    return any("data" in inspect.unwrap(method).__code__.co_names for name, method in methods if name not in setup)

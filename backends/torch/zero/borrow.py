@@ -1,0 +1,57 @@
+"""Whole, differentiable copies of sharded parameters, for code outside their units. One rank alone may ask for one."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from equishard.backends.torch.zero.module_hooks import ModuleHooks
+from equishard.backends.torch.zero.parameter import ShardedParam
+from equishard.backends.torch.zero.unfreeze import adopt_unfrozen
+from equishard.backends.torch.zero.unit import Unit
+from equishard.backends.torch.zero.whole import assemble
+
+
+class Lender:
+    def __init__(self, module_hooks: ModuleHooks) -> None:
+        self.module_hooks, self.engine = module_hooks, module_hooks.engine
+        self._params = list(self.engine.params.values())
+        self._id = self.engine.world.control.register(self)
+        self._answer: list[Tensor] = []
+
+    def borrow(self, param: ShardedParam, unit: Unit) -> Tensor:
+        tracked = torch.is_grad_enabled() and param.parameter.requires_grad
+        if tracked and self.module_hooks.idle:
+            adopt_unfrozen(self.engine)
+        with torch.inference_mode(False), torch.set_grad_enabled(tracked):
+            return _Borrow.apply(param.parameter, self, param, unit, self.module_hooks.idle)
+
+    def whole(self, param: ShardedParam, unit: Unit) -> Tensor:
+        if param.placement is None:
+            with self.engine.holding(unit):
+                return param.view.clone()
+        self.engine.world.control.request(self._id, "whole", self._params.index(param), f"The read of {param.name}")
+        return self._answer.pop()
+
+    def serve(self, action: str, index: int, asked: bool) -> None:
+        param = self._params[index]
+        param.bucket.restore()
+        whole = assemble(param, param.piece(param.bucket.shard))
+        self._answer = [whole] if asked else self._answer
+
+
+class _Borrow(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, parameter: Tensor, lender: Lender, param: ShardedParam, unit: Unit, outside: bool) -> Tensor:
+        ctx.module_hooks, ctx.param, ctx.outside = lender.module_hooks, param, outside
+        whole = lender.whole(param, unit)
+        return whole.float() if outside and param.dtype == torch.float16 else whole
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        ctx.module_hooks.join_backward()
+        if (placement := ctx.param.placement) is not None:  # a slice that several ranks hold is summed over them later
+            rank = ctx.param.tensor_rank
+            own = [(run, holders[0] == rank) for _, run, holders in placement.segments(rank)]
+            grad = torch.cat([grad.narrow(placement.dim, r.start, len(r)) * first for r, first in own], placement.dim)
+        return grad * ctx.module_hooks.engine.loss_scale if ctx.outside else grad, None, None, None, None
