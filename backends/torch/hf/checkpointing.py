@@ -1,5 +1,6 @@
 """Activation checkpointing that recomputes each block in backward, except its attention."""
 
+import contextlib
 import functools
 import inspect
 from collections.abc import Callable
@@ -41,11 +42,14 @@ def _repeatable(block: nn.Module, run: Callable[..., Any]) -> Callable[..., Any]
     found: list[ModuleState] = []
 
     def repeatable(*args: Any) -> Any:
-        if not found:
-            found.append(ModuleState(block))
-            return run(*args)
-        with found[0].restored():
-            return run(*args)
+        cached = torch.is_autocast_cache_enabled()
+        torch.set_autocast_cache_enabled(False)  # a weight's cast may be cached now, and gone in backward
+        try:
+            with found[0].restored() if found else contextlib.nullcontext():
+                found[:] = found or [ModuleState(block)]
+                return run(*args)
+        finally:
+            torch.set_autocast_cache_enabled(cached)
 
     return repeatable
 
