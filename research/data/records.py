@@ -89,6 +89,12 @@ def _message(message: object) -> dict[str, Any]:
     content = message.get("content")
     if isinstance(content, list) and all(isinstance(part, dict) and part.get("type") == "text" for part in content):
         content = "".join(_string(part.get("text"), "a message's text") for part in content)
+    elif isinstance(content, list):
+        index, part = next((i, p) for i, p in enumerate(content) if not isinstance(p, dict) or p.get("type") != "text")
+        raise ValueError(
+            f"a message's content[{index}] is {json.dumps(part)[:40]}, and only text can be learnt. "
+            'Write it as {"type": "text", "text": ...}, or leave it out.'
+        )
     elif content is None and message.get("tool_calls"):
         content = ""
     return message | {"content": _string(content, "a message's content")}

@@ -1,5 +1,6 @@
 """Turns records into tokens, and marks the tokens that count in the loss."""
 
+import functools
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +10,7 @@ from numpy.typing import NDArray
 
 from equishard.errors import EquishardError
 from equishard.research.data.records import Chat, Completion, Record, Text
+from equishard.research.data.reply_parts import refuse_lost_parts
 
 BYTE_VOCABULARY = 257
 PLAIN_TEMPLATE = (
@@ -117,7 +119,10 @@ class Encoder:
         if not self.tokenizer.chat_template:
             self.tokenizer.chat_template = PLAIN_TEMPLATE  # kept, so that the exported model chats as it was trained
         if self.has_plain_template and any(message.get("tool_calls") for message in messages):
-            raise EquishardError(f"{chat.where}: tool calls need a tokenizer with a chat template. Pass --tokenizer.")
+            raise EquishardError(
+                f"{chat.where}: tool calls need a tokenizer with a chat template that writes tool_calls. "
+                'Pass --tokenizer, or remove "tool_calls" and write the calls into "content".'
+            )
         try:
             return self.tokenizer.apply_chat_template(messages, tools=chat.tools, tokenize=False)
         except (jinja2.TemplateError, TypeError, ValueError) as error:
@@ -128,6 +133,7 @@ class Encoder:
     def _chat(self, chat: Chat) -> tuple[str, list[tuple[int, int]]]:
         """Render the chat. Also return the character span of each reply, including its end-of-turn marker."""
         text, spans = self._render(chat, chat.messages), []
+        refuse_lost_parts(chat, text, functools.partial(self._render, chat))
         for index, message in enumerate(chat.messages):
             if message["role"] != "assistant" or index < chat.first:
                 continue

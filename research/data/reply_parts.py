@@ -1,0 +1,103 @@
+"""Finds a part of a reply that a chat template leaves out: changing that part does not change the rendered text."""
+
+import copy
+import json
+import re
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from equishard.errors import EquishardError
+from equishard.research.data.records import Chat
+
+Messages = list[dict[str, Any]]
+Render = Callable[[Messages], str]
+Path = tuple[str | int, ...]
+
+_SAID = re.compile("content|text|call|reasoning|think|thought|analysis|plan|refusal|citation|audio")
+"""Matches the keys of a message that hold what the assistant says. Others, such as a name or a weight, are notes."""
+_BOOKKEEPING = re.compile("(.*_)?(ids?|type|index|signature|format)")
+_ARGUMENTS = {"arguments", "parameters", "args", "input"}
+_TAG = re.compile(r"(<[^<>\s]+>|\[/?[A-Z_]+\])")
+_MARK = re.compile(r"qZ(\d+)Zq")  # letters, which no escaping changes
+
+
+class _Place(NamedTuple):
+    """A value at `path` in the messages, and for a string one `offset` in it."""
+
+    path: Path
+    offset: int | None
+
+
+def refuse_lost_parts(chat: Chat, text: str, render: Render) -> None:
+    """Raise if `text`, the rendered chat, lacks a tool call or any part of a reply that is learnt."""
+    places = [
+        place
+        for index, message in enumerate(chat.messages)
+        for key, value in message.items()
+        if message["role"] == "assistant" and _SAID.search(key) and (index >= chat.first or "call" in key)
+        for place in _places((index, key), value)
+    ]
+    # One rendering with a mark in every place clears most of them.
+    marked = _try(render, _changed(chat.messages, places)) or ""
+    shown = set(map(int, _MARK.findall(marked))) - set(map(int, _MARK.findall(text)))
+    for number, place in enumerate(places):
+        if number not in shown and _try(render, _changed(chat.messages, [place])) == text:
+            raise EquishardError(f"{chat.where}: {_explain(chat, place, render)}")
+
+
+def _places(path: Path, value: Any) -> Iterator[_Place]:
+    """Each value, and in a string both ends of each stretch between tags, since templates cut at `</think>`."""
+    if isinstance(path[-1], str) and _BOOKKEEPING.fullmatch(path[-1]) and _ARGUMENTS.isdisjoint(path):
+        return
+    if isinstance(value, dict | list):
+        for key, inner in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _places((*path, key), inner)
+    elif not isinstance(value, str):
+        if value is not None and len(path) > 2:  # a flag or a count on the message itself is a note
+            yield _Place(path, None)
+    elif path[-1] not in _ARGUMENTS or value.strip() != "{}":
+        pieces, start = _TAG.split(value), 0
+        for index, piece in enumerate(pieces if "".join(pieces[::2]).strip() else [value]):
+            if index % 2 == 0 and piece.strip():
+                yield _Place(path, start + len(piece) - len(piece.lstrip()))
+                yield _Place(path, start + len(piece.rstrip()))
+            start += len(piece)
+
+
+def _changed(messages: Messages, places: Sequence[_Place]) -> Messages:
+    changed = copy.deepcopy(messages)
+    for number, (path, offset) in reversed(list(enumerate(places))):
+        holder: Any = changed
+        for key in path[:-1]:
+            holder = holder[key]
+        value = holder[path[-1]]
+        if offset is not None:
+            holder[path[-1]] = f"{value[:offset]}qZ{number}Zq{value[offset:]}"
+        else:
+            holder[path[-1]] = not value if isinstance(value, bool) else int(not value)
+    return changed
+
+
+def _try(render: Render, messages: Messages) -> str | None:
+    """None if the template refuses the changed messages, which shows that it reads what was changed."""
+    try:
+        return render(messages)
+    except EquishardError:
+        return None
+
+
+def _explain(chat: Chat, place: _Place, render: Render) -> str:
+    index, key = int(place.path[0]), str(place.path[1])
+    field = key + "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in place.path[2:])
+    if key == "content" and place.offset is not None:
+        near = chat.messages[index][key][max(place.offset - 20, 0) : place.offset + 20]
+        field += f" (near {json.dumps(near, ensure_ascii=False)})"
+    problem = f"the chat template leaves out {field} of message {index + 1}, so the model would not learn it."
+    until = chat.messages[: index + 1]
+    if index >= chat.first and _try(render, until) != _try(render, _changed(until, [place])):
+        return (
+            f"{problem} It writes this only for the last reply. Give each reply a record of its own, "
+            '{"prompt": [the messages before it], "completion": [the reply]}.'
+        )
+    own = "Remove that text" if key == "content" else f'Remove "{key}", and write what is to be learnt into "content"'
+    return f"{problem} {own}. Or pass a --tokenizer whose chat template writes it."
