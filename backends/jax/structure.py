@@ -145,6 +145,7 @@ def _check_plan(plan: Plan, decoder: bool, device: jax.Device) -> None:
         "sequence_split": plan.sequence_split,
         "tensor_rules": plan.tensor_rules,
         "hierarchical_gather": plan.hierarchical_gather,
+        "microbatches": (plan.microbatches or 1) > 1,
         "fpdt.device_budget": fpdt and fpdt.offload and fpdt.device_budget,
         f"fpdt.offload on {device.platform}, which has no pinned host memory": fpdt and fpdt.offload and not host,
     }

@@ -8,7 +8,14 @@ import textwrap
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from equishard.cli.plan_flags import add_plan_flags, byte_count, plan_flags, plan_from_args, plan_given
+from equishard.cli.plan_flags import (
+    add_plan_flags,
+    byte_count,
+    plan_flags,
+    plan_from_args,
+    plan_given,
+    take_microbatches,
+)
 from equishard.cli.values import name_or_path, whole_number
 from equishard.cost import Architecture, Hardware, Prediction, Workload, longest_context, predict, rank_plans
 from equishard.cost.inputs import USABLE, USABLE_HOST
@@ -28,7 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--model", type=name_or_path, required=True, metavar="NAME|DIR", help="a hub name, a folder or a config file")
     add("--seq-len", **count, required=True, help="tokens per sequence")
     add("--batch", **count, help="rows in a step, over all ranks (default: one for each data rank and pass)")
-    add("--accumulate", **count, default=1, help="split each step's batch into N micro-batches")
+    add("--accumulate", **count, help="split each step's batch into N micro-batches")
     add("--packed", action="store_true", help="rows are padded or hold several documents")
     add = parser.add_argument_group("hardware").add_argument
     add("--devices", type=whole_number(1, _MAX_DEVICES + 1), metavar="N", help="default: as many as the mesh names")
@@ -62,12 +69,12 @@ class _Answer:
 
 
 def run(args: argparse.Namespace) -> int:
-    plan = plan_from_args(args)
+    plan, accumulate = take_microbatches(args, plan_from_args(args))
     for flag, count in (("--memory", args.memory), ("--host-memory", args.host_memory)):
         if count is not None and count < 1 << 20:
             raise EquishardError(f"{flag} is only {count:,} bytes. Give it a unit, as in 80GiB.")
     model = Architecture.read(args.model)
-    workload = Workload(seq_len=args.seq_len, batch=args.batch, accumulate=args.accumulate, masked=args.packed)
+    workload = Workload(seq_len=args.seq_len, batch=args.batch, accumulate=accumulate or 1, masked=args.packed)
     devices = args.devices or plan.mesh.size()
     if devices % plan.mesh.size() or (plan.mesh.data and devices != plan.mesh.size()) or devices > _MAX_DEVICES:
         raise EquishardError(

@@ -1,6 +1,7 @@
 """The flags that describe a `Plan`, shared by the commands."""
 
 import argparse
+import dataclasses
 import re
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -9,7 +10,7 @@ from equishard.errors import EquishardError
 from equishard.flags import FPDT_FLAGS, PLAN_FLAGS, plan_flags
 from equishard.plan import PRECISIONS, Plan
 
-__all__ = ["add_plan_flags", "byte_count", "plan_flags", "plan_from_args", "plan_given"]
+__all__ = ["add_plan_flags", "byte_count", "plan_flags", "plan_from_args", "plan_given", "take_microbatches"]
 
 _UNITS = {"": 1} | {
     prefix + kind: base ** (power + 1)
@@ -92,6 +93,7 @@ def add_plan_flags(parser: argparse.ArgumentParser) -> None:
     add("--hierarchical-gather", action=switch, help="gather across nodes first, then within each")
     add("--kernels", action=switch, help="use Triton kernels on a GPU (default on)")
     add("--timeout", type=float, metavar="SECONDS", help="how long a rank waits for the others (default 1800)")
+    add("--microbatches", type=int, metavar="N", help="cut each batch's rows into N parts that run in turn")
 
 
 def _given(args: argparse.Namespace, flags: Mapping[str, str]) -> dict[str, Any]:
@@ -127,3 +129,17 @@ def plan_from_args(args: argparse.Namespace, base: Plan | None = None) -> Plan:
             raise EquishardError(f"--{FPDT_FLAGS[next(iter(fpdt))]} is a setting of FPDT. Turn it on with --chunk N.")
         values["fpdt"] = values.get("fpdt", {}) | fpdt
     return Plan.from_dict(values)
+
+
+def take_microbatches(args: argparse.Namespace, plan: Plan) -> tuple[Plan, int | None]:
+    """For a command that cuts the batch itself: the plan without `microbatches`, and the number of parts, if given.
+
+    Args:
+        args: the parsed arguments, with --accumulate, which overrides a plan file.
+        plan: the plan from `plan_from_args`.
+    """
+    if args.accumulate and args.microbatches and args.accumulate != args.microbatches:
+        raise EquishardError(
+            f"--accumulate {args.accumulate} and --microbatches {args.microbatches} set the same thing. Give only one."
+        )
+    return dataclasses.replace(plan, microbatches=None), args.accumulate or plan.microbatches

@@ -4,7 +4,7 @@ import argparse
 import dataclasses
 from typing import Any
 
-from equishard.cli.plan_flags import add_plan_flags, plan_from_args
+from equishard.cli.plan_flags import add_plan_flags, plan_from_args, take_microbatches
 from equishard.cli.values import expanded_path, name_or_path, number, whole_number
 from equishard.errors import EquishardError
 from equishard.plan_file import read_plan_file
@@ -66,5 +66,6 @@ def run(args: argparse.Namespace) -> int:
         raise EquishardError("--eval-every needs --eval-data.")
     base, deepspeed = (None, None) if args.plan is None else read_plan_file(args.plan)
     given = {f.name: value for f in dataclasses.fields(Recipe) if (value := getattr(args, f.name, None)) is not None}
-    values: dict[str, Any] = {**vars(args), "plan": plan_from_args(args, base), "given": given, "deepspeed": deepspeed}
+    plan, accumulate = take_microbatches(args, plan_from_args(args, base))
+    values = vars(args) | {"plan": plan, "accumulate": accumulate, "given": given, "deepspeed": deepspeed}
     return run_job(Job(**{f.name: values[f.name] for f in dataclasses.fields(Job)}))

@@ -1,11 +1,15 @@
 import argparse
 import dataclasses
+import json
 
 import pytest
 
 from equishard import FPDT, EquishardError, Mesh, Offload, Plan
 from equishard.cli import parse
 from equishard.cli.plan_flags import byte_count, plan_flags, plan_from_args, plan_given
+from equishard.cli.train import run
+from equishard.plan_file import read_plan_file
+from equishard.research.train import start
 from equishard.research.train.folder import RunFolder
 from equishard.research.train.local import count_ranks
 
@@ -22,6 +26,7 @@ EVERYTHING = Plan(
     hierarchical_gather=True,
     kernels=False,
     timeout=7.5,
+    microbatches=3,
 )
 
 
@@ -52,6 +57,26 @@ def test_flags_override_the_file_one_by_one(tmp_path):
 def test_bad_plan_flags_are_named(flags, message):
     with pytest.raises(EquishardError, match=message):
         plan_from_args(parse(["train", *flags.split()]))
+
+
+def test_a_plan_round_trips_through_files(tmp_path):
+    for name, text in ("plan.toml", EVERYTHING.to_toml()), ("plan.json", json.dumps(EVERYTHING.to_dict())):
+        (tmp_path / name).write_text(text)
+        assert read_plan_file(tmp_path / name).plan == EVERYTHING
+
+
+def test_train_cuts_the_batch_into_the_plans_microbatches(tmp_path, monkeypatch):
+    def parts(*flags):
+        job = run(parse(["train", *flags]))
+        assert job.plan.microbatches is None  # the JAX backend would refuse it
+        return job.micro_steps(batch=12, data_ranks=2)
+
+    monkeypatch.setattr(start, "run_job", lambda job: job)
+    (tmp_path / "plan.toml").write_text("microbatches = 3")
+    file = "--plan", str(tmp_path / "plan.toml")
+    assert [parts(), parts("--microbatches", "2"), parts(*file), parts(*file, "--accumulate", "6")] == [1, 2, 3, 6]
+    with pytest.raises(EquishardError, match="--accumulate 2 and --microbatches 3"):
+        parts("--accumulate", "2", "--microbatches", "3")
 
 
 def test_sizes():
