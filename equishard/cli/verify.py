@@ -10,6 +10,7 @@ from equishard.errors import EquishardError
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--model", metavar="NAME|DIR", help="a hub name or a folder; only its config is read (default: a tiny Llama)")
+    add("--head", metavar="KIND", help="such as masked-lm or token-classification (default: the config's own)")
     add("--full", action="store_true", help="keep the model's width and depth, which are scaled down by default")
     add("--jax", action=argparse.BooleanOptionalAction, default=True, help="also run JAX where it can (default on)")
     add_plan_flags(parser)
@@ -25,7 +26,7 @@ def run(args: argparse.Namespace) -> int:
 
     model = args.model or Decoder(heads=8, key_value_heads=4, hidden=32, tied=True).build()
     try:
-        report = verify(model, plan, full=args.full, jax=args.jax)
+        report = verify(model, plan, full=args.full, jax=args.jax, head=args.head)
     except RankFailure as failure:
         print(f"The plain model trains, but the sharded one fails. {failure}", file=sys.stderr)
         return 1

@@ -11,9 +11,11 @@ from equishard.plan import Plan
 from equishard.records import check_choice, check_integer
 from equishard.research.equivalence import oracle
 from equishard.research.equivalence.exact import remove_casts
-from equishard.research.equivalence.models import Decoder, Network, network_loss, randomise
+from equishard.research.equivalence.head_inputs import batch_for
+from equishard.research.equivalence.head_models import Head
+from equishard.research.equivalence.models import Decoder, Network, network_loss, randomise, squared_error
 from equishard.research.equivalence.optimizers import OPTIMIZERS
-from equishard.research.equivalence.trial import Batch, Trial
+from equishard.research.equivalence.trial import Batch, Trial, own_loss
 
 MASKS = ("none", "documents", "left", "right", "holes")
 
@@ -29,6 +31,7 @@ class Data:
         tokens: tokens per row.
         ignored: the fraction of labels that are −100. It varies from row to row around this value.
         mask: "documents" for packing; "left", "right" or "holes" for padding; or "none".
+        missing_rows: how many rows each global micro-batch is short of `rows` for every rank. One row always stays.
     """
 
     steps: int = 3
@@ -37,20 +40,30 @@ class Data:
     tokens: int = 17
     ignored: float = 0.2
     mask: str = "none"
+    missing_rows: int = 0
 
     def __post_init__(self) -> None:
         for name in ("steps", "micro_batches", "rows", "tokens"):
             check_integer(f"Data.{name}", getattr(self, name), 1)
+        check_integer("Data.missing_rows", self.missing_rows, 0)
         check_choice("Data.mask", self.mask, MASKS)
 
-    def draw(self, model: nn.Module, vocabulary: int, ranks: int, seed: int) -> list[list[Batch]]:
-        """Each step's global micro-batches, for `ranks` ranks that split the rows."""
+    def global_rows(self, ranks: int) -> int:
+        """The rows of a micro-batch over `ranks` ranks."""
+        return max(self.rows * ranks - self.missing_rows, 1)
+
+    def draw(
+        self, model: nn.Module, vocabulary: int, ranks: int, seed: int, head: str = "causal-lm"
+    ) -> list[list[Batch]]:
+        """Each step's global micro-batches, for `ranks` ranks that split the rows, and for the model's `head`."""
         generator = torch.Generator().manual_seed(seed)
         eager = getattr(getattr(model, "config", None), "_attn_implementation", None) == "eager"
-        return [
-            [self._batch(vocabulary, self.rows * ranks, eager, generator) for _ in range(self.micro_batches)]
-            for _ in range(self.steps)
-        ]
+
+        def batch() -> Batch:
+            text = self._batch(vocabulary, self.global_rows(ranks), eager, generator)
+            return text if head == "causal-lm" else batch_for(head, model, text, generator)
+
+        return [[batch() for _ in range(self.micro_batches)] for _ in range(self.steps)]
 
     def _batch(self, vocabulary: int, rows: int, eager: bool, generator: torch.Generator) -> Batch:
         def uniform(*shape: int) -> torch.Tensor:
@@ -77,7 +90,7 @@ class Case:
     """Everything that determines a check. Its `repr` is code that recreates it.
 
     Args:
-        plan: the plan to check. `Mesh.data=None` counts as 1.
+        plan: the plan to check. `Mesh.data=None` counts as 1. With `microbatches`, the ranks call `forward_backward`.
         model: the tiny model to train.
         data: the batches to train on.
         frozen: `fnmatch` patterns of the parameters that are not trained.
@@ -87,7 +100,7 @@ class Case:
     """
 
     plan: Plan
-    model: Decoder | Network = field(default_factory=Decoder)
+    model: Decoder | Head | Network = field(default_factory=Decoder)
     data: Data = Data()
     frozen: tuple[str, ...] = ()
     optimizer: str = "sgd"
@@ -98,6 +111,8 @@ class Case:
         check_choice("Case.optimizer", self.optimizer, tuple(OPTIMIZERS))
         if self.plan.precision or self.plan.reduce_dtype:
             raise EquishardError("A case runs in float64. Leave its plan's precision and reduce_dtype at None.")
+        if self.plan.microbatches and self.data.micro_batches > 1:
+            raise EquishardError("Plan.microbatches cuts a step's one batch. Leave Data.micro_batches at 1.")
 
     def trial(self) -> Trial:
         with torch.random.fork_rng([]):
@@ -106,12 +121,15 @@ class Case:
         for name, parameter in model.named_parameters():
             if any(fnmatch.fnmatchcase(name, pattern) for pattern in self.frozen):
                 parameter.requires_grad_(False)
-        steps = self.data.draw(model, self.model.vocabulary, self.plan.mesh.size("replica", "data"), self.seed)
-        loss = network_loss if isinstance(self.model, Network) else None
+        head = self.model.kind if isinstance(self.model, Head) else "causal-lm"
+        steps = self.data.draw(model, self.model.vocabulary, self.plan.mesh.size("replica", "data"), self.seed, head)
+        if isinstance(self.model, Network):
+            return exact(Trial(model, steps, network_loss, self.optimizer, self.max_grad_norm, squared_error))
+        loss = own_loss if isinstance(self.model, Head) else None
         return exact(Trial(model, steps, loss, self.optimizer, self.max_grad_norm))
 
 
 def exact(trial: Trial) -> Trial:
     """`trial`, with the casts to float32 taken out of its model."""
-    remove_casts(trial.model, lambda: oracle.loss_of(trial, trial.model, trial.steps[0][0], trial.steps[0]))
+    remove_casts(trial.model, lambda model: oracle.loss_of(trial, model, trial.steps[0][0], trial.steps[0]))
     return trial

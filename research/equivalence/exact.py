@@ -4,6 +4,7 @@ Such a cast turns a last-bit difference into one of 1e-7. We remove the casts on
 only on one model instance, so the code around them, the backends included, runs unchanged.
 """
 
+import copy
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -30,26 +31,19 @@ class Float64(torch.overrides.TorchFunctionMode):
         return torch.float64 if value is torch.float32 else Tensor.double
 
 
-def remove_casts(model: nn.Module, run: Callable[[], object]) -> None:
-    """Remove the float32 casts from every module that makes one during `run()`. Buffers are left unchanged."""
-    running: list[nn.Module] = []
-    casting: set[nn.Module] = set()
+def remove_casts(model: nn.Module, run: Callable[[nn.Module], object]) -> None:
+    """Remove the float32 casts from every module whose twin makes one during `run(a copy of the model)`."""
+    twin, running, casting = copy.deepcopy(model), list[str](), set[str]()
 
     def leave(*_: object) -> None:
         running.pop()
 
-    hooks = [module.register_forward_pre_hook(lambda module, _: running.append(module)) for module in model.modules()]
-    hooks += [module.register_forward_hook(leave) for module in model.modules()]
-    buffers = [(buffer, buffer.clone()) for buffer in model.buffers()]
-    try:
-        with torch.no_grad(), Float64(lambda: casting.update(running[-1:])):
-            run()
-    finally:
-        for hook in hooks:
-            hook.remove()
-        for buffer, before in buffers:
-            buffer.copy_(before)
-    for module in casting:
+    for name, module in twin.named_modules():
+        module.register_forward_pre_hook(functools.partial(lambda name, *_: running.append(name), name))
+        module.register_forward_hook(leave)
+    with torch.no_grad(), Float64(lambda: casting.update(running[-1:])):
+        run(twin)
+    for module in map(model.get_submodule, casting):
         vars(module)["forward"] = _ExactForward(module)
     for module in model.modules():  # a backend falls back on the model's own loss for a head that it does not know
         if hasattr(type(module), "loss_function") and hasattr(type(module), "generate"):

@@ -62,10 +62,6 @@ class Harness:
         pending = None if skip_reason else self.start_jax(trial, plan)
         expected = oracle.train(trial)
         outcomes = self.ranks.run(size, on_torch.train, trial, plan, shard)
-        if trial.loss is not None:  # each rank has the loss of its own rows
-            means = [sum(losses) / size for losses in zip(*(outcome.losses for outcome in outcomes), strict=True)]
-            for outcome in outcomes:
-                outcome.losses = means
         report.add("torch", expected, outcomes)
         if (where := report.differences.get("torch", "")).startswith("the loss at step 1"):
             module = first_module(oracle.trace(trial), self.ranks.run(size, on_torch.trace, trial, plan, shard))

@@ -116,6 +116,8 @@ class Network:
         experts: the number of experts that rows choose from.
         sparse: give the embedding sparse gradients.
         batch_norm: add a BatchNorm after the embedding.
+        stateful: each block changes its state in forward, whatever its inputs: a count of calls, and the vector of a
+            spectral norm. Its result depends on both.
     """
 
     RULES = {"up": "column", "down": "row"}  # noqa: RUF012
@@ -126,19 +128,41 @@ class Network:
     experts: int = 3
     sparse: bool = False
     batch_norm: bool = False
+    stateful: bool = False
 
     def build(self) -> nn.Module:
         return _Network(self).double()
 
 
-class _Block(nn.Module):
-    def __init__(self, hidden: int, intermediate: int) -> None:
+class _Stateful(nn.Module):
+    """One buffer changes in place, one is replaced, and one attribute is a plain number."""
+
+    calls: Tensor
+    vector: Tensor
+
+    def __init__(self, hidden: int) -> None:
         super().__init__()
+        self.weight, self.sign = nn.Parameter(torch.eye(hidden)), 1
+        self.register_buffer("calls", torch.zeros((), dtype=torch.long))
+        self.register_buffer("vector", torch.ones(hidden))
+
+    def forward(self, x: Tensor) -> Tensor:
+        with torch.no_grad():
+            self.calls += 1
+            self.vector = nn.functional.normalize(self.weight.T @ self.weight @ self.vector, dim=0)
+        self.sign = -self.sign
+        return x @ self.weight / (self.weight @ self.vector).norm() + self.sign / int(self.calls)
+
+
+class _Block(nn.Module):
+    def __init__(self, hidden: int, intermediate: int, stateful: bool) -> None:
+        super().__init__()
+        self.state = _Stateful(hidden) if stateful else nn.Identity()
         self.norm = nn.LayerNorm(hidden)
         self.up, self.down = nn.Linear(hidden, intermediate), nn.Linear(intermediate, hidden)
 
     def forward(self, x: Tensor) -> Tensor:
-        return x + self.down(self.up(self.norm(x)).tanh())
+        return x + self.down(self.up(self.state(self.norm(x))).tanh())
 
 
 class _Network(nn.Module):
@@ -146,21 +170,26 @@ class _Network(nn.Module):
         super().__init__()
         self.embed = nn.Embedding(sizes.vocabulary, sizes.hidden, sparse=sizes.sparse)
         self.norm = nn.BatchNorm1d(sizes.hidden) if sizes.batch_norm else nn.Identity()
-        first, second = (_Block(sizes.hidden, sizes.intermediate) for _ in range(2))
+        first, second = (_Block(sizes.hidden, sizes.intermediate, sizes.stateful) for _ in range(2))
         second.norm.weight = first.norm.weight
         self.blocks = nn.ModuleList([first, second])
         self.experts = nn.ModuleList(nn.Linear(sizes.hidden, sizes.hidden) for _ in range(sizes.experts))
         self.gain, self.unused = nn.Parameter(torch.ones(())), nn.Parameter(torch.ones(2, 3))
         self.head = nn.Linear(sizes.hidden, 2)
 
-    def forward(self, ids: Tensor) -> Tensor:
-        x = self.blocks[0](self.norm(self.embed(ids).mT).mT)
-        x = torch.stack([self.experts[int(row[0]) % len(self.experts)](y) for row, y in zip(ids, x, strict=True)])
+    def forward(self, input_ids: Tensor) -> Tensor:
+        x = self.blocks[0](self.norm(self.embed(input_ids).mT).mT)
+        chosen = (input_ids[:, 0] % len(self.experts)).tolist()
+        x = torch.stack([self.experts[expert](row) for expert, row in zip(chosen, x, strict=True)])
         return self.head(self.blocks[0](self.blocks[1](x))) * self.gain
 
 
 def network_loss(model: nn.Module, batch: Batch) -> Tensor:
-    return (model(batch["input_ids"]) - batch["input_ids"][..., None] % 2).square().mean()
+    return squared_error(model(batch["input_ids"]), batch)
+
+
+def squared_error(output: Tensor, batch: Batch) -> Tensor:
+    return (output - batch["input_ids"][..., None] % 2).square().mean()
 
 
 def from_config(config: Any, auto: Any) -> nn.Module:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 
+import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
@@ -23,6 +24,25 @@ def loss_of(trial: Trial, model: nn.Module, batch: Batch, step: list[Batch]) -> 
     return model(**local, **({"num_items_in_batch": count_labels(step)} if len(step) > 1 else {})).loss
 
 
+def _backward(trial: Trial, plan: Plan, model: nn.Module, batch: Batch, step: list[Batch]) -> float:
+    """Add the gradients of a global micro-batch, and return its loss. With `microbatches`, a step has only one."""
+    if plan.microbatches:
+        return backend.forward_backward(model, batch, trial.loss_fn).item()
+    loss = loss_of(trial, model, batch, step)
+    loss.backward()
+    return loss.item() if trial.loss_is_global else _mean_over_rows(model, batch, loss.item())
+
+
+def _mean_over_rows(model: nn.Module, batch: Batch, loss: float) -> float:
+    """From each rank's `loss` on its own rows. A row that several ranks hold counts once."""
+    lengths = {key: len(value) for key, value in batch.items() if getattr(value, "ndim", 0)}
+    rows = lengths.get("input_ids", max(lengths.values(), default=1))
+    totals = torch.zeros(rows, 2, dtype=torch.float64)
+    totals[backend.local_batch(model, torch.arange(rows))] = totals.new_tensor([loss, 1])
+    dist.all_reduce(totals)
+    return float((totals[:, 0] / totals[:, 1]).mean())
+
+
 def train(trial: Trial, plan: Plan, shard: Shard | None) -> Outcome:
     model, outcome = (shard or backend.shard)(trial.model, plan), Outcome()
     if not isinstance(model, nn.Module):
@@ -32,11 +52,7 @@ def train(trial: Trial, plan: Plan, shard: Shard | None) -> Outcome:
         for cls, parameters, settings in assign(model, trial.optimizer)
     ]
     for step in trial.steps:
-        outcome.losses.append(0.0)
-        for batch in step:
-            loss = loss_of(trial, model, batch, step)
-            loss.backward()
-            outcome.losses[-1] += loss.item()
+        outcome.losses.append(sum(_backward(trial, plan, model, batch, step) for batch in step))
         outcome.gradients.append(arrays(backend.full_gradients(model)))
         for optimizer in optimizers:
             optimizer.step()

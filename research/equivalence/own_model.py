@@ -13,14 +13,15 @@ from equishard.checkpoint.files import read_json
 from equishard.checkpoint.hub import locate
 from equishard.errors import EquishardError
 from equishard.research.equivalence.exact import Float64
+from equishard.research.equivalence.heads import auto_class, heads_for
 from equishard.research.equivalence.models import from_config, randomise
 from equishard.research.equivalence.scaling import small_config
 
 _RANDOM = re.compile("dropout|pdrop|layerdrop|jitter|drop_path|drop_prob")
 
 
-def load(name: str | os.PathLike[str], full: bool, ranks: int) -> nn.Module:
-    """The architecture of a Hugging Face name or folder, with random weights."""
+def load(name: str | os.PathLike[str], full: bool, ranks: int, head: str | None = None) -> nn.Module:
+    """The architecture of a Hugging Face name or folder, with random weights. The config names the default head."""
     import transformers
 
     path = locate(name, ["config.json"]) / "config.json"
@@ -33,7 +34,10 @@ def load(name: str | os.PathLike[str], full: bool, ranks: int) -> nn.Module:
         config = transformers.AutoConfig.for_model(**settings)
     except Exception as error:  # configs validate themselves, each with errors of its own
         raise EquishardError(f"transformers cannot read the config of {name}: {_first_line(error)}") from error
-    auto = _auto_class(config)
+    head = _choose_head(config, head)
+    auto = auto_class(head)
+    if head == "sequence-classification" and getattr(config.get_text_config(), "pad_token_id", 0) is None:
+        config.get_text_config().pad_token_id = 0  # without one, a decoder takes only one row at a time
     try:
         config = config if full else type(config).from_dict(small_config(config.to_dict()))
         with torch.device("meta"):
@@ -46,7 +50,7 @@ def load(name: str | os.PathLike[str], full: bool, ranks: int) -> nn.Module:
     _check_memory(meta_model, ranks, "Leave out --full" if full else "Give a folder with a smaller config.json")
     model = from_config(config, auto)
     randomise(model, seed=0)
-    return _without_dropout(model)
+    return without_dropout(model)
 
 
 @torch.no_grad()
@@ -61,53 +65,42 @@ def from_module(given: nn.Module, ranks: int) -> nn.Module:
         if parameter.is_floating_point():
             parameter.add_(torch.randn(parameter.shape, generator=generator, dtype=torch.float64), alpha=0.02)
     for module in model.modules():
+        # transformers adds these hooks at the first call that needs them, and they cannot be sent to the ranks.
+        vars(module).pop("_output_capturing_hooks_installed", None)
+        for key, hook in list(module._forward_hooks.items()):
+            if getattr(hook, "__name__", None) == "output_capturing_hook":
+                del module._forward_hooks[key]
         config = vars(module).get("config")
         if hasattr(config, "_experts_implementation"):
             config._experts_implementation = "eager"  # type: ignore[union-attr]
         if re.fullmatch(r"transformers\..*\.(Llama|Mistral|Qwen2|Qwen3)RotaryEmbedding", _path(type(module))):
             with Float64():  # JAX works the frequencies out in float64
                 module._buffers.update(type(module)(config)._buffers)
-    return _without_dropout(model)
+    return without_dropout(model)
 
 
 def stock_copy(model: Any) -> nn.Module:
     """What `model`'s config describes, with `model`'s parameters."""
-    stock = from_config(model.config, _auto_class(model.config))
+    stock = from_config(model.config, auto_class("causal-lm"))
     stock.load_state_dict(model.state_dict(), strict=False)
     for name, parameter in stock.named_parameters():
         parameter.requires_grad_(model.get_parameter(name).requires_grad)
     return stock
 
 
-def base_of(model: Any) -> nn.Module:
-    """The model inside a peft wrapper."""
-    return model.get_base_model() if hasattr(model, "get_base_model") else model
-
-
-def is_causal(model: nn.Module) -> bool:
-    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
-
-    return any(cls.__name__ in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values() for cls in type(base_of(model)).__mro__)
-
-
-def _auto_class(config: Any) -> Any:
-    import transformers
-
-    if config.is_encoder_decoder:
-        auto = transformers.AutoModelForSeq2SeqLM
-    elif type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False):
-        auto = transformers.AutoModelForMaskedLM
-    else:
-        auto = transformers.AutoModelForCausalLM
-    if type(config) not in auto._model_mapping:
+def _choose_head(config: Any, head: str | None) -> str:
+    possible = heads_for(config)
+    if not possible:
         raise EquishardError(
             f"{config.model_type} is not a language model, so its inputs are unknown. "
-            "In Python, pass equishard.research.equivalence.verify the model, a `batch` and a `loss`."
+            "In Python, pass equishard.research.equivalence.verify the model and a `batch`."
         )
-    return auto
+    if head is not None and head not in possible:
+        raise EquishardError(f"{config.model_type} has no {head} head. It has: {', '.join(possible)}.")
+    return head or possible[0]
 
 
-def _without_dropout(model: nn.Module) -> nn.Module:
+def without_dropout(model: nn.Module) -> nn.Module:
     """Dropout's masks depend on the plan."""
     for module in model.modules():
         if isinstance(module, nn.modules.dropout._DropoutNd):
@@ -116,6 +109,8 @@ def _without_dropout(model: nn.Module) -> nn.Module:
             settings.update(
                 {key: 0.0 for key, value in settings.items() if _RANDOM.search(key) and type(value) is float}
             )
+            if settings.get("apply_spec_augment"):
+                settings["apply_spec_augment"] = False
     return model
 
 

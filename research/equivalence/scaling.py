@@ -10,7 +10,7 @@ TOKENS, CHUNK = 37, 16
 _HEADS = ("num_attention_heads", "n_head", "n_heads", "num_heads", "attention_heads", "encoder_attention_heads")
 _WIDTHS = ("hidden_size", "n_embd", "n_embed", "d_model")
 _HEAD_DIMS = ("head_dim", "d_kv")
-_DEPTHS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers", "num_decoder_layers")
+_DEPTHS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers", "num_decoder_layers", "depth")
 _LAYER_NUMBERS = ("moe_layers", "mlp_only_layers")  # other lists about layers have a value for each
 _AT_MOST = {
     **dict.fromkeys(
@@ -21,11 +21,14 @@ _AT_MOST = {
     **dict.fromkeys(("encoder_layers", "decoder_layers"), 2),
     **dict.fromkeys(("sliding_window", "attention_chunk_size"), 11),
     "vocab_size": 131,
+    "max_source_positions": 19,
+    "mm_tokens_per_image": 4,
 }
 
 
 def small_config(config: dict[str, Any]) -> dict[str, Any]:
     """A transformers config's settings with few layers and narrow heads. Sizes under unknown names stay."""
+    given = config
     config = {
         key: small_config(value) if key.endswith("_config") and isinstance(value, dict) else copy.deepcopy(value)
         for key, value in config.items()
@@ -48,7 +51,29 @@ def small_config(config: dict[str, Any]) -> dict[str, Any]:
         config |= dict.fromkeys(sizes(*_HEAD_DIMS), head_dim) | dict.fromkeys(widths, min(width, count * head_dim))
         for key in sizes("word_embed_proj_dim"):  # OPT projects its embeddings only if the two differ
             config[key] = max(config[widths[0]] * config[key] // width, 1)
+    if isinstance(config.get("vision_config"), dict) and isinstance(config.get("text_config"), dict):
+        _fit_images(config, given)
     return config
+
+
+def _fit_images(config: dict[str, Any], given: dict[str, Any]) -> None:
+    """Make images small, and fit the settings that join them to the text model that was scaled down."""
+    vision, text = config["vision_config"], config["text_config"]
+    if type(vision.get("image_size")) is type(vision.get("patch_size")) is int:
+        vision["image_size"] = min(vision["image_size"], 4 * vision["patch_size"])
+    if "embed_dim" in vision and "num_heads" in vision:  # there, hidden_size is the width of the result
+        vision |= {"embed_dim": min(vision["embed_dim"], 8 * vision["num_heads"]), "hidden_size": text["hidden_size"]}
+    if "out_hidden_size" in vision:
+        vision["out_hidden_size"] = text["hidden_size"]
+    for key in vision.keys() & {"fullatt_block_indexes", "deepstack_visual_indexes"}:
+        vision[key] = [vision["depth"] - 1]
+    marks = [key for key, value in given.items() if key.endswith(("_token_id", "_token_index")) and type(value) is int]
+    if "vocab_size" in text:  # they must stay distinct
+        config |= {key: text["vocab_size"] - 2 - i for i, key in enumerate(marks) if given[key] >= text["vocab_size"]}
+    if "spatial_merge_size" in vision and (rope := text.get("rope_parameters")):  # positions along three axes
+        head_dim = text.get("head_dim") or text["hidden_size"] // text["num_attention_heads"]
+        pairs = int(head_dim * rope.get("partial_rotary_factor", 1)) // 2
+        rope["mrope_section"] = [pairs - 2 * (pairs // 3), pairs // 3, pairs // 3]
 
 
 def _shorten(config: dict[str, Any], key: str) -> None:

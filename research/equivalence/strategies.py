@@ -3,19 +3,22 @@
 With `jax=True` a strategy keeps to what both backends support.
 """
 
+import dataclasses
 import functools
 import itertools
 import math
+from typing import Any
 
 from hypothesis import strategies as st
 
 from equishard.mesh import AXES, Mesh
 from equishard.plan import FPDT, Offload, Plan
 from equishard.research.equivalence.cases import MASKS, Case, Data
+from equishard.research.equivalence.head_models import HEAD_FAMILIES, Head
 from equishard.research.equivalence.models import FAMILIES, JAX_FAMILIES, ROPES, Decoder, Network
 from equishard.research.equivalence.optimizers import IN_JAX, OPTIMIZERS, WHOLE_TENSOR
 
-__all__ = ["batches", "cases", "decoders", "meshes", "networks", "plans"]
+__all__ = ["batches", "cases", "decoders", "heads", "meshes", "networks", "plans"]
 
 _SOMETIMES = st.sampled_from([False, False, False, True])
 _HEADS = [(heads, group) for heads in range(1, 10) for group in range(1, heads + 1) if heads % group == 0]
@@ -48,7 +51,7 @@ def plans(draw: st.DrawFn, mesh: Mesh, *, jax: bool = False, decoder: bool = Tru
         draw: supplied by Hypothesis; do not pass it.
         mesh: the mesh of every plan.
         jax: draw only plans that the JAX backend supports.
-        decoder: draw plans for a `Decoder`. False draws plans for a `Network`.
+        decoder: draw plans for a `Decoder`. False draws plans for a `Network`, and for a `Head` but for `tensor_rules`.
         disk: allow offloading the optimizer to disk.
     """
     zero, fpdt, offload = draw(st.integers(0, 3)), None, Offload()
@@ -73,6 +76,7 @@ def plans(draw: st.DrawFn, mesh: Mesh, *, jax: bool = False, decoder: bool = Tru
         sequence_split=decoder and not jax and mesh.tensor > 1 and draw(st.booleans()),
         hierarchical_gather=not jax and draw(_SOMETIMES),
         tensor_rules=None if decoder or mesh.tensor == 1 else Network.RULES,
+        microbatches=None if jax else draw(st.sampled_from([None] * 8 + [1, 2, 2, 3, 5])),
     )
 
 
@@ -103,6 +107,26 @@ def decoders(draw: st.DrawFn, tensor: int = 1, *, jax: bool = False) -> Decoder:
     )
 
 
+@st.composite
+def heads(draw: st.DrawFn, tensor: int = 1) -> Head:
+    """A strategy for models with other heads than a causal language model's.
+
+    Args:
+        draw: supplied by Hypothesis; do not pass it.
+        tensor: the number of tensor-parallel ranks. Each gets at least one attention head.
+    """
+    kind = draw(st.sampled_from(tuple(HEAD_FAMILIES)))
+    return Head(
+        kind=kind,
+        family=draw(st.sampled_from(HEAD_FAMILIES[kind])),
+        layers=draw(st.sampled_from([1, 1, 2])),
+        heads=tensor + draw(st.integers(0, 2)),
+        intermediate=tensor + draw(st.integers(2, 11)),
+        vocabulary=tensor + draw(st.integers(9, 30)),
+        labels=draw(st.sampled_from([3, 2, 5, *[1] * (kind == "sequence-classification")])),
+    )
+
+
 def networks(tensor: int = 1) -> st.SearchStrategy[Network]:
     """A strategy for `Network` models.
 
@@ -117,11 +141,16 @@ def networks(tensor: int = 1) -> st.SearchStrategy[Network]:
         experts=st.integers(1, 5),
         sparse=st.booleans(),
         batch_norm=_SOMETIMES,
+        stateful=st.booleans(),
     )
 
 
-def batches() -> st.SearchStrategy[Data]:
-    """A strategy for `Data`: from rows shorter than the number of ranks to many chunks, and from all labels to none."""
+def batches(*, jax: bool = False) -> st.SearchStrategy[Data]:
+    """A strategy for `Data`: from rows shorter than the number of ranks to many chunks, and from all labels to none.
+
+    Args:
+        jax: draw only batches whose rows divide by the data ranks.
+    """
     return st.builds(
         Data,
         steps=st.sampled_from([2, 2, 2, 3]),
@@ -130,6 +159,7 @@ def batches() -> st.SearchStrategy[Data]:
         tokens=st.sampled_from([9, 2, 5, 7, 8, 11, 13, 16, 17]),
         ignored=st.sampled_from([0.0, 0.0, *[0.2] * 10, *[0.5] * 5, 0.8, 0.8, 1.0]),
         mask=st.sampled_from(MASKS),
+        missing_rows=st.just(0) if jax else st.sampled_from([0, 0, 0, 1, 1, 2, 5]),
     )
 
 
@@ -143,15 +173,25 @@ def cases(draw: st.DrawFn, *, jax: bool = False, max_ranks: int = 8, mesh: Mesh 
         max_ranks: the largest number of ranks, if `mesh` is None.
         mesh: the mesh of every case. None draws one.
     """
-    decoder = jax or (mesh is not None and mesh.sequence > 1) or draw(st.integers(0, 5)) < 5
-    mesh = mesh or draw(meshes(max_ranks, sequence=decoder))
+    only_decoders = jax or (mesh is not None and mesh.sequence > 1)
+    kind = Decoder if only_decoders else draw(st.sampled_from([*[Decoder] * 6, Head, Head, Head, Network, Network]))
+    mesh = mesh or draw(meshes(max_ranks, sequence=kind is Decoder))
     optimizer = draw(st.sampled_from(IN_JAX if jax else tuple(OPTIMIZERS)))
-    model = draw(decoders(mesh.tensor, jax=jax)) if decoder else draw(networks(mesh.tensor))
+    models = {Decoder: decoders(mesh.tensor, jax=jax), Head: heads(mesh.tensor), Network: networks(mesh.tensor)}
+    model: Any = draw(models[kind])
     freezes = not getattr(model, "lora", 0) and draw(st.booleans())
+    plan = draw(plans(mesh, jax=jax, decoder=kind is Decoder, disk=optimizer not in WHOLE_TENSOR))
+    data = draw(batches(jax=jax))
+    if kind is Head:
+        plan = dataclasses.replace(plan, tensor_rules=None)
+    if plan.microbatches and kind is Network and (model.batch_norm or model.stateful):
+        plan = dataclasses.replace(plan, microbatches=1)  # more parts would change its statistics and its state
+    if plan.microbatches:
+        data = dataclasses.replace(data, micro_batches=1, rows=data.rows + data.micro_batches)
     return Case(
-        plan=draw(plans(mesh, jax=jax, decoder=decoder, disk=optimizer not in WHOLE_TENSOR)),
+        plan=plan,
         model=model,
-        data=draw(batches()),
+        data=data,
         frozen=tuple(draw(st.lists(st.sampled_from(_FROZEN), min_size=1, max_size=2, unique=True))) if freezes else (),
         optimizer=optimizer,
         max_grad_norm=draw(st.sampled_from([None, 0.01, 1.0])),

@@ -22,8 +22,10 @@ class Trial:
     Attributes:
         model: whole and in float64. Each side trains a copy.
         steps: each step's micro-batches, all global.
-        loss: a mean over a batch's rows. None stands for a causal language model's mean over the step's labels.
+        loss: `own_loss`, or a mean over a batch's rows. None stands for a causal language model's mean over the
+            step's labels.
         optimizer: a key of `OPTIMIZERS`.
+        loss_fn: `loss` as `forward_backward` takes it, if it is neither of the model's own.
     """
 
     model: nn.Module
@@ -31,6 +33,13 @@ class Trial:
     loss: Loss | None
     optimizer: str
     max_grad_norm: float | None
+    loss_fn: Loss | None = None
+
+    @property
+    def loss_is_global(self) -> bool:
+        """Whether every rank must have the loss of the whole batch, and not that of its own rows."""
+        packages = {cls.__module__.partition(".")[0] for cls in type(self.model).__mro__}
+        return self.loss is None or (self.loss is own_loss and not packages.isdisjoint({"transformers", "peft"}))
 
 
 @dataclass
@@ -42,6 +51,10 @@ class Outcome:
     norms: list[float] = field(default_factory=list)
     weights: Arrays = field(default_factory=dict)
     outputs: dict[str, list[np.ndarray]] = field(default_factory=dict)
+
+
+def own_loss(model: nn.Module, batch: Batch) -> Tensor:
+    return model(**batch).loss
 
 
 def arrays(tensors: Mapping[str, Any]) -> Arrays:
