@@ -1,3 +1,5 @@
+import contextlib
+import functools
 import os
 
 import pytest
@@ -13,27 +15,50 @@ def pytest_configure(config):
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu"):
+    if item.get_closest_marker("gpu") and not item.get_closest_marker("simulated"):
         import torch
 
         if not torch.cuda.is_available():
             pytest.skip("needs a GPU")
 
 
+def preloaded():
+    """What the server imports before it forks any rank."""
+    from equishard.research.equivalence.models import FAMILIES
+
+    modules = [f"transformers.models.{family}.modeling_{family}" for family in FAMILIES]
+    return [*modules, "peft", "pytest", "equishard.research.equivalence", "equishard.research.simulated_gpu"]
+
+
 @pytest.fixture(scope="session")
 def ranks():
     """`ranks.run(size, function, *args)` calls a module-level function on real gloo ranks."""
-    from equishard.research.equivalence.models import FAMILIES
     from equishard.research.ranks import Ranks
 
-    modules = [f"transformers.models.{family}.modeling_{family}" for family in FAMILIES]
-    with Ranks(timeout=300, preload=[*modules, "peft", "pytest", "equishard.research.equivalence"]) as pool:
+    with Ranks(timeout=300, preload=preloaded()) as pool:
         yield pool
 
 
 @pytest.fixture(scope="session")
-def gpu_ranks():
+def simulated():
+    """`simulated(profile, values)` is a pool of ranks on simulated GPUs. A finding fails the `run` that caused it."""
+    from equishard.research.simulated_gpu import SimulatedRanks
+
+    with contextlib.ExitStack() as pools:
+
+        @functools.cache
+        def pool(profile, values):
+            return pools.enter_context(SimulatedRanks(profile, values=values, preload=preloaded()))
+
+        yield lambda profile="h100", values=True: pool(profile, values)
+
+
+@pytest.fixture(scope="session")
+def gpu_ranks(simulated):
+    """NCCL ranks on the GPU, or without one on a simulated H100."""
+    import torch
+
     from equishard.research.ranks import Ranks
 
-    with Ranks(cuda=True) as pool:
+    with Ranks(cuda=True) if torch.cuda.is_available() else contextlib.nullcontext(simulated()) as pool:
         yield pool

@@ -10,12 +10,14 @@ from equishard.cost.rank import Rank
 class Moment(NamedTuple):
     """What a step has added to the parameters, masters and optimizer state that are always there.
 
-    `buffers` are gathered weights and gradients on their way to being kept.
+    `buffers` are gathered weights and gradients on their way to being kept. `evicted` is negative: the 16-bit weights
+    that a lone GPU at stage 3 has freed until their block's backward.
     """
 
     gradients: int
     activations: int
     buffers: int
+    evicted: int = 0
 
 
 def moments(rank: Rank, recompute: bool) -> Iterator[Moment]:
@@ -41,7 +43,8 @@ def moments(rank: Rank, recompute: bool) -> Iterator[Moment]:
         return wide * (root.size + blocks * block.size + inbox) if reduces else 0
 
     table = rank.slices.vocabulary * model.embedding * trained
-    head = 4 * table + (size * table if size < 4 else 0)  # summed in fp32, then rounded
+    rounded = size * table if size < 4 and rank.on_gpu else 0
+    head = 4 * table + rounded  # summed in fp32, then rounded
     if size < 4 and not rank.on_gpu:  # a CPU also widens the weight
         head = 4 * table + 4 * rank.slices.vocabulary * model.embedding
     waiting = size * table if model.tied and not rank.fpdt else 0  # for the embedding's part
@@ -57,13 +60,18 @@ def moments(rank: Rank, recompute: bool) -> Iterator[Moment]:
             return layers * live.checkpoint + live.working * backward
         return (layers - backward) * live.block + live.working * backward
 
-    top, later_chunk = live.around + saved(model.layers, backward=False), rank.chunks > 1
+    def evicted(blocks: int) -> int:
+        casts = rank.on_gpu and rank.resident and plan.zero == 3 and size < 4 and not plan.offload.optimizer
+        return -size * block.size * blocks if casts and trained and not rank.fpdt else 0
+
+    every_block = evicted(model.layers)
+    top = live.around + saved(model.layers, backward=False)
     if not (rank.fpdt or plan.checkpointing):
-        yield Moment(gradients(0, False), top + live.forward_end, gathered(1))
-    yield Moment(
-        gradients(0, later_chunk), top + live.tail + live.logits, gathered(1) + head + unreduced(0) * later_chunk
-    )
-    yield Moment(gradients(0, True), top + live.tail_backward, gathered(1) + unreduced(0) + size * table)
+        yield Moment(gradients(0, False), top + live.forward_end, gathered(1), evicted(model.layers - 1))
+    # Each chunk adds to the head's one sum of gradients. The last rounds it, when its logits are gone.
+    yield Moment(gradients(0, False), top + live.tail + live.logits, gathered(1) + head - rounded, every_block)
+    yield Moment(gradients(0, False), top + live.tail, gathered(1) + head, every_block)
+    yield Moment(gradients(0, True), top + live.tail_backward, gathered(1) + unreduced(0) + size * table, every_block)
     on_their_way = 3 if plan.offload.optimizer else 2  # one is written, one is reduced, one leaves for the host
     leaving = wide * block.size if reduces and plan.offload.optimizer and model.layers > 1 else 0
     for done in {*range(min(on_their_way, model.layers)), model.layers - 1}:
@@ -71,14 +79,15 @@ def moments(rank: Rank, recompute: bool) -> Iterator[Moment]:
             gradients(max(done - 1, 0) if reduces else done + 1, True),
             live.around + saved(model.layers - done),
             gathered(min(2, model.layers - done)) + unreduced(min(done + 1, on_their_way)) + waiting + largest,
+            evicted(model.layers - done - 1),
         )
     yield Moment(
         gradients(block.count, True),
         live.around + (_stored(rank, 0, recompute, False) if rank.fpdt else 0) + live.hidden,
         gathered(0) + unreduced(1) + leaving + 2 * waiting + size * table,  # the two parts, and their sum
     )
-    # Without the kernel, the update scales one bucket's gradients into new memory.
-    scaled = max(4 * (sum(b.runs) + (wide < 4) * max(b.runs, default=0)) for b in (root, block)) * trained
+    # Without the kernel, the update widens one bucket's 16-bit gradients.
+    scaled = 4 * max(root.width, block.width) * trained * (wide < 4)
     scaled = 0 if rank.on_gpu and (rank.fused or plan.offload.optimizer) else scaled
     yield Moment(0 if plan.offload.optimizer else round(kept * (root.size + block.count * block.size)), 0, scaled)
 

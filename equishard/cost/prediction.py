@@ -7,7 +7,7 @@ import math
 from equishard.cost import speed
 from equishard.cost.architecture import Architecture
 from equishard.cost.inputs import USABLE, USABLE_HOST, Hardware, Workload
-from equishard.cost.peak import Moment, host_chunks, host_demand, moments
+from equishard.cost.peak import host_chunks, host_demand, moments
 from equishard.cost.rank import Rank
 from equishard.cost.state import model_state
 from equishard.cost.traffic import Traffic, step_traffic
@@ -49,7 +49,9 @@ class Prediction:
     def device(self) -> dict[str, int]:
         """Device memory by kind, at the step's peak."""
         resting = {kind: self._places[None].get(kind, 0) for kind in ("parameters", "master", "optimizer")}
-        return resting | max(moments(self._rank, self.recompute), key=sum)._asdict()
+        moment = max(moments(self._rank, self.recompute), key=sum)._asdict()
+        resting["parameters"] += moment.pop("evicted")
+        return resting | moment
 
     @property
     def peak(self) -> int:
@@ -58,7 +60,7 @@ class Prediction:
     @property
     def added(self) -> int:
         """The part of `peak` that the step allocates and frees again."""
-        return sum(self.device[kind] for kind in Moment._fields)
+        return sum(self.device[kind] for kind in ("gradients", "activations", "buffers"))
 
     @property
     def fits(self) -> bool:

@@ -14,9 +14,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from tabulate import tabulate
 
 from equishard.research.bench.records import Row, Target
+from equishard.tables import format_table
 
 _PACKAGES = ("equishard", "torch", "transformers", "triton", "deepspeed", "liger-kernel", "flash-attn")
 
@@ -108,7 +108,7 @@ def table(lines: Sequence[dict[str, Any]]) -> str:
     """A Markdown table, without the columns that are empty."""
     keys = [key for key in lines[0] if any(line[key] != "" for line in lines)]
     cells = [[" ".join(str(line[key]).replace("|", "/").split()) for key in keys] for line in lines]
-    return tabulate(cells, headers=keys, tablefmt="github", disable_numparse=True)
+    return format_table(cells, keys, markdown=True)
 
 
 def write(folder: Path, about: dict[str, str], results: Sequence[Result]) -> None:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any
 
-from tabulate import tabulate
+from equishard.tables import format_table
 
 Site = tuple[tuple[str, int], ...]
 """The innermost files and lines of a call that are neither torch's nor the simulator's."""
@@ -83,7 +83,8 @@ def summarise(reports: Sequence[Report]) -> str:
         counts[name.replace("_", " ")] = [getattr(report, name) for report in reports]
     counts["peak pinned bytes"] = [report.peak_pinned_bytes for report in reports]
     headers = ["counted", *(f"process {index}" for index in range(len(reports)))]
-    lines = [tabulate([[name, *row] for name, row in counts.items()], headers, intfmt=",")] if reports else []
+    rows = [[name, *(f"{count:,}" for count in row)] for name, row in counts.items()]
+    lines = [format_table(rows, headers, right=range(1, len(headers)))] if reports else []
     for title, attribute in (("Host waits", "host_waits"), ("Findings", "findings")):
         total = sum((getattr(report, attribute) for report in reports), Counter[str]())
         lines.append(f"{title}:{'' if total else ' none'}")

@@ -1,12 +1,13 @@
 """The CUDA path in bf16, on NCCL ranks that share a GPU if there is only one.
 
-Each check also runs on the CPU, so that a GPU meets faults of the CUDA path and not of the checks.
+Without a GPU the same tests run on the simulated one, where a race or a mixed device fails them too.
 """
 
 import contextlib
 
 import pytest
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from equishard import FPDT, Mesh, Offload, Plan
 from equishard.backends import torch as backend
@@ -15,11 +16,17 @@ from equishard.backends.torch.comm.launch import start
 from equishard.backends.torch.utils.streams import SideStream
 from tests.torch.support import dense_attention, make_batch, plain_gradients, plain_loss
 
+
+def on_a_gpu(test):
+    return pytest.mark.gpu(pytest.mark.simulated(test))
+
+
 CHUNKS = FPDT(chunk=128)
 PLANS = {
     "alone": (1, {}),
     "checkpointing": (1, {"checkpointing": True}),
     "no kernels": (1, {"kernels": False, "fpdt": CHUNKS}),
+    "stage 3 alone": (1, {"zero": 3}),
     "fpdt": (1, {"fpdt": CHUNKS}),
     "fpdt recomputed": (1, {"fpdt": FPDT(chunk=128, recompute=True, device_budget=2**20)}),
     **{f"stage {zero}": (2, {"zero": zero}) for zero in range(4)},
@@ -77,14 +84,18 @@ def as_close_as_plain_bf16(options, kind):
     return backend.describe(model)
 
 
-@pytest.mark.gpu
+def suits_cudnn():
+    return not torch.version.hip and torch.cuda.get_device_capability()[0] in (9, 10)
+
+
+@on_a_gpu
 @pytest.mark.parametrize("kind", ["plain", "packed"])
 @pytest.mark.parametrize("name", PLANS)
 def test_bf16_gradients_and_step(gpu_ranks, name, kind):
     size, options = PLANS[name]
     described = gpu_ranks.run(size, as_close_as_plain_bf16, options, kind)[0]
-    assert "NCCL" in described
-    if name == "fpdt" and torch.cuda.get_device_capability() >= (9, 0):
+    assert "NCCL" in described and "not used" not in described
+    if name == "fpdt" and gpu_ranks.run(1, suits_cudnn)[0]:
         assert "whole blocks on cuDNN" in described
 
 
@@ -113,6 +124,7 @@ def three_steps(options, hostile):
 
     with (
         pytest.MonkeyPatch.context() as patch,
+        sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.MATH]),  # the efficient operator adds in no fixed order
         torch.cuda.stream(torch.cuda.Stream()) if hostile and cuda else contextlib.nullcontext(),
     ):
         if hostile:
@@ -137,7 +149,7 @@ def unmoved_by_timing(options):
     torch.testing.assert_close(three_steps(options, True), three_steps(options, False), rtol=0, atol=1e-7)
 
 
-@pytest.mark.gpu
+@on_a_gpu
 @pytest.mark.parametrize("name", ["fpdt", "stage 1", "stage 2", "stage 3", "cpu offload", "composed"])
 def test_slow_streams_and_poisoned_buffers_change_nothing(gpu_ranks, name):
     gpu_ranks.run(PLANS[name][0], unmoved_by_timing, PLANS[name][1])
@@ -161,19 +173,13 @@ def never_waits(options):
     return optimizer.skipped
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("name", ["alone", "fpdt", "stage 3"])
+@on_a_gpu
+@pytest.mark.parametrize("name", ["alone", "checkpointing", "fpdt", "stage 3"])
 def test_a_step_never_makes_the_host_wait(gpu_ranks, name):
     assert not any(gpu_ranks.run(PLANS[name][0], never_waits, PLANS[name][1]))
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("cudnn", [True, False])
-@pytest.mark.parametrize("dim", [20, 64, 128, 256])
-@pytest.mark.parametrize("tokens", [1024, 1025, 1100])
-def test_attention_operators(tokens, dim, cudnn):
-    from torch.nn.attention import SDPBackend, sdpa_kernel
-
+def equals_dense_attention(tokens, dim, cudnn):
     torch.manual_seed(0)
     q, k, v, grad = (torch.randn(2, tokens, heads, dim, device="cuda").bfloat16() for heads in (4, 2, 2, 4))
     ours, exact = (
@@ -186,3 +192,30 @@ def test_attention_operators(tokens, dim, cudnn):
     expected.backward(grad.float())
     for a, b in zip((got, *(t.grad for t in ours)), (expected, *(t.grad for t in exact)), strict=True):
         assert (a.float() - b).norm() < 2**-7 * b.norm()
+
+
+@on_a_gpu
+@pytest.mark.parametrize("cudnn", [True, False])
+@pytest.mark.parametrize("dim", [20, 64, 128, 256])
+@pytest.mark.parametrize("tokens", [1024, 1025, 1100])
+def test_attention_operators(gpu_ranks, tokens, dim, cudnn):
+    gpu_ranks.run(1, equals_dense_attention, tokens, dim, cudnn)
+
+
+def very_negative_scores(chunk, dtype):
+    torch.manual_seed(0)
+    q, k, v = (torch.randn(1, 2 * chunk + 5, heads, 64, device="cuda") for heads in (4, 2, 2))
+    q[..., 0], k[..., 0] = -4096, 0.25
+    ours, exact = ([t.to(dtype).to(kind).requires_grad_() for t in (q, k, v)] for kind in (dtype, torch.float64))
+    allowed = torch.ones(q.shape[1], q.shape[1], dtype=torch.bool, device="cuda").tril()
+    grad = torch.randn_like(q).to(dtype)
+    backend.fpdt_attention(*ours, chunk=chunk, offload=True).backward(grad)
+    dense_attention(*exact, allowed).backward(grad.double())
+    for a, b in zip(ours, exact, strict=True):
+        assert (a.grad - b.grad).norm() < (2**-6 if dtype == torch.bfloat16 else 1e-4) * b.grad.norm()
+
+
+@on_a_gpu
+@pytest.mark.parametrize(("chunk", "dtype"), [(64, torch.bfloat16), (128, torch.bfloat16), (50, torch.float32)])
+def test_very_negative_scores_give_the_right_gradients(gpu_ranks, chunk, dtype):
+    gpu_ranks.run(1, very_negative_scores, chunk, dtype)

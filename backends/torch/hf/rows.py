@@ -47,11 +47,20 @@ class BatchRows:
         return {key: value for key, value in taken.items() if value is not None or key not in media}
 
     def pair(self) -> list[Any]:
-        """For a probe: one row, another, and both together. A lone row is used twice."""
+        """For a probe: one row, another, and both together. From a lone row, a different one is made."""
         if self.count > 1:
             return [self.take(rows) for rows in (range(1), range(1, 2), range(2))]
-        twice = map_tensors(lambda t: torch.cat([t, t], int(self._rows_come_second(t))) if t.ndim else t, self.batch)
-        return [self.batch, self.batch, twice]
+
+        def varied(tensor: Tensor) -> Tensor:
+            if tensor.is_floating_point():
+                return 0.5 * tensor + 0.25 if tensor.ndim else tensor
+            per_token = tensor.ndim == 2 and (self.ids is None or tensor.shape == self.ids.shape)
+            return tensor.flip(1) if per_token and tensor is not self.batch.get("position_ids") else tensor
+
+        def joined(tensor: Tensor) -> Tensor:
+            return torch.cat([tensor, varied(tensor)], int(self._rows_come_second(tensor))) if tensor.ndim else tensor
+
+        return [self.batch, map_tensors(varied, self.batch), map_tensors(joined, self.batch)]
 
     def _take(self, name: str, value: Any, rows: range, top: bool = False) -> Any:
         if isinstance(value, Mapping):

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from equishard.backends.torch.checks.stand_in import differs, make_stand_in, on_cpu
+from equishard.backends.torch.checks.stand_in import make_stand_in, on_cpu
 from equishard.backends.torch.hf.rows import BatchRows
 from equishard.backends.torch.utils import torch_compat
 from equishard.backends.torch.utils.blocks import find_blocks
@@ -101,7 +101,8 @@ class StateCheck:
         inputs = dict(zip(inspect.signature(self.model.forward).parameters, args, strict=False)) | kwargs
         try:
             first, second, both = on_cpu(BatchRows(self.model, inputs).pair())
-            second = {k: v + 1 if isinstance(v, Tensor) and v.is_floating_point() else v for k, v in second.items()}
+            if isinstance(second.get("input_ids"), Tensor):  # other tokens, not just another order
+                second["input_ids"] = second["input_ids"] // 2
             ends = []
             for batch in (first, second, both):
                 stand_in = make_stand_in(self.model).train(self.model.training)
@@ -111,7 +112,7 @@ class StateCheck:
                 ends.append([buffers[name].double() for name in names if name in buffers])
         except Exception:
             return True
-        return not ends[0] or any(differs(a, b) for other in ends[1:] for a, b in zip(ends[0], other, strict=True))
+        return not ends[0] or any(not _equal(a, b) for other in ends[1:] for a, b in zip(ends[0], other, strict=True))
 
 
 def _is_plain(value: Any) -> bool:

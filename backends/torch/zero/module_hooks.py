@@ -1,6 +1,6 @@
 """Tells the engine when a module's forward and backward begin and end.
 
-A forward is wrapped. Its results pass through a `_Boundary` node, which is the first of the call's nodes to run in
+A forward is wrapped. Each of its results passes through a `_Boundary` node, which runs before the call's own nodes in
 backward. Autograd runs nodes latest first, so when one call's boundary runs, the backward of every call that started
 after it is over. Whatever is still open ends with the backward pass.
 """
@@ -74,11 +74,12 @@ class ModuleHooks:
         if call is None:
             return inner(*args, **kwargs)
         try:
-            result = inner(*args, **kwargs)
+            result = self._finish(call, module, inner(*args, **kwargs), (args, kwargs))
         except BaseException:
             self._leave(call, failed=True)
             raise
-        return self._finish(call, module, result, (args, kwargs))
+        self._leave(call)
+        return result
 
     @contextlib.contextmanager
     def holding(self, module: nn.Module) -> Iterator[None]:
@@ -204,16 +205,10 @@ class ModuleHooks:
     @torch.compiler.disable
     def _finish(self, call: Call, module: nn.Module, result: Any, inputs: Any) -> Any:
         call.end = next(self._clock)
-        try:
-            opaque = hasattr(result, "__dict__") and not tensors_in(result)  # such as a distribution
-            marked = self._mark(call, module, vars(result) if opaque else result, inputs)
-        except BaseException:
-            self._leave(call, failed=True)
-            raise
-        if opaque:
-            vars(result).update(marked)
-        self._leave(call)
-        return result if opaque else marked
+        if hasattr(result, "__dict__") and not tensors_in(result):  # such as a distribution
+            vars(result).update(self._mark(call, module, vars(result), inputs))
+            return result
+        return self._mark(call, module, result, inputs)
 
     def _mark(self, call: Call, module: nn.Module, results: Any, inputs: Any) -> Any:
         """`results`, behind the call's boundary."""
@@ -232,9 +227,8 @@ class ModuleHooks:
             kept = [v for m in self._freed_by(call, module) for v in vars(m).values() if type(v) is Tensor]
             _Watch(self, call)(module, None, kept)
             self._count_saved_views(call, module, [*made.values(), *kept])
-        if not made:
-            return results
-        marked = dict(zip(made, _Boundary.apply(self, call, *made.values()), strict=True))
+        # One node for each, so that backward never enters the graph of a result that the loss does not use.
+        marked = {key: _Boundary.apply(self, call, tensor) for key, tensor in made.items()}
         return map_tensors(lambda t: marked.get(id(t), t), results)
 
     def _scale_side_results(self, call: Call, module: nn.Module) -> None:
@@ -244,7 +238,7 @@ class ModuleHooks:
         for inner in module.modules():
             for key, value in list(vars(inner).items()):
                 if isinstance(value, Tensor) and value.grad_fn is not None and not hasattr(value, _SCALED):
-                    (vars(inner)[key],) = _Boundary.apply(self, call, value.float())
+                    vars(inner)[key] = _Boundary.apply(self, call, value.float())
                     setattr(vars(inner)[key], _SCALED, True)
 
     def _count_saved_views(self, call: Call, module: nn.Module, results: list[Tensor]) -> None:
@@ -270,6 +264,7 @@ class ModuleHooks:
             self._exposed[key] = list(walk(module))
         return self._exposed[key]
 
+    @torch.compiler.disable
     def _leave(self, call: Call, failed: bool = False) -> None:
         for handle in call.handles:
             handle.remove()
@@ -335,14 +330,13 @@ class _Watch:
 
 class _Boundary(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, module_hooks: ModuleHooks, call: Call, *tensors: Tensor) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, module_hooks: ModuleHooks, call: Call, tensor: Tensor) -> Tensor:
         ctx.module_hooks, ctx.call = module_hooks, call
         ctx.set_materialize_grads(False)
-        return tuple(tensor.detach() for tensor in tensors)
+        return tensor.detach()
 
     @staticmethod
-    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
         ctx.module_hooks.open(ctx.call)
-        if ctx.call.outermost and (scale := ctx.module_hooks.result_scale(ctx.call)) != 1:
-            grads = map_tensors(lambda grad: grad * scale, grads)
-        return None, None, *grads
+        scale = ctx.module_hooks.result_scale(ctx.call) if ctx.call.outermost else 1
+        return None, None, grad if grad is None or scale == 1 else grad * scale

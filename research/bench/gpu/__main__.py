@@ -11,7 +11,6 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TextIO
 
-from equishard.cli.values import expanded_path, whole_number
 from equishard.errors import EquishardError
 
 _REQUIRED = ("torch", "transformers", "einops", "ml_dtypes", "psutil", "pytest", "tabulate")
@@ -22,8 +21,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser("python -m equishard.research.bench.gpu", description=__doc__, allow_abbrev=False)
     add = parser.add_argument
     add("parts", nargs="*", metavar="PART", help="run only the parts whose names start with this")
-    add("--folder", type=expanded_path, metavar="DIR", help="for the state and results (default runs/gpu)")
-    add("--budget", type=whole_number(1), default=math.inf, metavar="SECONDS", help="stop this call after so long")
+    add(
+        "--folder",
+        type=lambda text: Path(text).expanduser(),
+        metavar="DIR",
+        help="for the state and results (default runs/gpu)",
+    )
+    add("--budget", type=int, default=math.inf, metavar="SECONDS", help="stop this call after so long")
     add("--rerun", choices=("failed", "all"), help="first forget the parts that did not pass, or all")
     add("--tiny", action="store_true", help="the size that only checks the code; the default without a GPU")
     try:

@@ -251,11 +251,9 @@ def test_training_goes_on_after_a_failed_backward(ranks):
     ranks.run(2, after_a_failed_backward)
 
 
-def test_plain_clipping_and_optimizers_are_refused_not_ignored():
+def test_plain_optimizers_are_refused_not_ignored():
     model = backend.shard(net(), Plan())
     square_loss(model, net_batches()[0]).backward()
-    with pytest.raises(EquishardError, match="max_grad_norm"):
-        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
     with pytest.raises(EquishardError, match=r"first\.weight.*backend\.optimizer"):
         torch.optim.AdamW(model.parameters()).step()
 

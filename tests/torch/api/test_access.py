@@ -57,14 +57,14 @@ def reads_and_edits():
         ):
             with pytest.raises(EquishardError, match=r"blocks\.1\.0\.weight.*gathered"):
                 edit()
-    for action, remedy in ((model.float, "precision"), (lambda: copy.deepcopy(model), "before shard")):
-        with pytest.raises(EquishardError, match=remedy):
-            action()
+    with pytest.raises(EquishardError, match="precision"):
+        model.float()
+    assert_same(copy.deepcopy(model).state_dict(), plain.state_dict(), 0)
     with pytest.raises(EquishardError, match="already sharded"):
         backend.shard(model, Plan())
     split = backend.shard(build("gpt2"), Plan(mesh=Mesh(tensor=2)))
-    with pytest.raises(EquishardError, match=r"wte\.weight.*gathered"):
-        F.linear(torch.ones(20, dtype=torch.float64), split.lm_head.weight)
+    ones = torch.ones(20, dtype=torch.float64)
+    assert torch.equal(F.linear(ones, split.lm_head.weight), build("gpt2").lm_head(ones))
 
 
 def test_reads_work_and_edits_name_the_remedy(ranks):
@@ -158,11 +158,11 @@ def test_a_meta_parameter_that_nothing_initialises_is_named():
 
 def test_changes_after_sharding_are_refused():
     model = net()
-    model.first.requires_grad_(False)
+    model.last.requires_grad_(False)
     backend.shard(model, Plan())
-    model.first.requires_grad_(True)
-    with pytest.raises(EquishardError, match=r"first\.weight was frozen"):
-        model(net_batches()[0]["x"])
+    model.first.register_forward_hook(lambda *_: model.last.weight.requires_grad_() is None or None)
+    with pytest.raises(EquishardError, match=r"last\.weight got a gradient before"):
+        square_loss(model, net_batches()[0]).backward()
     model.extra = nn.Linear(2, 2)
     with pytest.raises(EquishardError, match=r"extra\.weight was added after"):
         backend.optimizer(model, torch.optim.SGD, lr=1)

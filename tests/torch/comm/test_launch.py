@@ -16,7 +16,7 @@ from equishard import EquishardError, Plan
 from equishard.backends.torch.comm.group import Group
 from equishard.backends.torch.comm.launch import Launch, find_launch, rendezvous
 from equishard.backends.torch.comm.world import refuse_shared_gpus
-from tests.torch import launched
+from tests.torch.comm import launched
 
 SCRIPT = [launched.__file__]
 
@@ -29,7 +29,7 @@ def free_port():
 def run_all(*jobs):
     """Each (command, environment) at once; returns (status, output) for each."""
     base = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
-    base["PYTHONPATH"] = str(Path(__file__).parents[2])
+    base["PYTHONPATH"] = str(Path(__file__).parents[3])
     options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "stdin": subprocess.DEVNULL, "text": True}
     with contextlib.ExitStack() as stack:
         processes = [stack.enter_context(subprocess.Popen(command, env=base | env, **options)) for command, env in jobs]

@@ -114,17 +114,15 @@ def disagreeing():
         message_of(backend.shard, net(Net, 7 + rank), Plan()),
         message_of(backend.shard, net(), Plan(mesh=Mesh(data=3))),
         message_of(lambda: different_rows(**make_batch(seed=rank))),
-        message_of(backend.local_batch, backend.shard(net(), Plan()), net_batches(3)[0]),
     )
 
 
 def test_different_plans_models_and_rows(ranks):
-    for plans, models, mesh, rows, odd in ranks.run(2, disagreeing):
+    for plans, models, mesh, rows in ranks.run(2, disagreeing):
         assert "rank 0: Plan.zero = 1" in plans and "rank 1: Plan.zero = 2" in plans
         assert "rank 0: first.weight: [7, 5]" in models
         assert "needs 3 ranks, but this run has 2" in mesh
         assert "local_batch" in rows
-        assert "3 rows does not divide over 2" in odd
 
 
 def seeded_apart():

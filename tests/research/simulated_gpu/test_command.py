@@ -1,0 +1,60 @@
+"""`python -m equishard.research.simulated_gpu`, as a user runs it."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+
+from tests.sampling import slow
+
+SIMULATED = [sys.executable, "-m", "equishard.research.simulated_gpu"]
+MAIN_JOB = ["train", "--mesh", "sequence=2", "--zero", "3", "--batch", "2", "--no-export"]
+
+
+def run(command, folder, status=0):
+    done = subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=850)
+    assert done.returncode == status, done.stderr[-3000:]
+    return done.stdout + done.stderr
+
+
+def compare_with_the_cpu(folder, flags, tolerance):
+    """Returns what the simulated run printed, and its ranks' reports."""
+    printed = run([*SIMULATED, "--json", "reports.json", *MAIN_JOB, *flags, "--out", "gpu"], folder)
+    run([sys.executable, "-m", "equishard", *MAIN_JOB, *flags, "--out", "cpu"], folder)
+    gpu, cpu = (list(map(json.loads, (folder / n / "metrics.jsonl").read_text().splitlines())) for n in ("gpu", "cpu"))
+    for key in ("loss", "grad_norm"):
+        assert [step[key] for step in gpu] == pytest.approx([step[key] for step in cpu], rel=tolerance)
+    assert "Findings: none" in printed and "not used" not in printed
+    return printed, json.loads((folder / "reports.json").read_text())
+
+
+@pytest.mark.parametrize(
+    ("precision", "chunk", "operator", "tolerance"),
+    [slow("fp32", 32, "efficient", 1e-3), slow("bf16", 32, "flash", 2**-7), slow("bf16", 128, "cuDNN", 2**-7)],
+)
+def test_the_main_job_follows_the_cpu(tmp_path, precision, chunk, operator, tolerance):
+    flags = ["--precision", precision, "--chunk", str(chunk), "--seq-len", str(max(2 * chunk, 128)), "--steps", "3"]
+    printed, reports = compare_with_the_cpu(tmp_path, flags, tolerance)
+    assert f"whole blocks on {operator}" in printed and len(reports) == 2
+    for report in reports:
+        launched = {name.split(".")[1] for name in report["operations"] if name.startswith("triton.")}
+        assert launched >= {"adamw", "glu", "loss", "merge", "norm", "rope"}
+
+
+@pytest.mark.hub
+@pytest.mark.slow
+def test_a_step_of_smollm2(tmp_path):
+    flags = ["--model", "HuggingFaceTB/SmolLM2-135M", "--precision", "fp32", "--chunk", "32", "--seq-len", "64"]
+    compare_with_the_cpu(tmp_path, [*flags, "--steps", "1"], 1e-3)
+
+
+def test_a_script_with_a_finding_exits_with_1(tmp_path):
+    lines = [
+        "import torch",
+        "x = torch.ones(4, device='cuda')",
+        "with torch.cuda.stream(torch.cuda.Stream()):",
+        " x += 1",
+    ]
+    (tmp_path / "racy.py").write_text("\n".join(lines))
+    assert "racy.py:4 does not wait for" in run([*SIMULATED, "racy.py"], tmp_path, status=1)

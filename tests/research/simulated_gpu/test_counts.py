@@ -1,0 +1,116 @@
+"""What the backend does on a GPU, by the simulator's counts."""
+
+import pytest
+import torch
+
+from equishard import FPDT, Mesh, Offload, Plan
+from equishard.backends import torch as backend
+from equishard.cost import Architecture, Workload, predict
+from equishard.papers.measure import llama
+from equishard.research.simulated_gpu import current
+from tests.sampling import slow
+from tests.torch.support import build, make_batch
+
+LLAMA_1B = llama(
+    2048, 16, 32, intermediate_size=8192, num_key_value_heads=8, vocab_size=128256, tie_word_embeddings=True
+)
+
+
+def attention_calls(tokens, chunk, dtype):
+    q = torch.randn(1, tokens, 2, 32, device="cuda", dtype=dtype, requires_grad=True)
+    for _ in range(2):  # the first call runs the safety net
+        current().take_report()
+        backend.fpdt_attention(q, q, q, chunk=chunk).sum().backward()
+    counts = current().take_report().operations
+    return {name.split("_")[4]: count for name, count in counts.items() if name.endswith("_attention")}
+
+
+@pytest.mark.parametrize(
+    ("profile", "tokens", "chunk", "dtype", "expected"),
+    [
+        ("h100", 256, 128, torch.bfloat16, {"cudnn": 3}),
+        ("h100", 640, 256, torch.bfloat16, {"cudnn": 3, "flash": 3}),  # a short last chunk would need new plans
+        ("h100", 128, 64, torch.bfloat16, {"flash": 3}),
+        ("h100", 256, 128, torch.float32, {"efficient": 3}),
+        ("a100", 256, 128, torch.bfloat16, {"flash": 3}),
+        ("rocm", 256, 128, torch.bfloat16, {"flash": 3}),
+        ("rocm", 100, 50, torch.float32, {"efficient": 3}),
+    ],
+)
+def test_the_operator_for_whole_blocks(simulated, profile, tokens, chunk, dtype, expected):
+    assert simulated(profile).run(1, attention_calls, tokens, chunk, dtype) == [expected]
+
+
+def described_after_a_step():
+    model = backend.shard(build("mistral", torch.float32, head_dim=16), Plan(precision="bf16", fpdt=FPDT(chunk=8)))
+    model(**backend.local_batch(model, make_batch())).loss.backward()
+    backend.optimizer(model, torch.optim.AdamW).step()
+    return backend.describe(model)
+
+
+def test_rocm_runs_the_triton_kernels(simulated):
+    (described,) = simulated("rocm").run(1, described_after_a_step)
+    assert "whole blocks on flash, cut ones on the Triton kernel" in described and "not used" not in described
+    launched = {name.split(".")[1] for name in simulated("rocm").reports[0].operations if name.startswith("triton.")}
+    assert launched == {"adamw", "attention_triton", "glu", "loss", "merge", "norm", "rope"}
+
+
+def second_step(config, plan, rows, tokens):
+    """Its report. No plan stands for the plain model under torch's checkpointing."""
+    import transformers
+
+    with torch.device("cuda" if plan is None else "meta"):
+        model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(**config)).train()
+    ids = torch.zeros(rows, tokens, dtype=torch.int64)
+    if plan is None:
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+        optimizer, ids = torch.optim.SGD(model.parameters()), ids.cuda()
+    else:
+        optimizer = backend.optimizer(backend.shard(model, plan), torch.optim.AdamW, max_grad_norm=1.0)
+    for _ in range(2):
+        current().take_report()
+        model(input_ids=ids, labels=ids).loss.backward()
+        optimizer.step(), optimizer.zero_grad()
+    return current().take_report()
+
+
+@pytest.mark.parametrize("family", ["llama", slow("gemma2"), slow("qwen3")])
+def test_fpdt_does_no_more_products_than_checkpointing_and_attends_once(simulated, family):
+    config = llama(64, 2, 2, model_type=family, head_dim=32, num_key_value_heads=1, attn_logit_softcapping=None)
+    (plain,) = simulated().run(1, second_step, config, None, 1, 48)
+    (ours,) = simulated().run(1, second_step, config, Plan(precision="bf16", fpdt=FPDT(chunk=16)), 1, 48)
+    assert 0.95 * plain.product_flops < ours.product_flops <= plain.product_flops
+    blocks = 2 * (1 + 2 + 3)
+    calls = [count for name, count in ours.operations.items() if "attention" in name]
+    assert calls == [blocks, blocks]  # forward, and backward
+
+
+def peak_and_prediction(simulated, config, rows, tokens, **settings):
+    pool, plan = simulated(values=False), Plan(mesh=Mesh(data=1), precision="bf16", **settings)
+    (report,) = pool.run(1, second_step, config, plan, rows, tokens)
+    predicted = predict(Architecture.from_config(config), plan, Workload(seq_len=tokens, batch=rows))
+    assert predicted.peak == pytest.approx(report.peak_device_bytes, rel=0.1)
+    return report.peak_device_bytes
+
+
+@pytest.mark.parametrize("layers", [2, slow(16)])
+def test_llama_1b_grows_by_at_most_8_kib_a_token_as_predicted(simulated, layers):
+    config = LLAMA_1B | {"num_hidden_layers": layers}
+    short, long = (peak_and_prediction(simulated, config, 1, tokens, fpdt=FPDT()) for tokens in (2**16, 2**17))
+    print(f"peak GiB: {short / 2**30:.2f}, {long / 2**30:.2f}; bytes a token: {(long - short) / 2**16:.0f}")
+    assert long - short <= 8192 * 2**16
+
+
+@pytest.mark.parametrize("layers", [3, slow(16)])
+def test_a_lone_rank_at_stage_3_holds_no_16_bit_blocks_at_its_peak(simulated, layers):
+    config = LLAMA_1B | {"num_hidden_layers": layers}
+    resident, evicted = (peak_and_prediction(simulated, config, 4, 4096, zero=zero) for zero in (0, 3))
+    print(f"peak GiB: {resident / 2**30:.2f}, {evicted / 2**30:.2f}")
+    block = 2 * 2048 * (2 * 2048 + 2 * 512 + 3 * 8192)
+    assert resident - evicted >= (layers - 1) * block
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("settings", [{"checkpointing": True}, {"offload": Offload(optimizer="cpu"), "zero": 2}])
+def test_other_peaks_are_predicted(simulated, settings):
+    peak_and_prediction(simulated, LLAMA_1B | {"num_hidden_layers": 4}, 1, 16384, **settings)

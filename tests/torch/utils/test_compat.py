@@ -1,0 +1,243 @@
+"""One test for each private call, so that a change in torch, transformers or peft fails under the call's name."""
+
+import ast
+import inspect
+from pathlib import Path
+
+import peft
+import pytest
+import torch
+import torch.distributed as dist
+import transformers
+from torch import nn
+
+from equishard.backends.torch.utils import hf_compat, torch_compat
+from tests.torch.support import build, make_batch, with_lora
+
+CHECKS = {}
+
+
+def checks(*names):
+    def register(function):
+        CHECKS.update(dict.fromkeys(names, function))
+        return function
+
+    return register
+
+
+def during_backward(ask, run=lambda loss, x: loss.backward()):
+    x, answers = torch.ones(1, requires_grad=True), []
+    y = x * 2
+    y.register_hook(lambda _: answers.append(ask(x)))
+    run(y.sum(), x)
+    return answers[0]
+
+
+@checks("children", "own_parameters", "own_buffers", "is_persistent", "CHILDREN", "PARAMETERS", "BUFFERS")
+def module_tables(name):
+    module = nn.Sequential(norm := nn.BatchNorm1d(2))
+    norm.register_buffer("cache", torch.ones(1), persistent=False)
+    assert torch_compat.children(module) == vars(module)[torch_compat.CHILDREN] == {"0": norm}
+    assert list(torch_compat.own_parameters(norm)) == list(vars(norm)[torch_compat.PARAMETERS]) == ["weight", "bias"]
+    assert torch_compat.own_buffers(norm) is vars(norm)[torch_compat.BUFFERS]
+    assert [torch_compat.is_persistent(norm, key) for key in torch_compat.own_buffers(norm)] == [True] * 3 + [False]
+
+
+@checks("CONVERT", "SAVE_STATE", "LOAD_STATE", "INITIALISERS")
+def module_methods(name):
+    module, called = nn.MultiheadAttention(2, 1), []
+    for method in (torch_compat.CONVERT, torch_compat.SAVE_STATE, torch_compat.LOAD_STATE):
+        setattr(module, method, lambda *_, method=method: called.append(method))
+    module.float(), module.load_state_dict(module.state_dict(), strict=False)
+    assert len(called) == 3 and all(map(hasattr, (module.out_proj, module), torch_compat.INITIALISERS))
+
+
+@checks(
+    "backward_pass", "after_backward", "backward_reaches_all", "backward_keeps_graph", "is_captured", "gradient_edge"
+)
+def the_running_backward(name):
+    def ask(x):
+        torch_compat.after_backward(lambda: order.append("after"))
+        order.append("hook")
+        flags = torch_compat.backward_reaches_all(), torch_compat.backward_keeps_graph(), torch_compat.is_captured(x)
+        return torch_compat.backward_pass() is not None, *flags
+
+    order = []
+    assert during_backward(ask) == (True, True, False, False) and order == ["hook", "after"]
+    assert during_backward(ask, lambda loss, x: torch.autograd.grad(loss, x, retain_graph=True)) == (
+        True,
+        False,
+        True,
+        True,
+    )
+    assert torch_compat.backward_pass() is None
+
+
+@checks("version", "versions", "unguarded")
+def versions(name):
+    class Loud(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, *_, **__):
+            raise AssertionError
+
+    x = torch.ones(2).add_(1).as_subclass(Loud)
+    with torch_compat.unguarded():
+        x.add_(1)
+    assert [torch_compat.version(x)] == torch_compat.versions([x]) == [2]
+
+
+@checks("storage_of", "storage_users", "saved_in", "node_number", "next_node_number")
+def saved_views(name):
+    weight, x = torch.ones(2, 2, requires_grad=True), torch.ones(2, 2, requires_grad=True)
+    storage, first = torch_compat.storage_of(weight), torch_compat.next_node_number()
+    before = torch_compat.storage_users(storage)
+    node = (x @ weight.T).grad_fn
+    assert torch_compat.storage_users(storage) == before + 1
+    assert first <= torch_compat.node_number(node) < torch_compat.next_node_number()
+    assert sum(torch_compat.storage_of(t) is storage and t is not weight for t in torch_compat.saved_in(node)) == 1
+    assert torch_compat.storage_of(torch.ones(1).to_sparse()) is None
+
+
+@checks("in_torch_func", "function_modes")
+def modes(name):
+    assert (
+        torch.func.vmap(lambda x: x * torch_compat.in_torch_func())(torch.ones(1)) and not torch_compat.in_torch_func()
+    )
+    with torch.overrides.BaseTorchFunctionMode() as outer, torch.overrides.BaseTorchFunctionMode() as inner:
+        assert torch_compat.function_modes()[-2:] == [outer, inner]
+
+
+@checks("norms", "add_to_each", "require")
+def arithmetic(name):
+    tensors = [torch.tensor([2.0, 3.0]), torch.zeros(1)]
+    torch_compat.add_to_each(tensors, torch.tensor(1.0))
+    assert list(torch_compat.norms(tensors, torch.float64)) == [5, 1]
+    torch_compat.require(torch.ones((), dtype=torch.bool, device="meta"), "never")
+
+
+@checks("forward_hooks", "forward_hook_tables", "has_forward_hooks", "has_backward_hooks")
+def module_hooks(name):
+    module = nn.Identity()
+    assert not torch_compat.has_forward_hooks(module) and not torch_compat.has_backward_hooks(module)
+    module.register_forward_hook(min), module.register_forward_pre_hook(max), module.register_full_backward_hook(sum)
+    assert torch_compat.has_forward_hooks(module) and torch_compat.has_backward_hooks(module)
+    tables = torch_compat.forward_hook_tables(module)
+    assert torch_compat.forward_hooks(module) == [hook for table in tables for hook in table.values()] == [min, max]
+
+
+@checks("gradient_hooks", "post_accumulate_hooks", "count_gradient_hooks")
+def tensor_hooks(name):
+    x = torch.ones(1, requires_grad=True)
+    x.register_hook(first := lambda _: None), x.register_post_accumulate_grad_hook(second := lambda _: None)
+    assert [*torch_compat.gradient_hooks(x).values(), *torch_compat.post_accumulate_hooks(x)] == [first, second]
+    assert torch_compat.count_gradient_hooks([x, torch.ones(1)]) == 2
+
+
+@checks(*(f"{kind}_{way}" for kind in ("cpu", "cudnn", "flash", "efficient") for way in ("forward", "backward")))
+def attention_schemas(name):
+    """On the meta device, torch checks the arguments of its GPU operators too."""
+    kind = name.partition("_")[0]
+    q, k = (torch.empty(2, heads, 40, 8, device="meta", dtype=torch.bfloat16) for heads in (4, 2))
+    out, lse = getattr(torch_compat, f"{kind}_forward")(q, k, k, True, 1.0)
+    grads = getattr(torch_compat, f"{kind}_backward")([q, q, k, k, out, lse], True, 1.0)
+    assert [t.shape for t in (out, lse, *grads)] == [q.shape, q.shape[:3], q.shape, k.shape, k.shape]
+
+
+@checks("ATTENTION_OPERATORS")
+def attention_operator(name):
+    q = torch.ones(1, 1, 4, 8)
+    with torch.profiler.profile() as profile:
+        nn.functional.scaled_dot_product_attention(q, q, q)
+    assert {event.name for event in profile.events()} & {op.name() for op in torch_compat.ATTENTION_OPERATORS}
+
+
+@checks("is_pretrained_model", "is_causal_lm", "is_stock", "is_peft_model", "unwrap_adapters", "is_lora_layer")
+def kinds_of_module(name):
+    adapted = with_lora(model := build("llama"), ["q_proj"])
+    attention = model.model.layers[0].self_attn
+    assert list(map(hf_compat.is_pretrained_model, (model, model.model, adapted))) == [True, True, False]
+    assert list(map(hf_compat.is_causal_lm, (model, model.model, adapted))) == [True, False, False]
+    assert list(map(hf_compat.is_stock, (adapted, nn.Linear(1, 1)))) == [True, False]
+    assert hf_compat.is_peft_model(adapted) and hf_compat.unwrap_adapters(adapted) is model
+    assert hf_compat.is_lora_layer(attention.q_proj) and not hf_compat.is_lora_layer(attention.k_proj)
+
+
+@checks("ATTENTION_SETTING", "attention_name", "make_eager", "eager_attention")
+def attention_settings(name):
+    model = build("mixtral", torch.float32)
+    assert hf_compat.attention_name(model.config) == vars(model.config)[hf_compat.ATTENTION_SETTING] == "sdpa"
+    hf_compat.make_eager(model.config)
+    assert model.double()(**make_batch(), output_attentions=True).attentions[0].shape == (2, 6, 17, 17)
+    assert hf_compat.eager_attention(model.model.layers[0].self_attn).__name__ == "eager_attention_forward"
+
+
+@checks("initialise", "from_config", "fp32_patterns", "may_be_missing", "may_be_unexpected", "custom_loss_function")
+def building(name):
+    model = hf_compat.from_config(transformers.T5ForConditionalGeneration, build("t5").config, torch.float64)
+    assert model.dtype == torch.float64 and (
+        hf_compat.fp32_patterns(model, True),
+        hf_compat.fp32_patterns(model, False),
+    ) == (["wo"], [])
+    assert not list(hf_compat.may_be_missing(model)) and "relative_attention_bias" in "".join(
+        hf_compat.may_be_unexpected(model)
+    )
+    norm = model.encoder.final_layer_norm
+    nn.init.zeros_(norm.weight), vars(norm.weight).clear()
+    hf_compat.initialise(model, norm)
+    assert norm.weight.eq(1).all() and hf_compat.custom_loss_function(model) is None
+    model.loss_function = min
+    assert hf_compat.custom_loss_function(model) is min
+
+
+@checks("is_piecewise_hook")
+def library_hooks(name):
+    model = with_lora(build("llama"))
+    model.enable_input_require_grads()
+    model(**make_batch(), output_hidden_states=True)
+    with model.eval().base_model._enable_peft_forward_hooks(adapter_names=["default"] * 2):
+        hooks = [hook for module in model.modules() for hook in torch_compat.forward_hooks(module)]
+    assert len(hooks) > 10 and all(map(hf_compat.is_piecewise_hook, hooks))
+    assert "def make_inputs_require_grad(" in inspect.getsource(peft.PeftModel)
+
+
+def on_ranks():
+    part, whole = torch.full((1,), dist.get_rank() + 1.0), torch.zeros(2)
+    torch_compat.all_gather_single(whole, part)
+    torch_compat.reduce_scatter_single(part, whole.clone())
+    torch_compat.default_store().set(f"compat/{dist.get_rank()}", "here")
+    return whole.tolist(), part.item()
+
+
+ON_RANKS = ("all_gather_single", "reduce_scatter_single", "default_store")
+
+
+@pytest.mark.parametrize("name", CHECKS)
+def test_private_call(name):
+    CHECKS[name](name)
+
+
+@pytest.mark.parametrize("name", ON_RANKS)
+def test_private_collective(ranks, name):
+    assert ranks.run(2, on_ranks) == [([1, 2], 2), ([1, 2], 4)]
+
+
+def test_every_private_call_has_a_check():
+    defined = {
+        name
+        for module in (torch_compat, hf_compat)
+        for name, value in vars(module).items()
+        if not name.startswith("_") and (name.isupper() or getattr(value, "__module__", "") == module.__name__)
+    }
+    assert defined - {*CHECKS, *ON_RANKS} == set()
+
+
+def test_no_other_file_reads_a_private_attribute():
+    found = [
+        f"{path.name}:{node.lineno} {node.attr}"
+        for path in Path(torch_compat.__file__).parents[1].rglob("*.py")
+        if not path.name.endswith("_compat.py")
+        for node in ast.walk(ast.parse(path.read_text("utf-8")))
+        if isinstance(node, ast.Attribute) and node.attr.startswith("_") and not node.attr.startswith("__")
+        if getattr(node.value, "id", None) != "self"
+    ]
+    assert found == []
