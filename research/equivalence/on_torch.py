@@ -1,5 +1,6 @@
 """A trial on one torch rank, through the backend's public interface alone."""
 
+import copy
 import math
 from collections.abc import Callable
 
@@ -15,6 +16,15 @@ from equishard.research.equivalence.report import sampled
 from equishard.research.equivalence.trial import Batch, Outcome, Trial, arrays, count_labels, tracing
 
 Shard = Callable[[nn.Module, Plan], nn.Module]
+
+
+def _registered(model: nn.Module) -> nn.Module:
+    """transformers finds a model's hidden states only if this process has constructed its class. Ranks unpickle it."""
+    for module in model.modules():
+        for base in type(module).__mro__:
+            if base.__name__ == "PreTrainedModel":
+                base.__init__(object.__new__(type(module)), copy.deepcopy(module.config))  # type: ignore[misc]
+    return model
 
 
 def loss_of(trial: Trial, model: nn.Module, batch: Batch, step: list[Batch]) -> Tensor:
@@ -44,7 +54,7 @@ def _mean_over_rows(model: nn.Module, batch: Batch, loss: float) -> float:
 
 
 def train(trial: Trial, plan: Plan, shard: Shard | None) -> Outcome:
-    model, outcome = (shard or backend.shard)(trial.model, plan), Outcome()
+    model, outcome = (shard or backend.shard)(_registered(trial.model), plan), Outcome()
     if not isinstance(model, nn.Module):
         raise EquishardError(f"`shard` must return the sharded model, not {type(model).__name__}.")
     optimizers = [
@@ -64,7 +74,7 @@ def train(trial: Trial, plan: Plan, shard: Shard | None) -> Outcome:
 
 def trace(trial: Trial, plan: Plan, shard: Shard | None) -> Outcome:
     """This rank's pieces of the modules' outputs for the first micro-batch."""
-    model, outcome = (shard or backend.shard)(trial.model, plan), Outcome()
+    model, outcome = (shard or backend.shard)(_registered(trial.model), plan), Outcome()
     with tracing(model, outcome.outputs):
         loss_of(trial, model, trial.steps[0][0], trial.steps[0])
     for name, module in model.named_modules():

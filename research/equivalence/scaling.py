@@ -8,15 +8,15 @@ from equishard.plan import Plan
 
 TOKENS, CHUNK = 37, 16
 _HEADS = ("num_attention_heads", "n_head", "n_heads", "num_heads", "attention_heads", "encoder_attention_heads")
-_WIDTHS = ("hidden_size", "n_embd", "n_embed", "d_model")
-_HEAD_DIMS = ("head_dim", "d_kv")
+_WIDTHS = ("hidden_size", "n_embd", "n_embed", "d_model", "dim")
+_HEAD_DIMS = ("head_dim", "d_kv", "d_head")
 _DEPTHS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers", "num_decoder_layers", "depth")
 _LAYER_NUMBERS = ("moe_layers", "mlp_only_layers")  # other lists about layers have a value for each
 _AT_MOST = {
     **dict.fromkeys(
         ("intermediate_size", "intermediate_size_mlp", "ffn_dim", "n_inner", "d_ff", "ffn_hidden_size"), 67
     ),
-    **dict.fromkeys(("encoder_ffn_dim", "decoder_ffn_dim"), 67),
+    **dict.fromkeys(("encoder_ffn_dim", "decoder_ffn_dim", "d_inner", "hidden_dim"), 67),
     **dict.fromkeys(("moe_intermediate_size", "shared_expert_intermediate_size"), 19),
     **dict.fromkeys(("encoder_layers", "decoder_layers"), 2),
     **dict.fromkeys(("sliding_window", "attention_chunk_size"), 11),

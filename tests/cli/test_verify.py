@@ -13,9 +13,12 @@ from equishard import cli
 from equishard.backends import torch as backend
 from equishard.research import equivalence
 from equishard.research.equivalence import Harness, verify
+from equishard.research.equivalence.head_models import HEAD_FAMILIES
+from equishard.research.equivalence.own_trial import make_trial
 from equishard.research.equivalence.report import Report
-from equishard.research.equivalence.scaling import local_plan, small_config
+from equishard.research.equivalence.scaling import TOKENS, local_plan, small_config
 from equishard.research.equivalence.trial import Outcome
+from tests.equivalence import faults
 from tests.sampling import slow
 
 TWO = es.Plan(mesh=es.Mesh(data=2), zero=3)
@@ -106,6 +109,70 @@ def test_other_architectures_at_their_default_sizes(tmp_path, harness, family, c
     assert report.equal, report
 
 
+def test_averaging_the_ranks_means_fails_for_t5(tmp_path, monkeypatch, capsys, harness):
+    model = folder(tmp_path, **equivalence.Head(family="t5").config())
+    command = ["verify", "--model", model, "--mesh", "data=2"]
+    monkeypatch.setattr(equivalence, "verify", functools.partial(verify, harness=harness))
+    assert cli.main(command) == 0
+    faulty = functools.partial(faults.shard_with, faults.heads_average_the_ranks_means)
+    monkeypatch.setattr(equivalence, "verify", functools.partial(verify, harness=harness, shard=faulty))
+    try:
+        assert cli.main(command) == 1
+    finally:
+        harness.ranks.run(2, faults.remove)
+    error = re.search(r"first differs in the loss at step 1, by (\S+)\.", capsys.readouterr().out)
+    assert error and float(error[1]) > 1e-4
+
+
+@pytest.mark.parametrize(
+    ("family", "architecture", "head"),
+    [
+        ("bert", "BertForTokenClassification", "token-classification"),
+        slow("bert", "BertModel", "masked-lm"),
+        slow("roberta", "RobertaForMultipleChoice", "multiple-choice"),
+        slow("distilbert", "DistilBertForQuestionAnswering", "question-answering"),
+        slow("gpt2", "GPT2ForSequenceClassification", "sequence-classification"),
+        slow("bart", "BartForConditionalGeneration", "seq2seq"),
+        slow("xlnet", "XLNetLMHeadModel", "causal-lm"),
+        slow("whisper", "WhisperForConditionalGeneration", "speech"),
+        slow("llava", "LlavaForConditionalGeneration", "vision-language"),
+        slow("qwen2_vl", "Qwen2VLForConditionalGeneration", "vision-language"),
+    ],
+)
+def test_the_head_of_the_config_is_checked(tmp_path, harness, family, architecture, head):
+    report = verify(folder(tmp_path, model_type=family, architectures=[architecture]), TWO, jax=False, harness=harness)
+    assert report.equal, report
+    assert architecture.replace("BertModel", "BertForMaskedLM") in report.notes[0]
+    assert f"random {head} batches" in report.notes[2]
+
+
+@pytest.mark.slow
+def test_another_head_in_microbatches(tmp_path, harness):
+    model, plan = folder(tmp_path, model_type="bert"), es.Plan(mesh=es.Mesh(data=2), microbatches=3)
+    report = verify(model, plan, head="question-answering", harness=harness)
+    assert report.equal and "BertForQuestionAnswering" in report.notes[0] and "3 micro-batches" in report.notes[1]
+    with pytest.raises(es.EquishardError, match=r"Plan\.microbatches"):
+        verify(nn.Linear(3, 2), plan, batch=BATCH, loss=squares)
+
+
+@pytest.mark.slow
+def test_a_module_that_has_run_before_is_checked(harness):
+    model = equivalence.Head(kind="vision-language", family="llava").build()
+    model(input_ids=torch.tensor([[5, 6]]), output_hidden_states=True)
+    report = verify(model, TWO, harness=harness)
+    assert report.equal and "vision-language" in report.notes[2]
+
+
+@pytest.mark.parametrize("kind", HEAD_FAMILIES)
+def test_the_ranks_get_unequal_numbers_of_labels(kind):
+    model = equivalence.Head(kind=kind, family=HEAD_FAMILIES[kind][0]).build()
+    trial, _ = make_trial(model, TWO, None, None, "sgd", None)
+    for (batch,) in trial.steps[:2]:
+        counted = batch["labels"] != -100 if "labels" in batch else batch["start_positions"] < TOKENS
+        first, second = (int(half.sum()) for half in counted.chunk(2))
+        assert first != second
+
+
 def test_a_head_that_the_backend_does_not_know_is_exact_too(harness):
     model = equivalence.Decoder().build()
     model.register_forward_hook(refuse_float32)
@@ -170,6 +237,8 @@ def test_the_function_refuses(model, options, message):
         (None, [], "has no config.json"),
         ({"model_type": "unheard-of"}, [], "cannot read the config"),
         ({"model_type": "resnet"}, [], "not a language model"),
+        (LARGE, ["--head", "masked-lm"], "llama has no masked-lm head"),
+        (LARGE, ["--head", "tokens"], "token-classification"),
         (LARGE | {"vocab_size": 10**7, "num_hidden_layers": 1}, ["--full"], "Leave out --full"),
         (LARGE | {"num_attention_heads": 1, "num_key_value_heads": 1}, ["--mesh", "data=1,tensor=2"], "heads"),
     ],

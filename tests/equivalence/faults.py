@@ -1,5 +1,6 @@
 """Faults that sharding libraries have really had, as replacements for one function of a backend each."""
 
+import contextlib
 import functools
 from unittest import mock
 
@@ -7,10 +8,14 @@ import torch
 
 from equishard.backends import torch as backend
 from equishard.backends.torch.api import sharding
+from equishard.backends.torch.comm.global_loss import sum_over_ranks
+from equishard.backends.torch.comm.rows import Share
 from equishard.backends.torch.hf import causal_lm as causal
+from equishard.backends.torch.hf.model_loss import ModelLoss
 from equishard.backends.torch.optim import optimizer
 from equishard.backends.torch.sequence import batch, chunked
 from equishard.backends.torch.tensor import apply, layers
+from equishard.backends.torch.utils.module_state import ModuleState
 from equishard.backends.torch.zero.engine import Engine
 from equishard.backends.torch.zero.gradients import Gradients
 from equishard.backends.torch.zero.parameter import ShardedParam
@@ -63,6 +68,24 @@ def mean_of_the_ranks_means(plan):
         return original(lm, part, targets, int((targets != -100).sum()) * lm.world.batch.size, *group)
 
     return around(causal.CausalLM, "_mean", mean)
+
+
+def heads_average_the_ranks_means(plan):
+    """As DDP does: each rank takes the mean over its own labels, and the ranks' losses are averaged."""
+
+    def combine(loss, formula, name, others=None):
+        ranks = loss.world.batch
+        return sum_over_ranks(formula.evaluate(formula.terms()), ranks, loss.world.rows.current) / ranks.size
+
+    return mock.patch.object(ModelLoss, "combine", combine)
+
+
+def rows_count_alike_on_every_rank(plan):
+    return mock.patch.object(Share, "weight", 1.0)
+
+
+def rerun_changes_state_again(plan):
+    return mock.patch.object(ModuleState, "restored", lambda state: contextlib.nullcontext())
 
 
 def documents_attend_to_each_other(plan):

@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from equishard.research.equivalence import Decoder, Network, on_torch, oracle
+from equishard.research.equivalence import Decoder, Head, Network, on_torch, oracle
 from equishard.research.equivalence.report import Report, first_module
 from tests.equivalence import faults
 from tests.equivalence.search import EVERYTHING, torch_cases
@@ -19,7 +19,7 @@ def splits(case, *axes):
 
 
 def chunks(case):
-    return case.plan.fpdt and case.plan.fpdt.chunk < case.data.tokens
+    return isinstance(case.model, Decoder) and case.plan.fpdt and case.plan.fpdt.chunk < case.data.tokens
 
 
 TORCH = {  # the cases in which the faulty code runs, and where one of them must first differ
@@ -37,6 +37,18 @@ TORCH = {  # the cases in which the faulty code runs, and where one of them must
     faults.copies_counted_in_the_norm: (lambda c: splits(c, "tensor"), "^the gradient norm"),
     faults.replicas_not_summed: (lambda c: splits(c, "replica"), "the gradient of"),
     faults.mean_of_the_ranks_means: (lambda c: splits(c, "data") and c.data.ignored, "^the loss"),
+    faults.heads_average_the_ranks_means: (
+        lambda c: isinstance(c.model, Head) and c.plan.mesh.size("replica", "data") > 1 and c.data.ignored,
+        "^the loss",
+    ),
+    faults.rows_count_alike_on_every_rank: (
+        lambda c: isinstance(c.model, Network) and c.plan.mesh.size("replica", "data") > 1 and c.data.missing_rows,
+        "the gradient of",
+    ),
+    faults.rerun_changes_state_again: (
+        lambda c: isinstance(c.model, Network) and c.model.stateful and c.plan.checkpointing,
+        "the gradient of|step 2",
+    ),
     faults.documents_attend_to_each_other: (
         lambda c: (chunks(c) or splits(c, "sequence")) and c.data.mask == "documents",
         r"module \S*\.(self_)?attn\.\w+: its output",

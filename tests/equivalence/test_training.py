@@ -8,10 +8,12 @@ import inspect
 import pytest
 
 import equishard as es
-from equishard.research.equivalence import Case, Data, Decoder, exact, optimizers, oracle, trial
+from equishard.research.equivalence import Case, Data, Decoder, Head, Network, exact, optimizers, oracle, trial
 from equishard.research.equivalence.cases import MASKS
+from equishard.research.equivalence.head_models import HEAD_FAMILIES
 from equishard.research.equivalence.models import FAMILIES
 from equishard.research.equivalence.strategies import cases
+from equishard.research.ranks import RankFailure
 from tests.equivalence.search import CASES, EVERYTHING, ROUNDS, SCALE, explore, torch_cases
 
 pytestmark = pytest.mark.equivalence
@@ -42,6 +44,24 @@ FOUND = {
             lora=2,
         ),
         data=Data(steps=2, rows=1, tokens=9, ignored=0.0),
+    ),
+}
+TENSOR = es.Plan(mesh=es.Mesh(tensor=2))
+KNOWN_FAULTS = {  # of the torch backend; the strategies leave these out in `_around_known_faults`
+    "state advances once for each micro-batch": Case(
+        plan=es.Plan(microbatches=2), model=Network(stateful=True), data=Data(rows=2)
+    ),
+    "the tensor probe takes changed state for a wrong split": Case(
+        plan=dataclasses.replace(TENSOR, tensor_rules=Network.RULES), model=Network(stateful=True)
+    ),
+    "the loss's probe cannot run a model that is split over tensor ranks": Case(
+        plan=es.Plan(mesh=es.Mesh(data=2, tensor=2)), model=Head(kind="question-answering", family="bert")
+    ),
+    "the tensor probe gives multiple choice no choices": Case(
+        plan=TENSOR, model=Head(kind="multiple-choice", family="bert")
+    ),
+    "the tensor probe gives BART's classifier no end tokens": Case(
+        plan=TENSOR, model=Head(kind="sequence-classification", family="bart")
     ),
 }
 
@@ -87,6 +107,20 @@ def test_case_that_once_failed_is_equal(harness, name):
 
 
 @pytest.mark.slow
+@pytest.mark.xfail(strict=True, raises=(AssertionError, es.EquishardError, RankFailure))
+@pytest.mark.parametrize("name", KNOWN_FAULTS)
+def test_known_fault(harness, name):
+    harness.check(KNOWN_FAULTS[name])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("kind", "family"), [(k, f) for k, families in HEAD_FAMILIES.items() for f in families])
+def test_every_head_is_equal_with_unequal_rows_and_labels(harness, kind, family):
+    data = Data(steps=2, rows=2, missing_rows=1, tokens=7, mask="right")
+    harness.check(Case(plan=es.Plan(mesh=es.Mesh(data=2), zero=3), model=Head(kind=kind, family=family), data=data))
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("number", range(4 * SCALE))
 def test_torch_and_jax_equal_the_plain_model(harness, number):
     explore(cases(jax=True), 3, number, lambda case: three_ways(harness, case))
@@ -94,6 +128,9 @@ def test_torch_and_jax_equal_the_plain_model(harness, number):
 
 def features(case):
     plan, mesh, model, data = case.plan, case.plan.mesh, case.model, case.data
+    ranks = mesh.size("replica", "data")
+    rows = data.global_rows(ranks)
+    in_parts = (plan.microbatches or 1) > 1 and rows > ranks
     found = {
         "replica": mesh.replica > 1,
         "data": mesh.data > 1,
@@ -109,16 +146,26 @@ def features(case):
         "recompute": plan.fpdt and plan.fpdt.recompute,
         "device_budget": plan.fpdt and plan.fpdt.offload and plan.fpdt.device_budget,
         "accumulation": data.micro_batches > 1,
-        "no labels": data.ignored == 1,
+        "rows that do not divide": rows > ranks and rows % ranks,
+        "fewer rows than data ranks": rows < ranks,
+        "forward_backward in parts": in_parts,
         "frozen": case.frozen,
         "clipping": case.max_grad_norm,
     }
     found |= {f"stage {stage}": plan.zero == stage for stage in range(4)}
     found |= {name: case.optimizer == name for name in optimizers.OPTIMIZERS}
-    if not isinstance(model, Decoder):
-        return found | {"plain module": True, "sparse": model.sparse}
+    if isinstance(model, Network):
+        stateful = {"stateful": model.stateful, "stateful and rerun": model.stateful and plan.checkpointing}
+        return found | stateful | {"plain module": True, "sparse": model.sparse}
+    if isinstance(model, Head):
+        found |= {kind: model.kind == kind for kind in HEAD_FAMILIES}
+        return found | {
+            "a head with unequal labels": ranks > 1 and rows > 1 and data.ignored,
+            "a head in parts": in_parts,
+        }
     found |= {name: model.family == name for name in FAMILIES} | {name: data.mask == name for name in MASKS}
     return found | {
+        "no labels": data.ignored == 1,
         "odd heads": model.heads % mesh.size("sequence", "tensor"),
         "more ranks than KV heads": model.key_value_heads < mesh.size("sequence", "tensor"),
         "window": model.config().get("sliding_window") in range(data.tokens),
