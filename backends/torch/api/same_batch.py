@@ -10,7 +10,7 @@ from torch import Tensor
 
 from equishard.backends.torch.comm.control import digest
 from equishard.backends.torch.comm.world import World
-from equishard.backends.torch.utils.streams import Event, SideStream
+from equishard.backends.torch.utils.streams import LateFlag
 from equishard.backends.torch.utils.trees import tensors_in
 from equishard.errors import EquishardError
 
@@ -21,8 +21,8 @@ class SameBatch:
     """Shapes and host tensors are compared at once. Tensors on the GPU are compared there, and read a call later."""
 
     def __init__(self, world: World) -> None:
-        self.world, self._stream = world, SideStream(world.device)
-        self._verdict: tuple[Event, Tensor, Tensor] | None = None
+        self.world = world
+        self._differed: LateFlag | None = None
 
     def check(self, batch: Any) -> None:
         """Collective. A prefetching thread would race the training loop for the group, and so is not checked."""
@@ -34,11 +34,9 @@ class SameBatch:
         notes = self.world.control.meet("local_batch()", own)
         if len(set(notes)) > 1:
             _refuse("this call")
-        if self._verdict is not None:
-            (done, differs, _), self._verdict = self._verdict, None
-            done.synchronize()  # long over, unless the host is a whole batch ahead
-            if differs.item():
-                _refuse("the call before this one")
+        differed, self._differed = self._differed, None
+        if differed is not None and differed.read():  # long known, unless the host is a whole batch ahead
+            _refuse("the call before this one")
         if on_gpu := [tensor for tensor in tensors if tensor.is_cuda and tensor.numel()]:
             self._compare_on_gpu(on_gpu)
 
@@ -47,11 +45,7 @@ class SameBatch:
         checksum = (values * torch.arange(1, len(values) + 1, device=values.device)).sum()
         extremes = torch.stack([checksum, -checksum])
         self.world.all.uncounted().all_reduce(extremes, dist.ReduceOp.MAX).wait()
-        differs, on_host = extremes.sum() != 0, torch.empty((), dtype=torch.bool, device="cpu", pin_memory=True)
-        with self._stream.running() as done:
-            on_host.copy_(differs, non_blocking=True)
-        done.wait()
-        self._verdict = done, on_host, differs
+        self._differed = LateFlag(extremes.sum() != 0)
 
 
 def _sample(tensor: Tensor) -> Tensor:

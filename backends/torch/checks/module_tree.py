@@ -1,5 +1,6 @@
 """Notices modules and parameters that were added, removed or replaced since the model was sharded."""
 
+import itertools
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -15,6 +16,8 @@ class ModuleTree:
     def __init__(self, model: nn.Module) -> None:
         self.model = model
         self._modules = dict(model.named_modules())
+        readers = (torch_compat.children, torch_compat.own_parameters)
+        self._tables = [table(module) for module in self._modules.values() for table in readers]
         self._members = self._list_members()
 
     def changed(self) -> bool:
@@ -38,5 +41,4 @@ class ModuleTree:
                 )
 
     def _list_members(self) -> list[Any]:
-        tables = (torch_compat.children, torch_compat.own_parameters)
-        return [member for module in self._modules.values() for table in tables for member in table(module).values()]
+        return list(itertools.chain.from_iterable(map(dict.values, self._tables)))

@@ -19,7 +19,7 @@ class EmptyCache:
     def __init__(self, decoder: Decoder, patches: Patches) -> None:
         from transformers import DynamicCache
 
-        self.model, self.cache = decoder.model, DynamicCache(config=decoder.config)
+        self.blocks, self.cache = decoder.blocks, DynamicCache(config=decoder.config)
         self.keyword = "cache" if "cache" in inspect.signature(decoder.stock).parameters else "past_key_values"
         for block in decoder.blocks:
             patches.wrap(block, self._hidden)
@@ -27,7 +27,8 @@ class EmptyCache:
     def call(self, forward: Callable[..., Any], inputs: dict[str, Any]) -> Any:
         """`forward(**inputs)`. A mask or positions need the look, and transformers' checkpointing takes no cache."""
         plain = not inputs.keys() & {"attention_mask", "position_ids", "cache", "past_key_values"}
-        if not plain or inputs.get("use_cache") is not False or self.model.is_gradient_checkpointing:
+        checkpointed = any(getattr(block, "gradient_checkpointing", False) for block in self.blocks)
+        if not plain or checkpointed or inputs.get("use_cache") is not False:
             return forward(**inputs)
         result = forward(**inputs, **{self.keyword: self.cache})
         return type(result)(**{key: value for key, value in result.items() if value is not self.cache})

@@ -15,9 +15,9 @@ from equishard.backends.torch.optim.updates import (
     ELEMENT_WISE,
     IMPLEMENTATION,
     KernelUpdate,
-    ShardUpdate,
     Update,
     WholeUpdate,
+    element_wise_updates,
     settings_of,
 )
 from equishard.backends.torch.optim.whole_state import (
@@ -29,7 +29,7 @@ from equishard.backends.torch.optim.whole_state import (
     scatter_state,
 )
 from equishard.backends.torch.utils.devices import to_device
-from equishard.backends.torch.utils.streams import Event, SideStream
+from equishard.backends.torch.utils.streams import LateFlag
 from equishard.backends.torch.zero.bucket import Bucket
 from equishard.backends.torch.zero.module_hooks import ModuleHooks
 from equishard.backends.torch.zero.parameter import ShardedParam, sharded_param
@@ -62,8 +62,7 @@ class ShardedOptimizer(optim.Optimizer):
         self.update_of: dict[ShardedParam, Update] = {}
         self.stepped: dict[ShardedParam, None] = {}  # in order, those that may have state
         self._built, self._takes_all, self._skipped = False, params is None, False
-        self._stream = SideStream(self.engine.world.device)
-        self._verdict: tuple[Event, Tensor, Tensor, bool] | None = None
+        self._verdict: tuple[LateFlag, bool] | None = None
         self._answer: list[State] = []
         self._buckets_seen: list[Bucket] = []
         self.engine.world.control.meet("optimizer()")
@@ -132,10 +131,7 @@ class ShardedOptimizer(optim.Optimizer):
         engine = self.engine
         factor, finite = self._prepare("optimizer.step()")
         engine.end_update()
-        verdict = torch.empty((), dtype=torch.bool, device="cpu", pin_memory=finite.is_cuda)
-        with self._stream.running() as done:
-            verdict.copy_(finite, non_blocking=True)
-        self._verdict, engine.backward_since_update = (done, verdict, finite, engine.backward_since_update), False
+        self._verdict, engine.backward_since_update = (LateFlag(finite), engine.backward_since_update), False
         # The kernel skips on the device, so the host need not wait for the verdict. The loss scale cannot wait.
         decides_late = all(isinstance(update, KernelUpdate) for update in self.updates) and not engine.scaler.dynamic
         if decides_late or not self.skipped:
@@ -222,10 +218,7 @@ class ShardedOptimizer(optim.Optimizer):
     def _add_updates(self, members: dict[ShardedParam, int]) -> None:
         groups = self.param_groups
         if self.cls in ELEMENT_WISE:
-            for bucket in self.engine.buckets:
-                if own := {param: members[param] for param in bucket.params if param in members}:
-                    kind = KernelUpdate if KernelUpdate.suits(self.cls, groups, bucket) else ShardUpdate
-                    self.updates.append(kind(self.cls, groups, own, self.settings))
+            self.updates += element_wise_updates(self.cls, groups, members, self.settings, self.engine.buckets)
         elif members and self.engine.plan.offload.optimizer == "disk":
             raise EquishardError(
                 f"{self.cls.__name__} steps on whole tensors, whose state cannot be kept on disk. "
@@ -288,7 +281,7 @@ class ShardedOptimizer(optim.Optimizer):
 
     def _update(self, factor: Tensor, finite: Tensor) -> None:
         """Bucket by bucket, so that reading the next and sending the last overlap with stepping this one."""
-        updates = [update for update in self.updates if any(param.used for param in update.members)]
+        updates = [update for update in self.updates if update.used_buckets()]
         sending: dict[Bucket, Any] = {}
         for index, update in enumerate(updates):
             for following in updates[index + 1 : index + 2]:
@@ -296,15 +289,15 @@ class ShardedOptimizer(optim.Optimizer):
             for bucket in sending.keys() & update.buckets:
                 sending[bucket].wait()
             needs_cast = update.step(self.param_groups, factor, finite)
-            sending |= {bucket: bucket.publish(needs_cast) for bucket in update.buckets}
+            changed = update.buckets if isinstance(update, WholeUpdate) else update.used_buckets()
+            sending |= {bucket: bucket.publish(needs_cast) for bucket in changed}
         for pending in sending.values():
             pending.wait()
 
     def _judge(self) -> None:
         if self._verdict is not None:
-            (done, finite, _, first), self._verdict = self._verdict, None
-            done.synchronize()
-            self._skipped = not finite.item()
+            (finite, first), self._verdict = self._verdict, None
+            self._skipped = not finite.read()
             scaler = self.engine.scaler
             if first or (self._skipped and not scaler.skips):  # several optimizers judge one backward once
                 scaler.record(not self._skipped)

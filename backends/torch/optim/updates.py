@@ -27,6 +27,8 @@ PER_TENSOR = (optim.Muon, optim.Adafactor)
 IMPLEMENTATION = ("fused", "foreach", "capturable", "differentiable")
 """Settings that choose how an update is computed. Loading a state leaves them as they are."""
 
+_SMALL = 2**20  # elements
+
 Groups = list[dict[str, Any]]
 
 
@@ -57,6 +59,10 @@ class Update:
         """This rank's state for `param`, which the caller may change. A rank with no share of it has none."""
         return self.inner.state[self.tensors[param]] if param in self.tensors else {}
 
+    def used_buckets(self) -> list[Bucket]:
+        """Those in which one of the members has a gradient."""
+        return list({param.bucket: None for param in self.members if param.used})
+
     def prefetch(self) -> None:
         """Start reading what the step needs from disk."""
 
@@ -79,27 +85,29 @@ class Update:
 
 
 class ShardUpdate(Update):
-    """An element-wise optimizer on this rank's flat pieces of one bucket."""
+    """An element-wise optimizer on this rank's flat pieces of one bucket, or of a few small ones."""
 
     def __init__(self, cls: type, groups: Groups, members: dict[ShardedParam, int], defaults: dict[str, Any]) -> None:
         super().__init__(cls, groups, members, defaults)
-        (self.bucket,) = self.buckets
-        self.tier, master = self.bucket.context.state, self.bucket.master
+        self.tier, master = self.buckets[0].context.state, self.buckets[0].master
         fusable = cls in (optim.Adam, optim.AdamW) or (cls is optim.Adagrad and master.is_cpu)
         chosen = any(g.get(key) is not None for g in groups for key in ("fused", "foreach"))
         fused = {"fused": True} if fusable and not chosen and not any(g.get("differentiable") for g in groups) else {}
-        self.build(groups, {param: param.piece(master) for param in members if param.run}, **fused)
+        self.build(groups, {param: param.piece(param.bucket.master) for param in members if param.run}, **fused)
         self._on_disk: list[Tensor] = []
         self.spill()
 
     def prefetch(self) -> None:
-        self.tier.prefetch(self.bucket.master, self.bucket.gradients.reduced, *self._on_disk)
+        for bucket in self.buckets:
+            self.tier.prefetch(bucket.master, bucket.gradients.reduced, *self._on_disk)
 
     def step(self, groups: Groups, factor: Tensor, finite: Tensor) -> bool:
-        scaled = self.bucket.gradients.scaled(factor)
-        with self._gradients_set(groups, {param: param.piece(scaled) for param in self.tensors if param.used}):
+        scaled = {bucket: bucket.gradients.scaled(factor) for bucket in self.used_buckets()}
+        with self._gradients_set(
+            groups, {param: param.piece(scaled[param.bucket]) for param in self.tensors if param.used}
+        ):
             self.inner.step()
-        self.tier.evict(self.bucket.gradients.reduced)
+        self.tier.evict(*(bucket.gradients.reduced for bucket in scaled))
         self.spill()
         return True
 
@@ -116,7 +124,7 @@ class ShardUpdate(Update):
         ]
         if new:
             offsets, size = pack([state[key].numel() for state, key in new], 1)
-            self._on_disk.append(self.tier.zeros(size, self.bucket.master.dtype))
+            self._on_disk.append(self.tier.zeros(size, self.buckets[0].master.dtype))
             for (state, key), offset in zip(new, offsets, strict=True):
                 state[key] = self._on_disk[-1][offset : offset + state[key].numel()].copy_(state[key])
         self.tier.evict(*self._on_disk)
@@ -132,7 +140,8 @@ class KernelUpdate(ShardUpdate):
         return cls is optim.AdamW and plain and on_gpu and bucket.context.plan.kernels
 
     def step(self, groups: Groups, factor: Tensor, finite: Tensor) -> bool:
-        bucket, reduced = self.bucket, self.bucket.gradients.ready()
+        (bucket,) = self.buckets
+        reduced = bucket.gradients.ready()
         params = [param for param in self.tensors if param.used]
         for param in params:
             if not (state := self.state(param)):
@@ -155,6 +164,24 @@ class KernelUpdate(ShardUpdate):
                 skip=skip,
             )
         return False
+
+
+def element_wise_updates(
+    cls: type, groups: Groups, members: dict[ShardedParam, int], defaults: dict[str, Any], buckets: list[Bucket]
+) -> list[Update]:
+    """One for each bucket, except that small buckets share one, since each call of an optimizer costs the host time."""
+    updates, waiting = list[Update](), dict[ShardedParam, int]()
+    for bucket in buckets:
+        own = {param: members[param] for param in bucket.params if param in members}
+        if own and KernelUpdate.suits(cls, groups, bucket):
+            updates.append(KernelUpdate(cls, groups, own, defaults))
+            continue
+        waiting |= own
+        # The sizes are the whole ones, so that all ranks publish their buckets in one order.
+        if waiting and (bucket.context.state.kind == "disk" or sum(math.prod(p.shape) for p in waiting) >= _SMALL):
+            updates.append(ShardUpdate(cls, groups, waiting, defaults))
+            waiting = {}
+    return [*updates, ShardUpdate(cls, groups, waiting, defaults)] if waiting else updates
 
 
 class WholeUpdate(Update):

@@ -7,9 +7,13 @@ from typing import Any
 
 from torch import Tensor
 
+_LEAVES = frozenset((type(None), bool, int, float, str))
+
 
 def map_tensors(function: Callable[[Tensor], Tensor], tree: Any) -> Any:
     """`tree` with each tensor replaced. Containers in which nothing changes are returned as they are."""
+    if type(tree) in _LEAVES:
+        return tree
     if isinstance(tree, Tensor):
         return function(tree)
     if isinstance(tree, tuple | list):
@@ -32,13 +36,20 @@ def map_tensors(function: Callable[[Tensor], Tensor], tree: Any) -> Any:
 
 
 def tensors_in(tree: Any) -> list[Tensor]:
-    found: list[Tensor] = []
-
-    def note(tensor: Tensor) -> Tensor:
-        found.append(tensor)
-        return tensor
-
-    map_tensors(note, tree)
+    """In the order in which `map_tensors` visits them."""
+    found, waiting = [], [tree]
+    while waiting:
+        item = waiting.pop()
+        if type(item) in _LEAVES:
+            continue
+        if isinstance(item, Tensor):
+            found.append(item)
+        elif isinstance(item, tuple | list):
+            waiting += item[::-1]
+        elif isinstance(item, dict | MutableMapping):
+            waiting += list(item.values())[::-1]
+        elif dataclasses.is_dataclass(item) and not isinstance(item, type):
+            waiting += [getattr(item, field.name, None) for field in dataclasses.fields(item)][::-1]
     return found
 
 

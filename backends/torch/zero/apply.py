@@ -20,7 +20,7 @@ from equishard.backends.torch.zero.engine import Engine
 from equishard.backends.torch.zero.gradient_access import GradientAccess
 from equishard.backends.torch.zero.initial import Initialiser, children_first, from_first_rank, reader
 from equishard.backends.torch.zero.module_hooks import ModuleHooks
-from equishard.backends.torch.zero.parameter import ShardedParam, sharded_param
+from equishard.backends.torch.zero.parameter import ShardedParam
 from equishard.backends.torch.zero.unit import Unit, mentions_data
 from equishard.errors import EquishardError
 from equishard.layout import Placement
@@ -83,7 +83,9 @@ def apply_zero(
     for module in [*blocks, *(module for _, module in outside)]:
         needed = {unit_of[id(p)] for p in module.parameters()}
         if needed and type(module).forward is not nn.Module.forward:
-            needed = needed if module in blocks else needed & {units[0]}
+            # Units that are never freed or sent gain nothing from calls of their own, which cost time on the host.
+            passive = {unit for unit in units if module is model and unit.local and not unit.storages}
+            needed = needed if module in blocks else needed & {units[0], *passive}
             module_hooks.units_of[module] = sorted(needed, key=lambda unit: unit.index)
             patches.wrap(module, functools.partial(module_hooks.forward, module))
             patches.wrap(module, module_hooks.zero_grad, "zero_grad")
@@ -121,7 +123,7 @@ def _first_weights(
 def _connect(param: ShardedParam, unit: Unit, module_hooks: ModuleHooks, patches: Patches) -> None:
     param.unshard()
     # The garbage collector cannot see through this hook, so a strong reference would keep the model for ever.
-    hook = functools.partial(_take_gradient, weakref.ref(module_hooks), unit.index)
+    hook = functools.partial(_take_gradient, weakref.ref(module_hooks), param.name, unit.index)
     patches.hook_gradient(param.parameter, Tensor.register_post_accumulate_grad_hook, hook)
     plain = param.bucket.resident and param.placement is None and not module_hooks.engine.scaler.dynamic
     param.idle_class = guards.ResidentParameter if plain else guards.GuardedParameter
@@ -129,10 +131,9 @@ def _connect(param: ShardedParam, unit: Unit, module_hooks: ModuleHooks, patches
     param.reshard()
 
 
-def _take_gradient(reference: weakref.ref[ModuleHooks], unit: int, parameter: Tensor) -> None:
-    module_hooks, param = reference(), sharded_param(parameter)
-    if module_hooks is not None and param is not None:
-        module_hooks.take_gradient(param, module_hooks.engine.units[unit], parameter)
+def _take_gradient(reference: weakref.ref[ModuleHooks], name: str, unit: int, parameter: Tensor) -> None:
+    if (module_hooks := reference()) is not None:
+        module_hooks.take_gradient(name, unit, parameter)
 
 
 def _guard_module_methods(model: nn.Module, params: dict[int, ShardedParam], patches: Patches) -> None:

@@ -10,12 +10,10 @@ from collections.abc import Hashable, Iterable, Iterator
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
 
 from equishard.backends.torch.comm.control import digest
 from equishard.backends.torch.utils import torch_compat
 from equishard.backends.torch.zero.bucket import Bucket, ShardingContext
-from equishard.backends.torch.zero.parameter import ShardedParam
 from equishard.backends.torch.zero.scaler import Scaler
 from equishard.backends.torch.zero.unit import Unit
 from equishard.kernels import selfcheck
@@ -78,16 +76,12 @@ class Engine:
         if not unit.holds:
             unit.reshard()
 
-    def add_gradient(self, param: ShardedParam, unit: Unit, grad: Tensor) -> None:
-        param.bucket.gradients.add(param, grad, self.row_weight)
-        unit.fresh = True
-
     def backward_ended(self, unit: Unit) -> None:
         """Reduce now if the stage frees whole gradients, or if this should be the update's last backward."""
         if not unit.fresh:
             return
         unit.fresh, unit.backwards = False, unit.backwards + 1
-        if not self.plan.offload.optimizer and all(b.replication.shard.size == 1 for b in unit.trainable):
+        if unit.local:
             return
         last = unit.history == (unit.backwards,) * 2 if self.last_backward is None else self.last_backward
         if self.plan.zero >= 2 or last:

@@ -58,7 +58,9 @@ class Gradients:
     def add(self, param: ShardedParam, grad: Tensor, weight: float = 1.0) -> None:
         if self.pending is None:
             self.pending = on_huge_pages(torch.empty(self.bucket.size, dtype=self.dtype, device=self.world.device))
-        window, grad, weight = param.window(self.pending), grad.detach(), weight * self._weight
+        window, weight = param.window(self.pending), weight * self._weight
+        if grad.requires_grad:
+            grad = grad.detach()
         if grad.is_sparse:
             grad = grad.to(self.dtype).to_dense()
         if param.written:

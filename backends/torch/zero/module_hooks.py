@@ -21,7 +21,6 @@ from equishard.backends.torch.utils import torch_compat
 from equishard.backends.torch.utils.trees import map_tensors, tensors_in
 from equishard.backends.torch.zero import precision
 from equishard.backends.torch.zero.engine import Engine
-from equishard.backends.torch.zero.parameter import ShardedParam
 from equishard.backends.torch.zero.storage import Storage, views_in_graph
 from equishard.backends.torch.zero.unfreeze import adopt_unfrozen
 from equishard.backends.torch.zero.unit import Unit
@@ -70,6 +69,12 @@ class ModuleHooks:
 
     @torch.compiler.disable(recursive=False)
     def forward(self, module: nn.Module, inner: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        for unit in self.units_of[module]:
+            if not unit.running:
+                break
+        else:
+            if self._depth:  # an outer call holds all that this one needs
+                return inner(*args, **kwargs)
         call, args, kwargs = self._enter(module, args, kwargs)
         if call is None:
             return inner(*args, **kwargs)
@@ -96,11 +101,15 @@ class ModuleHooks:
             if backward and not unit.holds:
                 self.engine.backward_ended(unit)
 
-    def take_gradient(self, param: ShardedParam, unit: Unit, parameter: Tensor) -> None:
+    def take_gradient(self, name: str, unit: int, parameter: Tensor) -> None:
         """Runs each time autograd has put something into `.grad`."""
-        with torch_compat.unguarded():
-            grad = Tensor.grad.__get__(parameter)  # type: ignore[union-attr]
-            Tensor.grad.__set__(parameter, None)  # type: ignore[union-attr]
+        param = self.engine.params[name]
+        if type(parameter) is nn.Parameter:
+            grad, parameter.grad = parameter.grad, None
+        else:
+            with torch_compat.unguarded():
+                grad = Tensor.grad.__get__(parameter)  # type: ignore[union-attr]
+                Tensor.grad.__set__(parameter, None)  # type: ignore[union-attr]
         if grad is None:
             return
         if not param.trainable:
@@ -108,8 +117,10 @@ class ModuleHooks:
                 f"{param.name} got a gradient before the model had run with it unfrozen. Unfreeze it before the "
                 "model's forward, not during it or after it."
             )
-        self.join_backward()
-        self.engine.add_gradient(param, unit, grad)
+        if not self._open:
+            self.join_backward()
+        param.bucket.gradients.add(param, grad, self.engine.row_weight)
+        self.engine.units[unit].fresh = True
 
     def recover(self) -> None:
         """Forget a backward pass that an exception cut short."""
@@ -159,9 +170,7 @@ class ModuleHooks:
 
     @torch.compiler.disable
     def _enter(self, module: nn.Module, args: Any, kwargs: Any) -> tuple[Call | None, Any, Any]:
-        """The call is None if there is nothing to do around it."""
-        if self._depth and all(unit.running for unit in self.units_of[module]):
-            return None, args, kwargs
+        """The call is None under `torch.func`, which cannot pass through a boundary."""
         if torch_compat.in_torch_func():
             self._check_torch_func()
             args, kwargs = precision.cast_inputs(self.engine, (args, kwargs), outermost=False)

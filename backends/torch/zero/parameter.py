@@ -100,7 +100,9 @@ class ShardedParam:
             self.parameter.data = self._data = data
 
     def reshard(self) -> None:
-        self.unshard(self.view if self.bucket.resident else self._nothing)
+        data = self.view if self.bucket.resident else self._nothing
+        if data is not self._data:
+            self.unshard(data)
         self.parameter.__class__ = self.idle_class
 
     def hide(self) -> None:

@@ -39,6 +39,10 @@ class Unit:
         self.resident = all(bucket.resident for bucket in self.buckets)
         self.evictable = [bucket for bucket in self.buckets if bucket.evictable and self.index]
         self.storages = [b.storage for b in self.buckets if not b.resident or b in self.evictable]  # that get freed
+        # True if its gradients stay where backward puts them until the update.
+        self.local = not self.context.plan.offload.optimizer and all(
+            b.replication.shard.size == 1 for b in self.buckets
+        )
         return new
 
     def gather(self, keep: bool) -> None:

@@ -78,11 +78,12 @@ def test_64_chunks_with_scores_far_apart_and_masked_rows():
 
 def test_emptied_blocks_are_neither_fetched_nor_computed(monkeypatch):
     kinds, fetched, forward, get = [], [], chunked.block_forward, Store.get
-    monkeypatch.setattr(chunked, "block_forward", lambda *call: (kinds.append(call[3]), forward(*call))[1])
+    monkeypatch.setattr(chunked, "block_forward", lambda *call: (kinds.append((call[0], call[2])), forward(*call))[1])
     monkeypatch.setattr(Store, "get", lambda self, key: (fetched.append(key), get(self, key))[1])
     with torch.no_grad():
         backend.fpdt_attention(*draw(*[(1, 64, 1, 4)] * 3), chunk=8, window=16, offload=True)
-    assert (kinds.count("causal"), kinds.count("full"), kinds.count("cut"), len(fetched)) == (8, 7, 6, 21)
+    causal, full, cut = ("CPU flash", True), ("CPU flash", False), (None, False)
+    assert (*map(kinds.count, (causal, full, cut)), len(fetched)) == (8, 7, 6, 21)
 
 
 def test_attention_dropout_does_not_depend_on_the_chunk():
