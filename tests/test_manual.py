@@ -15,7 +15,12 @@ from equishard.backends import torch as backend
 from tests.torch.support import DECODERS, OTHERS
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", ROOT / "papers" / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [
+    ROOT / "README.md",
+    ROOT / "CONTRIBUTING.md",
+    ROOT / "papers" / "README.md",
+    *sorted((ROOT / "docs").glob("*.md")),
+]
 
 
 def text(page):
@@ -35,7 +40,9 @@ def execute(code, folder):
         os.chdir(previous)
 
 
-@pytest.mark.parametrize("page", ["interface", "checkpoints", "checkpoint-format", "deepspeed", "kernels"])
+@pytest.mark.parametrize(
+    "page", ["interface", "batches", "idioms", "checkpoints", "checkpoint-format", "deepspeed", "kernels"]
+)
 def test_examples_run(page, tmp_path):
     assert blocks(f"docs/{page}.md")
     for code in blocks(f"docs/{page}.md"):

@@ -32,9 +32,8 @@ class Placement(TorchFunctionMode):
         self.gpu = gpu
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if any(
-            kind is not Tensor and kind.__torch_function__ != torch._C._disabled_torch_function_impl for kind in types
-        ):
+        subclasses = [kind for kind in types if kind is not Tensor] if torch._C._is_torch_function_enabled() else []
+        if any(kind.__torch_function__ != torch._C._disabled_torch_function_impl for kind in subclasses):
             return NotImplemented  # the subclass goes first, and its own calls come back here
         kwargs, thread = dict(kwargs or {}), self.gpu.thread
         if function in _BACKWARD or function is torch.device or function is torch._C._nn._parse_to:

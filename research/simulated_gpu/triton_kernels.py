@@ -1,5 +1,6 @@
 """Launches Triton kernels on the simulated GPU: each runs in Triton's interpreter, on its arguments' own memory."""
 
+import ctypes
 import inspect
 from typing import Any
 
@@ -30,7 +31,8 @@ class KernelMemory:
                 new = Access(storage._allocation, first - base, last - base, write)
                 old = self.touched.get((base, write), new)
                 self.touched[base, write] = new._replace(start=min(old.start, new.start), stop=max(old.stop, new.stop))
-                data = torch.empty(0, dtype=torch.uint8).set_(storage).numpy()
+                # Not Tensor.numpy, after which a storage can never be resized.
+                data = np.frombuffer((ctypes.c_uint8 * storage.nbytes()).from_address(base), np.uint8)
                 values = data[: len(data) // dtype.itemsize * dtype.itemsize].view(dtype)
                 return values, (addresses - np.uint64(base)).view(np.int64) // dtype.itemsize
         verb = "stores" if write else "loads"

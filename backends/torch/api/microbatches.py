@@ -84,7 +84,8 @@ class _Run:
             for index, rows in enumerate(self.parts):
                 others = sum(terms) - terms[index] if terms else None
                 combine = functools.partial(self.state.loss.combine, name=self.name, others=others)
-                loss = self._plain(rows) if self.adds_up else self._traced(rows, combine)
+                with self._same_state(rows):
+                    loss = self._plain(rows) if self.adds_up else self._traced(rows, combine)
                 # The caller may add more to this update, so the last part is left to the engine's guess.
                 with temporarily([(self.state.engine, "last_backward", None if rows is self.parts[-1] else False)]):
                     loss.backward()
@@ -93,18 +94,28 @@ class _Run:
 
     def evaluate(self) -> Tensor:
         with self._in_parts():
-            if self.adds_up:
-                return torch.stack([self._plain(rows) for rows in self.parts]).sum(0)
-            formulas: list[Formula] = []
-            terms = [self._traced(rows, functools.partial(self._terms, formulas)) for rows in self.parts]
-        return formulas[0].evaluate(torch.stack(terms).sum(0))
+            formulas, terms = list[Formula](), []
+            for rows in self.parts:
+                with self._same_state(rows):
+                    finish = functools.partial(self._terms, formulas)
+                    terms.append(self._plain(rows) if self.adds_up else self._traced(rows, finish))
+        total = torch.stack(terms).sum(0)
+        return total if self.adds_up else formulas[0].evaluate(total)
 
     def _count(self) -> list[Tensor]:
         """Each part's terms, from a forward that leaves the modules and the random generators as they were."""
         device, formulas = self.state.world.device, list[Formula]()
         generators = torch.random.fork_rng([device] if device.type == "cuda" else [])
-        with torch.no_grad(), generators, ModuleState(self.state.model).restored():
-            return [self._traced(rows, functools.partial(self._terms, formulas)) for rows in self.parts]
+        terms = []
+        with torch.no_grad(), generators:
+            for rows in self.parts:
+                with ModuleState(self.state.model).restored():
+                    terms.append(self._traced(rows, functools.partial(self._terms, formulas)))
+        return terms
+
+    def _same_state(self, rows: range) -> contextlib.AbstractContextManager[None]:
+        """The parts stand for one forward, so only the last may change a module's state, such as a step count."""
+        return contextlib.nullcontext() if rows is self.parts[-1] else ModuleState(self.state.model).restored()
 
     def _terms(self, formulas: list[Any], formula: Formula | NotSeparable) -> Tensor:
         if formulas and isinstance(formula, Formula) and formula.fixed() != formulas[0].fixed():

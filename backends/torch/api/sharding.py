@@ -23,7 +23,7 @@ from equishard.backends.torch.hf.model_loss import ModelLoss
 from equishard.backends.torch.hf.probe import probe_causal_lm
 from equishard.backends.torch.hf.state_check import StateCheck
 from equishard.backends.torch.tensor.apply import TensorSplit
-from equishard.backends.torch.tensor.probe import example_inputs, probe_split
+from equishard.backends.torch.tensor.probe import accepts, example_inputs, probe_split
 from equishard.backends.torch.utils.patches import Patches
 from equishard.backends.torch.utils.randomness import seeded
 from equishard.backends.torch.zero.apply import apply_zero, move_buffers
@@ -221,6 +221,9 @@ def _probe(model: nn.Module, lm: Any, plan: Plan, world: World) -> tuple[ModelTr
     if world.tensor.size > 1 and not world.all.fake:
         inputs = example_inputs(model, tokens=2 * world.tensor.size)
         stand_ins = [make_stand_in(model)] if inputs is None or world.tokens.rank == 0 else []
+        with seeded(0, world.device):
+            if inputs is not None and not all(world.all.exchange(all(accepts(one, inputs) for one in stand_ins))):
+                inputs, stand_ins = None, stand_ins or [make_stand_in(model)]
 
         def check(args: Any, kwargs: Any) -> None:
             blocks = _token_blocks(find_causal_lm(stand_ins[0]), plan)

@@ -8,7 +8,7 @@ import contextlib
 import copy
 import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -23,12 +23,15 @@ _SMALL = 1 << 16  # parameters up to this size are dense and get gradients
 _TOLERANCE = 1e-3  # of a tensor's largest value; fp32 rounding is a thousand times less, a fault about as much more
 
 
-def make_stand_in(model: nn.Module) -> Any:
+def make_stand_in(model: nn.Module, shape_of: Callable[[Tensor], Sequence[int]] = Tensor.size) -> Any:
+    """`shape_of` gives a parameter's whole shape."""
     generator, memo = torch.Generator().manual_seed(0), dict[int, Any]()
     lists = [module for module in model.modules() if isinstance(module, nn.ModuleList) and hasattr(model, "config")]
     with temporarily([(blocks, torch_compat.CHILDREN, _one_of_each_kind(blocks)) for blocks in lists]):
         for p in model.parameters():
-            memo[id(p)] = _random_like(p, generator) if p.is_floating_point() else nn.Parameter(p.cpu(), False)
+            memo[id(p)] = (
+                _random(torch.Size(shape_of(p)), generator) if p.is_floating_point() else nn.Parameter(p.cpu(), False)
+            )
         for b in model.buffers():
             memo[id(b)] = b.to("cpu", torch.float32 if b.is_floating_point() else b.dtype, copy=True)
         stand_in = copy.deepcopy(model, memo)
@@ -61,8 +64,7 @@ def _kind(block: nn.Module) -> str:
     return repr((settings, [(name, p.shape) for name, p in block.named_parameters()]))
 
 
-def _random_like(parameter: Tensor, generator: torch.Generator) -> nn.Parameter:
-    shape = torch.empty_like(parameter, device="meta").shape  # the whole shape, also of a tensor rank's slice
+def _random(shape: torch.Size, generator: torch.Generator) -> nn.Parameter:
     small = shape.numel() <= _SMALL
     values = torch.randn(shape.numel() if small else sum(shape), generator=generator, dtype=torch.float32, device="cpu")
     # An adapter multiplies its narrow matrices up; at full size they would saturate activations and magnify rounding.

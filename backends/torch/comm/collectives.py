@@ -1,8 +1,7 @@
 """Differentiable collectives, in forward/backward pairs.
 
 A tensor is *replicated* (the same on every rank), *partial* (the ranks' tensors add up to it) or *split* along a
-dimension. A replicated tensor's gradient is replicated, and so is a partial one's. `group` is a torch process group;
-None stands for the default one. `sizes` gives each rank's length where they differ.
+dimension. A replicated tensor's gradient is replicated, and so is a partial one's.
 
     all_reduce       partial → replicated       backward: nothing
     replicate        replicated → a use per rank   backward: all-reduce
@@ -50,39 +49,88 @@ def scale_gradient(x: Tensor, factor: float) -> Tensor:
 
 
 def all_reduce(x: Tensor, group: AnyGroup = None) -> Tensor:
-    """Megatron's g."""
+    """Partial → replicated: Megatron's g.
+
+    Args:
+        x: this rank's tensor.
+        group: a process group; None is the default one.
+    """
     ranks = Group.of(group)
     return x if ranks.size == 1 else linear_map(x, lambda t: _summed(t, ranks), _same)
 
 
 def replicate(x: Tensor, group: AnyGroup = None) -> Tensor:
-    """Megatron's f."""
+    """Replicated → a use on each rank, whose gradients are summed: Megatron's f.
+
+    Args:
+        x: this rank's tensor.
+        group: a process group; None is the default one.
+    """
     ranks = Group.of(group)
     return x if ranks.size == 1 else linear_map(x, _same, lambda t: _summed(t, ranks))
 
 
 def all_gather(x: Tensor, dim: int, group: AnyGroup = None, sizes: Sizes = None) -> Tensor:
+    """Split → whole, for a different use on each rank.
+
+    Args:
+        x: this rank's tensor.
+        dim: the dimension that is split.
+        group: a process group; None is the default one.
+        sizes: each rank's length along it, where they differ.
+    """
     cut = _Cut(Group.of(group), dim, sizes, part=x.shape[dim])
     return linear_map(x, cut.join, cut.sum_own)
 
 
 def reduce_scatter(x: Tensor, dim: int, group: AnyGroup = None, sizes: Sizes = None) -> Tensor:
+    """Partial → this rank's part of the sum.
+
+    Args:
+        x: this rank's tensor.
+        dim: the dimension that is split.
+        group: a process group; None is the default one.
+        sizes: each rank's length along it, where they differ.
+    """
     cut = _Cut(Group.of(group), dim, sizes, whole=x.shape[dim])
     return linear_map(x, cut.sum_own, cut.join)
 
 
 def gather(x: Tensor, dim: int, group: AnyGroup = None, sizes: Sizes = None) -> Tensor:
+    """Split → whole, for the same use on every rank.
+
+    Args:
+        x: this rank's tensor.
+        dim: the dimension that is split.
+        group: a process group; None is the default one.
+        sizes: each rank's length along it, where they differ.
+    """
     cut = _Cut(Group.of(group), dim, sizes, part=x.shape[dim])
     return linear_map(x, cut.join, cut.own)
 
 
 def scatter(x: Tensor, dim: int, group: AnyGroup = None, sizes: Sizes = None) -> Tensor:
+    """Replicated → this rank's part.
+
+    Args:
+        x: this rank's tensor.
+        dim: the dimension that is split.
+        group: a process group; None is the default one.
+        sizes: each rank's length along it, where they differ.
+    """
     cut = _Cut(Group.of(group), dim, sizes, whole=x.shape[dim])
     return linear_map(x, cut.own, cut.join)
 
 
 def all_to_all(x: Tensor, split_dim: int, join_dim: int, group: AnyGroup = None, sizes: Sizes = None) -> Tensor:
-    """Split along `join_dim` (by `sizes`) → split along `split_dim`, as evenly as it divides."""
+    """Split along `join_dim` → split along `split_dim`, as evenly as it divides.
+
+    Args:
+        x: this rank's tensor.
+        split_dim, join_dim: the dimension that is split afterwards, and the one that is split now.
+        group: a process group; None is the default one.
+        sizes: each rank's length along `join_dim`, where they differ.
+    """
     ranks = Group.of(group)
     before = _Cut(ranks, join_dim, sizes, part=x.shape[join_dim])
     after = _Cut(ranks, split_dim, None, whole=x.shape[split_dim])

@@ -19,6 +19,7 @@ from equishard.backends.torch.hf.rows import BatchRows
 from equishard.backends.torch.utils import hf_compat
 from equishard.backends.torch.utils.blocks import find_blocks
 from equishard.backends.torch.utils.patches import Patches
+from equishard.backends.torch.zero.parameter import whole_shape
 from equishard.errors import EquishardError
 
 Forward = Callable[..., Any]
@@ -145,7 +146,7 @@ def _probe(module: nn.Module, formula: Formula, inputs: dict[str, Any]) -> tuple
         return trace.formula(loss)
 
     try:
-        stand_in, batches = make_stand_in(module), on_cpu(BatchRows(module, inputs).pair())
+        stand_in, batches = make_stand_in(module, whole_shape), on_cpu(BatchRows(module, inputs).pair())
         for training in (False, True):  # without dropout if it can, but some terms exist only in training
             stand_in.train(training)
             structure, counts = find_counts(run, batches, tolerance=1e-4)

@@ -17,6 +17,7 @@ from equishard.backends.torch.utils import torch_compat
 from equishard.backends.torch.utils.blocks import find_blocks
 from equishard.backends.torch.utils.randomness import seeded
 from equishard.backends.torch.zero.batch_norm import BATCH_NORMS
+from equishard.backends.torch.zero.parameter import whole_shape
 from equishard.errors import EquishardError
 
 _BY_VALUE = 2
@@ -105,7 +106,7 @@ class StateCheck:
                 second["input_ids"] = second["input_ids"] // 2
             ends = []
             for batch in (first, second, both):
-                stand_in = make_stand_in(self.model).train(self.model.training)
+                stand_in = make_stand_in(self.model, whole_shape).train(self.model.training)
                 with seeded(0, torch.device("cpu")):
                     stand_in(**batch)
                 buffers = dict(stand_in.named_buffers(remove_duplicate=False))

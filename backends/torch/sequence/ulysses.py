@@ -21,8 +21,12 @@ def ulysses(
 ) -> Tensor:
     """`attention(q, k, v)` on a sequence of which each rank of `group` holds an equally long run, in rank order.
 
-    Tensors are [batch, tokens, heads, dim], with any head counts. Slots past the first `tokens` of the whole sequence
-    are padding: `attention` does not see them, and their output is zero.
+    Args:
+        attention: gets all tokens of this rank's heads.
+        q, k, v: [batch, this rank's tokens, heads, dim], with any head counts.
+        group: a process group; None is the default one.
+        tokens: the length of the whole sequence. Later positions are padding: `attention` does not see them, and their
+            output is zero.
     """
     exchange = Exchange(Group.of(group), q, k, tokens)
     return exchange.output(attention(exchange.queries(q), exchange.keys(k), exchange.keys(v)))

@@ -9,17 +9,36 @@ from equishard.backends.torch.comm.collectives import AnyGroup, all_reduce, repl
 
 
 def column_parallel_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, group: AnyGroup = None) -> Tensor:
-    """Replicated `x` → output split by feature. `weight` and `bias` hold this rank's output features."""
+    """Replicated `x` → output split by feature.
+
+    Args:
+        x: [..., inputs], the same on every rank.
+        weight, bias: this rank's output features, [outputs, inputs] and [outputs].
+        group: a process group; None is the default one.
+    """
     return F.linear(replicate(x, group), weight, bias)
 
 
 def row_parallel_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, group: AnyGroup = None) -> Tensor:
-    """`x` split by feature → replicated output. `weight` holds this rank's input features; `bias` is whole."""
+    """`x` split by feature → replicated output.
+
+    Args:
+        x, weight: this rank's input features, [..., inputs] and [outputs, inputs].
+        bias: whole. It is added once, after the sum.
+        group: a process group; None is the default one.
+    """
     return add_bias(all_reduce(F.linear(x, weight), group), bias)
 
 
 def vocab_parallel_embedding(ids: Tensor, weight: Tensor, start: int, group: AnyGroup = None) -> Tensor:
-    """Replicated `ids` → replicated vectors. `weight` holds the rows from `start` on."""
+    """Replicated `ids` → replicated vectors.
+
+    Args:
+        ids: the same on every rank.
+        weight: this rank's rows of the table.
+        start: the id of its first row.
+        group: a process group; None is the default one.
+    """
     return look_up(lambda local: F.embedding(local, weight), ids, range(start, start + len(weight)), group)
 
 

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from equishard.backends.torch.checks.stand_in import Trace, differs, first_difference, gradients, on_cpu
 from equishard.backends.torch.comm.group import Group, Pending
 from equishard.backends.torch.tensor.apply import TensorSplit
+from equishard.backends.torch.utils.module_state import ModuleState
 from equishard.backends.torch.utils.patches import Patches
 from equishard.backends.torch.utils.trees import tensors_in
 from equishard.errors import EquishardError
@@ -39,12 +40,22 @@ def example_inputs(model: Any, tokens: int) -> dict[str, Tensor] | None:
     return {"input_ids": ids} | ({"decoder_input_ids": ids.flip(1)} if model.config.is_encoder_decoder else {})
 
 
+@torch.no_grad()
+def accepts(stand_in: nn.Module, inputs: dict[str, Tensor]) -> bool:
+    """False for a head that wants more than plain rows of tokens, such as choices or end tokens."""
+    try:
+        stand_in(**inputs)
+    except (RuntimeError, ValueError, TypeError, LookupError, AttributeError):
+        return False
+    return True
+
+
 def probe_split(stand_in: nn.Module, plan: Plan, group: Group, blocks: list[nn.Module], args: Any, kwargs: Any) -> None:
     """Splits `stand_in` on every rank of `group`, and raises if that changes its result or a gradient."""
 
     def run(trace: Trace) -> tuple[Tensor, dict[str, Tensor]]:
         given = on_cpu((args, kwargs))
-        with trace.watching(stand_in):
+        with ModuleState(stand_in).restored(), trace.watching(stand_in):  # each run starts from the same state
             results = tensors_in(stand_in(*given[0], **given[1]))
         result = torch.cat([tensor.flatten() for tensor in results if tensor.is_floating_point()])
         return result.detach(), gradients(stand_in, result)

@@ -31,6 +31,12 @@ def sharded_param(parameter: Tensor) -> "ShardedParam | None":
     return vars(parameter).get(_ATTRIBUTE)
 
 
+def whole_shape(parameter: Tensor) -> tuple[int, ...]:
+    """Under tensor parallelism, a parameter's own shape is that of this rank's slice."""
+    param = sharded_param(parameter)
+    return parameter.shape if param is None else param.shape
+
+
 class ShardedParam:
     """`names` lists the parameter's tied names; `shape` is its whole shape."""
 

@@ -45,7 +45,8 @@ class Storage:
     def free(self) -> bool:
         """Call while no parameter points at the buffer. Returns whether it is free."""
         if not self.freed:
-            self.aliased = self.users() - sum(self.saved.values()) > self._ours
+            # A storage that numpy has seen can never be resized again.
+            self.aliased = self.users() - sum(self.saved.values()) > self._ours or not self.memory.resizable()
             if not self.aliased:
                 self.memory.resize_(0)
                 self.freed = True

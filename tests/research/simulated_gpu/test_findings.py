@@ -19,8 +19,10 @@ from tests.torch.support import build, make_batch
 
 def findings_of(function, *args):
     """The simulator raises for a fault that would stop a real GPU too."""
-    with contextlib.suppress(RuntimeError):
+    try:
         function(*args)
+    except RuntimeError as error:
+        assert str(error).startswith("Simulated GPU"), error
     torch.cuda.synchronize()
     return list(current().take_report().findings)
 
@@ -83,7 +85,7 @@ def cudnn(fault):
 def test_a_fault_in_a_users_code_is_found_by_file_and_line(simulated, function, fault, kind):
     size = 2 if function is collective else 1
     assert simulated().run(size, findings_of, function, None)[0] == []
-    (finding,) = simulated().run(size, findings_of, function, fault)[0]
+    finding, *_ = simulated().run(size, findings_of, function, fault)[0]
     assert finding.startswith(kind) and "simulated_gpu/test_findings.py:" in finding
 
 

@@ -46,6 +46,7 @@ LEAKS = {
     "a detached view": (lambda block: block.weight.detach()[2], lambda _, row: row.clone()),
     "in an object": (lambda block: Box(block.weight[0]), lambda _, box: box.value),
     "in a closure": (lambda block: lambda row=block.weight.data[3]: row, lambda _, get: get().clone()),
+    "an array": (lambda block: block.weight.detach().numpy()[1], lambda _, row: torch.tensor(row)),
     "an attribute": (lambda block: setattr(block, "row", block.weight[4]), lambda block, _: block.row),
     "kept over steps": (kept_once, lambda block, _: block.row.clone()),
 }
