@@ -87,13 +87,13 @@ def step_with(name):
     return described, [str(one.message) for one in said if one.category is selfcheck.KernelWarning]
 
 
-@pytest.mark.parametrize("name", slow_except(FAULTS, "wrong values", "attention", "loss"))
+@pytest.mark.parametrize("name", slow_except(FAULTS, "wrong values", "attention"))
 def test_a_faulty_kernel_is_named_and_replaced(simulated, name):
     ((described, (warning,)),) = simulated().run(1, step_with, name)
     assert warning.startswith(FAULTS[name][1]) and f"not used: {FAULTS[name][1]}" in described
 
 
-@pytest.mark.parametrize("name", ["NaN", "norm"])
+@pytest.mark.parametrize("name", slow_except(["NaN", "norm"], "NaN"))
 def test_ranks_agree_on_what_failed_on_one(simulated, name):
     (first, quiet), (second, loud) = simulated().run(2, step_with, name)
     assert (len(quiet), len(loud)) == (0, 1)

@@ -14,6 +14,7 @@ from equishard.backends import torch as backend
 from equishard.backends.torch.comm.group import Group
 from equishard.backends.torch.comm.launch import start
 from equishard.backends.torch.utils.streams import SideStream
+from tests.sampling import diagonal, slow, slow_except
 from tests.torch.support import dense_attention, make_batch, plain_gradients, plain_loss
 
 
@@ -38,6 +39,10 @@ PLANS = {
     "disk offload": (2, {"zero": 3, "offload": Offload(optimizer="disk", parameters="disk")}),
     "composed": (4, {"mesh": Mesh(sequence=2, tensor=2), "zero": 3, "fpdt": CHUNKS}),
 }
+
+
+QUICK = {"stage 3 alone": "packed", "fpdt": "packed", "stage 3": "plain", "tensor": "plain", "cpu offload": "plain"}
+"""`make test` runs these. `make test-all` and `pytest -m gpu` run every plan on both kinds of batch."""
 
 
 def llama():
@@ -89,8 +94,10 @@ def suits_cudnn():
 
 
 @on_a_gpu
-@pytest.mark.parametrize("kind", ["plain", "packed"])
-@pytest.mark.parametrize("name", PLANS)
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    [(name, kind) if QUICK.get(name) == kind else slow(name, kind) for name in PLANS for kind in ("plain", "packed")],
+)
 def test_bf16_gradients_and_step(gpu_ranks, name, kind):
     size, options = PLANS[name]
     described = gpu_ranks.run(size, as_close_as_plain_bf16, options, kind)[0]
@@ -99,7 +106,7 @@ def test_bf16_gradients_and_step(gpu_ranks, name, kind):
         assert "whole blocks on cuDNN" in described
 
 
-@pytest.mark.parametrize("name", ["alone", "composed"])
+@pytest.mark.parametrize("name", ["alone", slow("composed")])
 def test_bf16_gradients_and_step_on_the_cpu(ranks, name):
     size, options = PLANS[name]
     assert "CPU" in ranks.run(size, as_close_as_plain_bf16, options, "packed")[0]
@@ -150,7 +157,9 @@ def unmoved_by_timing(options):
 
 
 @on_a_gpu
-@pytest.mark.parametrize("name", ["fpdt", "stage 1", "stage 2", "stage 3", "cpu offload", "composed"])
+@pytest.mark.parametrize(
+    "name", slow_except(["fpdt", "stage 1", "stage 2", "stage 3", "cpu offload", "composed"], "stage 2")
+)
 def test_slow_streams_and_poisoned_buffers_change_nothing(gpu_ranks, name):
     gpu_ranks.run(PLANS[name][0], unmoved_by_timing, PLANS[name][1])
 
@@ -174,7 +183,7 @@ def never_waits(options):
 
 
 @on_a_gpu
-@pytest.mark.parametrize("name", ["alone", "checkpointing", "fpdt", "stage 3"])
+@pytest.mark.parametrize("name", slow_except(["alone", "checkpointing", "fpdt", "stage 3"], "alone", "fpdt"))
 def test_a_step_never_makes_the_host_wait(gpu_ranks, name):
     assert not any(gpu_ranks.run(PLANS[name][0], never_waits, PLANS[name][1]))
 
@@ -195,9 +204,7 @@ def equals_dense_attention(tokens, dim, cudnn):
 
 
 @on_a_gpu
-@pytest.mark.parametrize("cudnn", [True, False])
-@pytest.mark.parametrize("dim", [20, 64, 128, 256])
-@pytest.mark.parametrize("tokens", [1024, 1025, 1100])
+@pytest.mark.parametrize(("cudnn", "dim", "tokens"), diagonal([True, False], [20, 64, 128, 256], [1024, 1025, 1100]))
 def test_attention_operators(gpu_ranks, tokens, dim, cudnn):
     gpu_ranks.run(1, equals_dense_attention, tokens, dim, cudnn)
 
@@ -206,7 +213,9 @@ def very_negative_scores(chunk, dtype):
     torch.manual_seed(0)
     q, k, v = (torch.randn(1, 2 * chunk + 5, heads, 64, device="cuda") for heads in (4, 2, 2))
     q[..., 0], k[..., 0] = -4096, 0.25
-    ours, exact = ([t.to(dtype).to(kind).requires_grad_() for t in (q, k, v)] for kind in (dtype, torch.float64))
+    ours, exact = (
+        [t.to(dtype).to(kind, copy=True).requires_grad_() for t in (q, k, v)] for kind in (dtype, torch.float64)
+    )
     allowed = torch.ones(q.shape[1], q.shape[1], dtype=torch.bool, device="cuda").tril()
     grad = torch.randn_like(q).to(dtype)
     backend.fpdt_attention(*ours, chunk=chunk, offload=True).backward(grad)

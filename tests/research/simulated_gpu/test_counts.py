@@ -93,7 +93,7 @@ def peak_and_prediction(simulated, config, rows, tokens, **settings):
     return report.peak_device_bytes
 
 
-@pytest.mark.parametrize("layers", [2, slow(16)])
+@pytest.mark.parametrize("layers", [1, slow(16)])
 def test_llama_1b_grows_by_at_most_8_kib_a_token_as_predicted(simulated, layers):
     config = LLAMA_1B | {"num_hidden_layers": layers}
     short, long = (peak_and_prediction(simulated, config, 1, tokens, fpdt=FPDT()) for tokens in (2**16, 2**17))
@@ -101,7 +101,7 @@ def test_llama_1b_grows_by_at_most_8_kib_a_token_as_predicted(simulated, layers)
     assert long - short <= 8192 * 2**16
 
 
-@pytest.mark.parametrize("layers", [3, slow(16)])
+@pytest.mark.parametrize("layers", [slow(3), slow(16)])
 def test_a_lone_rank_at_stage_3_holds_no_16_bit_blocks_at_its_peak(simulated, layers):
     config = LLAMA_1B | {"num_hidden_layers": layers}
     resident, evicted = (peak_and_prediction(simulated, config, 4, 4096, zero=zero) for zero in (0, 3))

@@ -47,6 +47,7 @@ def check(results):
     return groups
 
 
+@pytest.mark.slow
 def test_two_torchrun_agents_as_two_nodes():
     listener = socket.create_server(("127.0.0.1", 0))  # the agents' own store would listen on every interface
     port = listener.getsockname()[1]

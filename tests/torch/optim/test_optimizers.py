@@ -11,6 +11,7 @@ from torch import nn, optim
 from equishard import FPDT, EquishardError, Mesh, Offload, Plan
 from equishard.backends import torch as backend
 from equishard.backends.torch.optim.updates import ELEMENT_WISE, KernelUpdate
+from tests.sampling import diagonal
 from tests.torch.support import (
     Net,
     assert_same,
@@ -47,8 +48,7 @@ def every_optimizer(plan):
         compare_net(net(), plan, cls=cls, lr=0.01, **extra.get(cls, {}))
 
 
-@pytest.mark.parametrize("zero", [0, 1, 2, 3])
-@pytest.mark.parametrize("offload", [None, "cpu", "disk"])
+@pytest.mark.parametrize(("zero", "offload"), diagonal([0, 1, 2, 3], [None, "cpu", "disk"]))
 def test_every_optimizer(ranks, zero, offload):
     ranks.run(
         2,
@@ -274,5 +274,6 @@ def unet():
     compare_net(plain, Plan(zero=3), batches, lambda m, b: m(b["x"], b["t"]).sample.square().mean())
 
 
+@pytest.mark.slow
 def test_a_diffusers_unet(ranks):
     ranks.run(2, unet)

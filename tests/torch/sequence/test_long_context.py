@@ -11,6 +11,7 @@ from equishard import FPDT, EquishardError, Mesh, Plan
 from equishard.backends import torch as backend
 from equishard.backends.torch.sequence import host_memory
 from equishard.backends.torch.sequence.store import Store
+from tests.sampling import diagonal
 from tests.torch.support import (
     assert_same,
     build,
@@ -82,8 +83,7 @@ ROPES = [
 ]
 
 
-@pytest.mark.parametrize("rope", ROPES)
-@pytest.mark.parametrize("plan", [*BOTH, Plan()])
+@pytest.mark.parametrize(("rope", "plan"), diagonal(ROPES, [*BOTH, Plan()]))
 def test_scaled_rope(ranks, rope, plan):
     changes = {"rope_parameters": rope | {"rope_theta": 100.0}, "max_position_embeddings": 8}
     ranks.run(2, check_family, "llama", plan, ("packed", "plain"), **changes)

@@ -17,6 +17,7 @@ def split(degree, **options):
     return Plan(mesh=Mesh(tensor=degree), **options)
 
 
+@pytest.mark.slow
 def test_t5_with_12_heads_on_8_ranks(ranks):
     ranks.run(8, check_family, "t5", split(8), num_heads=12, feed_forward_proj="gated-gelu")
 

@@ -16,6 +16,7 @@ from equishard import FPDT, EquishardError, Mesh, Offload, Plan
 from equishard.backends import torch as backend
 from equishard.backends.torch.utils.trees import tensors_in
 from equishard.research.ranks import Ranks
+from tests.sampling import diagonal
 from tests.torch.support import Net, build, compare_net, make_batch, net, net_batches, square_loss
 
 WIDTH = 200
@@ -80,9 +81,7 @@ def sent(plan, micro, node=None):
     return steps[0]
 
 
-@pytest.mark.parametrize("micro", [1, 3])
-@pytest.mark.parametrize("replica", [1, 2])
-@pytest.mark.parametrize("zero", [0, 1, 2, 3])
+@pytest.mark.parametrize(("micro", "replica", "zero"), diagonal([1, 3], [1, 2], [0, 1, 2, 3]))
 def test_traffic_follows_the_papers(ranks, zero, replica, micro):
     shards = 4 // replica
     ring = (shards - 1) / shards
