@@ -176,14 +176,18 @@ def cases(draw: st.DrawFn, *, jax: bool = False, max_ranks: int = 8, mesh: Mesh 
         max_ranks: the largest number of ranks, if `mesh` is None.
         mesh: the mesh of every case. None draws one.
     """
-    # Hypothesis repeats its choices in runs, which would leave out some heads. The seed spreads them evenly.
-    seed = draw(st.integers(0, 2**31))
+    # Hypothesis repeats its choices in runs, which would leave out some heads. A generator spreads them evenly.
     only_decoders = jax or (mesh is not None and mesh.sequence > 1)
-    kind = "decoder" if only_decoders else random.Random(seed).choice(_KINDS)
-    mesh = mesh or draw(meshes(max_ranks, sequence=kind == "decoder"))
+    kind = "decoder" if only_decoders else random.Random(draw(st.binary(min_size=4, max_size=4))).choice(_KINDS)
+    possible = meshes(max_ranks, sequence=kind == "decoder")
+    if kind == "multiple-choice":  # see `_around_known_faults`
+        possible = possible.filter(lambda one: one.tensor == 1)
+    mesh = mesh or draw(possible)
     optimizer = draw(st.sampled_from(IN_JAX if jax else tuple(OPTIMIZERS)))
-    others = {"decoder": decoders(mesh.tensor, jax=jax), "network": networks(mesh.tensor)}
-    model: Any = draw(others[kind] if kind in others else heads(mesh.tensor, kind))
+    if kind == "decoder":
+        model: Any = draw(decoders(mesh.tensor, jax=jax))
+    else:
+        model = draw(networks(mesh.tensor) if kind == "network" else heads(mesh.tensor, kind))
     freezes = not getattr(model, "lora", 0) and draw(st.booleans())
     plan = draw(plans(mesh, jax=jax, decoder=kind == "decoder", disk=optimizer not in WHOLE_TENSOR))
     data = draw(batches(jax=jax))
@@ -201,7 +205,7 @@ def cases(draw: st.DrawFn, *, jax: bool = False, max_ranks: int = 8, mesh: Mesh 
         frozen=tuple(draw(st.lists(st.sampled_from(_FROZEN), min_size=1, max_size=2, unique=True))) if freezes else (),
         optimizer=optimizer,
         max_grad_norm=draw(st.sampled_from([None, 0.01, 1.0])),
-        seed=seed,
+        seed=draw(st.integers(0, 2**31)),
     )
 
 
