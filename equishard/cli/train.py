@@ -67,5 +67,11 @@ def run(args: argparse.Namespace) -> int:
     base, deepspeed = (None, None) if args.plan is None else read_plan_file(args.plan)
     given = {f.name: value for f in dataclasses.fields(Recipe) if (value := getattr(args, f.name, None)) is not None}
     plan, accumulate = take_microbatches(args, plan_from_args(args, base))
-    values = vars(args) | {"plan": plan, "accumulate": accumulate, "given": given, "deepspeed": deepspeed}
+    values: dict[str, Any] = {
+        **vars(args),
+        "plan": plan,
+        "accumulate": accumulate,
+        "given": given,
+        "deepspeed": deepspeed,
+    }
     return run_job(Job(**{f.name: values[f.name] for f in dataclasses.fields(Job)}))
