@@ -97,9 +97,9 @@ def adafactor_on_shards(plan):
 
 
 def micro_batch_overwrites_the_last(plan):
-    def add(original, gradients, param, grad):
+    def add(original, gradients, param, *args):
         param.written = False
-        original(gradients, param, grad)
+        original(gradients, param, *args)
 
     return around(Gradients, "add", add)
 
