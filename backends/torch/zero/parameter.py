@@ -31,6 +31,12 @@ def sharded_param(parameter: Tensor) -> "ShardedParam | None":
     return vars(parameter).get(_ATTRIBUTE)
 
 
+def whole_shape(parameter: Tensor) -> tuple[int, ...]:
+    """Under tensor parallelism, a parameter's own shape is that of this rank's slice."""
+    param = sharded_param(parameter)
+    return parameter.shape if param is None else param.shape
+
+
 class ShardedParam:
     """`names` lists the parameter's tied names; `shape` is its whole shape."""
 
@@ -100,7 +106,9 @@ class ShardedParam:
             self.parameter.data = self._data = data
 
     def reshard(self) -> None:
-        self.unshard(self.view if self.bucket.resident else self._nothing)
+        data = self.view if self.bucket.resident else self._nothing
+        if data is not self._data:
+            self.unshard(data)
         self.parameter.__class__ = self.idle_class
 
     def hide(self) -> None:
