@@ -179,10 +179,7 @@ def cases(draw: st.DrawFn, *, jax: bool = False, max_ranks: int = 8, mesh: Mesh 
     # Hypothesis repeats its choices in runs, which would leave out some heads. A generator spreads them evenly.
     only_decoders = jax or (mesh is not None and mesh.sequence > 1)
     kind = "decoder" if only_decoders else random.Random(draw(st.binary(min_size=4, max_size=4))).choice(_KINDS)
-    possible = meshes(max_ranks, sequence=kind == "decoder")
-    if kind == "multiple-choice":  # see `_around_known_faults`
-        possible = possible.filter(lambda one: one.tensor == 1)
-    mesh = mesh or draw(possible)
+    mesh = mesh or draw(meshes(max_ranks, sequence=kind == "decoder"))
     optimizer = draw(st.sampled_from(IN_JAX if jax else tuple(OPTIMIZERS)))
     if kind == "decoder":
         model: Any = draw(decoders(mesh.tensor, jax=jax))
@@ -195,7 +192,6 @@ def cases(draw: st.DrawFn, *, jax: bool = False, max_ranks: int = 8, mesh: Mesh 
         plan = dataclasses.replace(plan, tensor_rules=None)
     if plan.microbatches and isinstance(model, Network) and model.batch_norm:
         plan = dataclasses.replace(plan, microbatches=1)  # more are refused, as they would change its statistics
-    model, plan = _around_known_faults(model, plan)
     if plan.microbatches:
         data = dataclasses.replace(data, micro_batches=1, rows=data.rows + data.micro_batches)
     return Case(
@@ -207,20 +203,3 @@ def cases(draw: st.DrawFn, *, jax: bool = False, max_ranks: int = 8, mesh: Mesh 
         max_grad_norm=draw(st.sampled_from([None, 0.01, 1.0])),
         seed=draw(st.integers(0, 2**31)),
     )
-
-
-def _around_known_faults(model: Any, plan: Plan) -> tuple[Any, Plan]:
-    """Steers clear of what the torch backend gets wrong. `KNOWN_FAULTS` in the tests holds a case for each."""
-    tensor = plan.mesh.tensor > 1
-    if isinstance(model, Network) and model.stateful:
-        if tensor:
-            model = dataclasses.replace(model, stateful=False)
-        elif plan.microbatches:
-            plan = dataclasses.replace(plan, microbatches=1)
-    if isinstance(model, Head) and tensor:
-        split = plan.mesh.size("replica", "data") > 1 or (plan.microbatches or 1) > 1
-        if model.kind == "multiple-choice" or (model.kind == "question-answering" and split):
-            model = dataclasses.replace(model, kind="token-classification")
-        if (model.kind, model.family) == ("sequence-classification", "bart"):
-            model = dataclasses.replace(model, family="bert")
-    return model, plan

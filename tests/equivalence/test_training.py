@@ -13,7 +13,6 @@ from equishard.research.equivalence.cases import MASKS
 from equishard.research.equivalence.head_models import HEAD_FAMILIES
 from equishard.research.equivalence.models import FAMILIES
 from equishard.research.equivalence.strategies import cases
-from equishard.research.ranks import RankFailure
 from tests.equivalence.search import CASES, EVERYTHING, ROUNDS, SCALE, explore, torch_cases
 
 pytestmark = pytest.mark.equivalence
@@ -47,7 +46,7 @@ FOUND = {
     ),
 }
 TENSOR = es.Plan(mesh=es.Mesh(tensor=2))
-KNOWN_FAULTS = {  # of the torch backend; the strategies leave these out in `_around_known_faults`
+FOUND_WITH_HEADS_AND_STATE = {
     "state advances once for each micro-batch": Case(
         plan=es.Plan(microbatches=2), model=Network(stateful=True), data=Data(rows=2)
     ),
@@ -107,10 +106,9 @@ def test_case_that_once_failed_is_equal(harness, name):
 
 
 @pytest.mark.slow
-@pytest.mark.xfail(strict=True, raises=(AssertionError, es.EquishardError, RankFailure))
-@pytest.mark.parametrize("name", KNOWN_FAULTS)
-def test_known_fault(harness, name):
-    harness.check(KNOWN_FAULTS[name])
+@pytest.mark.parametrize("name", FOUND_WITH_HEADS_AND_STATE)
+def test_head_or_state_that_once_failed_is_equal(harness, name):
+    harness.check(FOUND_WITH_HEADS_AND_STATE[name])
 
 
 @pytest.mark.slow
