@@ -35,7 +35,7 @@ def memory(model: nn.Module, *optimizers: ShardedOptimizer) -> State:
 
     buckets, offload = engine.buckets, engine.plan.offload
     parameters = count((b.whole for b in buckets), None) + count((b.shard for b in buckets), offload.parameters)
-    gradients = count((b.gradients.pending for b in buckets), None)
+    gradients = count((tensor for b in buckets for tensor in b.gradients.unreduced()), None)
     gradients += count((b.gradients.reduced for b in buckets), offload.optimizer)
     master = count((b.master for b in buckets), offload.optimizer)
     updates = [update for optimizer in optimizers for update in optimizer.updates]

@@ -113,6 +113,38 @@ class Group:
         pending.then = add
         return pending
 
+    def reduce_scatter_runs(self, runs: Sequence[tuple[int, Tensor]], own: Tensor) -> Pending:
+        """`reduce_scatter` over gloo, into `own`, of a buffer that is given as (offset, flat tensor) and zero between.
+
+        Every rank's runs have the same offsets and lengths.
+        """
+        width, peers = len(own), [(self.rank + step) % self.size for step in range(1, self.size)]
+
+        def parts(rank: int) -> list[tuple[slice, Tensor]]:
+            """Each place in that rank's equal part, with this rank's term for it."""
+            cut = ((at - rank * width, run) for at, run in runs)
+            terms = ((max(at, 0), run[max(-at, 0) : max(width - at, 0)]) for at, run in cut)
+            return [(slice(at, at + len(term)), term) for at, term in terms if len(term)]
+
+        inboxes, mine = [own, *(torch.empty_like(own) for _ in peers[1:])], parts(self.rank)
+
+        def start(pg: Any) -> list[Any]:
+            receives = [pg.recv([box[at]], peer, 0) for peer, box in zip(peers, inboxes, strict=True) for at, _ in mine]
+            return receives + [pg.send([term], peer, 0) for peer in peers for _, term in parts(peer)]
+
+        def add() -> None:
+            filled = 0
+            for at, term in mine:
+                own[filled : at.start].zero_()
+                for other in (term, *(box[at] for box in inboxes[1:])):
+                    own[at].add_(other)
+                filled = at.stop
+            own[filled:].zero_()
+
+        pending = self._start("reduce_scatter", own, own.nbytes * (self.size - 1), start)
+        pending.then = add
+        return pending
+
     def all_to_all(self, outgoing: Sequence[Tensor], shapes: Sequence[Sequence[int]]) -> list[Tensor]:
         """Send `outgoing[r]`, of any strides, to rank r, and receive from it a tensor of `shapes[r]`."""
         if self.size == 1:

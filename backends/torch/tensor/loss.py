@@ -184,5 +184,6 @@ class _Total(torch.autograd.Function):
 
 
 def scaled(tensor: Tensor, factor: Tensor) -> Tensor:
-    """In `tensor`'s dtype, but without rounding `factor` to it, as multiplying by a scalar tensor would."""
-    return torch.mul(tensor, factor.reshape(1), out=torch.empty_like(tensor))
+    """A saved `tensor` × `factor`, in place if no later backward needs it. A scalar `factor` would be rounded first."""
+    result = torch.empty_like(tensor) if torch_compat.backward_keeps_graph() else tensor
+    return torch.mul(tensor, factor.reshape(1), out=result)

@@ -142,7 +142,7 @@ class Engine:
             for bucket in () if unit.holds or unit.arriving else unit.buckets:
                 bucket.free()  # a view that kept it may be gone by now
         unreduced = [
-            any(b.gradients.pending is not None or (b.gradients.reduced is None and _used(b)) for b in unit.trainable)
+            any(b.gradients.unreduced() or (b.gradients.reduced is None and _used(b)) for b in unit.trainable)
             for unit in self.units
         ]
         agreed = self._agree_on_use([*unreduced, *(not b.resident and b.storage.aliased for b in buckets)])

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from equishard.backends.torch.zero.bucket import Bucket
 
 
+LARGE_BUCKET = 2**20  # elements
 _NORM_RUN = 1 << 16  # a CPU adds up a longer run of fp32 squares with a visible error
 
 
@@ -44,6 +45,10 @@ class Gradients:
         self.world, self.tier, self.ranks = bucket.context.world, bucket.context.state, bucket.replication
         self._weight = self.world.tokens.size / self.ranks.divisor  # so that one factor serves all buckets
         self.pending: Tensor | None = None
+        # Gloo sends from anywhere, so a large bucket's gradients skip the copy into `pending`, and wait here instead.
+        self.unpacked: dict[ShardedParam, Tensor] = {}
+        sends_apart = self.world.device.type == "cpu" and bucket.group.size > 1 and not bucket.group.fake
+        self._packs = not (sends_apart and bucket.context.plan.zero >= 2 and bucket.size >= LARGE_BUCKET)
         self.reduced: Tensor | None = None
         self.replicas_summed = False
         self._offloaded = (
@@ -56,24 +61,34 @@ class Gradients:
         self._square: Tensor | None = None  # of all of `reduced`, taken before it left the GPU
 
     def add(self, param: ShardedParam, grad: Tensor, weight: float = 1.0) -> None:
-        if self.pending is None:
-            self.pending = on_huge_pages(torch.empty(self.bucket.size, dtype=self.dtype, device=self.world.device))
-        window, weight = param.window(self.pending), weight * self._weight
+        """`grad` may be kept and changed."""
+        weight *= self._weight
         if grad.requires_grad:
             grad = grad.detach()
         if grad.is_sparse:
             grad = grad.to(self.dtype).to_dense()
-        if param.written:
-            window.add_(grad, alpha=weight)
+        if self.pending is None and self._packs:
+            self.pending = on_huge_pages(torch.empty(self.bucket.size, dtype=self.dtype, device=self.world.device))
+        if self.pending is None and not param.written:
+            total = self.unpacked[param] = grad.to(self.dtype).contiguous()
         else:
-            window.copy_(grad)
-            if weight != 1:
-                window.mul_(weight)
+            total = self.unpacked[param] if self.pending is None else param.window(self.pending)
+            if param.written:
+                total.add_(grad, alpha=weight)
+            else:
+                total.copy_(grad)
+        if weight != 1 and not param.written:
+            total.mul_(weight)
         param.written = param.used = param.holds = True
+
+    def unreduced(self) -> list[Tensor]:
+        return list(self.unpacked.values()) if self.pending is None else [self.pending]
 
     def reduce(self) -> None:
         """Start summing the pending gradients over the shard group; missing ones count as zeros."""
         self.finish()
+        if not self._packs:
+            return self._reduce_unpacked()
         bucket, whole = self.bucket, self.pending
         if whole is None:
             whole = torch.empty(bucket.size, dtype=self.dtype, device=self.world.device)
@@ -88,18 +103,28 @@ class Gradients:
         self.pending = None
         self._travelling = shard.reduce_scatter(whole) if bucket.group is shard else shard.all_reduce(whole), whole
 
+    def _reduce_unpacked(self) -> None:
+        bucket, runs = self.bucket, []
+        for param in bucket.params:
+            grad = self.unpacked[param] if param.written else torch.zeros(param.size, dtype=self.dtype, device="cpu")
+            runs.append((param.offset, grad.view(-1)))
+            param.written, param.holds = False, True
+        self.unpacked = {}
+        own = on_huge_pages(torch.empty(len(bucket.span), dtype=self.dtype, device="cpu"))
+        self._travelling = bucket.group.reduce_scatter_runs(runs, own), own
+
     def finish(self) -> None:
         """Wait for the reduction under way, and add its result to `reduced`."""
         if self._travelling is not None:
             (pending, whole), self._travelling = self._travelling, None
             pending.wait()
-            own = self.bucket.own(whole)
+            own = self.bucket.own(whole) if self._packs else whole
             if self.reduced is not None:
                 self._scrub()
                 if not self.replicas_summed or self.ranks.replica.rank == 0:  # a sum is counted on one replica
                     own.add_(self._on_device())
             self.replicas_summed = False
-            frees_whole = self.bucket.context.plan.zero >= 2 and self.bucket.group.size > 1
+            frees_whole = self._packs and self.bucket.context.plan.zero >= 2 and self.bucket.group.size > 1
             self._keep(own.clone() if frees_whole and self._offloaded is None else own)
 
     def sum_replicas(self) -> None:
@@ -150,13 +175,14 @@ class Gradients:
             if param.holds:
                 param.holds = param.written = False
                 self._cleared.append(param)
+                self.unpacked.pop(param, None)
         if not any(other.holds for other in self.bucket.params):
             self.pending = self.reduced = self._scaled_by = self._square = None
             self._cleared.clear()
 
     def rescale(self, ratio: float) -> None:
-        if self.pending is not None:
-            self.pending.mul_(ratio)
+        for tensor in self.unreduced():
+            tensor.mul_(ratio)
         if self.reduced is not None:
             self.ready().mul_(ratio)
             self.changed()

@@ -1,6 +1,7 @@
 """Gradient scale, accumulation, clipping, and the hooks that collect gradients."""
 
 import copy
+from unittest import mock
 
 import pytest
 import torch
@@ -9,6 +10,8 @@ from torch.utils.checkpoint import checkpoint
 
 from equishard import FPDT, EquishardError, Mesh, Offload, Plan
 from equishard.backends import torch as backend
+from equishard.backends.torch.api.sharding import sharded
+from equishard.backends.torch.zero import gradients
 from tests.torch.support import (
     Net,
     assert_same,
@@ -284,3 +287,19 @@ def test_compiled_blocks(ranks):
 @pytest.mark.slow
 def test_compiled_blocks_with_split_tensors_and_tokens(ranks, plan):
     assert ranks.run(2, compiled, plan)[0]
+
+
+def unpacked(plan):
+    """As large buckets are reduced over gloo: with accumulation, unused and tied parameters, and weighted rows."""
+    with mock.patch.object(gradients, "LARGE_BUCKET", 0):
+        accumulate(plan, 1 if plan.mesh.replica == 1 else 2)
+        model = net(Twice)
+        model.unused = nn.Parameter(torch.ones(3, dtype=torch.float64))
+        model = compare_net(model, plan, [net_batches(rows)[0] for rows in (7, 2)], cls=torch.optim.AdamW)
+    square_loss(model, net_batches()[0]).backward()
+    assert not any(bucket.gradients._packs for bucket in sharded(model).engine.buckets)
+
+
+@pytest.mark.parametrize("plan", [Plan(zero=3), Plan(mesh=Mesh(replica=2), zero=2, offload=Offload(optimizer="cpu"))])
+def test_gradients_that_are_sent_without_packing(ranks, plan):
+    ranks.run(4, unpacked, plan)
