@@ -1,3 +1,4 @@
+import collections
 import contextlib
 import functools
 import os
@@ -12,6 +13,22 @@ def pytest_configure(config):
         from hypothesis import settings
 
         settings.register_profile("thorough", max_examples=1000)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Of the quick cases of a test marked `sample(n)`, n stay quick: the last, and others evenly spread."""
+    cases = collections.defaultdict(list)
+    for item in items:
+        on_gpu_only = item.get_closest_marker("gpu") and not item.get_closest_marker("simulated")
+        if item.get_closest_marker("sample") and not item.get_closest_marker("slow") and not on_gpu_only:
+            cases[item.function].append(item)
+    for group in cases.values():
+        (count,) = group[0].get_closest_marker("sample").args
+        quick = {round((len(group) - 1) * (1 - index / max(count - 1, 1))) for index in range(count)}
+        for index, item in enumerate(group):
+            if index not in quick:
+                item.add_marker(pytest.mark.slow)
 
 
 def pytest_runtest_setup(item):

@@ -51,6 +51,7 @@ def wheel(project, tmp_path_factory):
     return next(folder.glob("*.whl"))
 
 
+@pytest.mark.slow
 def test_the_wheel_holds_every_module_under_one_name(project, wheel):
     tracked = check("git", "ls-files", "*.py", cwd=project).split()
     expected = {name if name.startswith("equishard/") else f"equishard/{name}" for name in tracked}

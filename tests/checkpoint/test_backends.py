@@ -24,6 +24,7 @@ def step_in_torch(folder, plan, kind, step):
 
 
 @pytest.mark.parametrize("kind", slow_except(SETTINGS, "AdamW"))
+@pytest.mark.slow
 def test_from_torch_to_jax_and_back(ranks, tmp_path, kind):
     optax = pytest.importorskip("optax")
     from equishard.backends import jax as other

@@ -61,6 +61,7 @@ QUICK = ("llama", "phi3", "mixtral", "gpt2", "t5")  # separate, fused, expert, t
         for turn, mesh in enumerate([(4, 2, 3), (3, 3, 0), (4, 4, 1)])
     ],
 )
+@pytest.mark.sample(2)
 def test_export_restores_the_files_exactly_at_any_tensor_degree(ranks, tmp_path, family, size, tensor, zero):
     model = tiny(family)
     model.save_pretrained(tmp_path / "in")

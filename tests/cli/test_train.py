@@ -109,6 +109,7 @@ def plain_run(model, data, make_optimizer, rates, clip=1.0, rows=5):
         slow("--backend jax --mesh data=2,sequence=2 --zero 3 --chunk 24"),
     ],
 )
+@pytest.mark.slow
 def test_every_plan_follows_plain_transformers(train, tmp_path, model, data, plan):
     import torch
     from transformers import AutoModelForCausalLM, AutoTokenizer

@@ -41,6 +41,7 @@ def test_the_longest_context_fits_and_one_percent_more_does_not():
     assert longest_context(EIGHT_B, [BF16], Workload(seq_len=1), NODE) is None
 
 
+@pytest.mark.slow
 def test_the_best_plan_for_a_tight_budget_really_stays_within_it(ranks):
     config, step = llama(32, 3, 4), Workload(seq_len=1024, batch=2)
     model = Architecture.from_config(config)

@@ -31,6 +31,7 @@ def start(layout, transform):
     ],
     ids=["adamw", "noisy adafactor"],
 )
+@pytest.mark.slow
 def test_a_resumed_run_is_bit_identical(tmp_path, transform):
     first, second = (start(plan(replica=2, data=3, zero=3), transform) for _ in range(2))
     STEP(*first, BATCH)

@@ -163,6 +163,7 @@ def kernels_equal_reference(target, mask, keys, heads, kv_heads, dim, batch=2):
         ("ragged", (2, 1), 16, {"softcap": 2, "dropout": 0.5}),
     ],
 )
+@pytest.mark.sample(2)
 def test_kernels_equal_reference(target, kind, heads, dim, extras):
     """With the least tiles, so that a short block has whole, cut, ragged and empty ones."""
     mask = block(make_mask(kind, 72, target.device, **extras), slice(15, 66), slice(3, 53))
@@ -173,6 +174,7 @@ def test_kernels_equal_reference(target, kind, heads, dim, extras):
 
 @pytest.mark.parametrize("hopper", [False, True])
 @pytest.mark.parametrize("dim", [64, 128, 256])
+@pytest.mark.sample(4)
 def test_every_tiling_equals_reference(target, hopper, dim):
     if target.device == "cuda" and hopper and not attention_launch.is_hopper(torch.device("cuda")):
         pytest.skip("needs Hopper's shared memory")

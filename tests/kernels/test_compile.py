@@ -85,6 +85,7 @@ def slow(arch):
 
 
 @pytest.mark.parametrize("arch", [slow(80), 90, "gfx942"])
+@pytest.mark.sample(1)
 def test_attention_builds_once_for_all_lengths_offsets_and_seeds(gpu, arch):
     built = gpu(arch)
     for tokens in (32, 1, 17, 300):

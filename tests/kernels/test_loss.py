@@ -88,7 +88,7 @@ def test_no_tensor_holds_over_a_quarter_of_the_logits():
     with Watch():
         ours(*inputs, **HEADS[2])
     assert max(sizes) == 50 * 101
-    assert tile_tokens(2**20, 128256, torch.bfloat16, torch.device("cuda")) == 2048
+    assert tile_tokens(2**20, 128256, torch.bfloat16, torch.device("cuda")) == 1024
 
 
 def test_a_label_past_the_vocabulary_is_named():

@@ -18,6 +18,7 @@ def test_reference_merges_64_distant_blocks_into_one_softmax():
     close(lse, scores.flatten(3).logsumexp(-1))
 
 
+@pytest.mark.sample(1)
 def test_a_float64_log_sum_exp_does_not_drift(target):
     blocks = (200 + target.randn(64, 1, 2, 5, dtype=torch.float32)).unbind()
     out, lse = target.randn(1, 5, 2, 4, dtype=torch.float32), blocks[0].double()

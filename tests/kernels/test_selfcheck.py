@@ -88,6 +88,7 @@ def step_with(name):
 
 
 @pytest.mark.parametrize("name", slow_except(FAULTS, "wrong values", "attention"))
+@pytest.mark.sample(1)
 def test_a_faulty_kernel_is_named_and_replaced(simulated, name):
     ((described, (warning,)),) = simulated().run(1, step_with, name)
     assert warning.startswith(FAULTS[name][1]) and f"not used: {FAULTS[name][1]}" in described

@@ -44,6 +44,7 @@ def compared(ranks, contenders, size):
 
 
 @pytest.mark.parametrize("name", [name for name, workload in WORKLOADS.items() if workload.tiny.ranks == 1])
+@pytest.mark.sample(3)
 def test_contenders_on_one_rank_agree(ranks, name):
     workload = WORKLOADS[name]
     labels = [contender.label for contender in workload.contenders]

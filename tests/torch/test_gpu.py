@@ -98,6 +98,7 @@ def suits_cudnn():
     ("name", "kind"),
     [(name, kind) if QUICK.get(name) == kind else slow(name, kind) for name in PLANS for kind in ("plain", "packed")],
 )
+@pytest.mark.sample(4)
 def test_bf16_gradients_and_step(gpu_ranks, name, kind):
     size, options = PLANS[name]
     described = gpu_ranks.run(size, as_close_as_plain_bf16, options, kind)[0]
@@ -160,11 +161,13 @@ def unmoved_by_timing(options):
 @pytest.mark.parametrize(
     "name", slow_except(["fpdt", "stage 1", "stage 2", "stage 3", "cpu offload", "composed"], "stage 2")
 )
+@pytest.mark.slow
 def test_slow_streams_and_poisoned_buffers_change_nothing(gpu_ranks, name):
     gpu_ranks.run(PLANS[name][0], unmoved_by_timing, PLANS[name][1])
 
 
 @pytest.mark.parametrize("name", ["fpdt", "cpu offload"])
+@pytest.mark.sample(1)
 def test_poisoned_buffers_change_nothing_on_the_cpu(ranks, name):
     ranks.run(PLANS[name][0], unmoved_by_timing, PLANS[name][1])
 
@@ -205,6 +208,7 @@ def equals_dense_attention(tokens, dim, cudnn):
 
 @on_a_gpu
 @pytest.mark.parametrize(("cudnn", "dim", "tokens"), diagonal([True, False], [20, 64, 128, 256], [1024, 1025, 1100]))
+@pytest.mark.sample(2)
 def test_attention_operators(gpu_ranks, tokens, dim, cudnn):
     gpu_ranks.run(1, equals_dense_attention, tokens, dim, cudnn)
 

@@ -121,7 +121,9 @@ def _shard_anew(old: Sharded) -> None:
     params = [param for param in old.engine.params.values() if param.bucket.master.dtype != param.dtype]
     masters = {id(param.parameter): assemble(param, param.piece(param.bucket.master)).cpu() for param in params}
     unshard_for_good(old)
-    engine = sharded(shard(old.model, old.plan)).engine
+    # After `merge_and_unload`, users go on with the model inside peft's wrapper.
+    unloaded = not any("base_layer" in torch_compat.children(module) for module in old.model.modules())
+    engine = sharded(shard(hf_compat.unwrap_adapters(old.model) if unloaded else old.model, old.plan)).engine
     engine.scaler = old.engine.scaler if engine.scaler.dynamic == old.engine.scaler.dynamic else engine.scaler
     for param in engine.params.values():
         before = masters.get(id(param.parameter))

@@ -179,6 +179,7 @@ class Control:
         with torch.inference_mode(False), torch.no_grad():
             self._servers[server].serve(action, index, asked)
 
+    @torch.compiler.disable
     def _share(self, own: str, operation: str) -> list[str]:
         """Everyone's message in log₂ N hops: in hop k each rank passes all it knows 2ᵏ ranks on."""
         rank, size, pg = self.group.rank, self.group.size, self.group.host

@@ -50,6 +50,7 @@ class ModelLoss:
                     patches.wrap(block, _untraced)
         patches.wrap(model, self._finished)
 
+    @torch.compiler.disable
     def combine(self, formula: Formula | NotSeparable, name: str, others: Tensor | None = None) -> Tensor:
         """The global loss, from each rank's formula and the terms of the `others`, the other micro-batches."""
         terms = self.sum_terms(formula, name)

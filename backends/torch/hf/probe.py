@@ -14,6 +14,7 @@ from equishard.backends.torch.comm.world import World
 from equishard.backends.torch.hf.causal_lm import CausalLM, ModelTraits, splits_tokens
 from equishard.backends.torch.hf.decoder import Decoder
 from equishard.backends.torch.hf.empty_cache import takes_empty_cache
+from equishard.backends.torch.utils.module_state import ModuleState
 from equishard.backends.torch.utils.patches import Patches
 from equishard.errors import EquishardError
 from equishard.plan import FPDT, Plan
@@ -28,6 +29,8 @@ def probe_causal_lm(model: Any, plan: Plan, world: World) -> ModelTraits:
         hooks.drop_users_hooks(stand_in.get_input_embeddings())  # they will see all tokens at once
         ids = torch.arange(2 * _TOKENS, device="cpu").view(2, -1) * 5 % len(stand_in.get_input_embeddings().weight)
         traits = _probe_head(stand_in, ids)
+        with ModuleState(stand_in).restored():  # a term of the loss may exist only in training
+            traits = traits if _probe_head(stand_in.train(), ids).plain_loss else ModelTraits()
     except Exception as error:  # it may need a GPU, say; its own loss still serves where the tokens stay together
         if splits_tokens(plan):
             raise _refusal(

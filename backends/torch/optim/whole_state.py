@@ -66,7 +66,8 @@ def scatter_state(update: Update, states: State) -> None:
                 )  # it may be a file's
                 scatter(param, value, new[key])
             else:
-                new[key] = place_state(update, param, key, copy.deepcopy(value))
+                follows = key != "step" and isinstance(value, Tensor) and value.is_floating_point()  # as in torch
+                new[key] = place_state(update, param, key, copy.deepcopy(value.to(like.dtype) if follows else value))
         old.clear()
         old.update(new)
     update.inner.state.update({key: copy.deepcopy(value) for key, value in states.items() if isinstance(key, str)})  # type: ignore[misc]

@@ -94,6 +94,7 @@ def peak_and_prediction(simulated, config, rows, tokens, **settings):
 
 
 @pytest.mark.parametrize("layers", [1, slow(16)])
+@pytest.mark.slow
 def test_llama_1b_grows_by_at_most_8_kib_a_token_as_predicted(simulated, layers):
     config = LLAMA_1B | {"num_hidden_layers": layers}
     short, long = (peak_and_prediction(simulated, config, 1, tokens, fpdt=FPDT()) for tokens in (2**16, 2**17))

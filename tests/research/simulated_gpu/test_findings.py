@@ -133,6 +133,7 @@ CHUNKS = Plan(fpdt=FPDT(chunk=8), kernels=False)
         (1, CHUNKS, positions_left_on_the_host, "mixed devices", "modeling_llama.py"),
     ],
 )
+@pytest.mark.sample(3)
 def test_a_fault_in_the_backend_is_found(simulated, size, plan, fault, kind, place):
     assert simulated().run(size, findings_of, step, plan, contextlib.nullcontext)[0] == []
     findings = simulated().run(size, findings_of, step, plan, fault)[0]

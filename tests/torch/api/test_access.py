@@ -124,6 +124,7 @@ def train_generate_train(plan):
 
 
 @pytest.mark.parametrize("mesh", [Mesh(), Mesh(tensor=2), Mesh(sequence=2)])
+@pytest.mark.sample(1)
 def test_train_generate_train_with_lora_fused(ranks, mesh):
     ranks.run(2, train_generate_train, Plan(mesh=mesh, zero=3))
 
@@ -138,6 +139,7 @@ def from_meta(family, plan):
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2", "gemma3_text"])
+@pytest.mark.sample(1)
 def test_meta_initialisation_does_not_depend_on_the_mesh(ranks, family):
     alone, loss = ranks.run(1, from_meta, family, Plan())[0]
     weights, other_loss = ranks.run(4, from_meta, family, Plan(mesh=Mesh(tensor=2), zero=3))[3]

@@ -129,6 +129,7 @@ def causal(plan):
         Plan(mesh=Mesh(sequence=2), zero=3, fpdt=FPDT(chunk=6), microbatches=2),
     ],
 )
+@pytest.mark.sample(3)
 def test_a_causal_model_in_micro_batches(ranks, plan):
     ranks.run(2, causal, plan)
 
@@ -157,7 +158,8 @@ def other_losses(plan):
     accumulated(build("gpt2"), plan, tokens, lambda plain: plain_loss(plain, tokens), next_tokens)
 
 
-@pytest.mark.parametrize(("size", "plan"), [(1, Plan(microbatches=3)), (2, Plan(zero=3, microbatches=3)), (2, Plan())])
+@pytest.mark.parametrize(("size", "plan"), [(1, Plan(microbatches=3)), (2, Plan()), (2, Plan(zero=3, microbatches=3))])
+@pytest.mark.sample(1)
 def test_any_loss_in_micro_batches(ranks, size, plan):
     ranks.run(size, other_losses, plan)
 

@@ -97,6 +97,7 @@ def gradients(side):
 
 
 @PLANS
+@pytest.mark.sample(2)
 def test_clipping_logging_and_editing_gradients(ranks, size, plan):
     ranks.run(size, agree, gradients, plan)
 
@@ -146,6 +147,7 @@ def optimizer_state(side):
 
 
 @PLANS
+@pytest.mark.sample(1)
 def test_an_optimizers_state_dict_is_the_plain_one(ranks, size, plan):
     ranks.run(size, agree, optimizer_state, dataclasses.replace(plan, offload=Offload()))
 
@@ -177,6 +179,7 @@ def moving_averages(side):
 
 
 @PLANS
+@pytest.mark.sample(2)
 def test_moving_averages_of_the_weights(ranks, size, plan):
     ranks.run(size, agree, moving_averages, plan)
 
@@ -223,6 +226,7 @@ def two_adapters(plan):
 
 
 @PLANS
+@pytest.mark.sample(1)
 def test_switching_adapters(ranks, size, plan):
     ranks.run(size, two_adapters, plan)
 
@@ -248,7 +252,7 @@ def test_a_checkpoint_after_unfreezing_resumes(ranks, tmp_path):
 def merging(side):
     side.step(old := side.optimizer(params=[p for p in side.model.parameters() if p.requires_grad]), 0)
     with backend.gathered(side.model) if side.plan else torch.no_grad():
-        side.model.merge_and_unload()
+        side.model = side.model.merge_and_unload()
     side.model.requires_grad_(True)
     if side.plan:
         with pytest.raises(EquishardError, match="Make a new optimizer"):
@@ -262,6 +266,7 @@ def merged(plan):
 
 
 @PLANS
+@pytest.mark.sample(1)
 def test_changing_the_modules_inside_gathered(ranks, size, plan):
     ranks.run(size, merged, plan)
 

@@ -44,6 +44,7 @@ def rounds_of_each_step(plan, layers):
 @pytest.mark.parametrize(
     "plan", [Plan(zero=3), Plan(zero=3, checkpointing=True), Plan(zero=2), Plan(zero=3, fpdt=FPDT(chunk=9))]
 )
+@pytest.mark.sample(2)
 def test_rounds_do_not_grow_with_the_layers(ranks, plan):
     shallow, deep = (
         ranks.run(2, rounds_of_each_step, plan, layers)[0] for layers in (2, 16 if plan == Plan(zero=3) else 5)

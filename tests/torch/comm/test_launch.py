@@ -76,6 +76,7 @@ def test_mpirun(name):
     check(run_all(([name, *flags, "-n", "2", sys.executable, *SCRIPT], {"MASTER_PORT": free_port()})))
 
 
+@pytest.mark.slow
 def test_killing_one_rank_ends_the_others_under_slurms_variables():
     step = {"SLURM_STEP_NUM_TASKS": "3", "SLURM_STEP_TASKS_PER_NODE": "3", "MASTER_PORT": free_port()}
     ids = [{"SLURM_PROCID": str(rank), "SLURM_LOCALID": str(rank)} for rank in range(3)]

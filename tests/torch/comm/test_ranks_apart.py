@@ -42,6 +42,7 @@ def routed(plan):
 
 @pytest.mark.parametrize("zero", [0, 1, 2, 3])
 @pytest.mark.parametrize("replica", [1, 2])
+@pytest.mark.sample(4)
 def test_each_rank_routes_to_its_own_experts(ranks, zero, replica):
     ranks.run(4, routed, Plan(mesh=Mesh(replica=replica), zero=zero))
 

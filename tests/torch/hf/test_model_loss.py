@@ -52,6 +52,7 @@ def equal_or_refused(kind, family, plan):
 
 
 @pytest.mark.parametrize(("kind", "family"), CASES)
+@pytest.mark.sample(3)
 def test_a_head_under_tensor_ranks(ranks, kind, family):
     first, second = ranks.run(2, equal_or_refused, kind, family, Plan(mesh=Mesh(tensor=2)))
     assert (first is None) == (second is None)
@@ -144,6 +145,7 @@ def other_forms():
     return loss.item()
 
 
+@pytest.mark.slow
 def test_no_labels_on_a_rank_tuples_compiling_and_random_masks(ranks):
     first, second = ranks.run(2, other_forms)
     assert first == second > 0
@@ -184,3 +186,19 @@ def with_logits(plan):
 )
 def test_return_logits(ranks, plan):
     ranks.run(2, with_logits, plan)
+
+
+class PenalisedInTraining(hf.GPT2LMHeadModel):
+    def forward(self, input_ids, labels=None, **kwargs):
+        result = super().forward(input_ids=input_ids, labels=labels, **kwargs)
+        if self.training and labels is not None:
+            result["loss"] = result.loss + 0.1 * result.logits.square().mean().float()
+        return result
+
+
+def penalised():
+    equal(randomise(PenalisedInTraining(build("gpt2").config).double()).train(), Plan(zero=1), [make_batch(3)])
+
+
+def test_a_term_that_exists_only_in_training_is_kept(ranks):
+    ranks.run(2, penalised)

@@ -49,6 +49,7 @@ def every_optimizer(plan):
 
 
 @pytest.mark.parametrize(("zero", "offload"), diagonal([0, 1, 2, 3], [None, "cpu", "disk"]))
+@pytest.mark.sample(1)
 def test_every_optimizer(ranks, zero, offload):
     ranks.run(
         2,
@@ -81,6 +82,7 @@ def muon_and_adamw(plan):
 
 
 @pytest.mark.parametrize("zero", [1, 3])
+@pytest.mark.sample(1)
 def test_muon_beside_adamw_under_tensor_parallelism(ranks, zero):
     ranks.run(4, muon_and_adamw, Plan(mesh=Mesh(tensor=2), zero=zero))
 

@@ -63,6 +63,7 @@ def test_changing_one_document_leaves_the_next_unchanged(ranks, plan):
 
 @pytest.mark.parametrize(("heads", "key_value", "size"), [(28, 7, 2), (4, 1, 2), (9, 3, 2), (2, 2, 3)])
 @pytest.mark.parametrize("fpdt", [None, FPDT(chunk=4, device_budget=3000), FPDT(chunk=1, offload=False)])
+@pytest.mark.sample(3)
 def test_any_head_count(ranks, heads, key_value, size, fpdt):
     plan = Plan(mesh=Mesh(sequence=size), fpdt=fpdt)
     ranks.run(
@@ -90,6 +91,7 @@ def test_scaled_rope(ranks, rope, plan):
 
 
 @pytest.mark.parametrize("family", ["cohere", "granite", "olmo2", "gpt_neox"])
+@pytest.mark.sample(1)
 def test_families_that_no_code_names(ranks, family):
     changes = {"granite": {"logits_scaling": 3.0, "embedding_multiplier": 2.0}}.get(family, {})
     ranks.run(2, check_family, family, CHUNKED, ("left",), **changes | {"hidden_size": 48, "head_dim": 8})
@@ -117,6 +119,7 @@ def lora(plan):
 
 
 @pytest.mark.parametrize("plan", [*BOTH, Plan(mesh=Mesh(tensor=2)), Plan(mesh=Mesh(tensor=2), sequence_split=True)])
+@pytest.mark.sample(2)
 def test_lora_with_frozen_embeddings(ranks, plan):
     ranks.run(2, lora, plan)
 
@@ -154,6 +157,7 @@ def directional_derivative(plan):
         Plan(mesh=Mesh(tensor=2), sequence_split=True, fpdt=FPDT(chunk=6)),
     ],
 )
+@pytest.mark.sample(3)
 def test_backward_uses_forwards_dropout_masks(ranks, plan):
     first, second = ranks.run(2, directional_derivative, plan)
     assert first == second
@@ -181,6 +185,7 @@ def own_losses(plan):
 
 
 @pytest.mark.parametrize("plan", [*BOTH, Plan(mesh=Mesh(tensor=2), zero=3)])
+@pytest.mark.sample(2)
 def test_token_log_probs_and_whole_logits_are_differentiable(ranks, plan):
     ranks.run(4, own_losses, plan)
 

@@ -24,6 +24,7 @@ def test_t5_with_12_heads_on_8_ranks(ranks):
 
 @pytest.mark.parametrize(("heads", "key_value", "degree"), [(4, 2, 4), (9, 3, 2), (6, 1, 4)])
 @pytest.mark.parametrize("family", ["qwen3", "phi3"])
+@pytest.mark.sample(2)
 def test_copied_and_cut_kv_groups(ranks, family, heads, key_value, degree):
     changes = {"num_attention_heads": heads, "num_key_value_heads": key_value, "hidden_size": 4 * heads}
     ranks.run(degree, check_family, family, split(degree), ("plain", "left"), **changes)
@@ -102,6 +103,7 @@ def collectives_per_layer(family, **options):
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2", "opt", "phi3", "bert"])
+@pytest.mark.sample(2)
 def test_two_all_reduces_forward_and_two_backward(ranks, family):
     assert ranks.run(2, collectives_per_layer, family)[0] == [{"all_reduce": 2}] * 2
 
@@ -148,6 +150,7 @@ def generate(family, plan):
         ("opt", Plan(mesh=Mesh(sequence=2), zero=3)),
     ],
 )
+@pytest.mark.sample(2)
 def test_generation(ranks, family, plan):
     first, second = ranks.run(2, generate, family, plan)
     assert first == second and first[0] != first[1]

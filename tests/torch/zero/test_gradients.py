@@ -59,6 +59,7 @@ def accumulate(plan, micro):
         (Plan(zero=1, mesh=Mesh(sequence=2), fpdt=FPDT(chunk=4)), 1),
     ],
 )
+@pytest.mark.sample(3)
 def test_any_split_into_ranks_and_micro_batches(ranks, plan, micro):
     ranks.run(4, accumulate, plan, micro)
 
@@ -75,6 +76,7 @@ def test_three_labels_on_one_rank_and_300_on_another(ranks):
 
 
 @pytest.mark.parametrize("zero", STAGES)
+@pytest.mark.sample(1)
 def test_sequence_degree_does_not_scale_the_norm(ranks, zero):
     ranks.run(4, check_family, "gpt2", Plan(mesh=Mesh(sequence=4), zero=zero))
 
@@ -195,6 +197,7 @@ def unusual(zero):
 
 
 @pytest.mark.parametrize("zero", STAGES)
+@pytest.mark.sample(1)
 def test_unusual_graphs(ranks, zero):
     ranks.run(2, unusual, zero)
 
@@ -219,6 +222,7 @@ def transformers_checkpointing(plan, reentrant):
 
 @pytest.mark.parametrize("reentrant", [True, False])
 @pytest.mark.parametrize("mesh", [Mesh(), Mesh(sequence=2), Mesh(tensor=2)])
+@pytest.mark.sample(3)
 def test_frozen_weights_under_transformers_checkpointing(ranks, mesh, reentrant):
     ranks.run(2, transformers_checkpointing, Plan(mesh=mesh, zero=3), reentrant)
 
@@ -301,5 +305,6 @@ def unpacked(plan):
 
 
 @pytest.mark.parametrize("plan", [Plan(zero=3), Plan(mesh=Mesh(replica=2), zero=2, offload=Offload(optimizer="cpu"))])
+@pytest.mark.sample(1)
 def test_gradients_that_are_sent_without_packing(ranks, plan):
     ranks.run(4, unpacked, plan)

@@ -32,6 +32,7 @@ def backward_for_some(plan):
 
 @pytest.mark.parametrize("mesh", [Mesh(data=2), Mesh(sequence=2), Mesh(tensor=2)])
 @pytest.mark.parametrize("zero", [1, 3])
+@pytest.mark.sample(3)
 def test_backward_for_some_parameters_gives_their_gradients_alone(ranks, mesh, zero):
     ranks.run(2, backward_for_some, Plan(mesh=mesh, zero=zero))
 
@@ -68,6 +69,7 @@ def grad(loss, parameters):
         (Plan(mesh=Mesh(tensor=2)), grad),
     ],
 )
+@pytest.mark.sample(3)
 def test_a_gradient_that_would_be_missing_or_partial_is_refused(ranks, plan, differentiate):
     ranks.run(plan.mesh.size(), refused, plan, differentiate)
 
@@ -148,5 +150,6 @@ def masked_under_fpdt(zero):
 
 
 @pytest.mark.parametrize("zero", [0, 2, 3])
+@pytest.mark.sample(1)
 def test_fpdt_honours_a_gradient_hook_and_refuses_a_backward_for_its_parameter_alone(ranks, zero):
     ranks.run(2, masked_under_fpdt, zero)

@@ -47,6 +47,7 @@ def held(plan):
     ("precision", "reduce_dtype", "sizes"),
     [("bf16", "bf16", (2, 2, 12)), ("bf16", None, (2, 4, 12)), ("fp32", None, (4, 4, 8))],
 )
+@pytest.mark.sample(4)
 def test_bytes_follow_zeros_formulas(ranks, zero, precision, reduce_dtype, sizes):
     expected = [PARAMETERS * size / (3 if zero >= stage else 1) for size, stage in zip(sizes, (3, 2, 1), strict=True)]
     for report, live in ranks.run(3, held, Plan(zero=zero, precision=precision, reduce_dtype=reduce_dtype)):
@@ -122,6 +123,7 @@ def largest_tensor(plan, kind):
 
 
 @pytest.mark.parametrize("kind", ["plain", "packed", "holes"])
+@pytest.mark.sample(1)
 def test_fpdt_makes_no_tensor_of_tokens_by_tokens_or_by_vocabulary(ranks, kind):
     ((largest, shapes),) = ranks.run(1, largest_tensor, Plan(fpdt=FPDT(chunk=64)), kind)
     assert largest < 601 * 503 / 8
@@ -146,6 +148,7 @@ def leaks(plan):
 
 
 @pytest.mark.parametrize("plan", [Plan(zero=3), Plan(mesh=Mesh(tensor=2), fpdt=FPDT(chunk=9))])
+@pytest.mark.sample(1)
 def test_forwards_without_backward_and_deleted_models_leave_nothing(ranks, plan):
     ranks.run(2, leaks, plan)
 
@@ -166,6 +169,7 @@ def resident_growth():
     return sizes[-1] - sizes[49]
 
 
+@pytest.mark.slow
 def test_resident_memory_is_flat_over_500_steps(ranks):
     assert max(ranks.run(2, resident_growth)) < 2**20
 
@@ -190,6 +194,7 @@ def peak_growth(folder, layers):
     return losses, state, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 - memory.rss
 
 
+@pytest.mark.slow
 def test_a_model_three_times_a_memory_cap_trains_from_disk(tmp_path):
     cap = 96 * 2**20
     with Ranks() as own:
