@@ -9,9 +9,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from equishard.research.simulated_gpu import attention
-from equishard.research.simulated_gpu.gpu import Event, SimulatedGPU, Stream, place_of
+from equishard.research.simulated_gpu.gpu import Event, SimulatedGPU, Stream, allocation_of, place_of
 from equishard.research.simulated_gpu.operators import Operators
 from equishard.research.simulated_gpu.placement import Placement
 
@@ -46,6 +47,15 @@ def _patch_tensors(gpu: SimulatedGPU) -> None:
         with gpu.bypassed():
             return original(storage, size)
 
+    def record_stream(_: Any, tensor: Tensor, stream: Stream) -> None:
+        if allocation := allocation_of(tensor):
+            allocation.recorded.add(stream)
+
+    def load(original: Any, file: Any, map_location: Any = None, *args: Any, **kwargs: Any) -> Any:
+        if not str(map_location).startswith("cuda"):
+            return original(file, map_location, *args, **kwargs)
+        return tree_map_only(Tensor, Tensor.cuda, original(file, "cpu", *args, **kwargs))
+
     def group_by_device(original: Any, *args: Any) -> Any:
         groups = original(*args)
         return {(group[0][0][0].device, dtype): group for (_, dtype), group in groups.items()}
@@ -58,6 +68,8 @@ def _patch_tensors(gpu: SimulatedGPU) -> None:
     for name, getter in properties.items():
         setattr(Tensor, name, property(getter))
     wrap(Tensor, "get_device", lambda _, tensor: gpu.device.index if on_gpu(tensor) else -1)
+    wrap(Tensor, "record_stream", record_stream)
+    wrap(torch, "load", load)
     wrap(torch.UntypedStorage, "resize_", resize)
     wrap(torch._C, "_group_tensors_by_device_and_dtype", group_by_device)
 

@@ -6,6 +6,7 @@ same bytes race if one writes and neither clock covers the other.
 """
 
 import contextlib
+import math
 import threading
 import warnings
 from collections.abc import Callable, Iterable, Iterator
@@ -74,6 +75,10 @@ class Event:
 
     def synchronize(self) -> None:
         self.gpu.host_waits("Event.synchronize", [self.clock], debugged=False)
+
+    def elapsed_time(self, end: "Event") -> float:
+        """There is no time here."""
+        return math.nan
 
     def query(self) -> bool:
         merge(self.gpu.host_clock, self.clock)

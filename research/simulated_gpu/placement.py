@@ -9,7 +9,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 from torch.utils import _device
 
-from equishard.research.simulated_gpu.gpu import Place, SimulatedGPU, accesses, allocation_of, place_of
+from equishard.research.simulated_gpu.gpu import Place, SimulatedGPU, accesses, place_of
 from equishard.research.simulated_gpu.operators import tensors_in
 
 _MOVES = (Tensor.to, Tensor.cpu, Tensor.cuda, Tensor.type_as, Tensor.pin_memory)
@@ -53,10 +53,6 @@ class Placement(TorchFunctionMode):
             return self._move(function, args, kwargs)
         if function is Tensor.is_pinned:
             return place_of(args[0]) == "pinned"
-        if function is Tensor.record_stream:
-            if allocation := allocation_of(args[0]):
-                allocation.recorded.add(args[1])
-            return None
         if function in _TO_PYTHON:
             if on_gpu and function is not Tensor.tolist and not kwargs.get("force"):
                 gpu.fail("mixed devices", "can't convert a cuda tensor to numpy; use Tensor.cpu() first")

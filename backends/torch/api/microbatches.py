@@ -12,8 +12,8 @@ from torch import Tensor, nn
 
 from equishard.backends.torch.api.batches import deal
 from equishard.backends.torch.api.sharding import Sharded, sharded
-from equishard.backends.torch.checks.loss_trace import Formula, LossTrace, NotSeparable
-from equishard.backends.torch.checks.separable import find_counts
+from equishard.backends.torch.checks.loss_trace import Formula, LossTrace, NotSeparable, Roles
+from equishard.backends.torch.checks.separable import find_roles
 from equishard.backends.torch.hf.causal_lm import targets_of
 from equishard.backends.torch.hf.model_loss import loss_in
 from equishard.backends.torch.hf.rows import BatchRows
@@ -144,7 +144,7 @@ class _Run:
             key = getattr(self.loss_fn, "__code__", type(self.loss_fn)), formula.structure
             if key not in self.state.checked_losses:
                 self.state.checked_losses[key] = self._probe(output, batch)
-            formula.counts = self.state.checked_losses[key]
+            formula.assign(self.state.checked_losses[key])
         except NotSeparable as why:
             return finish(why)
         return finish(formula)
@@ -163,14 +163,14 @@ class _Run:
             loss = self.loss_fn(given["output"], given["batch"])
         return trace.formula(_one_number(loss))
 
-    def _probe(self, output: Any, batch: dict[str, Any]) -> tuple[int, ...]:
+    def _probe(self, output: Any, batch: dict[str, Any]) -> Roles:
         outputs = BatchRows(nn.Module(), {"output": map_tensors(Tensor.detach, output)})
         rows = BatchRows(self.state.model, batch)
         outputs.count = rows.count
         narrow = any(tensor.is_floating_point() and tensor.itemsize < 4 for tensor in tensors_in(output))
         try:
             pairs = [one | {"batch": other} for one, other in zip(outputs.pair(), rows.pair(), strict=True)]
-            return find_counts(self._formula, pairs, tolerance=2**-6 if narrow else 1e-4)[1]
+            return find_roles(self._formula, pairs, tolerance=2**-6 if narrow else 1e-4)[1]
         except (RuntimeError, ValueError, IndexError, EquishardError) as error:
             raise NotSeparable(f"it does not run on single rows, so it cannot be checked ({error!r})") from error
 

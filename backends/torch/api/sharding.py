@@ -12,7 +12,8 @@ from torch import nn
 
 from equishard.backends.torch.api.same_batch import SameBatch
 from equishard.backends.torch.api.shared_calls import SharedCalls
-from equishard.backends.torch.checks.module_tree import ModuleTree
+from equishard.backends.torch.checks.loss_trace import Roles
+from equishard.backends.torch.checks.module_tree import ModuleTree, refuse_stored_views
 from equishard.backends.torch.checks.stand_in import make_stand_in
 from equishard.backends.torch.comm import launch
 from equishard.backends.torch.comm.world import World, find_process_groups
@@ -57,7 +58,7 @@ class Sharded:
     tree: ModuleTree
     kernels: dict[str, int]
     gathered: bool = False
-    checked_losses: dict[Any, tuple[int, ...]] = field(default_factory=dict)  # users' `loss_fn`s, with their counts
+    checked_losses: dict[Any, Roles] = field(default_factory=dict)  # users' `loss_fn`s, with their roles
 
     def __deepcopy__(self, memo: Any) -> None:
         """A copy of the model is a plain one."""
@@ -200,6 +201,7 @@ def _check(model: nn.Module, lm: Any, plan: Plan) -> None:
     for name, module in model.named_modules():
         if getattr(module, "max_norm", None) is not None or getattr(module, "scale_grad_by_freq", False) is True:
             raise EquishardError(f"{name} uses max_norm or scale_grad_by_freq, which depend on each rank's batch.")
+    refuse_stored_views(model)
     if splits_tokens(plan) and lm is None:
         raise EquishardError(
             f"sequence, fpdt and sequence_split need a transformers causal language model, and {type(model).__name__} "

@@ -9,7 +9,7 @@ import contextlib
 import inspect
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -57,19 +57,27 @@ class Operation:
 Node = Reduction | Constant | Operation
 
 
-@dataclass
-class Formula:
-    """How one part of a batch gave its loss.
+class Roles(NamedTuple):
+    """What a probe has found out about a formula.
 
     Attributes:
-        counts: the indices of the constants that count something in the part, such as its rows, and so add up too.
+        counts: the indices of the constants that count something in a part, such as its rows, and so add up too.
+        shared: the indices of the reductions that are the same in every part, such as a penalty on the weights.
     """
+
+    counts: tuple[int, ...] = ()
+    shared: tuple[int, ...] = ()
+
+
+@dataclass
+class Formula:
+    """How one part of a batch gave its loss."""
 
     root: Node
     dtype: torch.dtype
     reductions: list[Reduction] = field(default_factory=list)
     constants: list[Constant] = field(default_factory=list)
-    counts: tuple[int, ...] = ()
+    roles: Roles = field(default_factory=Roles)
 
     def __post_init__(self) -> None:
         seen: dict[Node, int] = {}
@@ -92,16 +100,21 @@ class Formula:
 
         self.structure = repr(describe(self.root))
 
+    def assign(self, roles: Roles) -> None:
+        self.roles = roles
+        for shared in (self.reductions[index] for index in roles.shared):  # its mean over the parts is its value
+            shared.count = 1 if shared.count is None else shared.count
+
     def fixed(self) -> list[Any]:
         """What must be the same in every part."""
-        others = (constant.value for index, constant in enumerate(self.constants) if index not in self.counts)
-        return [self.structure, *(value for value in others if not isinstance(value, Tensor))]
+        others = (constant.value for index, constant in enumerate(self.constants) if index not in self.roles.counts)
+        return [self.structure, self.roles, *(value for value in others if not isinstance(value, Tensor))]
 
     def terms(self) -> Tensor:
         """All that adds up over the parts of a batch, as one differentiable float64 vector."""
         like = self.reductions[0].total
         values = [value for one in self.reductions for value in (one.total, one.count) if value is not None]
-        values += [self.constants[index].value for index in self.counts]
+        values += [self.constants[index].value for index in self.roles.counts]
         number = {"dtype": torch.float64, "device": like.device}
         return torch.stack(
             [v.reshape(()).to(**number) if isinstance(v, Tensor) else torch.full((), v, **number) for v in values]  # type: ignore[call-overload]
@@ -114,7 +127,7 @@ class Formula:
             total = next(remaining)
             count = 1 if one.count is None else next(remaining)
             known[one] = total / (count + (count == 0))
-        known |= {self.constants[index]: next(remaining) for index in self.counts}
+        known |= {self.constants[index]: next(remaining) for index in self.roles.counts}
 
         def value_of(node: Any) -> Any:
             if isinstance(node, list | tuple):

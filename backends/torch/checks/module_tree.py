@@ -42,3 +42,19 @@ class ModuleTree:
 
     def _list_members(self) -> list[Any]:
         return list(itertools.chain.from_iterable(map(dict.values, self._tables)))
+
+
+def refuse_stored_views(model: nn.Module) -> None:
+    """Sharding moves the parameters to new memory, which a view that was taken before would not follow."""
+    owners = {
+        id(torch_compat.storage_of(p)): name for name, p in model.named_parameters() if p.numel() and not p.is_meta
+    }
+    for prefix, module in model.named_modules():
+        # A hook may replace the attribute before each forward, as those of torch's older spectral_norm do.
+        stored = {} if torch_compat.has_forward_hooks(module) else vars(module) | torch_compat.own_buffers(module)
+        for key, value in stored.items():
+            if type(value) is torch.Tensor and (owner := owners.get(id(torch_compat.storage_of(value)))):
+                raise EquishardError(
+                    f"{f'{prefix}.{key}'.lstrip('.')} is a view of {owner}, and would not follow its updates once "
+                    "it is sharded. Take the view in forward, or store a clone if it should stay fixed."
+                )

@@ -34,6 +34,9 @@ def make_stand_in(model: nn.Module, shape_of: Callable[[Tensor], Sequence[int]] 
             )
         for b in model.buffers():
             memo[id(b)] = b.to("cpu", torch.float32 if b.is_floating_point() else b.dtype, copy=True)
+        for value in (value for module in model.modules() for value in vars(module).values()):
+            if type(value) is Tensor and not value.is_leaf:  # such as a pruned weight, which deepcopy refuses
+                memo[id(value)] = on_cpu(value)
         stand_in = copy.deepcopy(model, memo)
     for module in stand_in.modules():
         config: Any = vars(module).get("config")

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from equishard.backends.torch.checks import autograd_grad
-from equishard.backends.torch.checks.loss_trace import Formula, LossTrace, NotSeparable
-from equishard.backends.torch.checks.separable import find_counts
+from equishard.backends.torch.checks.loss_trace import Formula, LossTrace, NotSeparable, Roles
+from equishard.backends.torch.checks.separable import find_roles
 from equishard.backends.torch.checks.stand_in import make_stand_in, on_cpu
 from equishard.backends.torch.comm.control import digest
 from equishard.backends.torch.comm.global_loss import sum_over_ranks
@@ -41,7 +41,7 @@ class ModelLoss:
     def __init__(self, model: nn.Module, world: World, patches: Patches, handled: nn.Module | None) -> None:
         self.model, self.world = model, world
         self.finish: Callable[[Any], Tensor] | None = None
-        self._counts: dict[tuple[nn.Module, str], tuple[int, ...]] = {}  # of each formula that has passed the probe
+        self._roles: dict[tuple[nn.Module, str], Roles] = {}  # of each formula that has passed the probe
         self._no_loss: set[tuple[Any, ...]] = set()
         for module in _outermost_models(model):
             if handled is None or hf_compat.unwrap_adapters(module) is not handled:
@@ -71,8 +71,8 @@ class ModelLoss:
             raise EquishardError(
                 f"{name} cannot be split over data ranks or micro-batches: "
                 f"{next(filter(None, reasons), 'it is computed differently on different ranks')}. Keep the batch "
-                "whole, with tensor parallelism alone and microbatches=1. Or leave the labels out, and compute a loss "
-                "of your own from the outputs of each rank's rows."
+                "whole, with tensor parallelism alone and microbatches=1. Or compute a loss from the outputs of each "
+                "rank's rows, and call backward() on it yourself."
             )
         assert isinstance(formula, Formula)
         return sum_over_ranks(formula.terms(), world.batch, world.rows.current)
@@ -119,17 +119,17 @@ class ModelLoss:
             return None
         try:
             formula = trace.formula(loss)
-            if (module, formula.structure) not in self._counts:
+            if (module, formula.structure) not in self._roles:
                 inputs = dict(zip(inspect.signature(module.forward).parameters, args, strict=False)) | kwargs
-                self._counts[module, formula.structure] = _probe(module, formula, inputs)
+                self._roles[module, formula.structure] = _probe(module, formula, inputs)
         except NotSeparable as why:
             return why
-        formula.counts = self._counts[module, formula.structure]
+        formula.assign(self._roles[module, formula.structure])
         return formula
 
 
-def _probe(module: nn.Module, formula: Formula, inputs: dict[str, Any]) -> tuple[int, ...]:
-    """The formula's `counts`, from a stand-in on two of the rows.
+def _probe(module: nn.Module, formula: Formula, inputs: dict[str, Any]) -> Roles:
+    """The formula's roles, from a stand-in on two of the rows.
 
     One of torch's losses on the caller's labels needs no probe, which for a large vocabulary would take minutes.
     """
@@ -137,7 +137,7 @@ def _probe(module: nn.Module, formula: Formula, inputs: dict[str, Any]) -> tuple
     unscaled = len(formula.constants) == (given_count is not None)
     labelled = any("label" in name and value is not None for name, value in inputs.items())
     if hf_compat.is_stock(module) and labelled and unscaled and all(one.standard for one in formula.reductions):
-        return ()
+        return Roles()
 
     def run(batch: dict[str, Any]) -> Formula:
         with LossTrace() as trace:
@@ -150,9 +150,9 @@ def _probe(module: nn.Module, formula: Formula, inputs: dict[str, Any]) -> tuple
         stand_in, batches = make_stand_in(module, whole_shape), on_cpu(BatchRows(module, inputs).pair())
         for training in (False, True):  # without dropout if it can, but some terms exist only in training
             stand_in.train(training)
-            structure, counts = find_counts(run, batches, tolerance=1e-4)
+            structure, roles = find_roles(run, batches, tolerance=1e-4)
             if structure == formula.structure:
-                return counts
+                return roles
     except NotSeparable:
         raise
     except Exception as error:

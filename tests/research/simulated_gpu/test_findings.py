@@ -34,8 +34,9 @@ def side_stream(fault):
     y = torch.empty(8, pin_memory=True)
     with torch.cuda.stream(side):
         y.copy_(x, non_blocking=True)
-    if fault == "free":
-        del x
+    if fault != "free":
+        x.record_stream(side)
+    del x
     if fault != "host":
         side.synchronize()
     assert y.sum() == 8
@@ -156,6 +157,15 @@ def test_operations_bytes_and_waits_are_counted(simulated):
     assert report.peak_device_bytes - before[0] == 256 * 128 * 4 + 256 * 256 * 4 + 512
     (wait,) = report.host_waits
     assert "test_findings.py:" in wait
+
+
+def loaded(path):
+    torch.save({"x": torch.ones(2, device="cuda")}, path)
+    return torch.load(path, map_location="cuda", weights_only=True)["x"].is_cuda
+
+
+def test_a_file_loads_onto_the_gpu(simulated, tmp_path):
+    assert simulated().run(1, loaded, tmp_path / "x.pt") == [True]
 
 
 def allocated():

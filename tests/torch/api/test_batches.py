@@ -198,3 +198,24 @@ def test_what_micro_batches_would_change_is_refused():
         backend.forward_backward(normed, {"input": batch["x"]}, lambda out, _: out.mean())
     with pytest.raises(EquishardError, match="microbatches"):
         Plan(microbatches=0)
+
+
+def counts_and_penalties():
+    plain, batch = net(), net_batches(8)[0] | {"y": torch.tensor([0, 0, 1, 1, 1, 0, 2, 2])}
+    nn.init.zeros_(plain.last.bias)
+    model = backend.shard(copy.deepcopy(plain), Plan(zero=3, microbatches=2))
+
+    def loss_fn(target, output, batch):
+        """The first rows count nothing, and one penalty is 0 at first."""
+        losses = F.cross_entropy(output, batch["y"], reduction="none")
+        return losses.sum() / batch["y"].count_nonzero() + target.last.weight.square().sum() + target.last.bias.sum()
+
+    expected = loss_fn(plain, plain(batch["x"]), batch)
+    expected.backward()
+    torch.testing.assert_close(backend.forward_backward(model, batch, lambda *given: loss_fn(model, *given)), expected)
+    assert_same(backend.full_gradients(model), plain_gradients(plain), 1e-10)
+
+
+@pytest.mark.parametrize("size", [1, 2])
+def test_a_count_that_is_zero_in_the_probe_and_a_penalty_on_the_weights(ranks, size):
+    ranks.run(size, counts_and_penalties)

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from equishard import Plan
+from equishard import EquishardError, Plan
 from equishard.backends import torch as backend
 from equishard.backends.torch.api.sharding import sharded
 from tests.torch.support import assert_same, build, compare_net, make_batch, net, net_batches, square_loss
@@ -162,3 +162,13 @@ def evicted():
 @pytest.mark.simulated
 def test_a_lone_gpu_frees_16_bit_weights_until_they_are_used(gpu_ranks):
     gpu_ranks.run(1, evicted)
+
+
+def test_a_view_from_before_sharding_is_refused():
+    model = net()
+    model.first.row = model.last.weight.detach()[0]
+    with pytest.raises(EquishardError, match=r"first\.row is a view of last\.weight"):
+        backend.shard(model, Plan())
+    del model.first.row
+    nn.utils.spectral_norm(model.first)  # it stores a view too, but replaces it in each forward
+    compare_net(model, Plan(zero=3))
