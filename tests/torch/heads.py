@@ -19,6 +19,7 @@ _SIZES = {
 _WAVES = {"conv_dim": (8, 8), "conv_stride": (2, 2), "conv_kernel": (3, 3), "num_conv_pos_embeddings": 4}
 _WAVES |= {"num_conv_pos_embedding_groups": 2, "mask_time_prob": 0.0}
 _SPECIAL = {
+    "llama": {"classifier_dropout": 0.0},
     "t5": {"decoder_start_token_id": 0},
     "whisper": {"max_source_positions": 10, "begin_suppress_tokens": None},
     "speech_to_text": {"conv_channels": 16},

@@ -131,8 +131,9 @@ def reloaded(state):
 
 def optimizer_state(side):
     notes = []
-    for cls in (torch.optim.AdamW, torch.optim.NAdam, torch.optim.Adafactor):
-        first = side.optimizer(cls)
+    # The keys' bias has the gradient 0, whose rounding Adafactor's default epsilon would scale up to a whole step.
+    for cls, eps in ((torch.optim.AdamW, 1e-8), (torch.optim.NAdam, 1e-8), (torch.optim.Adafactor, (1e-6, 1e-3))):
+        first = side.optimizer(cls, eps=eps)
         assert first.state_dict()["state"] == {} and not first.state
         side.step(first, 0), side.step(first, 1)
         first.param_groups[0]["lr"] = 0.02
