@@ -224,7 +224,9 @@ def _probe(model: nn.Module, lm: Any, plan: Plan, world: World) -> tuple[ModelTr
         inputs = example_inputs(model, tokens=2 * world.tensor.size)
         stand_ins = [make_stand_in(model)] if inputs is None or world.tokens.rank == 0 else []
         with seeded(0, world.device):
-            if inputs is not None and not all(world.all.exchange(all(accepts(one, inputs) for one in stand_ins))):
+            if inputs is not None and not all(
+                world.all.exchange(not stand_ins or accepts(make_stand_in(model), inputs))
+            ):
                 inputs, stand_ins = None, stand_ins or [make_stand_in(model)]
 
         def check(args: Any, kwargs: Any) -> None:

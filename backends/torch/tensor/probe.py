@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from equishard.backends.torch.checks.module_tree import ModuleTree
 from equishard.backends.torch.checks.stand_in import Trace, differs, first_difference, gradients, on_cpu
 from equishard.backends.torch.comm.group import Group, Pending
 from equishard.backends.torch.tensor.apply import TensorSplit
@@ -62,7 +63,14 @@ def probe_split(stand_in: nn.Module, plan: Plan, group: Group, blocks: list[nn.M
 
     whole, dry, split = Trace(), Trace(), Trace()
     with torch.inference_mode(False), torch.enable_grad():
+        tree = ModuleTree(stand_in)
         expected, expected_grads = run(whole)
+        if tree.changed():
+            raise EquishardError(
+                "This model replaces modules in its forward, and the new ones would not be split over the tensor "
+                'ranks. Build it with the modules that it ends up with (for BigBird, attention_type="original_full"), '
+                "or use tensor=1."
+            )
         # The rules were checked on the model; here they may name blocks that the stand-in has dropped.
         rules = {k: v for k, v in (plan.tensor_rules or {}).items() if _names_a_module(stand_in, k)}
         plan = dataclasses.replace(plan, tensor_rules=rules)

@@ -202,3 +202,14 @@ def penalised():
 
 def test_a_term_that_exists_only_in_training_is_kept(ranks):
     ranks.run(2, penalised)
+
+
+def big_bird():
+    with pytest.raises(EquishardError, match=r"replaces modules.*original_full"):
+        backend.shard(build_head("MaskedLM", "big_bird"), Plan(mesh=Mesh(tensor=2)))
+    plain = build_head("MaskedLM", "big_bird", attention_type="original_full")
+    equal(plain, Plan(mesh=Mesh(tensor=2)), [head_batch("MaskedLM", "big_bird")])
+
+
+def test_a_model_that_replaces_its_modules_is_refused_under_tensor_ranks(ranks):
+    ranks.run(2, big_bird)
