@@ -109,6 +109,7 @@ def shard_from(model: Model, plan: Plan, read: Reader | None) -> Model:
     process_groups = find_process_groups(launch.start(plan.timeout), plan.timeout)
     everyone = World(process_groups, Mesh())
     everyone.control.meet("shard()")
+    process_groups.uneven.clear()  # those batches were for earlier models
     _compare_ranks(model, plan, everyone)
     world = World(process_groups, plan.mesh)
     lm = find_causal_lm(model)

@@ -219,3 +219,14 @@ def counts_and_penalties():
 @pytest.mark.parametrize("size", [1, 2])
 def test_a_count_that_is_zero_in_the_probe_and_a_penalty_on_the_weights(ranks, size):
     ranks.run(size, counts_and_penalties)
+
+
+def after_another_models_ragged_batch():
+    backend.local_batch(backend.shard(net(), Plan()), net_batches(3)[0])
+    model = backend.shard(net(), Plan())
+    for _ in range(1 + dist.get_rank()):
+        assert model(**net_batches(2)[0]).shape == (2, 3)
+
+
+def test_a_new_model_does_not_wait_for_an_old_ones_batch(ranks):
+    ranks.run(2, after_another_models_ragged_batch)
