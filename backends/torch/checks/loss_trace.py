@@ -80,25 +80,24 @@ class Formula:
     roles: Roles = field(default_factory=Roles)
 
     def __post_init__(self) -> None:
-        seen: dict[Node, int] = {}
+        self.structure = repr(self._describe(self.root, {}))
 
-        def describe(node: Any) -> Any:
-            if isinstance(node, list | tuple):
-                return [describe(item) for item in node]
-            if not isinstance(node, Node):
-                return repr(node)
-            if node in seen:
-                return seen[node]
-            seen[node] = len(seen)
-            if isinstance(node, Operation):
-                return node.function.__name__, describe(node.args), describe(list(node.kwargs.items()))
-            if isinstance(node, Constant):
-                self.constants.append(node)
-                return "constant"
-            self.reductions.append(node)
-            return "sum" if node.count is None else "mean"
-
-        self.structure = repr(describe(self.root))
+    def _describe(self, node: Any, seen: dict[Node, int]) -> Any:
+        """Also lists the reductions and the constants."""
+        if isinstance(node, list | tuple):
+            return [self._describe(item, seen) for item in node]
+        if not isinstance(node, Node):
+            return repr(node)
+        if node in seen:
+            return seen[node]
+        seen[node] = len(seen)
+        if isinstance(node, Operation):
+            return node.function.__name__, self._describe([node.args, list(node.kwargs.items())], seen)
+        if isinstance(node, Constant):
+            self.constants.append(node)
+            return "constant"
+        self.reductions.append(node)
+        return "sum" if node.count is None else "mean"
 
     def assign(self, roles: Roles) -> None:
         self.roles = roles
@@ -128,18 +127,18 @@ class Formula:
             count = 1 if one.count is None else next(remaining)
             known[one] = total / (count + (count == 0))
         known |= {self.constants[index]: next(remaining) for index in self.roles.counts}
+        return _value_of(self.root, known).to(torch.float32 if self.dtype == torch.float16 else self.dtype)
 
-        def value_of(node: Any) -> Any:
-            if isinstance(node, list | tuple):
-                return type(node)(map(value_of, node))
-            if isinstance(node, Operation) and node not in known:
-                args = [arg.clone() if isinstance(arg, Tensor) else arg for arg in value_of(node.args)]  # for `+=`
-                known[node] = node.function(*args, **{key: value_of(value) for key, value in node.kwargs.items()})
-            if isinstance(node, Constant) and node not in known:
-                return node.value
-            return known[node] if isinstance(node, Node) else node
 
-        return value_of(self.root).to(torch.float32 if self.dtype == torch.float16 else self.dtype)
+def _value_of(node: Any, known: dict[Node, Any]) -> Any:
+    if isinstance(node, list | tuple):
+        return type(node)(_value_of(item, known) for item in node)
+    if isinstance(node, Operation) and node not in known:
+        args = [arg.clone() if isinstance(arg, Tensor) else arg for arg in _value_of(node.args, known)]  # for `+=`
+        known[node] = node.function(*args, **{key: _value_of(value, known) for key, value in node.kwargs.items()})
+    if isinstance(node, Constant) and node not in known:
+        return node.value
+    return known[node] if isinstance(node, Node) else node
 
 
 class LossTrace(TorchFunctionMode):

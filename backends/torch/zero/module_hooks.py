@@ -262,16 +262,15 @@ class ModuleHooks:
 
     def _freed_by(self, call: Call, module: nn.Module) -> list[nn.Module]:
         """`module`, and the modules in it whose weights this call frees. Those of inner calls are left to them."""
-
-        def walk(parent: nn.Module) -> Iterator[nn.Module]:
-            yield parent
-            for child in parent.children():
-                if set(self.units_of.get(child, ())) <= set(self.units_of.get(parent, call.units)):
-                    yield from walk(child)
-
         if (key := (module, len(call.units))) not in self._exposed:
-            self._exposed[key] = list(walk(module))
+            self._exposed[key] = list(self._walk(module, call.units))
         return self._exposed[key]
+
+    def _walk(self, parent: nn.Module, units: Sequence[Unit]) -> Iterator[nn.Module]:
+        yield parent
+        for child in parent.children():
+            if set(self.units_of.get(child, ())) <= set(self.units_of.get(parent, units)):
+                yield from self._walk(child, units)
 
     @torch.compiler.disable
     def _leave(self, call: Call, failed: bool = False) -> None:
