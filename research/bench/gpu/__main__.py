@@ -72,7 +72,11 @@ def _run(args: argparse.Namespace) -> int:
         first = main_job(WORKLOADS["long-step"], tiny, cuda, log)
 
         def parts() -> list[runner.Part]:
-            return [first, *gpu_tests(state, log), *(part for benchmark in benchmarks for part in benchmark.parts())]
+            return [
+                first,
+                *gpu_tests(state, log, cuda),
+                *(part for benchmark in benchmarks for part in benchmark.parts()),
+            ]
 
         runner.check_prefixes(parts(), args.parts)
         if args.rerun:

@@ -17,9 +17,9 @@ _SELECTION = ("-m", "gpu and not hub")
 _NO_TESTS = 5  # pytest's exit status
 
 
-def gpu_tests(state: State, log: Path) -> list[Part]:
+def gpu_tests(state: State, log: Path, on_gpu: bool = True) -> list[Part]:
     """The listing and, once that has run, the tests that it found. `CENTRAL_TESTS` comes first."""
-    parts = [Part("tests/list", functools.partial(_list_tests, log), 60)]
+    parts = [Part("tests/list", functools.partial(_list_tests, on_gpu, log), 60)]
     listed = outcome_of(parts[0], state)
     files: dict[str, list[str]] = {}
     for test in listed.tests if listed else ():
@@ -34,10 +34,12 @@ def gpu_tests(state: State, log: Path) -> list[Part]:
     return parts
 
 
-def _list_tests(log: Path, limit: float) -> Outcome:
+def _list_tests(on_gpu: bool, log: Path, limit: float) -> Outcome:
     """A file that cannot be imported is listed too, as it may hold GPU tests."""
     # The benchmark's own GPU test is left out: the later parts run the same workloads.
-    found = run_pytest([*_SELECTION, "--collect-only", "-q", "-k", "not test_tiny_workload_on_a_gpu"], limit, log)
+    # Without a GPU, so are those that would run on the simulated one: they take too long for a part.
+    markers = _SELECTION[1] + ("" if on_gpu else " and not simulated")
+    found = run_pytest(["-m", markers, "--collect-only", "-q", "-k", "not test_tiny_workload_on_a_gpu"], limit, log)
     tests = re.findall(r"^\S+\.py::.+$", found.output, re.MULTILINE)
     broken = re.findall(r"^ERROR (\S+)", found.output, re.MULTILINE)
     if found.status is None or not (tests or broken):
