@@ -1,9 +1,9 @@
 """Activation checkpointing that recomputes each block in backward, except its attention."""
 
-import contextlib
 import functools
 import inspect
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -14,6 +14,8 @@ from equishard.backends.torch.utils import hf_compat, torch_compat
 from equishard.backends.torch.utils.blocks import find_blocks
 from equishard.backends.torch.utils.module_state import ModuleState
 from equishard.backends.torch.utils.patches import Patches
+from equishard.backends.torch.zero.unit import mentions_data
+from equishard.errors import EquishardError
 
 
 def checkpoint_blocks(model: nn.Module, patches: Patches) -> None:
@@ -30,10 +32,14 @@ def _checkpointed(block: nn.Module, inner: Callable[..., Any], /, *args: Any, **
     cached = any(hasattr(type(value), "get_seq_length") for value in (*args, *kwargs.values()))
     if not torch.is_grad_enabled() or cached or getattr(block, "gradient_checkpointing", False):
         return inner(*args, **kwargs)
-    contexts = functools.partial(create_selective_checkpoint_contexts, list(torch_compat.ATTENTION_OPERATORS))
+    contexts: Callable[[], Any] = functools.partial(
+        create_selective_checkpoint_contexts, list(torch_compat.ATTENTION_OPERATORS)
+    )
     run: Callable[..., Any] = functools.partial(inner, **kwargs)
     if not torch.compiler.is_compiling():  # a compiled graph has the modules' state built in
-        run = _repeatable(block, run)
+        run, (first, again) = _repeatable(block, run), contexts()
+        guarded = _WeightsUnchanged(block, torch_compat.versions(block.parameters()), again)
+        contexts = functools.partial(tuple, (first, guarded))
     return checkpoint(run, *args, use_reentrant=False, context_fn=contexts)
 
 
@@ -45,13 +51,42 @@ def _repeatable(block: nn.Module, run: Callable[..., Any]) -> Callable[..., Any]
         cached = torch.is_autocast_cache_enabled()
         torch.set_autocast_cache_enabled(False)  # a weight's cast may be cached now, and gone in backward
         try:
-            with found[0].restored() if found else contextlib.nullcontext():
-                found[:] = found or [ModuleState(block)]
+            if not found:
+                found.append(ModuleState(block))
+                return run(*args)
+            with found[0].restored():
                 return run(*args)
         finally:
             torch.set_autocast_cache_enabled(cached)
 
     return repeatable
+
+
+@dataclass
+class _WeightsUnchanged:
+    """The context of a rerun. It may repeat an edit that changes nothing the second time, such as a clamp."""
+
+    block: nn.Module
+    versions: list[int]  # of its parameters, before the first run
+    inner: Any
+
+    def __enter__(self) -> None:
+        block = self.block
+        edits = self.versions != torch_compat.versions(block.parameters()) or mentions_data(block.modules())
+        self._before = [(name, p, p.detach().clone()) for name, p in block.named_parameters()] if edits else []
+        self.inner.__enter__()
+
+    def __exit__(self, *error: object) -> None:
+        self.inner.__exit__(*error)
+        block, before, self._before = self.block, self._before, []
+        changed = [name for name, p, old in before if not torch.allclose(p, old, 1e-6, 0, equal_nan=True)]
+        for _, p, old in before:
+            p.data.copy_(old)
+        if changed:
+            raise EquishardError(
+                f"{type(block).__name__} changes its {changed[0]} in forward, and checkpointing would change it again "
+                "in backward. Change it outside forward, or use checkpointing=False."
+            )
 
 
 def _without_cache(module: nn.Module, inner: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -172,3 +172,20 @@ def test_a_view_from_before_sharding_is_refused():
     del model.first.row
     nn.utils.spectral_norm(model.first)  # it stores a view too, but replaces it in each forward
     compare_net(model, Plan(zero=3))
+
+
+class Decaying(nn.Linear):
+    def forward(self, x):
+        self.weight.data.mul_(0.5)
+        return super().forward(x)
+
+
+def test_an_edit_that_a_rerun_would_repeat_is_refused_and_a_clamp_is_not():
+    plan, x = Plan(checkpointing=True), net_batches()[0]["x"]
+    plain = net(lambda: nn.Sequential(Decaying(5, 3)))
+    model = backend.shard(copy.deepcopy(plain), plan)
+    plain(x)
+    with pytest.raises(EquishardError, match="Decaying changes its weight in forward"):
+        model(x).sum().backward()
+    assert_same(backend.full_state_dict(model), plain.state_dict(), 0)
+    compare_net(net(lambda: nn.Sequential(Constrained(5, 3))), plan, loss=lambda m, b: m(b["x"]).sin().mean())
