@@ -14,7 +14,7 @@ from equishard.kernels.selfcheck import Random, passes
 
 __all__ = ["linear_cross_entropy"]
 
-NAME = "Triton cross-entropy"
+NAME, SUMMARY_NAME = "Triton cross-entropy", "Triton token statistics"
 
 
 @torch.no_grad()
@@ -33,6 +33,8 @@ def linear_cross_entropy(
     grad_weight: Tensor | None = None,
     grad_bias: Tensor | None = None,
     fused: bool = True,
+    summary: Tensor | None = None,
+    entropy_terms: Tensor | None = None,
 ) -> tuple[Tensor, Tensor | None]:
     """Each token's loss, and with `token_weights` the gradient of sum(token_weights * losses) for `hidden`.
 
@@ -42,6 +44,9 @@ def linear_cross_entropy(
 
     `weight` may be the rows from `vocab_start` of a head with `vocab_size` rows. `gather` then stacks a tensor over
     all shards, and is called once per tile; the gradient for `hidden` is this shard's term of a sum over shards.
+
+    `summary`, [4, tokens], is filled as `summary_reference` says. `entropy_terms`, [tokens, 2], holds a weight and the
+    entropy of each token; the gradients are then those of the weighted sum of the losses and the entropies.
     """
     tokens, local = len(hidden), len(weight)
     if vocab_size is None and gather is None:
@@ -52,7 +57,10 @@ def linear_cross_entropy(
             "Use the model's own tokenizer, or resize its embeddings."
         )
     kernels = use_triton(fused, hidden, weight) and passes(NAME, _sample, hidden.device, hidden.dtype)
+    if kernels and (summary is not None or entropy_terms is not None):
+        kernels = passes(SUMMARY_NAME, _sample_with_summary, hidden.device, hidden.dtype)
     statistics, gradient_ = (_statistics, _gradient_) if kernels else (statistics_reference, gradient_reference_)
+    summarise = _summary if kernels else summary_reference
     dtype = hidden.dtype if hidden.is_cuda or kernels else wide(hidden.dtype)
     weight, bias = weight.to(dtype), None if bias is None else bias.to(dtype)
     ignored, targets = labels < 0, labels.long() - vocab_start
@@ -61,6 +69,9 @@ def linear_cross_entropy(
     if token_weights is not None:
         token_weights = (token_weights.to(losses.dtype) * scale).masked_fill_(ignored, 0).contiguous()
         grad_hidden = hidden.new_empty(hidden.shape, dtype=dtype)
+    if entropy_terms is not None:
+        entropy_terms = entropy_terms.to(losses.dtype, copy=True).contiguous()
+        entropy_terms[:, 0].mul_(scale).masked_fill_(ignored, 0)
 
     tile = tile_tokens(tokens, vocab_size, dtype, hidden.device, hidden.shape[1])
     # Rows start on aligned addresses whatever the vocabulary, which cuBLAS and vector loads both need.
@@ -77,9 +88,13 @@ def linear_cross_entropy(
             stats = gather(stats)
             lse, picked = stats[:, 0].logsumexp(0), stats[:, 1].amax(0)
         torch.sub(lse, picked, out=losses[rows])
+        if summary is not None:
+            sums = summarise(logits, targets[rows], lse, picked, scale, softcap)
+            summary[:, rows] = sums if gather is None else gather(sums).sum(0)
         if token_weights is None or grad_hidden is None:
             continue
-        gradient_(logits, targets[rows], lse, token_weights[rows], scale, softcap)
+        entropy = None if entropy_terms is None else entropy_terms[rows]
+        gradient_(logits, targets[rows], lse, token_weights[rows], scale, softcap, entropy)
         torch.mm(logits, weight, out=grad_hidden[rows])
         if grad_weight is not None:
             _add_product_(grad_weight, logits.T, inputs)
@@ -121,17 +136,39 @@ def statistics_reference(logits: Tensor, targets: Tensor, scale: float, softcap:
     return torch.stack([capped.logsumexp(1), picked])
 
 
+def summary_reference(
+    logits: Tensor, targets: Tensor, lse: Tensor, picked: Tensor, scale: float, softcap: float | None
+) -> Tensor:
+    """[4, tokens]: this shard's terms of −Σ p log p, Σ logits, Σ p², and the number of logits that argmax prefers
+    to the target's.
+    """
+    capped = _capped_reference(logits, scale, softcap)
+    column, target, picked = torch.arange(logits.shape[1], device=logits.device), targets[:, None], picked[:, None]
+    ahead = torch.where(column < target, capped >= picked, (capped > picked) & (column != target)).sum(1)
+    log_p = capped - lse[:, None]
+    p = log_p.exp()
+    return torch.stack([-log_p.mul_(p).sum(1), capped.sum(1), p.square_().sum(1), ahead.to(p.dtype)])
+
+
 def gradient_reference_(
-    logits: Tensor, targets: Tensor, lse: Tensor, weights: Tensor, scale: float, softcap: float | None
+    logits: Tensor,
+    targets: Tensor,
+    lse: Tensor,
+    weights: Tensor,
+    scale: float,
+    softcap: float | None,
+    entropy_terms: Tensor | None = None,
 ) -> None:
-    """Overwrite the raw `logits` with their gradient. `weights` already include the factor `scale`."""
+    """Overwrite the raw `logits` with their gradient. All weights already include the factor `scale`."""
     if not logits.shape[1]:
         return
     capped = _capped_reference(logits, scale, softcap)
     slope = 1 - (capped / softcap).square_() if softcap else None
     index = targets.clamp(0, logits.shape[1] - 1)
-    grad = capped.sub_(lse[:, None]).exp_()
-    grad.scatter_add_(1, index[:, None], -(index == targets).to(grad.dtype)[:, None]).mul_(weights[:, None])
+    log_p, factor = capped.sub_(lse[:, None]), weights[:, None]
+    if entropy_terms is not None:  # dH/dx = −p (log p + H)
+        factor = factor - entropy_terms[:, :1] * (log_p + entropy_terms[:, 1:])
+    grad = log_p.exp_().mul_(factor).scatter_add_(1, index[:, None], -((index == targets) * weights)[:, None])
     logits.copy_(grad if slope is None else grad.mul_(slope))
 
 
@@ -153,6 +190,15 @@ def _sample(random: Random, _: int, fused: bool) -> list[Tensor]:
     return [losses, grad_hidden, grad_weight]
 
 
+def _sample_with_summary(random: Random, _: int, fused: bool) -> list[Tensor]:
+    hidden, weight = random(5, 8), random(8200, 8)
+    labels, summary = torch.arange(5, device=hidden.device) * 2049, hidden.new_empty(4, 5, dtype=torch.float32)
+    terms: dict[str, Any] = {"token_weights": random(5).float(), "entropy_terms": random(5, 2).float()}
+    _, grad_hidden = linear_cross_entropy(hidden, weight, None, labels, summary=summary, fused=fused, **terms)
+    assert grad_hidden is not None
+    return [summary[0], summary[2], summary[3], grad_hidden]
+
+
 def _statistics(logits: Tensor, targets: Tensor, scale: float, softcap: float | None) -> Tensor:
     stats = logits.new_empty(2, len(logits), dtype=torch.float32)
     launch(
@@ -162,12 +208,29 @@ def _statistics(logits: Tensor, targets: Tensor, scale: float, softcap: float | 
     return stats
 
 
+def _summary(
+    logits: Tensor, targets: Tensor, lse: Tensor, picked: Tensor, scale: float, softcap: float | None
+) -> Tensor:
+    sums = logits.new_empty(4, len(logits), dtype=torch.float32)
+    launch(
+        _summary_kernel, len(logits), logits, targets, lse, picked, sums, logits.stride(0), logits.shape[1],
+        *_factors(scale, softcap), BLOCK=min(power_of_two(logits.stride(0)), 8192), num_warps=8,
+    )  # fmt: skip
+    return sums
+
+
 def _gradient_(
-    logits: Tensor, targets: Tensor, lse: Tensor, weights: Tensor, scale: float, softcap: float | None
+    logits: Tensor,
+    targets: Tensor,
+    lse: Tensor,
+    weights: Tensor,
+    scale: float,
+    softcap: float | None,
+    entropy_terms: Tensor | None,
 ) -> None:
     block = min(power_of_two(logits.stride(0)), 4096)
     launch(
-        _gradient_kernel, len(logits) * cdiv(logits.shape[1], block), logits, targets, lse, weights,
+        _gradient_kernel, len(logits) * cdiv(logits.shape[1], block), logits, targets, lse, weights, entropy_terms,
         logits.stride(0), logits.shape[1], *_factors(scale, softcap), BLOCK=block, num_warps=8,
     )  # fmt: skip
 
@@ -176,7 +239,7 @@ def _factors(scale: float, softcap: float | None) -> tuple[float, float | None]:
     return (scale / softcap, float(softcap)) if softcap else (float(scale), None)
 
 
-# Both kernels mask their accesses by the padded row, `stride`, which keeps them vectorised for any vocabulary `size`.
+# The kernels mask their accesses by the padded row, `stride`, which keeps them vectorised for any vocabulary `size`.
 @jit("targets", "stats", "size")
 def _statistics_kernel(
     logits: tl.tensor, targets: tl.tensor, stats: tl.tensor,
@@ -198,19 +261,48 @@ def _statistics_kernel(
     tl.store(stats + tl.num_programs(0) + row, tl.where(here, picked, -float("inf")))
 
 
+@jit("targets", "lse", "picked", "sums", "size")
+def _summary_kernel(
+    logits: tl.tensor, targets: tl.tensor, lse: tl.tensor, picked: tl.tensor, sums: tl.tensor,
+    stride: int, size: int, gain: float, cap: float | None, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    row, rows = tl.program_id(0), tl.num_programs(0)
+    logits += row.to(tl.int64) * stride
+    target, own, normaliser = tl.load(targets + row), tl.load(picked + row), tl.load(lse + row)
+    entropy, total = tl.zeros((), tl.float32), tl.zeros((), tl.float32)
+    squares, ahead = tl.zeros((), tl.float32), tl.zeros((), tl.float32)
+    for first in range(0, size, BLOCK):
+        column = first + tl.arange(0, BLOCK)
+        x = tl.where(column < size, _capped(tl.load(logits + column, column < stride), gain, cap), 0.0)
+        p = tl.where(column < size, tl.exp(x - normaliser), 0.0)
+        preferred = ((x > own) & (column != target)) | ((x == own) & (column < target))
+        entropy -= tl.sum(p * (x - normaliser), 0)
+        total += tl.sum(x, 0)
+        squares += tl.sum(p * p, 0)
+        ahead += tl.sum(tl.where(preferred & (column < size), 1.0, 0.0), 0)
+    tl.store(sums + row, entropy)
+    tl.store(sums + rows + row, total)
+    tl.store(sums + 2 * rows + row, squares)
+    tl.store(sums + 3 * rows + row, ahead)
+
+
 @jit("targets", "lse", "weights", "size")
 def _gradient_kernel(
-    logits: tl.tensor, targets: tl.tensor, lse: tl.tensor, weights: tl.tensor,
+    logits: tl.tensor, targets: tl.tensor, lse: tl.tensor, weights: tl.tensor, entropy_terms: tl.tensor | None,
     stride: int, size: int, gain: float, cap: float | None, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     blocks = tl.cdiv(size, BLOCK)
     row, column = tl.program_id(0) // blocks, tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
     logits += row.to(tl.int64) * stride + column
     x = _capped(tl.load(logits, column < stride), gain, cap)
-    grad = tl.exp(x - tl.load(lse + row)) - tl.where(column == tl.load(targets + row), 1.0, 0.0)
+    log_p = x - tl.load(lse + row)
+    p = tl.exp(log_p)
+    grad = (p - tl.where(column == tl.load(targets + row), 1.0, 0.0)) * tl.load(weights + row)
+    if entropy_terms is not None:
+        grad -= tl.load(entropy_terms + 2 * row) * p * (log_p + tl.load(entropy_terms + 2 * row + 1))
     if cap is not None:
         grad *= 1 - (x / cap) * (x / cap)
-    tl.store(logits, tl.where(column < size, grad * tl.load(weights + row), 0.0), column < stride)
+    tl.store(logits, tl.where(column < size, grad, 0.0), column < stride)
 
 
 @jit()

@@ -6,6 +6,7 @@ import os
 import pytest
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # the tensors are tiny, and spinning threads would starve the ranks
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # TRL would report each trainer that it builds
 
 
 def pytest_configure(config):

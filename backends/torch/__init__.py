@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from equishard.backends.torch.api.reports import describe, memory, traffic
     from equishard.backends.torch.api.saving import export, load, save
     from equishard.backends.torch.api.sharding import shard
-    from equishard.backends.torch.api.training import optimizer, token_log_probs
+    from equishard.backends.torch.api.training import optimizer, token_log_probs, token_statistics
     from equishard.backends.torch.sequence.attention import fpdt_attention
     from equishard.backends.torch.sequence.ulysses import ulysses
     from equishard.backends.torch.tensor.layers import (
@@ -46,6 +46,7 @@ __all__ = [
     "save",
     "shard",
     "token_log_probs",
+    "token_statistics",
     "traffic",
     "ulysses",
     "vocab_parallel_cross_entropy",
@@ -60,7 +61,7 @@ _NAMES_BY_MODULE = {
     "api.reports": ("describe", "memory", "traffic"),
     "api.saving": ("export", "load", "save"),
     "api.sharding": ("shard",),
-    "api.training": ("optimizer", "token_log_probs"),
+    "api.training": ("optimizer", "token_log_probs", "token_statistics"),
     "sequence.attention": ("fpdt_attention",),
     "sequence.ulysses": ("ulysses",),
     "tensor.layers": ("column_parallel_linear", "row_parallel_linear", "vocab_parallel_embedding"),

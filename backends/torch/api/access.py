@@ -1,7 +1,7 @@
 """Whole tensors from a sharded model. Every rank makes these calls together."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -11,8 +11,9 @@ from equishard.backends.torch.api.sharding import Sharded, shard, sharded, unsha
 from equishard.backends.torch.utils import hf_compat, torch_compat
 from equishard.backends.torch.utils.patches import Patches
 from equishard.backends.torch.zero.bucket import keep_precision
-from equishard.backends.torch.zero.parameter import sharded_param
+from equishard.backends.torch.zero.parameter import ShardedParam, sharded_param, whole_shape
 from equishard.backends.torch.zero.whole import assemble
+from equishard.errors import EquishardError
 
 
 def full_state_dict(model: nn.Module) -> dict[str, Tensor]:
@@ -21,14 +22,45 @@ def full_state_dict(model: nn.Module) -> dict[str, Tensor]:
     Args:
         model: a sharded model.
     """
-    state = sharded(model)
+    return whole_state_dict(sharded(model))
+
+
+def whole_state_dict(
+    state: Sharded, wanted: Callable[[ShardedParam], bool] = lambda _: True, keep: bool = True
+) -> dict[str, Tensor]:
+    """`full_state_dict` with only the `wanted` parameters. A rank that does not `keep` it only sends its shards."""
     state.world.control.meet("full_state_dict()")
     state.engine.absorb_edits()
-    wholes = {param: assemble(param, param.piece(param.bucket.master)).cpu() for param in state.engine.params.values()}
+    wholes = {}
+    for param in filter(wanted, state.engine.params.values()):
+        whole = assemble(param, param.piece(param.bucket.master))
+        wholes |= {param: whole.cpu()} if keep else {}
+    found = [(name, value, sharded_param(value)) for name, value in named_state(state).items() if keep]
     return {
-        name: wholes[param] if (param := sharded_param(value)) else value.detach().to("cpu", copy=True)
-        for name, value in named_state(state).items()
+        name: wholes[param] if param else value.detach().to("cpu", copy=True)
+        for name, value, param in found
+        if param is None or param in wholes
     }
+
+
+def load_whole_state_dict(state: Sharded, tensors: Mapping[str, Tensor], strict: bool) -> None:
+    """The plain model's `load_state_dict`, into the master weights. Every rank passes the same."""
+    state.world.control.meet("load_state_dict()")
+    own = named_state(state)
+    if strict and (odd := sorted(own.keys() ^ tensors.keys())):
+        raise EquishardError(f"The state dict and the model differ in {len(odd)} names, such as {odd[0]}.")
+    for name in own.keys() & tensors.keys():
+        if tuple(tensors[name].shape) != tuple(whole_shape(own[name])):
+            raise EquishardError(
+                f"{name} has the shape {list(tensors[name].shape)} in the state dict, not the model's."
+            )
+    for bucket in state.engine.buckets:
+        bucket.absorb_edits()
+        bucket.fill(lambda name, box: tensors[name][box.slices()], [p for p in bucket.params if p.name in tensors])
+        bucket.publish().wait()
+    for name, buffer in own.items():
+        if name in tensors and sharded_param(buffer) is None:
+            buffer.detach().copy_(tensors[name])
 
 
 def named_state(state: Sharded) -> dict[str, Tensor]:
@@ -57,8 +89,7 @@ def full_gradients(model: nn.Module) -> dict[str, Tensor]:
     return {name: found[name] for name, _ in state.module_hooks.model.named_parameters() if name in found}
 
 
-@contextlib.contextmanager
-def gathered(model: nn.Module) -> Iterator[nn.Module]:
+def gathered(model: nn.Module) -> contextlib.AbstractContextManager[nn.Module]:
     """Inside, `model` is the plain model on every rank: whole, with no collectives and no gradients.
 
     Each rank can `generate()` on its own, with LoRA fused into the weights for each such call. On leaving, rank 0's
@@ -68,7 +99,12 @@ def gathered(model: nn.Module) -> Iterator[nn.Module]:
     Args:
         model: a sharded model.
     """
-    state = sharded(model)
+    return whole_model(sharded(model), model, keep_edits=True)
+
+
+@contextlib.contextmanager
+def whole_model(state: Sharded, model: nn.Module, keep_edits: bool) -> Iterator[nn.Module]:
+    """`gathered`. A caller that promises to edit nothing saves the traffic of writing the weights back."""
     engine, world = state.engine, state.world
     world.control.meet("gathered()")
     state.module_hooks.recover()
@@ -91,7 +127,7 @@ def gathered(model: nn.Module) -> Iterator[nn.Module]:
                 fusing.undo()
         changed = state.tree.changed() or any(param.parameter.shape != param.shape for param in params)
         rebuilt = "changed" in world.control.meet("the end of gathered()", "changed" * changed)
-        if not rebuilt:
+        if keep_edits and not rebuilt:
             _write_back(state)
     finally:
         state.gathered = False
@@ -102,7 +138,7 @@ def gathered(model: nn.Module) -> Iterator[nn.Module]:
                 param.reshard()
     if rebuilt:
         _shard_anew(state)
-    for bucket in () if rebuilt else engine.buckets:
+    for bucket in engine.buckets if keep_edits and not rebuilt else ():
         bucket.publish().wait()
 
 

@@ -15,6 +15,12 @@ from equishard.backends.torch.utils.trees import tensors_in
 from equishard.errors import EquishardError
 
 _SAMPLE = 1 << 16  # the most elements of a tensor that are looked at, evenly spread
+_FOR_LOCAL_BATCH = (
+    "local_batch takes the global batch, and would drop the other ranks' rows. There are two ways to feed data. Either "
+    "give every rank the same batch, with the same seed for shuffling and masking and no DistributedSampler. Or keep "
+    "the DistributedSampler, over the data ranks, and pass each rank's own batch straight to the model, without "
+    "local_batch."
+)
 
 
 class SameBatch:
@@ -24,7 +30,7 @@ class SameBatch:
         self.world = world
         self._differed: LateFlag | None = None
 
-    def check(self, batch: Any) -> None:
+    def check(self, batch: Any, why: str = _FOR_LOCAL_BATCH) -> None:
         """Collective. A prefetching thread would race the training loop for the group, and so is not checked."""
         if self.world.batch.size == 1 or threading.current_thread() is not threading.main_thread():
             return
@@ -33,10 +39,10 @@ class SameBatch:
         own = digest([[(tuple(t.shape), t.dtype, t.is_cpu) for t in tensors], on_host])
         notes = self.world.control.meet("local_batch()", own)
         if len(set(notes)) > 1:
-            _refuse("this call")
+            _refuse("this call", why)
         differed, self._differed = self._differed, None
         if differed is not None and differed.read():  # long known, unless the host is a whole batch ahead
-            _refuse("the call before this one")
+            _refuse("the call before this one", why)
         if on_gpu := [tensor for tensor in tensors if tensor.is_cuda and tensor.numel()]:
             self._compare_on_gpu(on_gpu)
 
@@ -54,10 +60,5 @@ def _sample(tensor: Tensor) -> Tensor:
     return flat[:: len(flat) // _SAMPLE + 1].clone(memory_format=torch.contiguous_format).view(torch.uint8)
 
 
-def _refuse(when: str) -> NoReturn:
-    raise EquishardError(
-        f"The ranks passed different batches in {when}, but local_batch takes the global batch, and would drop the "
-        "other ranks' rows. There are two ways to feed data. Either give every rank the same batch, with the same seed "
-        "for shuffling and masking and no DistributedSampler. Or keep the DistributedSampler, over the data ranks, and "
-        "pass each rank's own batch straight to the model, without local_batch."
-    )
+def _refuse(when: str, why: str) -> NoReturn:
+    raise EquishardError(f"The ranks passed different batches in {when}, but {why}")

@@ -2,8 +2,8 @@
 
 import dataclasses
 import difflib
+import functools
 import hashlib
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -12,6 +12,7 @@ from torch import nn
 
 from equishard.backends.torch.api.same_batch import SameBatch
 from equishard.backends.torch.api.shared_calls import SharedCalls
+from equishard.backends.torch.checks.libraries import LibraryCheck, drop_hub_kernels
 from equishard.backends.torch.checks.loss_trace import Roles
 from equishard.backends.torch.checks.module_tree import ModuleTree, refuse_stored_views
 from equishard.backends.torch.checks.stand_in import make_stand_in
@@ -24,7 +25,7 @@ from equishard.backends.torch.hf.model_loss import ModelLoss
 from equishard.backends.torch.hf.probe import probe_causal_lm
 from equishard.backends.torch.hf.state_check import StateCheck
 from equishard.backends.torch.tensor.apply import TensorSplit
-from equishard.backends.torch.tensor.probe import accepts, example_inputs, probe_split
+from equishard.backends.torch.tensor.probe import FirstCalls, accepts, example_inputs, probe_split
 from equishard.backends.torch.utils.patches import Patches
 from equishard.backends.torch.utils.randomness import seeded
 from equishard.backends.torch.zero.apply import apply_zero, move_buffers
@@ -33,7 +34,7 @@ from equishard.backends.torch.zero.bucket import Reader
 from equishard.backends.torch.zero.engine import Engine
 from equishard.backends.torch.zero.initial import Initialiser
 from equishard.backends.torch.zero.module_hooks import ModuleHooks
-from equishard.backends.torch.zero.parameter import sharded_param
+from equishard.backends.torch.zero.parameter import sharded_param, whole_shape
 from equishard.errors import EquishardError
 from equishard.kernels import selfcheck
 from equishard.mesh import Mesh
@@ -57,7 +58,9 @@ class Sharded:
     same_batch: SameBatch
     tree: ModuleTree
     kernels: dict[str, int]
+    libraries: LibraryCheck
     gathered: bool = False
+    global_batches: Any = None  # made when a trainer first drives the model
     checked_losses: dict[Any, Roles] = field(default_factory=dict)  # users' `loss_fn`s, with their roles
 
     def __deepcopy__(self, memo: Any) -> None:
@@ -71,6 +74,10 @@ class Sharded:
     @property
     def engine(self) -> Engine:
         return self.module_hooks.engine
+
+
+def is_sharded(model: nn.Module) -> bool:
+    return getattr(model, _ATTRIBUTE, None) is not None
 
 
 def sharded(model: nn.Module) -> Sharded:
@@ -121,8 +128,9 @@ def shard_from(model: Model, plan: Plan, read: Reader | None) -> Model:
         initialiser.buffers()
 
     patches = Patches()
+    drop_hub_kernels(model)
     try:
-        traits, first_call = _probe(model, lm, plan, world)
+        traits, probed = _probe(model, lm, plan, world)
         kernels = {}
         if plan.kernels and world.device.type == "cuda":
             from equishard.backends.torch.hf.kernels import apply_kernels
@@ -151,9 +159,11 @@ def shard_from(model: Model, plan: Plan, read: Reader | None) -> Model:
     SharedCalls(model, world, patches, plan.zero == 3, lm if splits_tokens(plan) else None)
     by_chunks = plan.fpdt is not None
     state_check, tree = StateCheck(model, world.batch.size > 1 or splits_tokens(plan), by_chunks), ModuleTree(model)
-    for check in filter(None, (state_check.check, first_call, tree.refuse_removals if tensor else None)):
+    for check in filter(None, (state_check.check, tree.refuse_removals if tensor else None)):
         patches.wrap(model, check)
-    parts = causal, loss, state_check, SameBatch(world), tree, kernels
+    if not probed:
+        FirstCalls(model, patches, functools.partial(_probe_tensor_split, plan=plan, world=world), world.tensor)
+    parts = causal, loss, state_check, SameBatch(world), tree, kernels, LibraryCheck(model, patches)
     vars(model)[_ATTRIBUTE] = Sharded(plan, world, patches, module_hooks, *parts)
     world.traffic.reset()
     return model
@@ -214,44 +224,29 @@ def _token_blocks(lm: Any, plan: Plan) -> list[nn.Module]:
     return list(Decoder(lm).blocks) if plan.sequence_split else []
 
 
-def _probe(model: nn.Module, lm: Any, plan: Plan, world: World) -> tuple[ModelTraits, Callable[..., Any] | None]:
-    """Checks the plan on stand-ins of the model. If its inputs are unknown, a wrapper checks its first call."""
-    traits, first_call = ModelTraits(), None
+def _probe(model: nn.Module, lm: Any, plan: Plan, world: World) -> tuple[ModelTraits, bool]:
+    """Checks the plan on stand-ins of the model.
+
+    False if the tensor split must wait for a call, to learn its inputs.
+    """
+    traits = ModelTraits()
     with seeded(0, world.device), world.together():
         if lm is not None and (world.rank == world.all.size - 1 or world.all.fake):
             traits = probe_causal_lm(lm, plan, world)
     traits = ModelTraits(**world.all.exchange(dataclasses.asdict(traits))[-1])
-    if world.tensor.size > 1 and not world.all.fake:
-        inputs = example_inputs(model, tokens=2 * world.tensor.size)
-        stand_ins = [make_stand_in(model)] if inputs is None or world.tokens.rank == 0 else []
-        with seeded(0, world.device):
-            if inputs is not None and not all(
-                world.all.exchange(not stand_ins or accepts(make_stand_in(model), inputs))
-            ):
-                inputs, stand_ins = None, stand_ins or [make_stand_in(model)]
+    if world.tensor.size == 1 or world.all.fake:
+        return traits, True
+    inputs, probes = example_inputs(model, tokens=2 * world.tensor.size), world.tokens.rank == 0
+    with seeded(0, world.device):
+        if inputs is None or not all(world.all.exchange(not probes or accepts(make_stand_in(model), inputs))):
+            return traits, False
+    with world.together():
+        if probes:
+            _probe_tensor_split(model, "", (), inputs, plan, world)
+    return traits, True
 
-        def check(args: Any, kwargs: Any) -> None:
-            blocks = _token_blocks(find_causal_lm(stand_ins[0]), plan)
-            with seeded(0, world.device):
-                probe_split(stand_ins.pop(), plan, world.tensor, blocks, args, kwargs)
 
-        if inputs is not None:
-            with world.together():
-                if stand_ins:
-                    check((), inputs)
-            return traits, None
-        refusal: list[str] = []
-
-        def first_call(inner: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-            if stand_ins:
-                try:
-                    check(args, kwargs)
-                    why = None
-                except EquishardError as error:
-                    why = str(error)
-                refusal.extend(filter(None, world.tensor.exchange(why)))
-            if refusal:
-                raise EquishardError(refusal[0])
-            return inner(*args, **kwargs)
-
-    return traits, first_call
+def _probe_tensor_split(model: nn.Module, entry: str, args: Any, kwargs: Any, plan: Plan, world: World) -> None:
+    with seeded(0, world.device), torch.autocast("cpu", enabled=False):
+        stand_in = make_stand_in(model, whole_shape)
+        probe_split(stand_in, entry, plan, world.tensor, _token_blocks(find_causal_lm(stand_in), plan), args, kwargs)

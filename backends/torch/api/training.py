@@ -1,14 +1,14 @@
 """What a training loop calls besides the model."""
 
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from equishard.backends.torch.api.sharding import sharded
-from equishard.backends.torch.hf.causal_lm import LOG_PROBS
+from equishard.backends.torch.hf.head import PER_TOKEN, PerToken
 from equishard.backends.torch.optim.optimizer import ShardedOptimizer
 from equishard.errors import EquishardError
 
@@ -33,7 +33,30 @@ def optimizer(
     return ShardedOptimizer(sharded(model).module_hooks, cls, params, max_grad_norm, settings)
 
 
-def token_log_probs(model: nn.Module, batch: Mapping[str, Any]) -> Tensor:
+class TokenStatistics(NamedTuple):
+    """Each is [rows, tokens], describes the prediction of token t, and is 0 at t = 0 and where the label is −100.
+
+    Attributes:
+        log_probs: the label's log-probability. Differentiable.
+        entropy: in nats. Differentiable.
+        mean_logits: over the vocabulary.
+        log_sum_sq_probs: log Σ p².
+        is_top1: whether argmax gives the label.
+    """
+
+    log_probs: Tensor
+    entropy: Tensor
+    mean_logits: Tensor
+    log_sum_sq_probs: Tensor
+    is_top1: Tensor
+
+    @classmethod
+    def of(cls, table: Tensor) -> "TokenStatistics":
+        rest = table.detach()
+        return cls(table[..., 0].contiguous(), table[..., 1], rest[..., 2], rest[..., 3], rest[..., 4].bool())
+
+
+def token_log_probs(model: nn.Module, batch: Mapping[str, Any], temperature: float = 1.0) -> Tensor:
     """log p(labels[t] | the tokens before t), as [rows, tokens]: 0 at t = 0 and where the label is −100.
 
     The result is differentiable and whole on each rank, and the logits are never held. The gradients of a loss built
@@ -42,14 +65,31 @@ def token_log_probs(model: nn.Module, batch: Mapping[str, Any]) -> Tensor:
     Args:
         model: a sharded causal language model.
         batch: this rank's rows. The labels default to the `input_ids`.
+        temperature: divides the logits.
     """
+    return F.pad(_per_token("token_log_probs", model, batch, PerToken(temperature))[:, :-1], (1, 0))
+
+
+def token_statistics(model: nn.Module, batch: Mapping[str, Any], temperature: float = 1.0) -> TokenStatistics:
+    """`token_log_probs`, with the entropy and other statistics of each prediction.
+
+    Args:
+        model, batch, temperature: as for `token_log_probs`.
+    """
+    table = _per_token("token_statistics", model, batch, PerToken(temperature, statistics=True))
+    return TokenStatistics.of(F.pad(table[:, :-1], (0, 0, 1, 0)))
+
+
+def _per_token(name: str, model: nn.Module, batch: Mapping[str, Any], request: PerToken) -> Tensor:
     if sharded(model).lm is None:
-        raise EquishardError(f"token_log_probs needs a transformers causal language model, not {type(model).__name__}.")
+        raise EquishardError(f"{name} needs a transformers causal language model, not {type(model).__name__}.")
     inputs = dict(batch) if isinstance(batch, Mapping) else {}
     if not isinstance(inputs.get("input_ids", inputs.get("labels")), Tensor):
-        raise EquishardError('token_log_probs takes a dict of tensors, such as {"input_ids": ids}.')
+        raise EquishardError(f'{name} takes a dict of tensors, such as {{"input_ids": ids}}.')
+    if not request.temperature > 0:
+        raise EquishardError(f"temperature must be positive, not {request.temperature!r}.")
     if inputs.get("labels") is None:
         inputs["labels"], mask = inputs["input_ids"], inputs.get("attention_mask")
         if mask is not None:
             inputs["labels"] = inputs["labels"].masked_fill(mask.to(inputs["labels"].device) == 0, -100)
-    return F.pad(model(**inputs, **{LOG_PROBS: True}).logits[:, :-1], (1, 0))
+    return model(**inputs, **{PER_TOKEN: request}).logits

@@ -26,7 +26,8 @@ _TOLERANCE = 1e-3  # of a tensor's largest value; fp32 rounding is a thousand ti
 def make_stand_in(model: nn.Module, shape_of: Callable[[Tensor], Sequence[int]] = Tensor.size) -> Any:
     """`shape_of` gives a parameter's whole shape."""
     generator, memo = torch.Generator().manual_seed(0), dict[int, Any]()
-    lists = [module for module in model.modules() if isinstance(module, nn.ModuleList) and hasattr(model, "config")]
+    models = [model] if hasattr(model, "config") else hf_compat.outermost_models(model)
+    lists = [module for outer in models for module in outer.modules() if isinstance(module, nn.ModuleList)]
     with temporarily([(blocks, torch_compat.CHILDREN, _one_of_each_kind(blocks)) for blocks in lists]):
         for p in model.parameters():
             memo[id(p)] = (

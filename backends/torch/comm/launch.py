@@ -86,16 +86,20 @@ def start(timeout: float = 1800.0) -> torch.device:
     if cuda and launch and torch.cuda.current_device() == 0:
         torch.cuda.set_device(launch.local_rank % torch.cuda.device_count())
     if launch and launch.ranks > 1 and not dist.is_initialized():
-        address, port = rendezvous(launch)
-        limit = timedelta(seconds=max(timeout, 60))  # ranks start at different times
-        try:
-            store = _store(address, port, launch, limit)
-            dist.init_process_group(
-                "nccl" if cuda else "gloo", store=store, rank=launch.rank, world_size=launch.ranks, timeout=limit
-            )
-        except (RuntimeError, OSError) as error:
-            raise EquishardError(
-                f"Rank {launch.rank} of {launch.ranks} could not meet the others at {address}:{port}. "
-                f"Check that all started, and that MASTER_ADDR and MASTER_PORT are reachable and free. ({error})"
-            ) from None
+        join(launch, *rendezvous(launch), cuda, timeout)
     return torch.device("cuda", torch.cuda.current_device()) if cuda else torch.device("cpu")
+
+
+def join(launch: Launch, address: str, port: int, cuda: bool, timeout: float) -> None:
+    """Start the default process group."""
+    limit = timedelta(seconds=max(timeout, 60))  # ranks start at different times
+    try:
+        store = _store(address, port, launch, limit)
+        dist.init_process_group(
+            "nccl" if cuda else "gloo", store=store, rank=launch.rank, world_size=launch.ranks, timeout=limit
+        )
+    except (RuntimeError, OSError) as error:
+        raise EquishardError(
+            f"Rank {launch.rank} of {launch.ranks} could not meet the others at {address}:{port}. "
+            f"Check that all started, and that MASTER_ADDR and MASTER_PORT are reachable and free. ({error})"
+        ) from None

@@ -35,11 +35,21 @@ class Share(NamedTuple):
 
 
 class Rows:
-    """`current` is this rank's share of the batch that the model is running, or ran last."""
+    """This rank's share of the batches.
+
+    Attributes:
+        latest: its share of the batch that the model is running, or ran last. The engine weights gradients by it.
+        pinned: the share that losses and batch norms use instead, for a caller that weights the gradients itself.
+    """
 
     def __init__(self, group: Group, control: Control, uneven: list[Share]) -> None:
         self.group, self.control, self.uneven = group, control, uneven
-        self.current = Share()
+        self.latest = Share()
+        self.pinned: Share | None = None
+
+    @property
+    def current(self) -> Share:
+        return self.pinned or self.latest
 
     def deal(self, total: int) -> tuple[range, Share]:
         """The rows of a global batch that this rank runs."""

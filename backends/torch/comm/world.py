@@ -105,12 +105,23 @@ class World:
         self.batch = self._along("batch", "replica", "data")
         self.tokens = self._along("tokens", "replica", "data", "sequence")
         self.model = self._along("model", "sequence", "tensor")
+        self._split = self.batch, self.tokens
         self.rows = Rows(self.batch, self.control, process_groups.uneven)
 
     @staticmethod
     def alone() -> "World":
         """One CPU rank, whatever process group exists."""
         return World(ProcessGroups(torch.device("cpu"), 1.0, alone=True), Mesh())
+
+    @contextlib.contextmanager
+    def splitting_rows(self, split: bool) -> Iterator[None]:
+        """With False, all data ranks run the same rows inside, so nothing is summed over them in forward."""
+        before = self.batch, self.tokens
+        self.batch, self.tokens = self._split if split else (Group(), self.sequence)
+        try:
+            yield
+        finally:
+            self.batch, self.tokens = before
 
     def node_groups(self) -> tuple[Group, Group]:
         """The shard group cut two ways: the ranks with this one's place on every node, and the ranks of this node."""

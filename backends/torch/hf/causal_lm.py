@@ -1,6 +1,7 @@
 """A causal language model's `forward` under a plan: the same arguments, and the loss of the whole batch."""
 
 import contextlib
+import functools
 import inspect
 import warnings
 from collections.abc import Callable, Mapping
@@ -11,7 +12,6 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
 from equishard.backends.torch.checks import autograd_grad, hooks
 from equishard.backends.torch.checks.loss_trace import LossTrace
@@ -22,6 +22,7 @@ from equishard.backends.torch.comm.world import World
 from equishard.backends.torch.hf.attention import ATTEND, route_attention
 from equishard.backends.torch.hf.decoder import Decoder
 from equishard.backends.torch.hf.empty_cache import EmptyCache
+from equishard.backends.torch.hf.head import PER_TOKEN, FusedHead, PerToken
 from equishard.backends.torch.sequence.attention import attend
 from equishard.backends.torch.sequence.batch import Batch
 from equishard.backends.torch.sequence.chunked import Options
@@ -39,11 +40,6 @@ from equishard.backends.torch.utils.randomness import draw_seed, mix, seeded
 from equishard.backends.torch.utils.trees import map_tensors
 from equishard.errors import EquishardError
 from equishard.plan import FPDT, Plan
-
-LOG_PROBS = "equishard_log_probs"
-"""The keyword argument that asks for each label's log-probability in the place of the logits."""
-
-_HEAD_TILE = 1024  # tokens, for a head that is not a plain linear layer
 
 
 @dataclass(frozen=True)
@@ -109,7 +105,7 @@ class CausalLM:
 
     def forward(self, _: Any, /, *args: Any, **kwargs: Any) -> Any:
         inputs = {k: v for k, v in (dict(zip(self.names, args, strict=False)) | kwargs).items() if v is not None}
-        log_probs, as_tuple = inputs.pop(LOG_PROBS, False), inputs.pop("return_dict", True) is False
+        request, as_tuple = inputs.pop(PER_TOKEN, None), inputs.pop("return_dict", True) is False
         with_logits = inputs.pop("return_logits", False)
         labelled = "labels" in inputs or "shift_labels" in inputs
         cached = "cache" in inputs or "past_key_values" in inputs
@@ -118,29 +114,24 @@ class CausalLM:
             inputs["use_cache"] = not labelled and inputs.get("use_cache", False)
         if labelled:
             inputs.pop("logits_to_keep", None)
-            self._refuse_another_loss(log_probs)
+            self._refuse_another_loss(request is not None)
         balancing = self.refuse_balancing(inputs)
         # A loss that is not ours is left to the model, and `ModelLoss` makes it global.
-        own_loss = not log_probs and (balancing or not self.traits.plain_loss)
+        own_loss = request is None and (balancing or not self.traits.plain_loss)
         targets, count = (None, None) if own_loss else self._take_targets(inputs)
         from_logits = targets is not None and (with_logits or not self.traits.known_head)
         if splits_tokens(self.plan) and not (cached or inputs["use_cache"]):
             with temporarily([(self, "by_pieces", True)]):
-                result = self._by_pieces(inputs, targets, count, log_probs, from_logits)
+                result = self._by_pieces(inputs, targets, count, request, from_logits)
             if result.logits is not None and self.world.sequence.size > 1:
                 autograd_grad.refuse_through(result.logits, self.decoder.model)
         else:
             inputs = map_tensors(lambda tensor: to_device(tensor, self.world.device), inputs)
             with self._whole_tokens(), self.decoder.positions_up_to(self._last_position(inputs, targets)):
-                result = self._at_once(inputs, None if from_logits else targets, count, log_probs)
+                result = self._at_once(inputs, None if from_logits else targets, count, request)
         if from_logits and targets is not None:
-            losses = _cross_entropy(result.logits, targets)
-            result = (
-                _with(result, logits=-losses)
-                if log_probs
-                else _with(result, loss=self._mean(lambda factor: losses.sum() * factor, targets, count))
-            )
-        if labelled and not (log_probs or with_logits):
+            result = self._from_logits(result, targets, count, request)
+        if labelled and not (request or with_logits):
             result = _with(result, logits=None)
         return result.to_tuple() if as_tuple else result
 
@@ -186,19 +177,29 @@ class CausalLM:
         if self.traits.known_head:
             hooks.refuse_hooks_on_head(self.decoder.head)
 
-    def _at_once(self, inputs: dict[str, Any], targets: Tensor | None, count: Any, log_probs: bool) -> Any:
+    def _at_once(self, inputs: dict[str, Any], targets: Tensor | None, count: Any, request: PerToken | None) -> Any:
         if targets is None:
             return self.decoder.stock(**inputs)
         result, hidden = self.decoder.up_to_head(inputs, self._stock)
-        if log_probs:
-            return _with(result, logits=-self._losses(hidden, targets))
-        return _with(result, loss=self._mean(lambda factor: self._total(hidden, targets, factor), targets, count))
+        head, reports = FusedHead(self.decoder.head, self.head, request), list[Tensor]()
+        if request and not request.with_loss:
+            return _with(result, logits=head.per_token(hidden, targets))
+        loss = self._mean(lambda factor: head.total(hidden, targets, factor, reports.append), targets, count)
+        return _with(result, loss=loss, logits=reports[0] if reports else None)
+
+    def _from_logits(self, result: Any, targets: Tensor, count: Any, request: PerToken | None) -> Any:
+        values = (request or PerToken()).of_logits(result.logits, targets)
+        if request and not request.with_loss:
+            return _with(result, logits=values)
+        log_probs = values[..., 0] if request and request.statistics else values
+        loss = self._mean(lambda factor: -log_probs.sum() * factor, targets, count)
+        return _with(result, loss=loss, logits=values.detach() if request else result.logits)
 
     def _stock(self, **inputs: Any) -> Any:
         return self.empty_cache.call(self.decoder.stock, inputs) if self.empty_cache else self.decoder.stock(**inputs)
 
     def _by_pieces(
-        self, inputs: dict[str, Any], targets: Tensor | None, count: Any, log_probs: bool, only_logits: bool
+        self, inputs: dict[str, Any], targets: Tensor | None, count: Any, request: PerToken | None, only_logits: bool
     ) -> Any:
         from transformers.modeling_outputs import CausalLMOutputWithPast
 
@@ -226,21 +227,28 @@ class CausalLM:
             logits = batch.join(self._pieces(batch, lambda arguments, _: self.decoder.stock(**arguments).logits))
             return CausalLMOutputWithPast(logits=logits[:, slice(-keep, None) if isinstance(keep, int) else keep])
 
-        def run(head: Callable[[Tensor, Tensor], Tensor]) -> list[Tensor]:
-            def on_piece(hidden: Tensor, index: int) -> Tensor:
-                return head(hidden, batch.piece(targets, index, fill=-100))
+        head, reports = FusedHead(self.decoder.head, self.head, request), dict[int, Tensor]()
 
-            if type(self.decoder.head) is nn.Linear:
+        def run(end: Callable[[Tensor, Tensor, int], Tensor]) -> list[Tensor]:
+            def on_piece(hidden: Tensor, index: int) -> Tensor:
+                return end(hidden, batch.piece(targets, index, fill=-100), index)
+
+            if head.is_linear:
                 return self._pieces(batch, lambda arguments, _: self.decoder.up_to_head(arguments)[1], on_piece)
             return self._pieces(batch, lambda arguments, index: on_piece(self.decoder.up_to_head(arguments)[1], index))
 
         def total(factor: Tensor) -> Tensor:
             sums = GradientSums(len(batch.schedule))
-            return torch.stack(run(lambda hidden, own: self._total(hidden, own, factor, sums))).sum()
 
-        if log_probs:
-            return CausalLMOutputWithPast(logits=-batch.join(run(self._losses)))
-        return CausalLMOutputWithPast(loss=self._mean(total, targets, count, self.world.tokens))
+            def term(hidden: Tensor, own: Tensor, index: int) -> Tensor:
+                return head.total(hidden, own, factor, functools.partial(reports.__setitem__, index), sums)
+
+            return torch.stack(run(term)).sum()
+
+        if request and not request.with_loss:
+            return CausalLMOutputWithPast(logits=batch.join(run(lambda hidden, own, _: head.per_token(hidden, own))))
+        loss = self._mean(total, targets, count, self.world.tokens)
+        return CausalLMOutputWithPast(loss=loss, logits=batch.join(list(reports.values())) if reports else None)
 
     def _pieces(
         self,
@@ -297,24 +305,6 @@ class CausalLM:
             autograd_grad.refuse_through(total, self.decoder.model)
         return total
 
-    def _losses(self, hidden: Tensor, targets: Tensor) -> Tensor:
-        head = self.decoder.head
-        if type(head) is nn.Linear:
-            return self.head.losses(hidden, head.weight, head.bias, targets)
-
-        def tile(hidden: Tensor, targets: Tensor) -> Tensor:
-            logits, cap = head(hidden) * self.head.scale, self.head.softcap
-            return _cross_entropy(logits if cap is None else cap * torch.tanh(logits / cap), targets)
-
-        tiles = zip(hidden.flatten(0, -2).split(_HEAD_TILE), targets.flatten().split(_HEAD_TILE), strict=True)
-        return torch.cat([checkpoint(tile, *pair, use_reentrant=False) for pair in tiles]).view(targets.shape)
-
-    def _total(self, hidden: Tensor, targets: Tensor, factor: Tensor, sums: GradientSums | None = None) -> Tensor:
-        head = self.decoder.head
-        if type(head) is nn.Linear:
-            return self.head.total(hidden, head.weight, head.bias, targets, factor, sums)
-        return self._losses(hidden, targets).sum() * factor
-
     def _last_position(self, inputs: dict[str, Any], targets: Tensor | None) -> int | None:
         if targets is None or not self.decoder.scaled_ropes:
             return None
@@ -335,11 +325,6 @@ class CausalLM:
             self.tensor.by_token = False
             context.callback(setattr, self.tensor, "by_token", True)
         return context
-
-
-def _cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
-    logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
-    return F.cross_entropy(logits.flatten(0, -2), targets.flatten(), reduction="none").view(targets.shape)
 
 
 def _with(result: Any, **changes: Any) -> Any:

@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -17,8 +17,9 @@ from equishard.backends.torch.comm.global_loss import sum_over_ranks
 from equishard.backends.torch.comm.world import World
 from equishard.backends.torch.hf.rows import BatchRows
 from equishard.backends.torch.utils import hf_compat
-from equishard.backends.torch.utils.blocks import find_blocks
+from equishard.backends.torch.utils.blocks import callable_children, find_blocks
 from equishard.backends.torch.utils.patches import Patches
+from equishard.backends.torch.utils.trees import map_tensors
 from equishard.backends.torch.zero.parameter import whole_shape
 from equishard.errors import EquishardError
 
@@ -26,7 +27,8 @@ Forward = Callable[..., Any]
 
 
 def loss_in(result: Any) -> Tensor | None:
-    """The `loss` entry or attribute of a model's result, or the result itself if it is one number."""
+    """The `loss` entry or attribute of a model's result. Else the result, or its first item, if that is one number."""
+    result = result[0] if type(result) in (tuple, list) and result else result
     loss = result.get("loss") if isinstance(result, Mapping) else getattr(result, "loss", result)
     return loss if isinstance(loss, Tensor) and (loss is not result or not loss.ndim) else None
 
@@ -36,18 +38,24 @@ class ModelLoss:
 
     Attributes:
         finish: while it is set, a call of `model` returns `finish(the formula of this rank's loss)` instead.
+        also_global: a user's module, `model` or a child of it, whose loss is to be made global too.
     """
 
     def __init__(self, model: nn.Module, world: World, patches: Patches, handled: nn.Module | None) -> None:
         self.model, self.world = model, world
         self.finish: Callable[[Any], Tensor] | None = None
+        self.also_global: nn.Module | None = None
         self._roles: dict[tuple[nn.Module, str], Roles] = {}  # of each formula that has passed the probe
         self._no_loss: set[tuple[Any, ...]] = set()
-        for module in _outermost_models(model):
+        for module in hf_compat.outermost_models(model):
             if handled is None or hf_compat.unwrap_adapters(module) is not handled:
                 patches.wrap(module, functools.partial(self._forward, module))
                 for _, block in find_blocks(module) if world.batch.size > 1 else ():
                     patches.wrap(block, _untraced)
+        models = set(hf_compat.outermost_models(model))
+        for module in () if model in models else {model, *dict(callable_children(model)).values()} - models:
+            if type(module).forward is not nn.Module.forward:
+                patches.wrap(module, functools.partial(self._own_loss, module))
         patches.wrap(model, self._finished)
 
     @torch.compiler.disable
@@ -76,6 +84,16 @@ class ModelLoss:
             )
         assert isinstance(formula, Formula)
         return sum_over_ranks(formula.terms(), world.batch, world.rows.current)
+
+    @torch.compiler.disable(recursive=False)
+    def _own_loss(self, module: nn.Module, inner: Forward, /, *args: Any, **kwargs: Any) -> Any:
+        if module is not self.also_global:
+            return inner(*args, **kwargs)
+        result, formula = self._trace(module, inner, args, kwargs)
+        if (own := loss_in(result)) is None:
+            return result
+        loss = self.combine(formula, f"{type(module).__name__}'s loss")
+        return map_tensors(lambda tensor: loss if tensor is own else tensor, result)
 
     def _finished(self, inner: Forward, /, *args: Any, **kwargs: Any) -> Any:
         if self.finish is None:
@@ -169,14 +187,6 @@ def _untraced(inner: Forward, /, *args: Any, **kwargs: Any) -> Any:
         return inner(*args, **kwargs)
     with trace.paused():
         return inner(*args, **kwargs)
-
-
-def _outermost_models(module: nn.Module) -> Iterator[nn.Module]:
-    if hf_compat.is_pretrained_model(module) or hf_compat.is_peft_model(module):
-        yield module
-    else:
-        for child in module.children():
-            yield from _outermost_models(child)
 
 
 def _first_given(*values: Any) -> Any:

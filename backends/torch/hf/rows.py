@@ -16,6 +16,8 @@ from equishard.backends.torch.utils.trees import map_tensors
 from equishard.errors import EquishardError
 
 _LEADING = ("input_ids", "inputs_embeds", "labels")
+DOCUMENT_EDGES = ("cu_seq_lens_q", "cu_seq_lens_k")
+"""Where packed documents start, counted through all rows."""
 _MEDIA = {
     "video": ("video", "second_per_grid"),
     "image": ("image", "pixel", "aspect_ratio"),
@@ -74,6 +76,8 @@ class BatchRows:
             return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
         if not _is_array(value):
             return value
+        if name in DOCUMENT_EDGES and _is_array(self.ids):
+            return edges_within(value, rows.start * self.ids.shape[1], rows.stop * self.ids.shape[1])
         if name == "position_ids" and self._rows_come_second(value):
             return value[:, rows.start : rows.stop]
         if len(value) not in (1, self.count):
@@ -114,6 +118,10 @@ class BatchRows:
             cuts.setdefault(int(grid.prod(-1).sum()), slice(*(int(grid[:at].prod(-1).sum()) for at in (start, stop))))
         found = {key: value for key, value in inputs.items() if len(value) in cuts}
         return {key: value[cuts[len(value)]] if start < stop else None for key, value in found.items()}
+
+
+def edges_within(edges: Tensor, start: int, stop: int) -> Tensor:
+    return edges.clamp(start, stop).unique_consecutive() - start
 
 
 def _first_items(placeholders: Tensor, items: int, sizes: Tensor | None, kind: str) -> list[int] | None:

@@ -139,6 +139,28 @@ class ShardedOptimizer(optim.Optimizer):
             self.stepped |= {param: None for param in self.update_of if param.used}
         return loss
 
+    @torch.no_grad()
+    def clip(self, parameters: Iterable[Tensor], max_norm: float) -> Tensor | None:
+        """torch's `clip_grad_norm_`, a bucket at a time.
+
+        None, and no change, unless `parameters` hold all gradients.
+        """
+        self.module_hooks.recover()
+        buckets, given = self.engine.finish_gradients("clip_grad_norm_()"), set(map(id, parameters))
+        self.adopt_unfrozen()
+        used = [param for bucket in buckets for param in bucket.params if param.used]
+        if not all(id(param.parameter) in given and param in self.update_of for param in used):
+            return None
+        norm = self._norm(buckets) * self.engine.gradient_factor
+        factor = (max_norm / (norm + 1e-6)).clamp(max=1.0)
+        for bucket in buckets if max_norm < math.inf else ():
+            gradients = bucket.gradients.ready()
+            gradients.mul_(factor.to(gradients.device))
+            bucket.gradients.changed()
+        for param in used[:1]:
+            param.access.forget_norms()
+        return norm if any(bucket.dtype == torch.float64 for bucket in buckets) else norm.float()
+
     def zero_grad(self, set_to_none: bool = True) -> None:
         self.module_hooks.recover()
         self.adopt_unfrozen()

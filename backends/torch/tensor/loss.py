@@ -1,6 +1,6 @@
 """A linear head and cross-entropy in one, never holding the whole logits."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -60,6 +60,19 @@ def vocab_parallel_cross_entropy(
     return head.losses(hidden, weight, bias, labels)
 
 
+def statistics_of(logits: Tensor, labels: Tensor) -> Tensor:
+    """[..., 5]: the label's log-probability, the entropy, the mean logit, log Σ p², and 1 if argmax is the label.
+
+    All are 0 where the label is −100. The first two are differentiable.
+    """
+    logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
+    log_p = logits.log_softmax(-1)
+    columns = [log_p.gather(-1, labels.clamp(min=0)[..., None])[..., 0], -(log_p.exp() * log_p).sum(-1)]
+    with torch.no_grad():
+        columns += [logits.mean(-1), (2 * log_p).logsumexp(-1), (logits.argmax(-1) == labels).to(logits.dtype)]
+    return torch.stack(columns, -1).masked_fill(labels[..., None] < 0, 0)
+
+
 @dataclass(frozen=True)
 class Head:
     """This rank holds the rows from `start` of `size`."""
@@ -76,6 +89,11 @@ class Head:
         flat, targets = self._flat(hidden, weight, labels)
         return _Losses.apply(self, flat, weight, bias, targets).view(labels.shape)
 
+    def statistics(self, hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor) -> Tensor:
+        """[..., 5], as `statistics_of` gives them from logits."""
+        flat, targets = self._flat(hidden, weight, labels)
+        return _Statistics.apply(self, flat, weight, bias, targets).view(*labels.shape, -1)
+
     def total(
         self,
         hidden: Tensor,
@@ -84,14 +102,34 @@ class Head:
         labels: Tensor,
         factor: Tensor,
         sums: "GradientSums | None" = None,
+        report: Callable[[Tensor], None] | None = None,
     ) -> Tensor:
-        """`factor` × the sum. The gradients are computed with it, which saves a quarter of the head's matmuls."""
-        if not torch.is_grad_enabled() or weight.dtype == torch.float16:  # fp16 must wait for the loss scale
-            return self.losses(hidden, weight, bias, labels).sum() * factor
-        flat, targets = self._flat(hidden, weight, labels)
-        return _Total.apply(self, flat, weight, bias, targets, factor, sums or GradientSums(1))
+        """`factor` × the sum. The gradients are computed with it, which saves a quarter of the head's matmuls.
 
-    def run(self, tensors: tuple[Any, ...], weights: Tensor | None = None, sums: Sequence[Any] = (None, None)) -> Any:
+        `report` is called with the detached `statistics`.
+        """
+        if torch.is_grad_enabled() and weight.dtype != torch.float16:  # fp16 must wait for the loss scale
+            flat, targets = self._flat(hidden, weight, labels)
+            shaped = report and (lambda table: report(table.view(*labels.shape, -1)))
+            return _Total.apply(self, flat, weight, bias, targets, factor, sums or GradientSums(1), shaped)
+        if report is None:
+            return self.losses(hidden, weight, bias, labels).sum() * factor
+        table = self.statistics(hidden, weight, bias, labels)
+        report(table.detach())
+        return -table[..., 0].sum() * factor
+
+    def run_with_statistics(self, tensors: tuple[Any, ...], *gradients: Any) -> tuple[Tensor, Tensor | None]:
+        """`run`, with the [tokens, 5] statistics in the place of the losses."""
+        hidden, *_, labels = tensors
+        summary = hidden.new_empty(4, len(labels), dtype=torch.promote_types(hidden.dtype, torch.float32))
+        losses, grad_hidden = self.run(tensors, *gradients, summary=summary)
+        entropy, total, squares, ahead = summary
+        table = torch.stack([-losses, entropy, total / self.size, squares.log(), (ahead == 0).to(losses.dtype)], 1)
+        return table.masked_fill_(labels[:, None] < 0, 0), grad_hidden
+
+    def run(
+        self, tensors: tuple[Any, ...], weights: Tensor | None = None, sums: Sequence[Any] = (None, None), **more: Any
+    ) -> Any:
         """The losses, and the gradient for hidden of their weighted sum. Those for weight and bias go into `sums`."""
         hidden, weight, bias, labels = tensors
         with torch.autocast(hidden.device.type, enabled=False):
@@ -109,6 +147,7 @@ class Head:
                 grad_weight=sums[0],
                 grad_bias=sums[1],
                 fused=self.fused,
+                **more,
             )
 
     def _flat(self, hidden: Tensor, weight: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
@@ -165,12 +204,32 @@ class _Losses(torch.autograd.Function):
         return None, ctx.head.run(tensors, grad.contiguous(), sums)[1], *sums, None
 
 
+class _Statistics(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, head: Head, *tensors: Any) -> Tensor:
+        table = head.run_with_statistics(tensors)[0]
+        ctx.head = head
+        ctx.save_for_backward(*tensors, table[:, 1].clone())
+        return table
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        *tensors, entropy = ctx.saved_tensors
+        sums, entropy_terms = _zero_gradients(ctx, *tensors[1:3]), torch.stack([grad[:, 1], entropy], 1)
+        return None, ctx.head.run(tensors, -grad[:, 0], sums, entropy_terms=entropy_terms)[1], *sums, None
+
+
 class _Total(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, head: Head, *tensors: Any) -> Tensor:
-        _, weight, bias, labels, factor, sums = tensors
+        _, weight, bias, labels, factor, sums, report = tensors
         sums.tensors, sums.pieces = sums.tensors or _zero_gradients(ctx, weight, bias), sums.pieces - 1
-        losses, grad_hidden = head.run(tensors[:4], factor.expand(len(labels)).contiguous(), sums.tensors)
+        run = head.run if report is None else head.run_with_statistics
+        losses, grad_hidden = run(tensors[:4], factor.expand(len(labels)).contiguous(), sums.tensors)
+        if report is not None:
+            report(losses)
+            losses = -losses[:, 0]
         finished: list[Tensor | None] = [None, None]
         if not sums.pieces:
             finished, sums.tensors = [None if total is None else total.to(weight.dtype) for total in sums.tensors], []
@@ -180,7 +239,7 @@ class _Total(torch.autograd.Function):
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return None, *(None if saved is None else scaled(saved, grad) for saved in ctx.saved_tensors), None, None, None
+        return None, *(None if saved is None else scaled(saved, grad) for saved in ctx.saved_tensors), *[None] * 4
 
 
 def scaled(tensor: Tensor, factor: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """From a model and its styles to a placement for each parameter. Nothing is changed here."""
 
+import itertools
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
@@ -82,9 +83,10 @@ class Placing:
     def _vocabulary(self) -> dict[str, str]:
         """The embedding and the head, where every module that holds their weight is of a kind that can be split."""
         found: dict[str, str] = {}
-        for getter in ("get_input_embeddings", "get_output_embeddings"):
+        models = dict.fromkeys([self.model, *hf_compat.outermost_models(self.model)])
+        for model, getter in itertools.product(models, ("get_input_embeddings", "get_output_embeddings")):
             try:
-                table = getattr(self.model, getter)()
+                table = getattr(model, getter)()
             except (AttributeError, NotImplementedError):
                 continue
             if isinstance(table, nn.Embedding | nn.Linear) and len(table.weight) >= self.ranks:

@@ -1,6 +1,8 @@
 """Compares the split model with the whole one before any training, so that no rule has to be trusted."""
 
 import dataclasses
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,6 +12,7 @@ from equishard.backends.torch.checks.module_tree import ModuleTree
 from equishard.backends.torch.checks.stand_in import Trace, differs, first_difference, gradients, on_cpu
 from equishard.backends.torch.comm.group import Group, Pending
 from equishard.backends.torch.tensor.apply import TensorSplit
+from equishard.backends.torch.utils.blocks import callable_children
 from equishard.backends.torch.utils.module_state import ModuleState
 from equishard.backends.torch.utils.patches import Patches
 from equishard.backends.torch.utils.trees import tensors_in
@@ -51,13 +54,44 @@ def accepts(stand_in: nn.Module, inputs: dict[str, Tensor]) -> bool:
     return True
 
 
-def probe_split(stand_in: nn.Module, plan: Plan, group: Group, blocks: list[nn.Module], args: Any, kwargs: Any) -> None:
-    """Splits `stand_in` on every rank of `group`, and raises if that changes its result or a gradient."""
+class FirstCalls:
+    """Runs `probe(model, entry, args, kwargs)` before the model's first call, or before that of each child that is
+    called without it. `entry` is the name of what is called.
+    """
+
+    def __init__(self, model: nn.Module, patches: Patches, probe: Callable[..., None], group: Group) -> None:
+        self.model, self.probe, self.group = model, probe, group
+        self._refusals: dict[str, str | None] = {}
+        for name, module in [("", model), *callable_children(model)]:
+            if type(module).forward is not nn.Module.forward:
+                patches.wrap(module, functools.partial(self._call, name))
+
+    def _call(self, entry: str, inner: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        self._check("" if "" in self._refusals else entry, args, kwargs)
+        return inner(*args, **kwargs)
+
+    @torch.compiler.disable
+    def _check(self, entry: str, args: Any, kwargs: dict[str, Any]) -> None:
+        if entry not in self._refusals:
+            why, plain = None, {k: v for k, v in kwargs.items() if not k.startswith(("equishard_", "return_logits"))}
+            try:
+                self.probe(self.model, entry, args, plain)
+            except EquishardError as error:
+                why = str(error)
+            self._refusals[entry] = next(filter(None, self.group.exchange(why)), None)
+        if (why := self._refusals[entry]) is not None:
+            raise EquishardError(why)
+
+
+def probe_split(
+    stand_in: nn.Module, entry: str, plan: Plan, group: Group, blocks: list[nn.Module], args: Any, kwargs: Any
+) -> None:
+    """Splits `stand_in` on every rank of `group`, and raises if that changes a gradient or the result of `entry`."""
 
     def run(trace: Trace) -> tuple[Tensor, dict[str, Tensor]]:
         given = on_cpu((args, kwargs))
         with ModuleState(stand_in).restored(), trace.watching(stand_in):  # each run starts from the same state
-            results = tensors_in(stand_in(*given[0], **given[1]))
+            results = tensors_in(stand_in.get_submodule(entry)(*given[0], **given[1]))
         result = torch.cat([tensor.flatten() for tensor in results if tensor.is_floating_point()])
         return result.detach(), gradients(stand_in, result)
 

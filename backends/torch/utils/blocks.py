@@ -30,3 +30,13 @@ def largest_block_list(model: nn.Module) -> nn.ModuleList:
     parents = {model.get_submodule(name.rpartition(".")[0]): None for name, _ in find_blocks(model)}
     lists = [parent for parent in parents if isinstance(parent, nn.ModuleList)]
     return max(lists, key=lambda blocks: sum(p.numel() for p in blocks.parameters()), default=nn.ModuleList())
+
+
+def callable_children(module: nn.Module, name: str = "") -> Iterator[tuple[str, nn.Module]]:
+    """The children that have parameters. One that only holds modules, such as a list, gives its own children."""
+    for child_name, child in module.named_children():
+        path = f"{name}.{child_name}" if name else child_name
+        if type(child).forward is nn.Module.forward:
+            yield from callable_children(child, path)
+        elif next(child.parameters(), None) is not None:
+            yield path, child

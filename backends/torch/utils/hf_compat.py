@@ -2,7 +2,7 @@
 
 import functools
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from torch import nn
@@ -29,6 +29,15 @@ def is_causal_lm(module: nn.Module) -> bool:
 
 def is_peft_model(module: nn.Module) -> bool:
     return any(kind.__name__ == "PeftModel" for kind in type(module).__mro__)
+
+
+def outermost_models(module: nn.Module) -> Iterator[Any]:
+    """The transformers and peft models in `module` that are inside no other."""
+    if is_pretrained_model(module) or is_peft_model(module):
+        yield module
+    else:
+        for child in module.children():
+            yield from outermost_models(child)
 
 
 def unwrap_adapters(module: Any) -> nn.Module:
@@ -96,3 +105,8 @@ def is_piecewise_hook(hook: Any) -> bool:
         hook = hook.func
     library = (getattr(hook, "__module__", None) or "").partition(".")[0]
     return getattr(hook, "__name__", None) in _PIECEWISE_HOOKS.get(library, ())
+
+
+def uses_hub_kernels(model: nn.Module) -> bool:
+    """Then `train()` and `eval()` replace its modules' `forward`s."""
+    return bool(vars(model).get("_use_kernels"))

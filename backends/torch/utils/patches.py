@@ -37,6 +37,11 @@ class Patches:
             self._handles.append(register(parameter.requires_grad_(), hook))
             parameter.requires_grad_(trainable)
 
+    def restore_removed(self) -> None:
+        """Put back what another library has deleted. transformers' `use_kernels = False` deletes `forward`s."""
+        for target, name, _, value in reversed(self._changes):
+            vars(target).setdefault(name, value)
+
     def remove_hooks(self) -> None:
         while self._handles:
             self._handles.pop().remove()

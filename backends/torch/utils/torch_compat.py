@@ -253,3 +253,8 @@ def require(condition: Tensor, message: str) -> None:
         torch._assert_async(condition, message)
     elif not condition:
         raise EquishardError(message)
+
+
+def mark_stepped(optimizer: Any) -> None:
+    """Keeps its schedulers from warning that it has not stepped, when another steps in its place."""
+    optimizer._opt_called = True

@@ -33,19 +33,19 @@ def _total(x: Tensor, world: World) -> Tensor:
 
     Each rank goes on to its own loss, so the backward is a sum too. In it, those losses have their rows' weights.
     """
-    weight = world.rows.current.weight
+    weight, group = world.rows.current.weight, world.batch
 
     def summed(t: Tensor) -> Tensor:
         world.control.meet("a batch norm")
         t = t.contiguous()
-        world.batch.all_reduce(t).wait()
+        group.all_reduce(t).wait()
         return t
 
     return linear_map(x, lambda t: summed(t * bool(weight)), lambda g: summed(g * weight) * (weight and 1 / weight))
 
 
 def _forward(norm: Any, world: World, inner: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
-    if not norm.training and norm.running_mean is not None:
+    if world.batch.size == 1 or (not norm.training and norm.running_mean is not None):
         return inner(x)
     others, channel = [0, *range(2, x.ndim)], [-1] + [1] * (x.ndim - 2)
     precise = x.to(torch.promote_types(x.dtype, torch.float32))

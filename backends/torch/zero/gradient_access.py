@@ -69,6 +69,9 @@ class GradientAccess:
         gradients.changed()
         self._norms.pop(param, None)
 
+    def forget_norms(self) -> None:
+        self._norms.clear()
+
     def assign(self, param: ShardedParam, whole: Tensor) -> None:
         if whole.shape != param.shape or not param.trainable:
             raise EquishardError(

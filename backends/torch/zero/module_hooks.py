@@ -196,12 +196,12 @@ class ModuleHooks:
         if torch.is_grad_enabled():
             self._gradient_hooks.check()
             adopt_unfrozen(engine)
-        rows.current = rows.find(inputs, may_ask=torch.is_grad_enabled())
+        rows.latest = rows.find(inputs, may_ask=torch.is_grad_enabled())
         if torch.is_grad_enabled():
-            self._share, engine.row_weight = rows.current, rows.current.weight
+            self._share, engine.row_weight = rows.latest, rows.latest.weight
         if torch_compat.backward_pass() is None:
             engine.begin_forward(id(module))
-        return rows.current
+        return rows.latest
 
     def _check_torch_func(self) -> None:
         engine = self.engine

@@ -1,0 +1,1 @@
+"""Other libraries' trainers under a plan. Each module imports its library."""

@@ -1,0 +1,109 @@
+"""Answers TRL's `model(..., fused_lm_head=True)` from our own head and loss.
+
+TRL's `add_fused_lm_head` gives the model a `forward` that calls its backbone on whole tokens and reads the head's
+weight, which would bypass FPDT. We take that `forward` away and keep its settings.
+"""
+
+import inspect
+import types
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from equishard.backends.torch.api.sharding import Sharded
+from equishard.backends.torch.api.training import TokenStatistics
+from equishard.backends.torch.comm.collectives import linear_map
+from equishard.backends.torch.hf.causal_lm import targets_of
+from equishard.backends.torch.hf.head import PER_TOKEN, PerToken
+from equishard.backends.torch.utils import torch_compat
+from equishard.errors import EquishardError
+from equishard.integrations.assumptions import refuse_version
+
+_ATTRIBUTE = "_equishard_fused_head"
+
+
+@dataclass
+class FusedHeadCalls:
+    """With `only_summed`, the caller promises to use the log-probabilities' gradient through their sum alone."""
+
+    temperature: float
+    outputs: tuple[str, ...]
+    only_summed: bool
+
+    @classmethod
+    def take_over(cls, model: nn.Module, only_summed: bool) -> "FusedHeadCalls | None":
+        """None if TRL has not patched `model`."""
+        found = None
+        for module in model.modules():
+            while _is_fused_forward(forward := vars(module).get("forward")):
+                held = inspect.getclosurevars(forward.__func__).nonlocals  # type: ignore[union-attr]
+                if missing := {"original_forward", "temperature", "outputs"} - held.keys():
+                    refuse_version("trl", f"add_fused_lm_head does not keep {missing.pop()}")
+                found, original = (
+                    found or cls(held["temperature"], held["outputs"], only_summed),
+                    held["original_forward"],
+                )
+                del vars(module)["forward"]
+                if original != module.forward:
+                    vars(module)["forward"] = original
+        if found is not None:  # the model may be sharded anew, after a `gathered` that changed its modules
+            vars(model)[_ATTRIBUTE] = found
+        return vars(model).get(_ATTRIBUTE)
+
+    def answer_for(self, state: Sharded) -> None:
+        if state.lm is None:
+            raise EquishardError(f"TRL's trainers need a causal language model, not {type(state.model).__name__}.")
+        config = state.lm.decoder.config.get_text_config()
+
+        def forward(inner: Callable[..., Any], /, *args: Any, fused_lm_head: bool = False, **kwargs: Any) -> Any:
+            return self._answer(config, inner, args, kwargs) if fused_lm_head else inner(*args, **kwargs)
+
+        state.patches.wrap(state.model, forward)
+
+    def _answer(self, config: Any, inner: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        from trl.trainer.utils import FusedCausalLMOutput
+
+        for name in ("support_ids", "score_ids"):
+            if kwargs.pop(name, None) is not None:
+                raise EquishardError(f"TRL's {name} is not supported under a plan.")
+        count, coefficient = kwargs.pop("num_items_in_batch", None), kwargs.pop("router_aux_loss_coef", None)
+        summed = self.only_summed and torch.is_grad_enabled()
+        request = PerToken(self.temperature, statistics=summed or self.outputs != ("log_probs",), with_loss=summed)
+        extra = {PER_TOKEN: request, "use_cache": False} | ({"num_items_in_batch": 1} if summed else {})
+        result = inner(*args, **kwargs | extra)
+
+        tokens = slice(None) if kwargs.get("shift_labels") is not None else slice(-1)
+        table = result.logits[:, tokens]
+        fields = TokenStatistics.of(table)._asdict() if request.statistics else {"log_probs": table.contiguous()}
+        if summed:
+            fields["log_probs"] = _with_gradient_of_sum(fields["log_probs"], -result.loss)
+        # Prompt tuning puts tokens of its own in front.
+        mask = targets_of(kwargs)[:, tokens] != -100  # type: ignore[index]
+        mask = torch.nn.functional.pad(mask, (table.shape[1] - mask.shape[1], 0)).to(table.device)
+        loss = -fields["log_probs"].sum() / (mask.sum().clamp(min=1) if count is None else count)
+        aux_loss = None
+        if kwargs.get("output_router_logits", getattr(config, "output_router_logits", False)):
+            aux_loss = loss.new_zeros(()) + (0 if result.get("aux_loss") is None else result.aux_loss)
+            loss = loss + aux_loss * (
+                getattr(config, "router_aux_loss_coef", 0) if coefficient is None else coefficient
+            )
+        wanted = {name: value for name, value in fields.items() if name in ("log_probs", *self.outputs)}
+        return FusedCausalLMOutput(loss=loss, label_mask=mask, aux_loss=aux_loss, **wanted)
+
+
+def _is_fused_forward(forward: Any) -> bool:
+    return isinstance(forward, types.MethodType) and forward.__func__.__code__.co_name == "_fused_forward"
+
+
+def _with_gradient_of_sum(values: Tensor, total: Tensor) -> Tensor:
+    """`values`, whose gradient goes to `total`, their differentiable sum. So it must be the same for all of them."""
+
+    def adjoint(grad: Tensor) -> Tensor:
+        first = grad.flatten()[0]
+        torch_compat.require(((grad == first) | first.isnan()).all(), "The tokens' log-probabilities were weighted.")
+        return first.to(total.dtype)
+
+    return linear_map(total, lambda _: values, adjoint)

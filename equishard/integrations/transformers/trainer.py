@@ -1,0 +1,133 @@
+"""The overrides of `transformers.Trainer`. See `backends/torch/api/global_batches.py` for why there are so few."""
+
+import contextlib
+import copy
+import functools
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from accelerate.utils import DistributedType
+from torch import nn
+from transformers import TrainingArguments
+
+from equishard.backends.torch.api.global_batches import GlobalBatches
+from equishard.backends.torch.api.sharding import is_sharded, shard, sharded
+from equishard.backends.torch.utils.patches import temporarily
+from equishard.backends.torch.zero.parameter import whole_shape
+from equishard.errors import EquishardError
+from equishard.integrations import ranks
+from equishard.integrations.transformers import arguments
+from equishard.integrations.transformers.accelerator import LoneAccelerator
+from equishard.integrations.transformers.checkpoints import Checkpoints
+from equishard.integrations.transformers.fused_head import FusedHeadCalls
+
+
+class ShardedTrainer(Checkpoints):
+    """Sits directly above `Trainer`, below any subclass of it.
+
+    Attributes:
+        plan: as given to `with_plan`, with the precision that the arguments ask for.
+    """
+
+    def __init__(self, model: Any = None, args: Any = None, *others: Any, **named: Any) -> None:
+        args = args or TrainingArguments(output_dir="tmp_trainer")
+        self._ranks = ranks.start_ranks(self.plan)
+        arguments.refuse_conflicts(args, self._ranks)
+        self.plan = arguments.with_precision(self.plan, args)
+        arguments.make_lone(args, self.plan, self._ranks)
+        self._global_batches: dict[str, GlobalBatches] = {}
+        self._sums_log_probs = False
+        if model is not None and is_sharded(model):
+            sharded(model).libraries.trainer_knows = True
+        super().__init__(model, args, *others, **named)
+
+    def create_accelerator_and_postprocess(self) -> None:
+        super().create_accelerator_and_postprocess()
+        self.accelerator: Any = LoneAccelerator(self.accelerator, self, self._ranks)
+        self.gather_function = self.accelerator.gather_for_metrics
+
+    def shard_model(self, model: nn.Module) -> None:
+        """It waits until the model is first run, since a trainer and its user go on changing the model until then."""
+        role = "model" if model is self.model else "reference"
+        known = self._global_batches.get(role)
+        if known is not None and is_sharded(model) and known.state is sharded(model):
+            return
+        fused_head = FusedHeadCalls.take_over(model, self._sums_log_probs)
+        if not is_sharded(model):
+            if role == "model":
+                self._saved_dtype = next((p.dtype for p in model.parameters() if p.is_floating_point()), torch.float32)
+            shard(model if role == "model" else model.requires_grad_(False), self.plan)
+        state = sharded(model)
+        if state.plan != self.plan:
+            raise EquishardError(
+                f"The {role} is already sharded under another plan than the trainer's, {self.plan}. Give both the same."
+            )
+        state.libraries.trainer_knows = True
+        self._global_batches[role] = GlobalBatches.of(state, [state.model])
+        if fused_head is not None:
+            fused_head.answer_for(state)
+
+    @contextlib.contextmanager
+    def global_batch(self, purpose: str, inputs: Any) -> Iterator[None]:
+        """Inside, the models take the global batch and return its results."""
+        with contextlib.ExitStack() as context:
+            for index, (role, batches) in enumerate(self._global_batches.items()):
+                key = self.args.seed, purpose, self.state.global_step, role
+                context.enter_context(batches.step(key, None if index else inputs))
+            yield
+
+    def floating_point_ops(self, inputs: Any) -> int:
+        """The plain trainer's estimate, which would count only this tensor rank's slices."""
+        ids = inputs.get(getattr(self.model, "main_input_name", "input_ids")) if isinstance(inputs, Mapping) else None
+        if ids is None or not hasattr(self.model, "num_parameters"):
+            return 0
+        return 6 * ids.numel() * self._parameters_outside_embeddings
+
+    @functools.cached_property
+    def _parameters_outside_embeddings(self) -> int:
+        tables = {id(module.weight) for module in self.model.modules() if isinstance(module, nn.Embedding)}
+        return sum(math.prod(whole_shape(p)) for p in self.model.parameters() if id(p) not in tables)
+
+    def _move_model_to_device(self, model: nn.Module, device: torch.device) -> None:
+        """The whole model may not fit there. Sharding moves each rank's part."""
+
+
+class Steps:
+    """Comes first in the class, so that it also surrounds the overrides of a user's subclass."""
+
+    args: Any
+    global_batch: Any
+    _ranks: Any
+
+    def __init__(self, *others: Any, **named: Any) -> None:
+        def own(value: Any) -> Any:
+            return copy.copy(value) if isinstance(value, TrainingArguments) else value
+
+        self._wants_only_loss = False
+        super().__init__(*map(own, others), **{name: own(value) for name, value in named.items()})
+        self.args.distributed_state.distributed_type = DistributedType.NO
+
+    def train(self, *args: Any, **kwargs: Any) -> Any:
+        ranks.share_generators(self._ranks)
+        return super().train(*args, **kwargs)  # type: ignore[misc]
+
+    def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
+        ranks.share_generators(self._ranks)
+        return super().evaluation_loop(*args, **kwargs)  # type: ignore[misc]
+
+    def training_step(self, model: nn.Module, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        with self.global_batch("training", inputs):
+            return super().training_step(model, inputs, *args, **kwargs)  # type: ignore[misc]
+
+    def prediction_step(
+        self, model: nn.Module, inputs: Any, prediction_loss_only: bool, *args: Any, **kwargs: Any
+    ) -> Any:
+        with self.global_batch("prediction", inputs), temporarily([(self, "_wants_only_loss", prediction_loss_only)]):
+            return super().prediction_step(model, inputs, prediction_loss_only, *args, **kwargs)  # type: ignore[misc]
+
+    def compute_loss(self, *args: Any, **kwargs: Any) -> Any:
+        """`prediction_step` reads all outputs even when it wants only the loss, which would make the logits."""
+        result = super().compute_loss(*args, **kwargs)  # type: ignore[misc]
+        return (result[0], {}) if self._wants_only_loss and isinstance(result, tuple) else result

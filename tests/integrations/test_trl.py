@@ -1,0 +1,172 @@
+"""TRL's trainers under a plan equal the same script alone."""
+
+import zlib
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import equishard as es
+from equishard.backends import torch as backend
+from tests.integrations import support
+from tests.integrations.support import PLANS, compare_trainers, model_of, planned, settings, texts, tokenizer
+from tests.sampling import diagonal, slow, slow_except
+
+
+def saved_model(folder, family="qwen3", **changes):
+    """DPO and GRPO load their reference model from where the model came."""
+    path = folder / family
+    if dist.get_rank() == 0 and not path.exists():
+        model_of(family, **changes).save_pretrained(path)
+        tokenizer().save_pretrained(path)
+    dist.barrier()
+    return str(path)
+
+
+def dataset(count, seed, **columns):
+    import datasets
+
+    datasets.disable_progress_bars()
+    found = {name: texts(count, seed + index, *lengths) for index, (name, lengths) in enumerate(columns.items())}
+    return datasets.Dataset.from_dict(found)
+
+
+def lora():
+    import peft
+
+    return peft.LoraConfig(r=3, target_modules="all-linear", init_lora_weights=False)
+
+
+def sft(folder, plan, adapter=False, family="qwen3", **changes):
+    import trl
+
+    train, held_out = (dataset(count, count, prompt=(1, 6), completion=(1, 9)) for count in (13, 7))
+    args = trl.SFTConfig(**settings(folder, plan, eval_strategy="epoch", **changes))
+    return planned(trl.SFTTrainer, plan)(
+        saved_model(folder, family),
+        args,
+        train_dataset=train,
+        eval_dataset=held_out,
+        peft_config=lora() if adapter else None,
+    )
+
+
+def dpo(folder, plan, adapter=False, family="qwen3", **changes):
+    import trl
+
+    train, held_out = (dataset(count, count, prompt=(1, 6), chosen=(1, 9), rejected=(1, 9)) for count in (13, 7))
+    args = trl.DPOConfig(**settings(folder, plan, eval_strategy="epoch", **changes))
+    return planned(trl.DPOTrainer, plan)(
+        saved_model(folder, family),
+        args=args,
+        train_dataset=train,
+        eval_dataset=held_out,
+        peft_config=lora() if adapter else None,
+    )
+
+
+def reward(completion_ids, **_):
+    return [zlib.crc32(bytes(ids)) % 7 / 7 for ids in completion_ids]
+
+
+def grpo(folder, plan, adapter=False, fixed=True, family="qwen3", **changes):
+    import trl
+
+    class Fixed(trl.GRPOTrainer):
+        def _generate_single_turn(self, prompt_ids, *args, **kwargs):
+            rows = support.examples(len(prompt_ids), seed=self.state.global_step)
+            return [row["input_ids"][:8] for row in rows], None, None
+
+    options = {
+        "num_generations": 2,
+        "max_completion_length": 8,
+        "beta": 0.05,
+        "temperature": 0.8,
+        "num_train_epochs": 1,
+    }
+    args = trl.GRPOConfig(
+        **settings(folder, plan, per_process=True, include_num_input_tokens_seen="no") | options | changes
+    )
+    return planned(Fixed if fixed else trl.GRPOTrainer, plan)(
+        saved_model(folder, family),
+        reward,
+        args,
+        dataset(12, 0, prompt=(1, 6)),
+        peft_config=lora() if adapter else None,
+    )
+
+
+def _compare(make, folder, plan, options):
+    ours, *_ = compare_trainers(make, folder, plan, **options)
+    if getattr(ours, "ref_model", None) is not None:
+        assert f"ZeRO stage {plan.zero}" in backend.describe(ours.ref_model)
+
+
+@pytest.mark.parametrize(("make", "plan"), diagonal([sft, dpo, grpo], ["fpdt", "zero3", "tensor"]))
+def test_weights_and_logs_are_the_lone_scripts(ranks, tmp_path, make, plan):
+    ranks.run(2, _compare, make, tmp_path, PLANS[plan], {})
+
+
+@pytest.mark.parametrize(
+    ("make", "options"),
+    [
+        (sft, {"packing": True, "max_length": 16, "adapter": True}),
+        slow(sft, {"padding_free": True, "max_length": None}),
+        slow(sft, {"loss_type": "dft", "learning_rate": 1.0}),
+        slow(sft, {"family": "gemma3_text"}),
+        slow(dpo, {"adapter": True}),
+        slow(dpo, {"loss_type": ["aot", "sft"], "use_weighting": True, "learning_rate": 1e3}),
+        slow(dpo, {"precompute_ref_log_probs": True}),
+        slow(dpo, {"sync_ref_model": True, "ref_model_sync_steps": 1}),
+        slow(grpo, {"adapter": True, "loss_type": "bnpo", "scale_rewards": "batch", "num_iterations": 2}),
+        slow(grpo, {"entropy_coef": 0.5, "top_entropy_quantile": 0.5, "steps_per_generation": 4}),
+    ],
+    ids=lambda value: getattr(value, "__name__", None) or "-".join(value),
+)
+@pytest.mark.parametrize("plan", slow_except(PLANS, "zero3"))
+def test_options_keep_their_meaning(ranks, tmp_path, make, options, plan):
+    ranks.run(2, _compare, make, tmp_path, PLANS[plan], options)
+
+
+def _generates(folder, plan):
+    """With one token to choose from, sampling is greedy, so the completions must be the lone script's too."""
+    compare_trainers(grpo, folder, plan, fixed=False, top_k=1, entropy_coef=0.5, max_steps=2)
+    with support.as_under_torchrun():
+        trainer = grpo(folder, plan, fixed=False, max_steps=2)
+        trainer.train()
+    assert len(set(trainer._logs["completion"])) == 8 and trainer.state.log_history[0]["grad_norm"] > 0
+    return list(trainer._logs["completion"])
+
+
+@pytest.mark.parametrize("plan", slow_except(PLANS, "fpdt"))
+def test_grpo_with_real_generation(ranks, tmp_path, plan):
+    first, second = ranks.run(2, _generates, tmp_path, PLANS[plan])
+    assert first == second
+
+
+class Largest(TorchDispatchMode):
+    """The most tokens in any tensor that has the vocabulary as its last dimension."""
+
+    tokens = 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **kwargs or {})
+        if isinstance(result, torch.Tensor) and result.ndim > 1 and result.shape[-1] == 101:
+            self.tokens = max(self.tokens, result.numel() // 101)
+        return result
+
+
+def _largest_logits(make, folder):
+    trainer = make(folder, es.Plan(fpdt=es.FPDT(chunk=2)), max_steps=1)
+    trainer.shard_model(trainer.model)  # its probes run a few tokens whole
+    with Largest() as largest:
+        trainer.train()
+        trainer.evaluate()
+    return largest.tokens
+
+
+@pytest.mark.parametrize("make", [sft, slow(dpo)])
+def test_fpdt_never_holds_the_logits(ranks, tmp_path, make):
+    """The head's transposed weight has 20 rows, a chunk at most 16 tokens, and a batch over 40."""
+    assert ranks.run(1, _largest_logits, make, tmp_path)[0] <= 20
