@@ -286,7 +286,7 @@ def _summary_kernel(
     tl.store(sums + 3 * rows + row, ahead)
 
 
-@jit("targets", "lse", "weights", "size")
+@jit("targets", "lse", "weights", "entropy_terms", "size")
 def _gradient_kernel(
     logits: tl.tensor, targets: tl.tensor, lse: tl.tensor, weights: tl.tensor, entropy_terms: tl.tensor | None,
     stride: int, size: int, gain: float, cap: float | None, BLOCK: tl.constexpr,

@@ -1,19 +1,21 @@
 """Each script in examples/ trains on two ranks."""
 
 import contextlib
-import os
 import runpy
 from pathlib import Path
-from unittest import mock
 
 import pytest
-import torch
 
-EXAMPLES = sorted((Path(__file__).parents[1] / "examples").glob("*.py"))
+from tests.integrations.support import as_under_torchrun
+
+EXAMPLES = [
+    pytest.param(script, marks=[pytest.mark.hub, pytest.mark.slow] * ("HuggingFaceTB/" in script.read_text("utf-8")))
+    for script in sorted((Path(__file__).parents[1] / "examples").glob("*.py"))
+]
 
 
 def losses_of(script, folder):
-    with contextlib.chdir(folder), mock.patch.dict(os.environ, WORLD_SIZE="2", RANK=str(torch.distributed.get_rank())):
+    with contextlib.chdir(folder), as_under_torchrun():
         return runpy.run_path(str(script), run_name="__main__")["losses"]
 
 

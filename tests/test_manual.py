@@ -49,6 +49,12 @@ def test_examples_run(page, tmp_path):
         execute(code, tmp_path)
 
 
+@pytest.mark.slow
+def test_the_trainers_examples_run_on_two_ranks(ranks, tmp_path):
+    for code in blocks("docs/trainers.md"):
+        ranks.run(2, execute, code, tmp_path)
+
+
 @pytest.mark.hub
 @pytest.mark.slow
 def test_the_readmes_example_trains_and_saves(ranks, tmp_path):

@@ -44,17 +44,19 @@ def ours(
         optimizer.zero_grad()
         return loss, optimizer.grad_norm
 
-    return _trial(step, size, device, "this size computes and adds in fp32" if plan.reduce_dtype == "fp32" else "")
+    return training_trial(
+        step, size, device, "this size computes and adds in fp32" if plan.reduce_dtype == "fp32" else ""
+    )
 
 
 def plain(size: Size, device: torch.device) -> Trial:
     """The model as it is, on one rank."""
-    return _trial(_plain_step(llama(size, device)), size, device)
+    return training_trial(_plain_step(llama(size, device)), size, device)
 
 
 def ddp(size: Size, device: torch.device) -> Trial:
     model = torch.nn.parallel.DistributedDataParallel(llama(size, device), gradient_as_bucket_view=True)
-    return _trial(_plain_step(model), size, device)
+    return training_trial(_plain_step(model), size, device)
 
 
 def fsdp2(
@@ -82,7 +84,7 @@ def fsdp2(
     policy = MixedPrecisionPolicy(size.dtype, torch.float32 if size.ranks > 1 else None, cast_forward_inputs=False)
     for module in (*model.model.layers, model):
         fully_shard(module, mesh=mesh, mp_policy=policy)
-    return _trial(_plain_step(model), size, device, note)
+    return training_trial(_plain_step(model), size, device, note)
 
 
 def deepspeed(
@@ -119,7 +121,7 @@ def deepspeed(
         engine.step()
         return loss, engine.get_global_grad_norm()
 
-    return _trial(step, size, device, note)
+    return training_trial(step, size, device, note)
 
 
 def llama_config(size: Size) -> Any:
@@ -198,9 +200,12 @@ def _checkpoint_on_host(forward: Callable[..., Tensor], hidden: Tensor, **kwargs
         return checkpoint(functools.partial(forward, **kwargs), hidden, use_reentrant=True)
 
 
-def _trial(step: Step, size: Size, device: torch.device, note: str = "") -> Trial:
-    generator = torch.Generator().manual_seed(dist.get_rank())
-    tokens = torch.randint(size.vocabulary, (size.rows, size.tokens), generator=generator).to(device)
+def random_rows(size: Size, rank: int) -> Tensor:
+    return torch.randint(size.vocabulary, (size.rows, size.tokens), generator=torch.Generator().manual_seed(rank))
+
+
+def training_trial(step: Step, size: Size, device: torch.device, note: str = "") -> Trial:
+    tokens = random_rows(size, dist.get_rank()).to(device)
 
     def run() -> dict[str, Tensor]:
         loss, norm = step({"input_ids": tokens, "labels": tokens})

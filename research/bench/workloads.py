@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 
-from equishard.research.bench import attention, tokenwise, training
+from equishard.research.bench import attention, tokenwise, trainers, training
 from equishard.research.bench.records import OURS, Contender, Row, Size, Target, Trial, Workload
 
 K = 1024
@@ -129,6 +129,19 @@ def _short_step_targets(
         yield Target(f"{prefix}peak device memory ÷ {peer}'s", device_share, (own, peer), most=most_memory)
 
 
+_TRAINERS = (
+    Contender(f"{OURS} Trainer", trainers.trainer, needs=("accelerate",)),
+    Contender(f"{OURS} SFTTrainer", partial(trainers.trainer, sft=True), needs=("trl",)),
+    Contender("our plain loop", training.ours),
+)
+_TRAINER_TARGETS = tuple(
+    Target(f"{one.name.split()[1]}: time ÷ our plain loop's", time_share, (one.name, "our plain loop"), most=1.05)
+    for one in _TRAINERS[:2]
+)
+_SMALL_LLAMA = Size(
+    tokens=256, ranks=2, hidden=512, mlp=1376, layers=8, heads=8, vocabulary=8192, tied=False, precision="fp32"
+)
+
 # The most important come first: `make gpu` runs them in this order.
 WORKLOADS = {
     "long-step": Workload(
@@ -226,11 +239,18 @@ WORKLOADS = {
         ),
         warmup=3,
     ),
+    "trainers": Workload(
+        summary="The step at 4 × 4K tokens, under Trainer and SFTTrainer",
+        full=Size(rows=4, tokens=4 * K),
+        tiny=replace(TINY, rows=4, tokens=16),
+        contenders=_TRAINERS,
+        targets=_TRAINER_TARGETS,
+        warmup=3,
+        steps=10,
+    ),
     "cpu-ranks": Workload(
         summary="A 34M-parameter Llama at stage 3 on 2 CPU ranks, with 256 tokens and one thread each",
-        full=Size(
-            tokens=256, ranks=2, hidden=512, mlp=1376, layers=8, heads=8, vocabulary=8192, tied=False, precision="fp32"
-        ),
+        full=_SMALL_LLAMA,
         tiny=replace(TINY, ranks=2, tokens=16, tied=False),
         contenders=(
             Contender(OURS, training.ours),
@@ -244,6 +264,16 @@ WORKLOADS = {
             Target("peak resident memory ÷ DDP's", host_share, (OURS, "DDP"), most=1),
             *(Target(f"speed ÷ {peer}'s, by CPU time", cpu_speed, (OURS, peer)) for peer in ("FSDP2", "DeepSpeed")),
         ),
+        gpu=False,
+        steps=6,
+        rounds=2,
+    ),
+    "cpu-trainers": Workload(
+        summary="The step of cpu-ranks, under Trainer and SFTTrainer",
+        full=_SMALL_LLAMA,
+        tiny=replace(TINY, ranks=2, tokens=16, tied=False),
+        contenders=_TRAINERS,
+        targets=_TRAINER_TARGETS,
         gpu=False,
         steps=6,
         rounds=2,

@@ -66,6 +66,16 @@ def dpo(folder, plan, adapter=False, family="qwen3", **changes):
     )
 
 
+def reward_model(folder, plan):
+    import transformers
+    import trl
+
+    torch.manual_seed(0)
+    model = transformers.AutoModelForSequenceClassification.from_pretrained(saved_model(folder), num_labels=1)
+    args = trl.RewardConfig(**settings(folder, plan, center_rewards_coefficient=0.1))
+    return planned(trl.RewardTrainer, plan)(model, args, train_dataset=dataset(13, 0, chosen=(1, 9), rejected=(1, 9)))
+
+
 def reward(completion_ids, **_):
     return [zlib.crc32(bytes(ids)) % 7 / 7 for ids in completion_ids]
 
@@ -170,3 +180,44 @@ def _largest_logits(make, folder):
 def test_fpdt_never_holds_the_logits(ranks, tmp_path, make):
     """The head's transposed weight has 20 rows, a chunk at most 16 tokens, and a batch over 40."""
     assert ranks.run(1, _largest_logits, make, tmp_path)[0] <= 20
+
+
+def _peak(kind, folder, tokens):
+    """Of the second step."""
+    import datasets
+    import transformers
+    import trl
+
+    from equishard.research.simulated_gpu import current
+
+    class Restart(transformers.TrainerCallback):
+        def on_step_begin(self, *args, **kwargs):
+            current().take_report()
+
+    plan = es.Plan(precision="bf16", fpdt=es.FPDT(chunk=64))
+    shape = {"hidden_size": 64, "head_dim": 16, "vocab_size": 4096, "num_hidden_layers": 1}
+    path = saved_model(folder, "llama", num_attention_heads=4, **shape)
+    options = settings(folder, plan, rows=1, max_steps=2, gradient_accumulation_steps=1, use_cpu=False, max_length=None)
+    given = {"callbacks": [Restart()]}
+    if kind == "sft":
+        data = datasets.Dataset.from_dict({"input_ids": [[5] * tokens] * 2})
+        planned(trl.SFTTrainer, plan)(path, trl.SFTConfig(**options), train_dataset=data, **given).train()
+    else:
+        data = datasets.Dataset.from_list([{"prompt": "w5 ", "chosen": "w6 " * tokens, "rejected": "w7 " * tokens}] * 2)
+        planned(trl.DPOTrainer, plan)(path, args=trl.DPOConfig(**options), train_dataset=data, **given).train()
+    return current().take_report().peak_device_bytes
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("kind", "rows"), [("sft", 1), ("dpo", 2)])
+def test_device_memory_grows_by_a_few_numbers_a_token(simulated, tmp_path, kind, rows):
+    """A token's logits would take 8 KiB, and its hidden states 128 bytes in each layer."""
+    short, long = (simulated().run(1, _peak, kind, tmp_path, tokens)[0] for tokens in (255, 511))
+    print(f"bytes a token: {(long - short) / (256 * rows):.0f}")
+    assert long - short <= 256 * rows * 256
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("plan", ["zero3", "tensor"])
+def test_a_reward_model(ranks, tmp_path, plan):
+    ranks.run(2, _compare, reward_model, tmp_path, PLANS[plan], {})

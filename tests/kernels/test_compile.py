@@ -74,6 +74,8 @@ def call_the_others(tokens, dtype=torch.bfloat16, extras=False):
     hidden, labels = heads[0, :, 0], torch.zeros(tokens, dtype=torch.long)
     weight = hidden.new_zeros(8200 + tokens, 64)
     linear_cross_entropy(hidden, weight, None, labels, token_weights=labels + 1.0, softcap=30 if extras else None)
+    terms = {"token_weights": labels + 1.0, "entropy_terms": torch.zeros(tokens, 2), "summary": torch.zeros(4, tokens)}
+    linear_cross_entropy(hidden, weight, None, labels, **terms, softcap=30 if extras else None)
     adamw_step_(
         *(torch.zeros(tokens) for _ in range(4)), torch.tensor(1.0), torch.zeros(tokens, dtype=dtype),
         lr=tokens, beta1=0.9, beta2=0.99, eps=1e-8, weight_decay=0, grad_scale=lse[0, 0, 1], skip=torch.tensor(False),
@@ -104,10 +106,10 @@ def test_the_others_build_once_for_all_lengths_with_vector_loads(gpu, arch):
     built = gpu(arch)
     for tokens in (32, 1, 17):
         call_the_others(tokens, extras=arch == 80)
-    assert len(set(built)) == 10
+    assert len(set(built)) == 12
     # An AMD warp has twice the threads, so each may load 8 bytes instead of 16.
     language, load = ("amdgcn", "_load_dwordx") if arch == "gfx942" else ("ptx", "ld.global.v4")
-    for kernel in built[:10]:
+    for kernel in set(built):
         assert load in kernel.asm[language], kernel.name
 
 

@@ -111,3 +111,32 @@ def test_kernels_equal_reference_on_a_shard(target):
     inputs = hidden, weight[30:60], bias[30:60], labels, token_weights
     settings = {"vocab_start": 30, "vocab_size": 90, "gather": lambda stats: torch.stack([other, stats])}
     target.close(ours(*inputs, **settings), ours(*inputs, **settings, fused=False))
+
+
+def with_summary(hidden, weight, bias, labels, token_weights, **settings):
+    """The summary, and the gradients of the losses and entropies, both weighted."""
+    summary = hidden.new_empty(4, len(hidden), dtype=torch.promote_types(hidden.dtype, torch.float32))
+    linear_cross_entropy(hidden, weight, bias, labels, summary=summary, **settings)
+    terms = torch.stack([token_weights.flip(0).to(summary.dtype), summary[0]], 1)
+    return *summary[:, labels >= 0], *ours(hidden, weight, bias, labels, token_weights, entropy_terms=terms, **settings)
+
+
+def test_the_summary_and_the_entropys_gradient_equal_autograd():
+    hidden, weight, bias, labels, token_weights = inputs = problem(EXACT, 37, 11)
+    weight[3], bias[3], labels[:2] = weight[5], bias[5], torch.tensor([3, 5])  # a tie goes to the first
+    leaves = [x.detach().requires_grad_() for x in (hidden, weight, bias)]
+    logits, real = 2.5 * torch.tanh(F.linear(*leaves) * 1.7 / 2.5), labels >= 0
+    entropy = torch.distributions.Categorical(logits=logits).entropy()
+    losses = F.cross_entropy(logits, labels, reduction="none")
+    grads = torch.autograd.grad(losses @ token_weights + (entropy * real) @ token_weights.flip(0), leaves)
+    place = (logits.argsort(dim=1, descending=True, stable=True) == labels[:, None]).double().argmax(1).double()
+    summary = (column[real] for column in (entropy, logits.sum(1), logits.softmax(1).square().sum(1), place))
+    close(with_summary(*inputs, **HEADS[2]), (*summary, losses, grads[0], grads[1] + 1, grads[2] + 1), 1e-13)
+
+
+@pytest.mark.parametrize(("tokens", "vocab", "head"), [(7, 101, HEADS[2]), (4, 8300, HEADS[1])])
+def test_summary_kernels_equal_reference(target, tokens, vocab, head):
+    inputs = problem(target, tokens, vocab)
+    got, expected = (list(with_summary(*inputs, **head, fused=fused)) for fused in (True, False))
+    assert (got.pop(3) - expected.pop(3)).abs().max() <= vocab // 50  # 16-bit logits tie, or not, by their rounding
+    target.close(got, expected)

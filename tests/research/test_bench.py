@@ -16,6 +16,7 @@ from equishard.research.bench.measure import Timing, compare, measure, time_tria
 from equishard.research.bench.records import OURS, Contender, Row, Target, Trial, Unavailable
 from equishard.research.bench.report import Result, judge, markdown, write
 from equishard.research.bench.workloads import TINY, WORKLOADS, growth, speed
+from tests.sampling import slow
 
 CPU = torch.device("cpu")
 DEEPSPEED = {"C", "DeepSpeed", "DeepSpeed FPDT", "ZeRO-Offload"}
@@ -43,7 +44,9 @@ def compared(ranks, contenders, size):
     return rows
 
 
-@pytest.mark.parametrize("name", [name for name, workload in WORKLOADS.items() if workload.tiny.ranks == 1])
+@pytest.mark.parametrize(
+    "name", [slow(name) if name == "trainers" else name for name, w in WORKLOADS.items() if w.tiny.ranks == 1]
+)
 @pytest.mark.sample(3)
 def test_contenders_on_one_rank_agree(ranks, name):
     workload = WORKLOADS[name]

@@ -387,3 +387,27 @@ def transformed():
 
 def test_torch_func_works_or_names_a_remedy_that_does(ranks):
     ranks.run(2, transformed)
+
+
+def _hub_kernels():
+    """`from_pretrained` turns them on, and `train()` would then delete the `forward`s that sharding wraps."""
+    import transformers
+
+    from tests.torch.support import build, make_batch
+
+    plain = build("qwen3", torch.float32)
+    model = transformers.AutoModelForCausalLM.from_config(plain.config)
+    model.load_state_dict(plain.state_dict())
+    model.use_kernels = True
+    model = backend.shard(model.eval(), Plan(zero=3)).train()
+    assert "forward" in vars(model.model.norm) and not model.use_kernels
+    del model.model.norm.forward
+    torch.testing.assert_close(model(**make_batch()).loss, plain(**make_batch()).loss)
+    assert "forward" in vars(model.model.norm)
+    model.use_kernels = True
+    with pytest.raises(EquishardError, match="use_kernels"):
+        model(**make_batch())
+
+
+def test_hub_kernels_cannot_undo_the_sharding(ranks):
+    ranks.run(2, _hub_kernels)

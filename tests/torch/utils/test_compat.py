@@ -2,6 +2,7 @@
 
 import ast
 import inspect
+import warnings
 from pathlib import Path
 
 import peft
@@ -160,6 +161,22 @@ def kinds_of_module(name):
     assert list(map(hf_compat.is_stock, (adapted, nn.Linear(1, 1)))) == [True, False]
     assert hf_compat.is_peft_model(adapted) and hf_compat.unwrap_adapters(adapted) is model
     assert hf_compat.is_lora_layer(attention.q_proj) and not hf_compat.is_lora_layer(attention.k_proj)
+
+
+@checks("outermost_models", "uses_hub_kernels")
+def pretrained_models(name):
+    holder = nn.Sequential(model := build("llama"))
+    assert list(hf_compat.outermost_models(holder)) == [model] and not hf_compat.uses_hub_kernels(model)
+    assert "_use_kernels" in inspect.getsource(type(model).use_kernels.fget)
+
+
+@checks("mark_stepped")
+def schedulers(name):
+    optimizer = torch.optim.SGD([torch.ones(1)])
+    scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1)
+    torch_compat.mark_stepped(optimizer)
+    with warnings.catch_warnings(action="error"):
+        scheduler.step()
 
 
 @checks("ATTENTION_SETTING", "attention_name", "make_eager", "eager_attention")
