@@ -6,6 +6,7 @@ None of them is trusted: before training, a backend compares the sharded model's
 
 import fnmatch
 from collections.abc import Iterable, Mapping
+from typing import NamedTuple
 
 from equishard.errors import EquishardError, suggest
 from equishard.layout import Heads, split
@@ -19,13 +20,21 @@ STYLES = (
     *COLUMN_STYLES,
     *ROW_STYLES,
     "head_table",  # an embedding with a column for each head, such as T5's relative bias
-    "experts",  # stacked gate_up_proj [experts, 2 × width, hidden] and down_proj [experts, hidden, width]
+    "experts",  # stacked gate_up_proj or up_proj, and down_proj, with the experts first; each expert's width is split
+    "mixer",  # a linear-attention, Mamba-2 or short-convolution module of a layout in MIXERS, split by heads
+    "across",  # a norm over all features of a split layer: they are joined for it, and its gradients are summed
     "vocabulary",  # an embedding or output head, split by token id
     "partial",  # whole on every rank but used on split activations, so its gradients are summed
     "replicate",  # whole on every rank
 )
 
 _QKV = {"q_proj": "query", "k_proj": "key_value", "v_proj": "key_value"}
+_LATENT = {
+    "kv_a_proj_with_mqa": "partial",
+    "kv_a_layernorm": "partial",
+    "kv_b_proj": "query",
+    "o_proj": "attention_output",
+}
 STRUCTURES: tuple[dict[str, str], ...] = (
     _QKV | {"o_proj": "attention_output"},  # Llama and similar models
     _QKV | {"out_proj": "attention_output"},  # OPT
@@ -33,8 +42,15 @@ STRUCTURES: tuple[dict[str, str], ...] = (
     {"c_attn": "qkv", "c_proj": "attention_output"},  # GPT-2
     {"q": "query", "k": "key_value", "v": "key_value", "o": "attention_output"},  # T5
     {"self.query": "query", "self.key": "key_value", "self.value": "key_value", "output.dense": "attention_output"},
+    {"q_proj": "query", "k_proj": "key_value", "o_proj": "attention_output"},  # Gemma 4, where values are the keys
+    {"q_b_proj": "query", "q_a_proj": "partial", "q_a_layernorm": "partial"} | _LATENT,  # DeepSeek's MLA
+    {"q_proj": "query"} | _LATENT,
+    {"q_proj": "query", "o_proj": "attention_output"},  # Gemma 4, where they come from an earlier layer
     {"gate_proj": "column", "up_proj": "column", "down_proj": "row"},
     {"gate_up_proj": "gate_up", "down_proj": "row"},
+    {"up_proj": "column", "down_proj": "row"},
+    {"input_linear": "gate_up", "output_linear": "row"},  # Granite
+    {"w1": "column", "w3": "column", "w2": "row"},
     {"c_fc": "column", "c_proj": "row"},
     {"fc1": "column", "fc2": "row"},
     {"wi": "column", "wo": "row"},
@@ -48,9 +64,64 @@ ATTENTION_EXTRAS = {
     "k_norm": "partial",
     "q_layernorm": "partial",
     "k_layernorm": "partial",
+    "attn_sub_norm": "across",
+    "gate_proj": "query",
+    "g_proj": "query",
     "relative_attention_bias": "head_table",
 }
-"""Styles for the optional submodules of an attention module."""
+"""Styles for the optional submodules of an attention module. A norm as wide as its layer becomes "across"."""
+
+FEED_FORWARD_EXTRAS = {"act_fn": "partial", "ffn_sub_norm": "across"}
+
+Segment = tuple[str, ...]
+"""A run of features, as the module's attributes whose product is its length. The first counts its heads."""
+
+
+class Mixer(NamedTuple):
+    """The layout of a module that mixes tokens head by head, outside attention. Its `out_proj` is a row layer.
+
+    Attributes:
+        parts: the segments of each child's or parameter's outputs. One with a single head is whole on every rank. No
+            segments means that the part is already grouped by head.
+        attributes: those that hold lengths, and so must be updated.
+        norm: the style of its `norm`, if it has one.
+        unless: a package whose fused kernel would bypass the split layers.
+    """
+
+    parts: dict[str, tuple[Segment, ...]]
+    attributes: dict[str, tuple[Segment, ...]]
+    norm: str | None = None
+    unless: str | None = None
+
+
+_KEY, _VALUE, _GATE = ("num_k_heads", "head_k_dim"), ("num_v_heads", "head_v_dim"), ("num_v_heads",)
+_DELTA = {"conv1d": (_KEY, _KEY, _VALUE), "dt_bias": (_GATE,), "A_log": (_GATE,), "out_proj": (_VALUE,)}
+_DELTA_LENGTHS = {
+    "num_k_heads": (_KEY[:1],),
+    "num_v_heads": (_GATE,),
+    "key_dim": (_KEY,),
+    "value_dim": (_VALUE,),
+    "conv_dim": _DELTA["conv1d"],
+}
+_X, _BC, _DT = ("num_heads", "head_dim"), ("n_groups", "ssm_state_size"), ("num_heads",)
+_CHANNELS = ("conv.groups",)
+MIXERS = (
+    Mixer(  # Qwen3.5's gated delta rule
+        _DELTA
+        | {"in_proj_qkv": _DELTA["conv1d"], "in_proj_z": (_VALUE,), "in_proj_b": (_GATE,), "in_proj_a": (_GATE,)},
+        _DELTA_LENGTHS,
+        "partial",
+    ),
+    Mixer(_DELTA | {"in_proj_qkvz": (), "in_proj_ba": ()}, _DELTA_LENGTHS, "partial"),  # Qwen3-Next's
+    Mixer(  # Mamba-2
+        {"in_proj": (_X, _X, _BC, _BC, _DT), "conv1d": (_X, _BC, _BC), "out_proj": (_X,)}
+        | dict.fromkeys(("dt_bias", "A_log", "D"), (_DT,)),
+        {"num_heads": (_DT,), "n_groups": (_BC[:1],), "intermediate_size": (_X,), "conv_dim": (_X, _BC, _BC)},
+        "across",
+        unless="mamba_ssm",
+    ),
+    Mixer({"in_proj": (_CHANNELS,) * 3, "conv": (_CHANNELS,), "out_proj": (_CHANNELS,)}, {}),  # LFM2's convolution
+)
 
 ATTENTION_ATTRIBUTES = {
     "heads": ("num_heads", "n_heads", "num_attention_heads"),
@@ -59,7 +130,7 @@ ATTENTION_ATTRIBUTES = {
     "width": ("split_size", "inner_dim", "all_head_size"),
 }
 """Attributes in which attention modules store head counts and widths. Sharding must update them."""
-HEAD_SIZE_ATTRIBUTES = ("head_dim", "attention_head_size", "key_value_proj_dim", "head_size")
+HEAD_SIZE_ATTRIBUTES = ("v_head_dim", "head_dim", "attention_head_size", "key_value_proj_dim", "head_size")
 
 _TP_PLAN = {"colwise": "column", "rowwise": "row", "replicated_with_grad_allreduce": "partial"}
 
@@ -77,23 +148,38 @@ def matches(name: str, pattern: str) -> bool:
     return fnmatch.fnmatchcase(name, pattern) or fnmatch.fnmatchcase(name, f"*.{pattern}")
 
 
+def find_groups(
+    modules: Iterable[str], linears: Iterable[str], tp_plan: Mapping[str, str]
+) -> dict[str, dict[str, str]]:
+    """The styles of the layers that are split together, under the name of the module that holds them."""
+    names, linear, groups, styled = dict.fromkeys(modules), set(linears), dict[str, dict[str, str]](), set[str]()
+    for parent in names:
+        prefix = f"{parent}." if parent else ""
+        for structure in STRUCTURES:
+            found = {prefix + child: style for child, style in structure.items()}
+            if all(
+                name in (names if style == "partial" else linear) and name not in styled
+                for name, style in found.items()
+            ):
+                extras = ATTENTION_EXTRAS if "attention_output" in found.values() else FEED_FORWARD_EXTRAS
+                found |= {prefix + child: style for child, style in extras.items() if prefix + child in names}
+                groups.setdefault(parent, {}).update(found)
+                styled |= found.keys()
+    for pattern, theirs in tp_plan.items():
+        style = _TP_PLAN.get(theirs)
+        for name in names:
+            if style and name not in styled and (name in linear or style == "partial") and matches(name, pattern):
+                groups.setdefault(name.rpartition(".")[0], {})[name] = style
+                styled.add(name)
+    return groups
+
+
 def find_styles(
     modules: Iterable[str], linears: Iterable[str], tp_plan: Mapping[str, str], rules: Mapping[str, str]
 ) -> dict[str, str]:
     """The style of each module that has one. A pattern matches a whole name, or its end from a dot on."""
-    names, linear, styles = dict.fromkeys(modules), set(linears), dict[str, str]()
-    for parent in names:
-        prefix = f"{parent}." if parent else ""
-        for structure in STRUCTURES:
-            if all(prefix + child in linear and prefix + child not in styles for child in structure):
-                styles |= {prefix + child: style for child, style in structure.items()}
-                if "attention_output" in structure.values():
-                    styles |= {prefix + k: style for k, style in ATTENTION_EXTRAS.items() if prefix + k in names}
-    for pattern, theirs in tp_plan.items():
-        style = _TP_PLAN.get(theirs)
-        for name in names:
-            if style and name not in styles and (name in linear or style == "partial") and matches(name, pattern):
-                styles[name] = style
+    names = list(modules)
+    styles = {name: style for group in find_groups(names, linears, tp_plan).values() for name, style in group.items()}
     for pattern, style in rules.items():
         matched = [name for name in names if matches(name, pattern)]
         if not matched:

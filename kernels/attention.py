@@ -24,7 +24,8 @@ def attention_forward(
 ) -> tuple[Tensor, Tensor]:
     """The output [batch, queries, heads, dim] and the natural log-sum-exp [batch, heads, queries].
 
-    `k` and `v` are [batch, keys, kv_heads, dim]. A query that sees nothing gives 0 and -inf.
+    `k` and `v` are [batch, keys, kv_heads, dim], and the output has `v`'s dim. A query that sees nothing gives 0 and
+    -inf.
     """
     if _use_kernels(fused, q, k, v):
         return attention_launch.forward(q, k, v, mask, scale)
@@ -53,17 +54,19 @@ def attention_backward(
 
 
 def _use_kernels(fused: bool, q: Tensor, k: Tensor, v: Tensor) -> bool:
-    if k.shape != v.shape or (k.shape[0], k.shape[3]) != (q.shape[0], q.shape[3]) or q.shape[2] % k.shape[2]:
+    if k.shape[:3] != v.shape[:3] or (k.shape[0], k.shape[3]) != (q.shape[0], q.shape[3]) or q.shape[2] % k.shape[2]:
         raise EquishardError(
             f"Attention got q {tuple(q.shape)}, k {tuple(k.shape)} and v {tuple(v.shape)}. Pass [batch, tokens, heads, "
-            "dim] with one batch and one dim, and a number of query heads that the key and value heads divide."
+            "dim] with one batch, one dim for q and k, and a number of query heads that the key and value heads divide."
         )
-    return q.dtype == k.dtype == v.dtype and runs_as_kernel(q, fused) and bool(k.numel())
+    return q.dtype == k.dtype == v.dtype and runs_as_kernel(q, fused, v.shape[-1]) and bool(k.numel())
 
 
-def runs_as_kernel(q: Tensor, fused: bool) -> bool:
-    """Whether the Triton kernel takes queries of this device, dtype and head size."""
-    return use_triton(fused, q) and q.shape[-1] <= 256 and passes(NAME, _sample, q.device, q.dtype, q.shape[-1])
+def runs_as_kernel(q: Tensor, fused: bool, value_size: int = 0) -> bool:
+    """Whether the Triton kernel takes queries of this device, dtype and head size, with values of this size."""
+    size = max(q.shape[-1], value_size)
+    widest = 256 if q.dtype == torch.float32 or torch.version.hip else 512  # as shared memory allows
+    return use_triton(fused, q) and size <= widest and passes(NAME, _sample, q.device, q.dtype, size)
 
 
 def sample_inputs(random: Random, tokens: int, size: int) -> tuple[Tensor, ...]:
@@ -93,10 +96,10 @@ def forward_reference(q: Tensor, k: Tensor, v: Tensor, mask: BlockMask, scale: f
     """`attention_forward` in plain torch, with an online softmax over tiles."""
     (batch, tokens, heads, _), kv_heads = q.shape, k.shape[2]
     k, v = _grouped(k, kv_heads), _grouped(v, kv_heads)
-    out, lse = q.new_empty(q.shape), k.new_empty(batch, heads, tokens)
+    out, lse = q.new_empty(*q.shape[:-1], v.shape[-1]), k.new_empty(batch, heads, tokens)
     for queries, key_tiles in tiles(mask, tokens, k.shape[2]):
         rows = _grouped(q[:, queries], kv_heads) * scale
-        acc = torch.zeros_like(rows)
+        acc = rows.new_zeros(*rows.shape[:-1], v.shape[-1])
         top = rows.new_full((*rows.shape[:-1], 1), torch.finfo(rows.dtype).min)
         total = torch.zeros_like(top)
         for keys, hidden in key_tiles:

@@ -30,11 +30,13 @@ HOPPER = {
     64: (Tiling(128, 64, 4, 3), Tiling(64, 64, 4, 3), Tiling(64, 64, 4, 3)),
     128: (Tiling(128, 64, 8, 3), Tiling(128, 64, 8, 3), Tiling(64, 128, 8, 3)),
     256: (Tiling(128, 64, 8, 2), Tiling(128, 32, 8, 2), Tiling(32, 128, 8, 2, apart=True)),
+    512: (Tiling(64, 32, 8, 1), Tiling(32, 32, 8, 1), Tiling(32, 32, 8, 1, apart=True)),
 }
 OTHERS = {
     64: (Tiling(128, 64, 4, 3), Tiling(64, 64, 4, 3), Tiling(32, 64, 4, 3)),
     128: (Tiling(128, 32, 8, 3), Tiling(64, 32, 4, 3), Tiling(32, 64, 4, 2)),
     256: (Tiling(64, 32, 4, 2), Tiling(32, 32, 4, 1), Tiling(32, 32, 8, 1)),
+    512: (Tiling(32, 16, 8, 1), Tiling(16, 16, 8, 1), Tiling(16, 16, 8, 1)),
 }
 # An MI300 has 64 KiB of shared memory, and 64 threads in a warp.
 ROCM = {
@@ -54,23 +56,23 @@ def is_hopper(device: torch.device) -> bool:
     return device.type == "cuda" and not torch.version.hip and torch.cuda.get_device_capability(device)[0] == 9
 
 
-def tilings(q: Tensor) -> tuple[Tiling, ...]:
-    """The tilings of the three kernels for these queries."""
+def tilings(q: Tensor, value_size: int = 0) -> tuple[Tiling, ...]:
+    """The tilings of the three kernels for these queries, and values of this size."""
     if q.dtype == torch.float32:
         table = FP32
     elif torch.version.hip:
         table = ROCM
     else:
         table = HOPPER if is_hopper(q.device) else OTHERS
-    return table[max(power_of_two(q.shape[-1]), 64)]
+    return table[max(power_of_two(max(q.shape[-1], value_size)), 64)]
 
 
 def forward(q: Tensor, k: Tensor, v: Tensor, mask: BlockMask, scale: float) -> tuple[Tensor, Tensor]:
     """`attention_forward` as a kernel."""
-    batch, queries, heads, dim = q.shape
+    (batch, queries, heads, _), dim = q.shape, v.shape[-1]
     q, k, v = map(_aligned, (q, k, v))
-    out, lse = q.new_empty(q.shape), q.new_empty(batch, heads, queries, dtype=torch.float32)
-    tiling = tilings(q)[0]
+    out, lse = q.new_empty(batch, queries, heads, v.shape[-1]), q.new_empty(batch, heads, queries, dtype=torch.float32)
+    tiling = tilings(q, v.shape[-1])[0]
     spans = key_spans(mask, k.shape[1], tiling.queries, tiling.keys)
     operands = (q, k, v, out, lse, *map(_strides, (q, k, v, out)))
     _run(forward_kernel, tiling, spans, heads, operands, _settings(q, k, mask, scale))
@@ -81,14 +83,14 @@ def backward(
     grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, mask: BlockMask, scale: float
 ) -> tuple[Tensor, Tensor, Tensor]:
     """`attention_backward` as two kernels."""
-    (_, queries, heads, dim), keys = q.shape, k.shape[1]
+    (_, queries, heads, dim), (_, keys, _, value_dim) = q.shape, v.shape
     q, k, v, grad, out = map(_aligned, (q, k, v, grad.to(q.dtype), out))
     dq, dk, dv = (x.new_empty(x.shape) for x in (q, k, v))
     # An infinite normaliser gives weight 0 to every key: for queries that see nothing, and for the padding.
     norms = (lse.float() * LOG2E).masked_fill_(lse == -torch.inf, torch.inf)
     norms = F.pad(norms, (0, -queries % PAD), value=torch.inf).contiguous()
     shared, settings = (norms, torch.zeros_like(norms), float(scale)), _settings(q, k, mask, scale)
-    _, by_query, by_key = tilings(q)
+    _, by_query, by_key = tilings(q, v.shape[-1])
 
     tensors = (q, k, v, grad, out, dq)
     spans = key_spans(mask, keys, by_query.queries, by_query.keys)
@@ -97,16 +99,17 @@ def backward(
     spans = query_spans(mask, keys, by_key.queries, by_key.keys)
     for results in ((dk, None), (None, dv)) if by_key.apart else ((dk, dv),):
         _run(key_gradient_kernel, by_key, spans, k.shape[2], (q, k, v, grad, *results, *strides, *shared), settings)
-    return dq[..., :dim].contiguous(), dk[..., :dim].contiguous(), dv[..., :dim].contiguous()
+    return dq[..., :dim].contiguous(), dk[..., :dim].contiguous(), dv[..., :value_dim].contiguous()
 
 
 def _run(
     kernel: Any, tiling: Tiling, spans: Tensor, heads: int, operands: tuple[Any, ...], settings: tuple[Any, ...]
 ) -> None:
-    batch, _, _, dim = operands[0].shape
+    (batch, _, _, dim), value_dim = operands[0].shape, operands[2].shape[-1]
     launch(
         kernel, batch * heads * spans.shape[1], *operands, spans.expand(batch, -1, -1).contiguous(), *settings,
-        DIM=dim, WIDTH=power_of_two(dim), M=tiling.queries, N=tiling.keys,
+        DIM=dim, WIDTH=power_of_two(dim), V_DIM=value_dim, V_WIDTH=power_of_two(value_dim),
+        M=tiling.queries, N=tiling.keys,
         num_warps=tiling.warps, num_stages=tiling.stages,
     )  # fmt: skip
 

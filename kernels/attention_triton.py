@@ -21,7 +21,8 @@ def forward_kernel(
     spans: tl.tensor, start: tl.tensor, stop: tl.tensor, valid: tl.tensor | None,
     query_hash: tl.tensor | None, key_hash: tl.tensor | None, threshold: int, boost: float,
     gain: float, cap: float | None, queries: int, keys: int, heads: int, group: int,
-    DIM: tl.constexpr, WIDTH: tl.constexpr, M: tl.constexpr, N: tl.constexpr,
+    DIM: tl.constexpr, WIDTH: tl.constexpr, V_DIM: tl.constexpr, V_WIDTH: tl.constexpr,
+    M: tl.constexpr, N: tl.constexpr,
 ) -> None:  # fmt: skip
     row, head, tile, span = _place(spans, queries, heads, M, True)
     query = tile * M + tl.arange(0, M)
@@ -32,7 +33,7 @@ def forward_kernel(
 
     # A finite floor, so that a row that has seen nothing yet subtracts no infinity from another.
     top, total = tl.full((M,), -1e38, tl.float32), tl.zeros((M,), tl.float32)
-    acc = tl.zeros((M, WIDTH), tl.float32)
+    acc = tl.zeros((M, V_WIDTH), tl.float32)
     for cut in tl.static_range(2):
         for step in range(span[cut]):
             at = _visit(span, step, cut)
@@ -46,12 +47,12 @@ def forward_kernel(
             top, total = peak, total * decay + tl.sum(weights, 1)
             if query_hash is not None:
                 weights = tl.where(survives(words, tl.load(key_hash + key)[None, :], threshold), weights, 0.0)
-            v_tile = _load(v, v_strides, row, head // group, at, keys, N, DIM, WIDTH, cut)
+            v_tile = _load(v, v_strides, row, head // group, at, keys, N, V_DIM, V_WIDTH, cut)
             acc = _dot(weights, v_tile, acc * decay[:, None])
 
     blind = total == 0
     total = tl.where(blind, 1.0, total)
-    _store(out, out_strides, row, head, tile, queries, acc * (boost / total)[:, None], M, DIM, WIDTH)
+    _store(out, out_strides, row, head, tile, queries, acc * (boost / total)[:, None], M, V_DIM, V_WIDTH)
     natural = tl.where(blind, -float("inf"), (top + tl.log2(total)) * 0.6931471805599453)
     tl.store(lse + (row * heads + head) * queries + query, natural, query < queries)
 
@@ -64,14 +65,15 @@ def query_gradient_kernel(
     spans: tl.tensor, start: tl.tensor, stop: tl.tensor, valid: tl.tensor | None,
     query_hash: tl.tensor | None, key_hash: tl.tensor | None, threshold: int, boost: float,
     gain: float, cap: float | None, queries: int, keys: int, heads: int, group: int,
-    DIM: tl.constexpr, WIDTH: tl.constexpr, M: tl.constexpr, N: tl.constexpr,
+    DIM: tl.constexpr, WIDTH: tl.constexpr, V_DIM: tl.constexpr, V_WIDTH: tl.constexpr,
+    M: tl.constexpr, N: tl.constexpr,
 ) -> None:  # fmt: skip
     """Writes dq, and `deltas` = sum(grad * out) per query for `key_gradient_kernel`."""
     row, head, tile, span = _place(spans, queries, heads, M, True)
     query = tile * M + tl.arange(0, M)
     q_tile = _load(q, q_strides, row, head, tile, queries, M, DIM, WIDTH, True)
-    grad_tile = _load(grad, grad_strides, row, head, tile, queries, M, DIM, WIDTH, True)
-    out_tile = _load(out, out_strides, row, head, tile, queries, M, DIM, WIDTH, True)
+    grad_tile = _load(grad, grad_strides, row, head, tile, queries, M, V_DIM, V_WIDTH, True)
+    out_tile = _load(out, out_strides, row, head, tile, queries, M, V_DIM, V_WIDTH, True)
     delta = tl.sum(grad_tile.to(tl.float32) * out_tile.to(tl.float32), 1)
     tl.store(deltas + (row * heads + head) * _padded(queries) + query, delta)
     norm = _vector(norms, row * heads + head, queries, query)[:, None]
@@ -85,7 +87,7 @@ def query_gradient_kernel(
             at = _visit(span, step, cut)
             key = at * N + tl.arange(0, N)
             k_tile = _load(k, k_strides, row, head // group, at, keys, N, DIM, WIDTH, cut)
-            v_tile = _load(v, v_strides, row, head // group, at, keys, N, DIM, WIDTH, cut)
+            v_tile = _load(v, v_strides, row, head // group, at, keys, N, V_DIM, V_WIDTH, cut)
             scores, slope = _scores(q_tile, k_tile, gain, cap)
             if cut:
                 scores = _hide(scores, low, high, key[None, :], valid, row, keys)
@@ -106,7 +108,8 @@ def key_gradient_kernel(
     spans: tl.tensor, start: tl.tensor, stop: tl.tensor, valid: tl.tensor | None,
     query_hash: tl.tensor | None, key_hash: tl.tensor | None, threshold: int, boost: float,
     gain: float, cap: float | None, queries: int, keys: int, heads: int, group: int,
-    DIM: tl.constexpr, WIDTH: tl.constexpr, M: tl.constexpr, N: tl.constexpr,
+    DIM: tl.constexpr, WIDTH: tl.constexpr, V_DIM: tl.constexpr, V_WIDTH: tl.constexpr,
+    M: tl.constexpr, N: tl.constexpr,
 ) -> None:  # fmt: skip
     """Writes dk and dv, summed over the query heads of a group. Its scores are transposed: [keys, queries].
 
@@ -115,11 +118,11 @@ def key_gradient_kernel(
     row, kv_head, tile, span = _place(spans, keys, heads // group, N, False)
     key = tile * N + tl.arange(0, N)
     k_tile = _load(k, k_strides, row, kv_head, tile, keys, N, DIM, WIDTH, True)
-    v_tile = _load(v, v_strides, row, kv_head, tile, keys, N, DIM, WIDTH, True)
+    v_tile = _load(v, v_strides, row, kv_head, tile, keys, N, V_DIM, V_WIDTH, True)
     if query_hash is not None:
         words = tl.load(key_hash + key)[:, None]
 
-    k_acc, v_acc = tl.zeros((N, WIDTH), tl.float32), tl.zeros((N, WIDTH), tl.float32)
+    k_acc, v_acc = tl.zeros((N, WIDTH), tl.float32), tl.zeros((N, V_WIDTH), tl.float32)
     for cut in tl.static_range(2):
         for member in range(group):
             head = kv_head * group + member
@@ -127,7 +130,7 @@ def key_gradient_kernel(
                 at = _visit(span, step, cut)
                 query = at * M + tl.arange(0, M)
                 q_tile = _load(q, q_strides, row, head, at, queries, M, DIM, WIDTH, cut)
-                grad_tile = _load(grad, grad_strides, row, head, at, queries, M, DIM, WIDTH, cut)
+                grad_tile = _load(grad, grad_strides, row, head, at, queries, M, V_DIM, V_WIDTH, cut)
                 scores, slope = _scores(k_tile, q_tile, gain, cap)
                 if cut:
                     low, high = _vector(start, row, queries, query), _vector(stop, row, queries, query)
@@ -146,7 +149,7 @@ def key_gradient_kernel(
     if dk is not None:
         _store(dk, dk_strides, row, kv_head, tile, keys, k_acc * scale, N, DIM, WIDTH)
     if dv is not None:
-        _store(dv, dv_strides, row, kv_head, tile, keys, v_acc * boost, N, DIM, WIDTH)
+        _store(dv, dv_strides, row, kv_head, tile, keys, v_acc * boost, N, V_DIM, V_WIDTH)
 
 
 @jit()

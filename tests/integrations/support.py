@@ -94,6 +94,11 @@ def as_under_torchrun():
             AcceleratorState._reset_state(reset_partial_state=True)
 
 
+def alone():
+    """transformers would write a model's files on rank 0 only."""
+    return mock.patch("torch.distributed.is_initialized", lambda: False)
+
+
 def weights_of(model):
     if hasattr(model, "_equishard"):
         return backend.full_state_dict(model)
@@ -126,7 +131,8 @@ def compare_trainers(make, folder, plan, tolerance=1e-4, then=lambda _: None, **
     """
     plain = make(folder, None, **options)
     start = weights_of(plain.model)
-    plain.train()
+    with alone():
+        plain.train()
     logs, expected = list(plain.state.log_history), then(plain)
     with as_under_torchrun():
         ours = make(folder, plan, **options)

@@ -1,5 +1,6 @@
 """transformers' Trainer under a plan equals the same script alone."""
 
+import contextlib
 import dataclasses
 
 import numpy as np
@@ -179,13 +180,14 @@ def _resumes(folder, first, second, step, lora):
     start = support.weights_of(plain.model)
     plain.train()
     saver = language_model(folder, first, save_strategy="steps", save_steps=1, **options)
-    saver.train()
+    with contextlib.nullcontext() if first else support.alone():
+        saver.train()
     # The script is the same, so on another mesh it asks for another global batch.
     rows = saver.args.per_device_train_batch_size // (support.data_ranks(first) if first else 1)
     resumed = language_model(folder, second, per_device_train_batch_size=rows if first else 2, **options)
     resumed.train(f"{saver.args.output_dir}/checkpoint-{step}")
     support.assert_same_update(support.weights_of(resumed.model), plain.model.state_dict(), start)
-    support.assert_same_logs(resumed.state.log_history[:-1], plain.state.log_history[:-1])
+    support.assert_same_logs(*([log for log in t.state.log_history if "loss" in log] for t in (resumed, plain)))
 
     resumed.save_model(str(folder / "saved"))
     if lora:

@@ -117,7 +117,7 @@ class GlobalBatches:
             return forward(*(named.get(name) for name in names), **{k: v for k, v in named.items() if k not in names})
 
         part, seed, grad_mode = self._part(module, call, inputs), self._seed(), torch.is_grad_enabled()
-        hides_logits = self._is_causal(module) and PER_TOKEN not in inputs
+        hides_logits = self._is_causal(module) and PER_TOKEN not in inputs and not self.state.lm.keeps_own_loss  # type: ignore[union-attr]
         hides_logits &= any(inputs.get(name) is not None for name in ("labels", "shift_labels"))
 
         def run(**extra: Any) -> Any:

@@ -73,7 +73,13 @@ class _Run:
         )
         # The parts' losses simply add up if there is one part on one rank, or if they all divide by one count.
         self.adds_up = len(self.parts) == self.state.world.batch.size == 1
-        if lm is not None and ours and loss_fn is None and not lm.refuse_balancing(dict(batch)):
+        if (
+            lm is not None
+            and ours
+            and not lm.keeps_own_loss
+            and loss_fn is None
+            and not lm.refuse_balancing(dict(batch))
+        ):
             targets, self.adds_up = targets_of(batch), True
             self.extra = {} if targets is None else {"num_items_in_batch": (targets != -100).sum()}
 

@@ -8,7 +8,6 @@ from torch import Tensor, nn
 
 from equishard.backends.torch.api.sharding import sharded
 from equishard.backends.torch.comm.traffic import Traffic
-from equishard.backends.torch.hf.causal_lm import splits_tokens
 from equishard.backends.torch.optim.optimizer import ShardedOptimizer
 from equishard.backends.torch.utils import hf_compat
 from equishard.cost.state import State
@@ -71,12 +70,14 @@ def describe(model: nn.Module) -> str:
         lines.append(f"parameters: {whole:,}, of which this tensor rank's slices have {own:,}")
     failed = selfcheck.verdicts().failed
     unusable = {use.name for use in failed}
-    if state.lm is not None and splits_tokens(plan):
+    if state.lm is not None and state.lm.pieces is not None:
         fused = cuda and plan.kernels and runtime.supported(device) and attention.NAME not in unusable
         masked, how = "the Triton kernel" if fused else "plain torch", "Ulysses"
         if plan.fpdt:
             how = f"FPDT in chunks of {plan.fpdt.chunk:,} kept on the {'host' if plan.fpdt.offload else 'device'}"
-        lines.append(f"attention: {how}; whole blocks on {state.lm.operator(dtype) or masked}, cut ones on {masked}")
+        lines.append(
+            f"attention: {how}; whole blocks on {state.lm.pieces.operator(dtype) or masked}, cut ones on {masked}"
+        )
     elif own_attention := hf_compat.attention_name(getattr(model, "config", None)):
         lines.append(f"attention: the model's own ({own_attention})")
     tiled = state.lm is not None and state.lm.traits.known_head
@@ -87,4 +88,5 @@ def describe(model: nn.Module) -> str:
         lines.append(f"kernels: Triton ({', '.join(text for name, text in kernels.items() if name not in unusable)})")
     else:
         lines.append(f"kernels: plain torch{', with the loss in tiles' * tiled}")
+    lines += [f"not split: {line}" for line in state.fallbacks]
     return "\n".join([*lines, *(f"not used: {use}, because {why}" for use, why in failed.items())])

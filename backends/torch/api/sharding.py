@@ -1,40 +1,39 @@
 """`shard`: the order in which the transforms apply."""
 
-import dataclasses
 import difflib
 import functools
 import hashlib
+import warnings
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import torch
 from torch import nn
 
+from equishard.backends.torch.api.fallbacks import list_fallbacks
+from equishard.backends.torch.api.probing import check_tensor_split, probe_tensors, probe_tokens, token_blocks
 from equishard.backends.torch.api.same_batch import SameBatch
 from equishard.backends.torch.api.shared_calls import SharedCalls
 from equishard.backends.torch.checks.libraries import LibraryCheck, drop_hub_kernels
 from equishard.backends.torch.checks.loss_trace import Roles
 from equishard.backends.torch.checks.module_tree import ModuleTree, refuse_stored_views
-from equishard.backends.torch.checks.stand_in import make_stand_in
 from equishard.backends.torch.comm import launch
 from equishard.backends.torch.comm.world import World, find_process_groups
-from equishard.backends.torch.hf.causal_lm import CausalLM, ModelTraits, splits_tokens
+from equishard.backends.torch.hf.causal_lm import CausalLM, splits_tokens
 from equishard.backends.torch.hf.checkpointing import checkpoint_blocks
-from equishard.backends.torch.hf.decoder import Decoder, find_causal_lm
+from equishard.backends.torch.hf.decoder import find_causal_lm
 from equishard.backends.torch.hf.model_loss import ModelLoss
-from equishard.backends.torch.hf.probe import probe_causal_lm
 from equishard.backends.torch.hf.state_check import StateCheck
 from equishard.backends.torch.tensor.apply import TensorSplit
-from equishard.backends.torch.tensor.probe import FirstCalls, accepts, example_inputs, probe_split
+from equishard.backends.torch.tensor.probe import FirstCalls
 from equishard.backends.torch.utils.patches import Patches
-from equishard.backends.torch.utils.randomness import seeded
 from equishard.backends.torch.zero.apply import apply_zero, move_buffers
 from equishard.backends.torch.zero.batch_norm import synchronise_batch_norms
 from equishard.backends.torch.zero.bucket import Reader
 from equishard.backends.torch.zero.engine import Engine
 from equishard.backends.torch.zero.initial import Initialiser
 from equishard.backends.torch.zero.module_hooks import ModuleHooks
-from equishard.backends.torch.zero.parameter import sharded_param, whole_shape
+from equishard.backends.torch.zero.parameter import sharded_param
 from equishard.errors import EquishardError
 from equishard.kernels import selfcheck
 from equishard.mesh import Mesh
@@ -59,6 +58,7 @@ class Sharded:
     tree: ModuleTree
     kernels: dict[str, int]
     libraries: LibraryCheck
+    fallbacks: list[str]  # what the plan leaves whole, and what that costs
     gathered: bool = False
     global_batches: Any = None  # made when a trainer first drives the model
     checked_losses: dict[Any, Roles] = field(default_factory=dict)  # users' `loss_fn`s, with their roles
@@ -130,7 +130,8 @@ def shard_from(model: Model, plan: Plan, read: Reader | None) -> Model:
     patches = Patches()
     drop_hub_kernels(model)
     try:
-        traits, probed = _probe(model, lm, plan, world)
+        traits, chunks = probe_tokens(lm, plan, world)
+        replicated = probe_tensors(model, plan, world)
         kernels = {}
         if plan.kernels and world.device.type == "cuda":
             from equishard.backends.torch.hf.kernels import apply_kernels
@@ -138,32 +139,39 @@ def shard_from(model: Model, plan: Plan, read: Reader | None) -> Model:
             kernels = apply_kernels(model, patches, world.device)
         tensor = None
         if world.tensor.size > 1:
-            tensor = TensorSplit(model, plan, world.tensor, patches, world.device, _token_blocks(lm, plan))
+            tensor = TensorSplit(
+                model, plan, world.tensor, patches, world.device, token_blocks(lm, plan), replicated or {}
+            )
         synchronise_batch_norms(model, world, patches)
         if plan.checkpointing and not splits_tokens(plan):
             checkpoint_blocks(model, patches)
-        causal = None if lm is None else CausalLM(lm, plan, world, patches, traits, tensor)
-        loss = ModelLoss(model, world, patches, handled=lm if traits.plain_loss else None)
+        causal = None if lm is None else CausalLM(lm, plan, world, patches, traits, chunks, tensor)
+        loss = ModelLoss(
+            model, world, patches, handled=lm if causal and traits.plain_loss and not causal.keeps_own_loss else None
+        )
     except BaseException:
         patches.undo()  # a refused model is left as it came
         raise
+    fallbacks = list_fallbacks(model, plan, chunks, tensor and tensor.placing)
+    for line in fallbacks if world.rank == 0 else ():
+        warnings.warn(line, stacklevel=3)
     move_buffers(model, world)
     module_hooks = apply_zero(model, plan, world, patches, tensor.placements if tensor else {}, initialiser, read)
     if tensor:
         tensor.sum_copies()
-    if causal:
-        causal.holding = module_hooks.holding
-    if causal and splits_tokens(plan) and world.device.type == "cuda":
-        causal.operator(module_hooks.engine.dtype)
-        selfcheck.verdicts().share(world.all.exchange)
+    if causal and causal.pieces:
+        causal.pieces.holding = module_hooks.holding
+        if world.device.type == "cuda":
+            causal.pieces.operator(module_hooks.engine.dtype)
+            selfcheck.verdicts().share(world.all.exchange)
     SharedCalls(model, world, patches, plan.zero == 3, lm if splits_tokens(plan) else None)
     by_chunks = plan.fpdt is not None
     state_check, tree = StateCheck(model, world.batch.size > 1 or splits_tokens(plan), by_chunks), ModuleTree(model)
     for check in filter(None, (state_check.check, tree.refuse_removals if tensor else None)):
         patches.wrap(model, check)
-    if not probed:
-        FirstCalls(model, patches, functools.partial(_probe_tensor_split, plan=plan, world=world), world.tensor)
-    parts = causal, loss, state_check, SameBatch(world), tree, kernels, LibraryCheck(model, patches)
+    if replicated is None:
+        FirstCalls(model, patches, functools.partial(check_tensor_split, plan=plan, world=world), world.tensor)
+    parts = causal, loss, state_check, SameBatch(world), tree, kernels, LibraryCheck(model, patches), fallbacks
     vars(model)[_ATTRIBUTE] = Sharded(plan, world, patches, module_hooks, *parts)
     world.traffic.reset()
     return model
@@ -218,35 +226,3 @@ def _check(model: nn.Module, lm: Any, plan: Plan) -> None:
             f"sequence, fpdt and sequence_split need a transformers causal language model, and {type(model).__name__} "
             "holds none. In a model of your own, call backend.fpdt_attention and backend.ulysses directly."
         )
-
-
-def _token_blocks(lm: Any, plan: Plan) -> list[nn.Module]:
-    return list(Decoder(lm).blocks) if plan.sequence_split else []
-
-
-def _probe(model: nn.Module, lm: Any, plan: Plan, world: World) -> tuple[ModelTraits, bool]:
-    """Checks the plan on stand-ins of the model.
-
-    False if the tensor split must wait for a call, to learn its inputs.
-    """
-    traits = ModelTraits()
-    with seeded(0, world.device), world.together():
-        if lm is not None and (world.rank == world.all.size - 1 or world.all.fake):
-            traits = probe_causal_lm(lm, plan, world)
-    traits = ModelTraits(**world.all.exchange(dataclasses.asdict(traits))[-1])
-    if world.tensor.size == 1 or world.all.fake:
-        return traits, True
-    inputs, probes = example_inputs(model, tokens=2 * world.tensor.size), world.tokens.rank == 0
-    with seeded(0, world.device):
-        if inputs is None or not all(world.all.exchange(not probes or accepts(make_stand_in(model), inputs))):
-            return traits, False
-    with world.together():
-        if probes:
-            _probe_tensor_split(model, "", (), inputs, plan, world)
-    return traits, True
-
-
-def _probe_tensor_split(model: nn.Module, entry: str, args: Any, kwargs: Any, plan: Plan, world: World) -> None:
-    with seeded(0, world.device), torch.autocast("cpu", enabled=False):
-        stand_in = make_stand_in(model, whole_shape)
-        probe_split(stand_in, entry, plan, world.tensor, _token_blocks(find_causal_lm(stand_in), plan), args, kwargs)

@@ -54,11 +54,12 @@ def _one_of_each_kind(blocks: nn.ModuleList) -> dict[str, nn.Module]:
     members = torch_compat.children(blocks)
     if not all(hasattr(type(block), "gradient_checkpointing") for block in blocks):
         return members
-    kinds = [_kind(block) for block in blocks]
+    kinds = [block_kind(block) for block in blocks]
     return dict(list(members.items())[: max([2, *(kinds.index(kind) + 1 for kind in kinds)])])
 
 
-def _kind(block: nn.Module) -> str:
+def block_kind(block: nn.Module) -> str:
+    """Equal for blocks that have the same modules, settings and shapes."""
     settings = [
         (name, type(module).__name__, key, value)
         for name, module in block.named_modules()

@@ -6,12 +6,11 @@ import inspect
 import warnings
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from equishard.backends.torch.checks import autograd_grad, hooks
 from equishard.backends.torch.checks.loss_trace import LossTrace
@@ -19,41 +18,19 @@ from equishard.backends.torch.comm.global_loss import sum_over_ranks
 from equishard.backends.torch.comm.group import Group
 from equishard.backends.torch.comm.rows import Share
 from equishard.backends.torch.comm.world import World
-from equishard.backends.torch.hf.attention import ATTEND, route_attention
 from equishard.backends.torch.hf.decoder import Decoder
 from equishard.backends.torch.hf.empty_cache import EmptyCache
 from equishard.backends.torch.hf.head import PER_TOKEN, FusedHead, PerToken
-from equishard.backends.torch.sequence.attention import attend
-from equishard.backends.torch.sequence.batch import Batch
-from equishard.backends.torch.sequence.chunked import Options
-from equishard.backends.torch.sequence.host_memory import HostMemory
-from equishard.backends.torch.sequence.operators import CUDNN_MULTIPLE, choose
-from equishard.backends.torch.sequence.stack import Stack, Tail
-from equishard.backends.torch.sequence.store import CopyStreams, Store
-from equishard.backends.torch.sequence.ulysses import ulysses
+from equishard.backends.torch.hf.pieces import Pieces
+from equishard.backends.torch.hf.traits import ChunkTraits, ModelTraits
 from equishard.backends.torch.tensor.apply import TensorSplit
 from equishard.backends.torch.tensor.loss import GradientSums, Head, check_labels
 from equishard.backends.torch.utils import hf_compat, torch_compat
 from equishard.backends.torch.utils.devices import to_device
 from equishard.backends.torch.utils.patches import Patches, temporarily
-from equishard.backends.torch.utils.randomness import draw_seed, mix, seeded
 from equishard.backends.torch.utils.trees import map_tensors
 from equishard.errors import EquishardError
-from equishard.plan import FPDT, Plan
-
-
-@dataclass(frozen=True)
-class ModelTraits:
-    """What the probe found out about a model."""
-
-    plain_loss: bool = False  # its loss is the mean cross-entropy of its next tokens
-    known_head: bool = False  # also, its logits are softcap × tanh(scale × head(hidden) / softcap)
-    scale: float = 1.0
-    softcap: float | None = None
-    counts_positions: bool = False
-    reads_documents: bool = True
-    takes_empty_cache: bool = False
-    takes_embeddings: bool = False  # `inputs_embeds` from its embedding give what `input_ids` give
+from equishard.plan import Plan
 
 
 def splits_tokens(plan: Plan) -> bool:
@@ -76,24 +53,32 @@ def targets_of(inputs: Mapping[str, Any]) -> Tensor | None:
 
 
 class CausalLM:
+    """`chunks` is None unless the plan splits the tokens.
+
+    Attributes:
+        keeps_own_loss: True for a multimodal model on whole tokens. Unless `return_logits=False` is passed, it computes
+            its own logits and loss, which may treat images in a way that the probe has not seen.
+    """
+
     def __init__(
-        self, model: Any, plan: Plan, world: World, patches: Patches, traits: ModelTraits, tensor: TensorSplit | None
+        self,
+        model: Any,
+        plan: Plan,
+        world: World,
+        patches: Patches,
+        traits: ModelTraits,
+        chunks: ChunkTraits | None,
+        tensor: TensorSplit | None,
+        offset: int = 0,
     ) -> None:
         self.decoder = decoder = Decoder(model)
         self.plan, self.world, self.traits, self.tensor = plan, world, traits, tensor
-        self.holding: Callable[[nn.Module], AbstractContextManager[None]] = lambda _: contextlib.nullcontext()
         self.names = list(inspect.signature(decoder.stock).parameters)
-        self.fpdt = plan.fpdt
+        self.keeps_own_loss = decoder.multimodal and chunks is None
         self.by_pieces = False  # True during a call that splits the tokens
-        if splits_tokens(plan):
-            if model.base_model is not model:
-                patches.wrap(model.base_model, self._announce_whole_tokens)
-            route_attention(decoder.blocks, model.config.get_text_config(), patches)
-            if plan.checkpointing and self.fpdt is None:  # FPDT in one chunk is checkpointing that keeps attention
-                self.fpdt = FPDT(chunk=2**31, offload=False)
-        if self.fpdt:
-            self.host = HostMemory(self.fpdt, model.config.get_text_config(), len(decoder.blocks))
-        self.streams = CopyStreams(world.device)
+        self.pieces = chunks and Pieces(decoder, plan, world, patches, chunks, offset)
+        if chunks is not None and model.base_model is not model:
+            patches.wrap(model.base_model, self._announce_whole_tokens)
         if traits.known_head:
             rows, size = tensor.rows(decoder.head) if tensor else None, len(decoder.head.weight)
             group, start = (world.tensor, rows.start) if rows else (Group(), 0)
@@ -106,7 +91,7 @@ class CausalLM:
     def forward(self, _: Any, /, *args: Any, **kwargs: Any) -> Any:
         inputs = {k: v for k, v in (dict(zip(self.names, args, strict=False)) | kwargs).items() if v is not None}
         request, as_tuple = inputs.pop(PER_TOKEN, None), inputs.pop("return_dict", True) is False
-        with_logits = inputs.pop("return_logits", False)
+        with_logits = inputs.pop("return_logits", self.keeps_own_loss and request is None)
         labelled = "labels" in inputs or "shift_labels" in inputs
         cached = "cache" in inputs or "past_key_values" in inputs
         # With a cache, transformers would not separate packed documents.
@@ -117,7 +102,9 @@ class CausalLM:
             self._refuse_another_loss(request is not None)
         balancing = self.refuse_balancing(inputs)
         # A loss that is not ours is left to the model, and `ModelLoss` makes it global.
-        own_loss = request is None and (balancing or not self.traits.plain_loss)
+        own_loss = request is None and (
+            balancing or not self.traits.plain_loss or (self.keeps_own_loss and with_logits)
+        )
         targets, count = (None, None) if own_loss else self._take_targets(inputs)
         from_logits = targets is not None and (with_logits or not self.traits.known_head)
         if splits_tokens(self.plan) and not (cached or inputs["use_cache"]):
@@ -150,14 +137,6 @@ class CausalLM:
             )
         return inner(*args, **kwargs)
 
-    def operator(self, dtype: torch.dtype) -> str | None:
-        """The attention operator for unmasked blocks of a whole chunk. Asking runs its check, if that is still due."""
-        config = self.decoder.config.get_text_config()
-        dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-        tokens = CUDNN_MULTIPLE + (self.plan.fpdt.chunk % CUDNN_MULTIPLE if self.plan.fpdt else 0)
-        sample = torch.empty(1, tokens, 1, dim, dtype=dtype, device=self.world.device)
-        return choose(sample, sample, causal=True, recurring=True)
-
     def refuse_balancing(self, inputs: dict[str, Any]) -> bool:
         wanted = bool(inputs.get("output_router_logits", getattr(self.decoder.config, "output_router_logits", False)))
         if wanted and (self.world.batch.size > 1 or splits_tokens(self.plan)):
@@ -174,7 +153,7 @@ class CausalLM:
             and hf_compat.custom_loss_function(self.decoder.model) is not self._probed_loss
         ):
             raise EquishardError("loss_function was changed after shard(), which checks it. Set it before.")
-        if self.traits.known_head:
+        if self.traits.known_head and not self.keeps_own_loss:
             hooks.refuse_hooks_on_head(self.decoder.head)
 
     def _at_once(self, inputs: dict[str, Any], targets: Tensor | None, count: Any, request: PerToken | None) -> Any:
@@ -212,9 +191,9 @@ class CausalLM:
         if embedding is not None and "input_ids" in inputs and hooks.needs_whole_tokens(embedding):
             inputs["inputs_embeds"] = embedding(to_device(inputs.pop("input_ids"), self.world.device))
         keep = inputs.pop("logits_to_keep", 0)
-        multiple = self.world.tensor.size if self.plan.sequence_split else 1
-        found = self.traits.counts_positions, self.traits.reads_documents
-        batch = Batch(inputs, self.world, self.fpdt.chunk if self.fpdt else None, multiple, *found)
+        assert self.pieces is not None
+        batch = self.pieces.batch(inputs)
+        pieces = functools.partial(self.pieces.run, batch, inputs)
         if targets is not None:
             if targets.shape != (batch.rows, batch.tokens):
                 raise EquishardError(
@@ -224,7 +203,7 @@ class CausalLM:
             batch.last_position = self._largest(batch.last_position)
 
         if targets is None or only_logits:
-            logits = batch.join(self._pieces(batch, lambda arguments, _: self.decoder.stock(**arguments).logits))
+            logits = batch.join(pieces(lambda arguments, _: self.decoder.stock(**arguments).logits))
             return CausalLMOutputWithPast(logits=logits[:, slice(-keep, None) if isinstance(keep, int) else keep])
 
         head, reports = FusedHead(self.decoder.head, self.head, request), dict[int, Tensor]()
@@ -234,8 +213,8 @@ class CausalLM:
                 return end(hidden, batch.piece(targets, index, fill=-100), index)
 
             if head.is_linear:
-                return self._pieces(batch, lambda arguments, _: self.decoder.up_to_head(arguments)[1], on_piece)
-            return self._pieces(batch, lambda arguments, index: on_piece(self.decoder.up_to_head(arguments)[1], index))
+                return pieces(lambda arguments, _: self.decoder.up_to_head(arguments)[1], on_piece)
+            return pieces(lambda arguments, index: on_piece(self.decoder.up_to_head(arguments)[1], index))
 
         def total(factor: Tensor) -> Tensor:
             sums = GradientSums(len(batch.schedule))
@@ -249,40 +228,6 @@ class CausalLM:
             return CausalLMOutputWithPast(logits=batch.join(run(lambda hidden, own, _: head.per_token(hidden, own))))
         loss = self._mean(total, targets, count, self.world.tokens)
         return CausalLMOutputWithPast(loss=loss, logits=batch.join(list(reports.values())) if reports else None)
-
-    def _pieces(
-        self,
-        batch: Batch,
-        body: Callable[[dict[str, Any], int], Tensor],
-        head: Callable[[Tensor, int], Tensor] = lambda result, _: result,
-    ) -> list[Tensor]:
-        """`head(body(the model's arguments))` for each of this rank's pieces. Both also get the chunk's index."""
-
-        def from_blocks(hidden: Tensor, index: int) -> Tensor:
-            with self.decoder.after(hidden, batch.inputs(index), batch.last_position) as arguments:
-                return body(arguments, index)
-
-        if self.fpdt is None:
-            return [head(self._ulysses(batch, body), 0)]
-        itemsize = self.decoder.model.get_input_embeddings().weight.element_size()
-        recompute = torch.is_grad_enabled() and self.host.must_recompute(batch, itemsize)
-        store = Store(self.streams, self.fpdt.offload, self.fpdt.device_budget)
-        how = self.holding, recompute, self.plan.kernels, "FPDT" if self.plan.fpdt else "Checkpointing of split tokens"
-        return Stack(self.decoder, batch, Tail(from_blocks, head), store, *how).run()
-
-    def _ulysses(self, batch: Batch, tail: Callable[[dict[str, Any], int], Tensor]) -> Tensor:
-        @torch.compiler.disable
-        def across_ranks(q: Tensor, k: Tensor, v: Tensor, window: int | None, options: Options) -> Tensor:
-            how = (
-                batch.block_plan(window),
-                replace(options, fused=self.plan.kernels),
-                Store(self.streams, offload=False),
-            )
-            return ulysses(lambda q, k, v: attend(q, k, v, *how), q, k, v, batch.group, batch.tokens)
-
-        seed = mix(draw_seed(), batch.group.rank) if self.decoder.model.training else 0
-        with self.decoder.routed(), self.decoder.positions_up_to(batch.last_position), seeded(seed, self.world.device):
-            return tail(batch.inputs(0) | {ATTEND: across_ranks}, 0)
 
     def _mean(
         self, part: Callable[[Tensor], Tensor], targets: Tensor, count: Any, group: Group | None = None

@@ -6,27 +6,20 @@ around its blocks (scaling, position tables, projections) happens as written, wi
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from equishard.backends.torch.hf.attention import ATTEND, NAME
 from equishard.backends.torch.utils import hf_compat, torch_compat
 from equishard.backends.torch.utils.blocks import largest_block_list
 from equishard.backends.torch.utils.patches import temporarily
-from equishard.backends.torch.utils.trees import first_tensor
-from equishard.errors import EquishardError
 
 
 def find_causal_lm(model: nn.Module) -> Any:
     """The transformers causal language model that `model` is or wraps; None if there is none."""
     return next(filter(hf_compat.is_causal_lm, model.modules()), None)
-
-
-class _Reached(Exception):
-    pass
 
 
 class _Placeholder(nn.Module):
@@ -46,46 +39,11 @@ class _Placeholder(nn.Module):
 class Decoder:
     def __init__(self, model: Any) -> None:
         self.model, self.stock, self.config = model, model.forward, model.config
-        self.head = model.get_output_embeddings()
-        self.blocks = largest_block_list(model)
+        self.text_config, self.head = model.config.get_text_config(), model.get_output_embeddings()
+        self.multimodal = hf_compat.is_multimodal_lm(model)
+        self.blocks = largest_block_list(model.get_decoder() if self.multimodal else model)
         kinds = {module: str(vars(module).get("rope_type")) for module in model.modules()}
         self.scaled_ropes = [module for module, kind in kinds.items() if "dynamic" in kind or "longrope" in kind]
-
-    def before(self, inputs: dict[str, Any], last_position: int) -> tuple[Tensor, list[tuple[Any, Any]]]:
-        """The first block's input, and each block's arguments with None in its place."""
-        given: list[Tensor] = []
-        calls: list[tuple[Any, Any]] = []
-
-        def record(args: Any, kwargs: Any) -> Tensor:
-            calls.append(first_tensor(given.append, args, kwargs))  # type: ignore[arg-type]
-            if len(calls) == len(self.blocks):
-                raise _Reached
-            return given[-1]
-
-        with (
-            self._blocks_replaced(record),
-            self.routed(),
-            self.positions_up_to(last_position),
-            contextlib.suppress(_Reached),
-        ):
-            self.stock(**inputs)
-        if len(calls) != len(self.blocks) or any(hidden is not given[0] for hidden in given):
-            raise EquishardError("it does not simply pass the hidden states from each block to the next")
-        return given[0], calls
-
-    def run_block(self, block: nn.Module, hidden: Tensor, arguments: Any, attend: Callable[..., Tensor]) -> Tensor:
-        """`arguments` come from `before`. The caller reruns blocks itself, so transformers' checkpointing is off."""
-        args, kwargs = first_tensor(lambda _: hidden, *arguments)
-        with temporarily([(block, "gradient_checkpointing", False)]):
-            return block(*args, **kwargs, **{ATTEND: attend})
-
-    @contextlib.contextmanager
-    def after(self, hidden: Tensor, inputs: dict[str, Any], last_position: int) -> Iterator[dict[str, Any]]:
-        """Inside, the model takes the yielded arguments and goes on as if its last block had returned `hidden`."""
-        width = self.model.get_input_embeddings().weight.shape[1]
-        blank = {"inputs_embeds": hidden.new_zeros(()).expand(*hidden.shape[:2], width)}
-        with self._blocks_replaced(lambda *_: hidden), self.routed(), self.positions_up_to(last_position):
-            yield {key: value for key, value in inputs.items() if key != "input_ids"} | blank
 
     def up_to_head(self, inputs: dict[str, Any], forward: Callable[..., Any] | None = None) -> tuple[Any, Tensor]:
         """The model's result, without logits, and the head's input. `forward` is the stock one by default."""
@@ -102,10 +60,6 @@ class Decoder:
     def head_replaced(self, forward: Callable[[Tensor], Tensor]) -> contextlib.AbstractContextManager[None]:
         return temporarily([(self.head, "forward", forward)])
 
-    def routed(self) -> contextlib.AbstractContextManager[None]:
-        """Inside, the model builds `Causal` records instead of masks."""
-        return temporarily([(self.config.get_text_config(), hf_compat.ATTENTION_SETTING, NAME)])
-
     def positions_up_to(self, last: int | None) -> contextlib.AbstractContextManager[None]:
         """Dynamic and long RoPE read the largest position they are given: show them the whole batch's."""
 
@@ -116,6 +70,7 @@ class Decoder:
         ropes = self.scaled_ropes if last is not None else []
         return temporarily([(rope, "forward", functools.partial(forward, rope.forward)) for rope in ropes])
 
-    def _blocks_replaced(self, call: Callable[[Any, Any], Any]) -> contextlib.AbstractContextManager[None]:
+    def blocks_replaced(self, call: Callable[[Any, Any], Any]) -> contextlib.AbstractContextManager[None]:
+        """Inside, `call(args, kwargs)` stands for every block."""
         placeholders = {key: _Placeholder(block, call) for key, block in self.blocks.named_children()}
         return temporarily([(self.blocks, torch_compat.CHILDREN, placeholders)])

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from equishard.backends.torch.sequence.chunked import BlockPlan, ChunkedAttention, Options
+from equishard.backends.torch.sequence.chunked import BlockPlan, ChunkedAttention, Options, sink_gradient
 from equishard.backends.torch.sequence.store import CopyStreams, Store
 from equishard.backends.torch.utils.randomness import draw_seed
 from equishard.errors import EquishardError
@@ -29,11 +29,12 @@ def fpdt_attention(
     pattern: Tensor | None = None,
     softcap: float | None = None,
     dropout: float = 0.0,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     """softmax(scale × q kᵀ) v, `chunk` tokens at a time. Blocks that a mask empties are neither fetched nor computed.
 
     Args:
-        q, k, v: [batch, tokens, heads, dim]; `k` and `v` may have fewer, grouped heads.
+        q, k, v: [batch, tokens, heads, dim]; `k` and `v` may have fewer, grouped heads, and `v` another dim.
         offload: keep what backward needs in pinned host memory.
         scale: 1 / √dim by default.
         window: a query sees the keys fewer than this many positions away.
@@ -42,11 +43,17 @@ def fpdt_attention(
         pattern: [chunks, chunks]; query chunk i sees key chunk j only where it is true.
         softcap: scores become softcap × tanh(score / softcap).
         dropout: the probability of dropping an attention weight.
+        sinks: [heads]; one more score in each head's softmax, of a key whose value is 0.
     """
     check_integer("chunk", chunk, 1)
     if window is not None:
         check_integer("window", window, 1)
-    fits = q.ndim == k.ndim == 4 and k.shape == v.shape and (*q.shape[:2], q.shape[3]) == (*k.shape[:2], k.shape[3])
+    fits = (
+        q.ndim == k.ndim == 4
+        and v.ndim == 4
+        and k.shape[:3] == v.shape[:3]
+        and (*q.shape[:2], q.shape[3]) == (*k.shape[:2], k.shape[3])
+    )
     if not fits or not k.shape[1] * k.shape[2] or q.shape[2] % k.shape[2] or not q.dtype == k.dtype == v.dtype:
         raise EquishardError(
             "fpdt_attention takes q [batch, tokens, heads, dim] and k, v [batch, tokens, a divisor of heads, dim] "
@@ -54,6 +61,8 @@ def fpdt_attention(
         )
     if not 0 <= dropout < 1 or (softcap is not None and not softcap > 0):
         raise EquishardError(f"dropout must be in [0, 1) and softcap positive, not {dropout} and {softcap}.")
+    if sinks is not None and sinks.shape != q.shape[2:3]:
+        raise EquishardError(f"sinks must have the shape {[q.shape[2]]}, not {list(sinks.shape)}.")
     schedule = Schedule(q.shape[1], chunk)
     valid = _on_host("attention_mask", attention_mask, q.shape[:2])
     mask = visibility(
@@ -65,7 +74,7 @@ def fpdt_attention(
     )
     block_plan = BlockPlan(schedule, mask, q.device, _on_host("pattern", pattern, (len(schedule),) * 2))
     options = Options(q.shape[3] ** -0.5 if scale is None else scale, softcap, dropout)
-    return attend(q, k, v, block_plan, options, Store(CopyStreams(q.device), offload))
+    return attend(q, k, v, block_plan, options, Store(CopyStreams(q.device), offload), sinks)
 
 
 def _on_host(name: str, tensor: Tensor | None, shape: tuple[int, ...]) -> Any:
@@ -77,14 +86,18 @@ def _on_host(name: str, tensor: Tensor | None, shape: tuple[int, ...]) -> Any:
     return array
 
 
-def attend(q: Tensor, k: Tensor, v: Tensor, block_plan: BlockPlan, options: Options, store: Store) -> Tensor:
-    save = torch.is_grad_enabled() and any(t.requires_grad for t in (q, k, v))
-    return _Attention.apply(q, k, v, ChunkedAttention(block_plan, options, store), save)
+def attend(
+    q: Tensor, k: Tensor, v: Tensor, block_plan: BlockPlan, options: Options, store: Store, sinks: Tensor | None = None
+) -> Tensor:
+    save = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in (q, k, v, sinks))
+    return _Attention.apply(q, k, v, sinks, ChunkedAttention(block_plan, options, store), save)
 
 
 class _Attention(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, attention: ChunkedAttention, save: bool) -> Tensor:
+    def forward(
+        ctx: Any, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, attention: ChunkedAttention, save: bool
+    ) -> Tensor:
         store, chunk = attention.store, attention.block_plan.schedule.chunk
         seed = draw_seed() if attention.options.dropout else 0
         for index, pair in enumerate(zip(k.split(chunk, 1), v.split(chunk, 1), strict=True)):
@@ -93,9 +106,10 @@ class _Attention(torch.autograd.Function):
         for index, queries in enumerate(q.split(chunk, 1)):
             if save:
                 store.put((None, "q", index), queries)
-            outs.append(attention.attend(index, queries, seed, save)[0])
+            outs.append(attention.attend(index, queries, v.shape[-1], seed, save, sinks)[0])
         store.flush()
-        ctx.attention, ctx.shapes, ctx.held = attention, (q.shape, k.shape), {}
+        ctx.attention, ctx.shapes, ctx.held = attention, (q.shape, k.shape, v.shape), {}
+        ctx.sinks = None if sinks is None else sinks.detach().clone()
         if not store.offload:  # autograd keeps them, so that it can free them and checkpointing can drop them
             held = {key: store.pop(key) for key in list(store.entries)}
             ctx.held = {key: len(tensors) for key, tensors in held.items()}
@@ -109,13 +123,14 @@ class _Attention(torch.autograd.Function):
         store, schedule = attention.store, attention.block_plan.schedule
         for key, count in ctx.held.items():
             store.put(key, *(next(saved) for _ in range(count)))
-        dq, dk, dv = grad.new_empty(ctx.shapes[0]), grad.new_zeros(ctx.shapes[1]), grad.new_zeros(ctx.shapes[1])
+        dq, dk, dv = grad.new_empty(ctx.shapes[0]), grad.new_zeros(ctx.shapes[1]), grad.new_zeros(ctx.shapes[2])
         grads, dqs, dks, dvs = (t.split(schedule.chunk, 1) for t in (grad, dq, dk, dv))
 
         def place(index: int, pair: tuple[Tensor, ...] | None) -> None:
             for target, value in zip((dks[index], dvs[index]), pair or (), strict=False):
                 target.copy_(value)
 
+        dsinks = []
         causal = all(key <= index for index, blocks in enumerate(attention.block_plan.blocks) for key, _ in blocks)
         for index in reversed(range(len(schedule))):
             (q,), out = store.get((None, "q", index)), store.get((None, "out", index))
@@ -124,9 +139,10 @@ class _Attention(torch.autograd.Function):
             part, own = attention.backward(index, q, grads[index], out, last=causal)
             dqs[index].copy_(part)
             place(index, own)
+            dsinks.append(sink_gradient(ctx.sinks, grads[index], *out))
         for index in range(len(schedule)):
             place(index, attention.key_gradients(index))
         store.flush()
         for key in ctx.held:
             store.drop(key)
-        return dq, dk, dv, None, None
+        return dq, dk, dv, None if ctx.sinks is None else sum(dsinks), None, None

@@ -34,11 +34,13 @@ class BlockPlan:
         ]
         self._operators: dict[Hashable, str | None] = {}
 
-    def operator(self, q: Tensor, k: Tensor, kind: Kind) -> str | None:
+    def operator(self, q: Tensor, k: Tensor, v: Tensor, kind: Kind) -> str | None:
         """The name of torch's operator for a block; None for the masked kernel."""
-        key = q.shape, k.shape, q.dtype, kind
+        key = q.shape, k.shape, v.shape, q.dtype, kind
         if key not in self._operators:
             recurring = q.shape[1] == len(self.schedule.span(0))
+            if v.shape[-1] > k.shape[-1]:  # the narrower is padded
+                q, k = q[..., :1].expand(*q.shape[:-1], v.shape[-1]), v
             self._operators[key] = None if kind == "cut" else choose(q, k, kind == "causal", recurring)
         return self._operators[key]
 
@@ -66,8 +68,13 @@ class ChunkedAttention:
     def keep(self, index: int, k: Tensor, v: Tensor) -> None:
         self.store.put((self.name, "kv", index), k, v)
 
-    def attend(self, index: int, q: Tensor, seed: int = 0, save: bool = True) -> tuple[Tensor, Tensor]:
-        """The output and log-sum-exp of chunk `index`, whose key chunks are all stored. `save` stores them too."""
+    def attend(
+        self, index: int, q: Tensor, width: int, seed: int = 0, save: bool = True, sinks: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """The output and log-sum-exp of chunk `index`, whose key chunks are all stored. `save` stores them too.
+
+        `width` is the values'. `sinks` are one more score for each head, of a key whose value is 0.
+        """
         self.seeds[index] = seed % 2**31
         q, blocks = q.contiguous(), self._blocks(index, q)
         batch, tokens, heads, _ = q.shape
@@ -76,7 +83,7 @@ class ChunkedAttention:
         for position, (key, kind) in enumerate(blocks):
             self._prefetch(blocks[position + 1 :], "kv")
             k, v = self.store.get((self.name, "kv", key))
-            operator = self.block_plan.operator(q, k, kind)
+            operator = self.block_plan.operator(q, k, v, kind)
             block_out, block_lse = block_forward(operator, (q, k, v), *self._settings(index, key, kind))
             if out is None or lse is None:
                 out, lse = block_out.contiguous(), block_lse.contiguous()
@@ -84,7 +91,13 @@ class ChunkedAttention:
                 out, lse = out.to(precise), lse.double()
                 merge_(out, lse, block_out, block_lse, fused=self.options.fused)
         if out is None or lse is None:
-            out, lse = torch.zeros_like(q), q.new_full((batch, heads, tokens), -torch.inf, dtype=precise)
+            out, lse = (
+                q.new_zeros(batch, tokens, heads, width),
+                q.new_full((batch, heads, tokens), -torch.inf, dtype=precise),
+            )
+        if sinks is not None:
+            merged = torch.logaddexp(lse, sinks.to(lse.dtype)[:, None])
+            out, lse = out * (lse - merged).exp().to(precise).transpose(1, 2)[..., None], merged
         out, lse = out.to(q.dtype), lse.to(precise)
         if save:
             self.store.put((self.name, "out", index), out, lse)
@@ -103,7 +116,7 @@ class ChunkedAttention:
         for position, (key, kind) in enumerate(blocks):
             self._prefetch(blocks[position + 1 :], "kv", "dkv")
             k, v = self.store.get((self.name, "kv", key))
-            operator = self.block_plan.operator(q, k, kind)
+            operator = self.block_plan.operator(q, k, v, kind)
             part, *dkv = block_backward(operator, (grad, q, k, v, *saved), *self._settings(index, key, kind))
             dq = part if dq is None else dq.to(precise).add_(part)
             if (self.name, "dkv", key) in self.store:
@@ -148,6 +161,14 @@ class ChunkedAttention:
             dropout=self.options.dropout,
             seed=self.seeds[index],
         )
+
+
+def sink_gradient(sinks: Tensor | None, grad: Tensor, out: Tensor, lse: Tensor) -> Tensor | None:
+    """A sink takes the weight exp(sink − lse) from the other keys, and so shrinks the output by that share."""
+    if sinks is None:
+        return None
+    along = (grad.to(lse.dtype) * out).sum(-1).transpose(1, 2)
+    return -((sinks.to(lse.dtype)[:, None] - lse).exp() * along).sum((0, 2)).to(sinks.dtype)
 
 
 def accumulate(totals: Tensors, parts: list[Tensor]) -> list[Tensor]:

@@ -1,8 +1,8 @@
 """Whether the chunks of a forward fit in host memory, decided before it runs."""
 
 import functools
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import psutil
 
@@ -29,8 +29,10 @@ def available() -> int:
 
 
 class HostMemory:
-    def __init__(self, settings: FPDT, config: Any, layers: int) -> None:
-        self.settings, self.config, self.layers = settings, config, layers
+    """`attention` has, for each layer and each attention in it: its heads, KV heads, key width and value width."""
+
+    def __init__(self, settings: FPDT, hidden_size: int, attention: Sequence[Sequence[Sequence[int]]]) -> None:
+        self.settings, self.hidden_size, self.attention = settings, hidden_size, attention
 
     @functools.cached_property
     def room(self) -> int:
@@ -42,21 +44,20 @@ class HostMemory:
         """Collective over the ranks that share the rows, which must all run the same passes."""
         if not self.settings.offload:
             return bool(self.settings.recompute)
-        world, schedule, config = batch.world, batch.schedule, self.config
-        heads = config.num_attention_heads
-        dim = getattr(config, "head_dim", None) or config.hidden_size // heads
-        key_value = getattr(config, "num_key_value_heads", None) or heads
+        world, schedule = batch.world, batch.schedule
 
         def stored(tokens: int, width: int) -> int:
             size = batch.rows * tokens * width * itemsize
             return len(schedule) * (1 << (size - 1).bit_length() if world.device.type == "cuda" else size)  # as pinned
 
         chunk, ranks = len(schedule.span(0)), world.model.size
-        hidden = stored(schedule.width(0) // schedule.multiple, config.hidden_size)
-        keys = 2 * stored(chunk, -(-key_value // ranks) * dim)
-        attention = keys + stored(chunk, -(-heads // ranks) * dim)
-        least = (self.layers + 2) * hidden + attention + 2 * keys
-        most = least + (self.layers - 1) * attention
+        hidden = stored(schedule.width(0) // schedule.multiple, self.hidden_size)
+        keys, outputs = [0], [0]
+        for layer in self.attention:
+            keys.append(sum(stored(chunk, -(-kv // ranks) * width) for _, kv, *widths in layer for width in widths))
+            outputs.append(sum(stored(chunk, -(-heads // ranks) * width) for heads, *_, width in layer))
+        always = (len(self.attention) + 2) * hidden + 2 * max(keys)  # and one layer's gradients of keys, in fp32
+        least, most = always + max(keys) + max(outputs), always + sum(keys) + sum(outputs)
         room = min(world.model.exchange(self.room))
         recompute = most > room if self.settings.recompute is None else self.settings.recompute
         if (needed := least if recompute else most) > room:

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable, Iterator, Sequence
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from equishard.backends.torch.utils import torch_compat
@@ -56,8 +57,9 @@ def _candidates(q: Tensor, k: Tensor, causal: bool, recurring: bool) -> Iterator
         usable = {
             "cuDNN": fast and even and api.can_use_cudnn_attention(params(q, k)),  # type: ignore[arg-type]
             "flash": api.can_use_flash_attention(params(q, k)),  # type: ignore[arg-type]
-            # In 16 bits the Triton kernel is faster.
-            "efficient": q.dtype == torch.float32 and api.can_use_efficient_attention(params(q, repeated)),  # type: ignore[arg-type]
+            # In 16 bits the Triton kernel is faster, unless wide heads shrink its tiles.
+            "efficient": (q.dtype == torch.float32 or q.shape[-1] > 256)
+            and api.can_use_efficient_attention(params(q, repeated)),  # type: ignore[arg-type]
         }
     return (name for name, yes in usable.items() if yes)
 
@@ -74,8 +76,8 @@ def block_forward(
     q, k, v = tensors
     if operator is None:
         return attention_forward(q, k, v, mask(), scale, fused=fused)
-    out, lse = OPERATORS[operator][0](*(t.transpose(1, 2) for t in tensors), causal, scale)
-    return out.transpose(1, 2), lse
+    out, lse = OPERATORS[operator][0](*_of_one_width(tensors), causal, scale)
+    return out.transpose(1, 2)[..., : v.shape[-1]], lse
 
 
 def block_backward(
@@ -90,8 +92,14 @@ def block_backward(
     grad, q, k, v, out, lse = tensors
     if operator is None:
         return attention_backward(grad, q, k, v, out, lse, mask(), scale, fused=fused)
-    grads = OPERATORS[operator][1]([*(t.transpose(1, 2) for t in tensors[:5]), lse], causal, scale)
-    return [grad.transpose(1, 2) for grad in grads]
+    grads = OPERATORS[operator][1]([*_of_one_width(tensors[:5]), lse], causal, scale)
+    return [grad.transpose(1, 2)[..., : like.shape[-1]] for grad, like in zip(grads, (q, k, v), strict=True)]
+
+
+def _of_one_width(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """As torch's operators take them: [batch, heads, tokens, dim], with zeros where keys or values are narrower."""
+    width = max(tensor.shape[-1] for tensor in tensors)
+    return [(t if t.shape[-1] == width else F.pad(t, (0, width - t.shape[-1]))).transpose(1, 2) for t in tensors]
 
 
 def _sample(name: str, random: selfcheck.Random, size: int, fused: bool) -> list[Tensor]:

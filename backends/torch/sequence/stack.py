@@ -1,19 +1,24 @@
 """FPDT through a whole decoder, as one autograd node.
 
-Forward runs layer by layer and chunk by chunk. Each call is checkpointed, and reads its input from the store, so its
+Forward runs layer by layer and chunk by chunk. Each call is checkpointed, and reads its inputs from the store, so its
 graph holds no tensors. Backward goes through those graphs, last first. Each runs its block again as far as the last
-tensor that backward needs, and attention then returns its stored output. Chunk i's dK and dV are final by then, because
-only chunks i and later saw its keys. The store holds, for layer l and chunk i:
+tensor that backward needs, and attention then returns its stored output. The gradients of all that chunk i passed on
+(its hidden states, keys, values and recurrent state) are final by then, because only later calls used them.
 
-    (l, "in", i)     the block's input          (l, "kv", i)    keys and values
-    (l, "grad", i)   the input's gradient       (l, "dkv", i)   their gradients so far, in fp32
-                                                (l, "out", i)   attention's output and log-sum-exp
+For layer l, chunk i and a block's a-th attention, the store holds:
+
+    (l, "in", i)              the block's input               ((l, a), "kv", i)     keys and values
+    (l, ("state", name), i)   the state that enters chunk i   ((l, a), "dkv", i)    their gradients so far, in fp32
+    (l, name, i)              what later blocks read          ((l, a), "out", i)    the output and its log-sum-exp
+    ("grad", key)             the gradient of any of these
+
+A block that cannot be chunked runs once, on all chunks joined. Its i is None.
 """
 
+import collections
 import contextlib
-import dataclasses
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Hashable, Iterable
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol
 
@@ -24,20 +29,21 @@ from torch.utils.checkpoint import checkpoint
 
 from equishard.backends.torch.checks import hooks
 from equishard.backends.torch.sequence.batch import Batch
-from equishard.backends.torch.sequence.chunked import ChunkedAttention, Options
+from equishard.backends.torch.sequence.chunked import ChunkedAttention
+from equishard.backends.torch.sequence.step import Step
 from equishard.backends.torch.sequence.store import Store
-from equishard.backends.torch.sequence.ulysses import Exchange
+from equishard.backends.torch.sequence.values import Key, Slot, Values
 from equishard.backends.torch.utils import torch_compat
 from equishard.backends.torch.utils.module_state import ModuleState
 from equishard.backends.torch.utils.randomness import draw_seed, mix, seeded
-from equishard.backends.torch.utils.trees import tensors_in
+from equishard.backends.torch.utils.trees import map_tensors, tensors_in
 from equishard.errors import EquishardError
 
-Attend = Callable[[Tensor, Tensor, Tensor, int | None, Options], Tensor]
-"""(q, k, v, window, options) → the output, all [batch, tokens, heads, dim]. A block calls it for its attention."""
-
-Graphs = dict[tuple[int, int], GradientEdge]
+Graphs = dict[tuple[int, int | None], dict[Key, GradientEdge]]
 """Where the backward of each (layer, chunk) starts. The graphs refer to the stack, so the stack must not hold them."""
+
+Embedded = tuple[Tensor, list[Any]]
+"""The first block's input, and whatever else each block needs."""
 
 
 class Decoder(Protocol):
@@ -49,10 +55,9 @@ class Decoder(Protocol):
     @property
     def blocks(self) -> Iterable[nn.Module]: ...
 
-    def before(self, inputs: dict[str, Any], last_position: int) -> tuple[Tensor, list[Any]]:
-        """The first block's input, and whatever else each block needs."""
+    def before(self, inputs: dict[str, Any], last_position: int) -> Embedded: ...
 
-    def run_block(self, block: nn.Module, hidden: Tensor, arguments: Any, attend: Attend) -> Tensor: ...
+    def run_block(self, block: nn.Module, hidden: Tensor, arguments: Any, step: Step) -> Tensor: ...
 
 
 class Tail(NamedTuple):
@@ -75,6 +80,8 @@ class Stack:
         recompute: store only the blocks' inputs, and run each layer's forward once more in backward.
         fused: use the Triton kernels.
         name: what errors call this technique.
+        embedded: `decoder.before` of the whole batch, if that cannot run on pieces. It is then cut into them.
+        whole: the layers that run on all tokens at once. They need `embedded`.
     """
 
     def __init__(
@@ -87,28 +94,34 @@ class Stack:
         recompute: bool = False,
         fused: bool = True,
         name: str = "FPDT",
+        embedded: Embedded | None = None,
+        whole: Container[int] = (),
     ) -> None:
         self.decoder, self.batch, self.tail, self.store, self.holding = decoder, batch, tail, store, holding
-        self.recompute, self.fused, self.name = recompute, fused, name
-        self.blocks, self.chunks = list(decoder.blocks), range(len(batch.schedule))
+        self.recompute, self.fused, self.name, self.embedded, self.whole = recompute, fused, name, embedded, whole
+        self.blocks, self.chunks, self.values = list(decoder.blocks), range(len(batch.schedule)), Values(store)
         self.top = len(self.blocks)  # the tail's layer
         self.arguments: list[list[Any]] = []  # by chunk and layer
-        self.attention: dict[int, ChunkedAttention] = {}
-        self.seed = mix(draw_seed(), batch.group.rank) if decoder.model.training else 0
+        self.attention: dict[tuple[int, int], ChunkedAttention] = {}
+        self.seed = draw_seed() if decoder.model.training else 0
         self.lowest = self.top + 1  # the first layer that needs a backward; −1 is the embedding
         self.rerunning = False  # True while backward runs a block again
+        self._trainable: set[Hashable] = set()  # the names of the embedding's slots that need a gradient
         device = batch.world.device.type
         self.autocast = device, torch.get_autocast_dtype(device), torch.is_autocast_enabled(device)
 
     def run(self) -> list[Tensor]:
         """The tail's result for each of this rank's pieces."""
-        embeds = self.batch.per_token.get("inputs_embeds")
+        given = {id(t): t for t in tensors_in([self.embedded or self.batch.per_token]) if t.requires_grad}
         trainable = [p for p in self.decoder.model.parameters() if p.requires_grad]
-        if not torch.is_grad_enabled() or not (trainable or (embeds is not None and embeds.requires_grad)):
+        if not torch.is_grad_enabled() or not (trainable or given):
             with torch.no_grad():
                 return self.forward(None)
+        leaves = {key: tensor.detach().requires_grad_() for key, tensor in given.items()}
+        inputs = self.embedded, self.batch.per_token
+        self.embedded, self.batch.per_token = map_tensors(lambda tensor: leaves.get(id(tensor), tensor), inputs)
         # The parameters are inputs only so that a backward for some of them reaches the node, which refuses it.
-        return list(_Node.apply(self, embeds, *trainable))
+        return list(_Node.apply(self, list(leaves.values()), *given.values(), *trainable))
 
     def forward(self, graphs: Graphs | None) -> list[Tensor]:
         """Fills `graphs`, unless no backward will follow."""
@@ -117,12 +130,14 @@ class Stack:
             self.lowest = [*trains, True].index(True)
         for index in self.chunks:
             with torch.set_grad_enabled(graphs is not None):
-                hidden, arguments = self._embed(index)
-            if any(tensor.requires_grad for tensor in tensors_in(arguments)):
-                raise EquishardError("its blocks get trainable inputs besides the hidden states")
-            self.lowest = -1 if hidden.requires_grad else self.lowest
+                made, arguments = self._embed(index)
+            for key, tensor in made.items():
+                self.store.put(key, tensor)
+                self._trainable |= {key[1]} if tensor.requires_grad else set()
             self.arguments.append(arguments)
-            self.store.put((0, "in", index), hidden)
+            del made
+        if graphs is not None and (self._trainable or any(t.requires_grad for t in tensors_in(self.embedded))):
+            self.lowest = -1
         for layer, block in enumerate(self.blocks):
             with self.holding(block):
                 self._layer_forward(layer, graphs if layer >= self.lowest and not self.recompute else None)
@@ -130,127 +145,157 @@ class Stack:
         self.store.flush()
         return results
 
-    def backward(self, graphs: Graphs, grads: tuple[Tensor, ...]) -> Tensor | None:
-        """Adds to the parameters' gradients, and returns that of `inputs_embeds`."""
-        embeds = self.batch.per_token.get("inputs_embeds")
-        if embeds is not None:
-            embeds = self.batch.per_token["inputs_embeds"] = embeds.detach().requires_grad_(embeds.requires_grad)
+    def backward(self, graphs: Graphs, grads: tuple[Tensor, ...]) -> None:
+        """Adds to the gradients of the parameters, and of the leaves that stand for the stack's inputs."""
         with self.holding(self.decoder.model):
             for index in reversed(self.chunks):
                 self.store.prefetch((self.top, "in", index))
                 self.store.prefetch(("head", index - 1, 0))
-                self._chunk_backward(self.top, index, graphs, grads[index])
+                self._call_backward(self.top, index, graphs, lambda _, grad=grads[index]: grad)
             for layer in reversed(range(max(self.lowest, 0), self.top)):
                 with self.holding(self.blocks[layer]):
                     self._layer_backward(layer, graphs)
-            for index in reversed(self.chunks) if self.lowest < 0 else ():
-                self.store.prefetch((0, "grad", index - 1))
-                if (grad := self._gradient(0, index)) is not None:
-                    with torch.enable_grad():
-                        self._embed(index)[0].backward(grad)
+            for index in reversed(self.chunks) if self._trainable else ():
+                self.store.prefetch(("grad", (0, "in", index - 1)))
+                with torch.enable_grad():
+                    _backward(
+                        {key: t for key, t in self._embed(index)[0].items() if t.requires_grad},
+                        self.values.take_gradient,
+                    )
         self.store.flush()
-        return None if embeds is None else embeds.grad
 
-    def _embed(self, index: int) -> tuple[Tensor, list[Any]]:
-        with self._replayable("embed", index):
-            return self.decoder.before(self.batch.inputs(index), self.batch.last_position)
+    def is_differentiable(self, slot: Slot) -> bool:
+        return slot.name in self._trainable if slot.layer < 0 else slot.layer >= self.lowest
+
+    def _embed(self, index: int) -> tuple[dict[Key, Tensor], list[Any]]:
+        """What goes into the store, and the blocks' arguments with slots in its place.
+
+        A constant that most blocks take, such as the rotary table, stays on the device instead.
+        """
+        if self.embedded is None:
+            with self._replayable("embed", index):
+                hidden, arguments = self.decoder.before(self.batch.inputs(index), self.batch.last_position)
+        else:
+            chunked = [None if layer in self.whole else one for layer, one in enumerate(self.embedded[1])]
+            pieces = {id(t): self.batch.cut(t, index) for t in tensors_in([self.embedded[0], chunked])}
+            hidden, arguments = map_tensors(lambda tensor: pieces[id(tensor)], (self.embedded[0], chunked))
+        uses = collections.Counter(id(t) for one in arguments for t in {id(t): t for t in tensors_in(one)}.values())
+        made, names = {(0, "in", index): hidden}, {key: number for number, key in enumerate(uses)}
+
+        def stash(tensor: Tensor) -> Any:
+            if not tensor.requires_grad and (2 * uses[id(tensor)] > self.top or tensor.device != hidden.device):
+                return tensor
+            slot = Slot(-1, names[id(tensor)])
+            made[slot.key(index)] = tensor
+            return slot
+
+        return made, map_tensors(stash, arguments)
 
     def _layer_forward(self, layer: int, graphs: Graphs | None, pass_on: bool = True) -> None:
-        for index in self.chunks:
-            following = (layer, "in", index + 1) if index < self.chunks[-1] else (layer + 1, "in", 0)
-            out = self._call(functools.partial(self._block, layer, graphs is not None), layer, index, following, graphs)
-            if graphs is not None and out.requires_grad:
-                graphs[layer, index] = get_gradient_edge(out)
-            if pass_on:
-                self.store.put((layer + 1, "in", index), out)
-            del out
+        states: list[Key] = []
+        for index in (None,) if layer in self.whole else self.chunks:
+            outputs = self._call(functools.partial(self._block, layer, index, graphs is not None), layer, index, graphs)
+            if graphs is not None:
+                graphs[layer, index] = {key: get_gradient_edge(t) for key, t in outputs.items() if t.requires_grad}
+            for key in states if graphs is None else ():
+                self.store.drop(key)
+            states = list(filter(_is_state, outputs))
+            for key in outputs if pass_on else states:
+                self.store.put(key, outputs[key])
+            del outputs
         for index in self.chunks if graphs is None else ():
-            self.store.drop((layer, "kv", index))
+            self._drop(layer, index, "kv")
 
     def _tail_forward(self, index: int, graphs: Graphs | None) -> Tensor:
-        hidden = self._call(self.tail.body, self.top, index, (self.top, "in", index + 1), graphs)
+        hidden = self._call(lambda: self.tail.body(self._input(self.top, index), index), self.top, index, graphs)
         with torch.set_grad_enabled(graphs is not None), self.store.saving(("head", index), hidden.numel()):
             result = self.tail.head(hidden, index)
         if graphs is not None and result.requires_grad:
-            graphs[self.top, index] = get_gradient_edge(result)
+            graphs[self.top, index] = {("result",): get_gradient_edge(result)}
         return result.detach()
 
-    def _call(
-        self, function: Callable[[Tensor, int], Tensor], layer: int, index: int, following: Any, graphs: Graphs | None
-    ) -> Tensor:
-        """`function` on its stored input, while the `following` entry is fetched. With `graphs`, it is checkpointed."""
+    def _call(self, function: Callable[[], Any], layer: int, index: int | None, graphs: Graphs | None) -> Any:
+        """With `graphs`, `function` is checkpointed."""
 
-        def fetch() -> Tensor:
-            keep = layer >= self.lowest and not self.rerunning
-            (hidden,) = (self.store.get if keep else self.store.pop)((layer, "in", index))
-            if not self.rerunning:
-                self.store.prefetch(following)
-            return hidden.detach()
-
-        def run() -> Tensor:
-            anchor = torch.empty(0, device="cpu", requires_grad=layer > self.lowest)
-            hidden = _Input.apply(anchor, fetch, functools.partial(self.store.put, (layer, "grad", index)))
+        def run() -> Any:
             with self._replayable(layer, index):
-                return function(hidden, index)
+                return function()
 
         if graphs is None:
             return run()
         with torch.enable_grad():
             return checkpoint(run, use_reentrant=False, preserve_rng_state=False)
 
+    def _input(self, layer: int, index: int) -> Tensor:
+        """It also starts to fetch the next call's."""
+        following = (layer, "in", index + 1) if index < self.chunks[-1] else (layer + 1, "in", 0)
+        keep = layer >= self.lowest and not self.rerunning
+        return self.values.read((layer, "in", index), layer > self.lowest, keep, None if self.rerunning else following)
+
+    def _block(self, layer: int, index: int | None, save: bool) -> dict[Key, Tensor]:
+        step, block, batch = Step(self, layer, index, save), self.blocks[layer], self.batch
+        if index is not None:
+            out = self.decoder.run_block(block, self._input(layer, index), self.arguments[index][layer], step)
+            return {(layer + 1, "in", index): out} | step.outputs
+        assert self.embedded is not None
+        dim = batch.token_dim(self.embedded[0])
+        hidden = torch.cat([batch.gather(self._input(layer, i), i, dim) for i in self.chunks], dim)
+        out = self.decoder.run_block(block, hidden, self.embedded[1][layer], step)
+        chunks = enumerate(out.split(batch.schedule.chunk, dim))
+        return {(layer + 1, "in", i): batch.scatter(chunk, i, dim) for i, chunk in chunks} | step.outputs
+
     def _layer_backward(self, layer: int, graphs: Graphs) -> None:
         if self.recompute:
             self._layer_forward(layer, graphs, pass_on=False)
-        for index in reversed(self.chunks):
+        if layer in self.whole:
+            self._call_backward(layer, None, graphs, self.values.take_gradient)
+        for index in () if layer in self.whole else reversed(self.chunks):
             below, following = (layer, index - 1) if index else (layer - 1, self.chunks[-1])
-            now = [(layer, "in", index), (layer, "out", index), (layer + 1, "grad", index), (layer, "kv", index)]
-            for key in (*now, (below, "in", following), (below, "out", following), (below + 1, "grad", following)):
+            now = [(layer, "in", index), ((layer, 0), "out", index), ("grad", (layer + 1, "in", index))]
+            soon = [(below, "in", following), ((below, 0), "out", following), ("grad", (below + 1, "in", following))]
+            for key in (*now, ((layer, 0), "kv", index), *soon):
                 self.store.prefetch(key)
-            self._chunk_backward(layer, index, graphs, self._gradient(layer + 1, index))
+            self._call_backward(layer, index, graphs, self.values.take_gradient)
 
-    def _gradient(self, layer: int, index: int) -> Tensor | None:
-        """Of the layer's input; None if nothing depends on that."""
-        return self.store.pop((layer, "grad", index))[0] if (layer, "grad", index) in self.store else None
-
-    def _chunk_backward(self, layer: int, index: int, graphs: Graphs, grad: Tensor | None) -> None:
-        edge, self.rerunning = graphs.pop((layer, index), None), True
-        if edge is not None and grad is not None:
-            torch.autograd.backward([edge], [grad])
+    def _call_backward(self, layer: int, index: int | None, graphs: Graphs, gradient: Callable[..., Any]) -> None:
+        edges, self.rerunning = graphs.pop((layer, index), {}), True
+        _backward(edges, gradient)
         self.rerunning = False
-        for kind in ("in", "out", "kv"):
-            self.store.drop((layer, kind, index))
+        for key in edges:
+            if key[0] == layer:  # what it passed to the next chunk, or to later blocks
+                self.store.drop(key)
+        for chunk in self.chunks if index is None else (index,):
+            self.store.drop((layer, "in", chunk))
+            self._drop(layer, chunk, "out", "kv")
 
-    def _block(self, layer: int, save: bool, hidden: Tensor, index: int) -> Tensor:
-        calls = []
+    def _drop(self, layer: int, index: int | None, *kinds: str) -> None:
+        for name in (name for name in self.attention if name[0] == layer):
+            for kind in kinds:
+                self.store.drop((name, kind, index))
 
-        @torch.compiler.disable
-        def attend(q: Tensor, k: Tensor, v: Tensor, window: int | None, options: Options) -> Tensor:
-            calls.append(layer)
-            if len(calls) > 1:
-                raise EquishardError("one of its blocks attends twice")
-            if layer not in self.attention:
-                block_plan, options = self.batch.block_plan(window), dataclasses.replace(options, fused=self.fused)
-                self.attention[layer] = ChunkedAttention(block_plan, options, self.store, layer)
-            exchange = Exchange(self.batch.group, q, k, len(self.batch.schedule.span(index)))
-            seed, first = draw_seed() if options.dropout else 0, not self.rerunning
-            spread = exchange.keys(k, send=first), exchange.keys(v, send=first), exchange.queries(q)
-            return exchange.output(_Attention.apply(self.attention[layer], index, seed, save, first, *spread))
-
-        return self.decoder.run_block(self.blocks[layer], hidden, self.arguments[index][layer], attend)
-
-    def _replayable(self, *place: object) -> AbstractContextManager[Any]:
-        """The same dropout masks and autocast in backward as in forward."""
-        context = contextlib.ExitStack()
-        context.enter_context(seeded(mix(self.seed, *place), self.batch.world.device))
+    def _replayable(self, layer: object, index: int | None) -> AbstractContextManager[Any]:
+        """The same dropout masks and autocast in backward as in forward. A whole block's are the same on all ranks."""
+        context, rank = contextlib.ExitStack(), index is not None and self.batch.group.rank
+        context.enter_context(seeded(mix(self.seed, rank, layer, index), self.batch.world.device))
         context.enter_context(torch.autocast(*self.autocast, cache_enabled=False))
         return context
 
 
+def _is_state(key: Key) -> bool:
+    return isinstance(key[1], tuple) and key[1][0] == "state"
+
+
+def _backward(outputs: dict[Key, Any], gradient: Callable[[Key], Tensor | None]) -> None:
+    pairs = [(output, grad) for key, output in outputs.items() if (grad := gradient(key)) is not None]
+    if pairs:
+        torch.autograd.backward(*zip(*pairs, strict=True))
+
+
 class _Node(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, stack: Stack, embeds: Tensor | None, *parameters: nn.Parameter) -> tuple[Tensor, ...]:
-        ctx.stack, ctx.graphs, ctx.state, ctx.parameters = stack, {}, ModuleState(stack.decoder.model), parameters
-        ctx.name = stack.name
+    def forward(ctx: Any, stack: Stack, leaves: list[Tensor], *inputs: Tensor) -> tuple[Tensor, ...]:
+        ctx.stack, ctx.graphs, ctx.state, ctx.name = stack, {}, ModuleState(stack.decoder.model), stack.name
+        ctx.leaves, ctx.parameters = leaves, inputs[len(leaves) :]
         ctx.versions = list(map(torch_compat.version, stack.decoder.model.parameters()))
         return tuple(stack.forward(ctx.graphs))
 
@@ -262,7 +307,7 @@ class _Node(torch.autograd.Function):
                 "backward(inputs=...) are not supported. Call backward(), read an input's .grad or "
                 "backend.full_gradients(model), then zero_grad()."
             )
-        stack, graphs, ctx.stack, ctx.graphs = ctx.stack, ctx.graphs, None, None
+        stack, graphs, leaves, ctx.stack, ctx.graphs, ctx.leaves = ctx.stack, ctx.graphs, ctx.leaves, None, None, None
         if stack is None or torch.is_grad_enabled():
             raise EquishardError(
                 f"{ctx.name} frees its activations during backward, so retain_graph and create_graph are not "
@@ -271,46 +316,7 @@ class _Node(torch.autograd.Function):
         if ctx.versions != list(map(torch_compat.version, stack.decoder.model.parameters())):
             raise EquishardError("The weights changed between forward and backward. Call backward() before step().")
         with ctx.state.restored():
-            grad = stack.backward(graphs, grads)
+            stack.backward(graphs, grads)
         for parameter in ctx.parameters:
             hooks.hide_none(parameter)
-        return None, grad, *(None for _ in ctx.parameters)
-
-
-class _Input(torch.autograd.Function):
-    """The start of a graph that does not hold its input. The empty `anchor` says whether that needs a gradient."""
-
-    @staticmethod
-    def forward(ctx: Any, anchor: Tensor, fetch: Callable[[], Tensor], deliver: Callable[[Tensor], None]) -> Tensor:
-        ctx.deliver = deliver
-        return fetch()
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[None, None, None]:
-        ctx.deliver(grad)
-        return None, None, None
-
-
-class _Attention(torch.autograd.Function):
-    """One chunk's attention: computed the `first` time, and read from the store when its block runs again."""
-
-    @staticmethod
-    def forward(
-        ctx: Any, attention: ChunkedAttention, index: int, seed: int, save: bool, first: bool, *kvq: Tensor
-    ) -> Tensor:
-        k, v, q = kvq
-        if first:
-            attention.keep(index, k, v)
-            out, lse = attention.attend(index, q, seed, save)
-        else:
-            out, lse = attention.store.pop((attention.name, "out", index))
-        ctx.attention, ctx.index, ctx.shape = attention, index, k.shape
-        ctx.save_for_backward(q, out, lse)
-        return out.detach()
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        q, *saved = ctx.saved_tensors
-        dq, own = ctx.attention.backward(ctx.index, q, grad, tuple(saved), last=True)
-        dk, dv = (part.to(q.dtype) for part in own) if own else (q.new_zeros(ctx.shape), q.new_zeros(ctx.shape))
-        return None, None, None, None, None, dk, dv, dq
+        return None, None, *(leaf.grad for leaf in leaves), *(None for _ in ctx.parameters)

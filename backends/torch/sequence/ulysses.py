@@ -55,6 +55,11 @@ class Exchange:
         held = linear_map(k, spread, lambda x: self._collect(x, self._keys))
         return held if len(own.expand) == held.shape[2] else torch.stack([held[:, :, h] for h in own.expand], 2)
 
+    def sinks(self, sinks: Tensor | None) -> Tensor | None:
+        """Of this rank's heads. Their gradient is a term of the sum over the ranks, like every parameter's."""
+        own = self._queries[self.group.rank]
+        return None if sinks is None else sinks.flatten()[own.start : own.stop]
+
     def output(self, out: Tensor) -> Tensor:
         return linear_map(out, lambda x: self._collect(x, self._queries), lambda x: self._spread(x, self._queries))
 

@@ -2,7 +2,7 @@
 
 import copy
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,9 +16,9 @@ from equishard.backends.torch.comm.group import Group
 from equishard.backends.torch.tensor import layers
 from equishard.backends.torch.tensor.placing import Attention, Linear, Placing
 from equishard.backends.torch.utils import torch_compat
-from equishard.backends.torch.utils.patches import Patches
+from equishard.backends.torch.utils.patches import Patches, temporarily
 from equishard.backends.torch.utils.randomness import Stream, draw_seed, mix, seeded
-from equishard.backends.torch.utils.trees import first_tensor
+from equishard.backends.torch.utils.trees import first_tensor, map_tensors
 from equishard.errors import EquishardError
 from equishard.layout import Placement
 from equishard.plan import Plan
@@ -32,6 +32,7 @@ class _Region:
 
     stream: Stream | None  # for dropout between the column and the row layers, which must differ by rank
     entered: list[tuple[Tensor, Tensor]] = field(default_factory=list)  # so that q, k and v share one collective
+    inside: bool = False  # True if all that it computes on has been entered
 
     def split_randomness(self, inside: bool) -> None:
         if self.stream is not None:
@@ -49,9 +50,10 @@ class TensorSplit:
         patches: Patches,
         device: torch.device,
         blocks: list[nn.Module],
+        replicated: Mapping[str, str],
     ) -> None:
         self.model, self.group, self.patches, self.device = model, group, patches, device
-        self.placing = placing = Placing(model, plan, group.size)
+        self.placing = placing = Placing(model, plan, group.size, replicated)
         self.placements = placing.placements
         self.by_token = bool(blocks)
         self._regions: list[_Region] = []
@@ -59,23 +61,41 @@ class TensorSplit:
         styled = {placing.modules[name]: (name, style) for name, style in placing.styles.items()}
         for module, (name, style) in styled.items():
             if style in rules.COLUMN_STYLES:
-                self._column(module, style, placing.attention.get(name))
+                self._column(module, name)
                 parents[placing.modules[name.rpartition(".")[0]]] = placing.attention.get(name)
             elif style in rules.ROW_STYLES:
                 self._row(module)
             elif style == "vocabulary":
                 self._vocabulary(module)
             elif style == "experts":
-                patches.wrap(module, self._experts)
+                patches.wrap(module, functools.partial(self._experts, module))
+            elif style == "across":
+                self._across(module, placing.layer_of_norm(name))
+            elif style == "mixer":
+                for attribute, length in placing.mixers[name].attributes(group.rank).items():
+                    patches.set(module, attribute, length)
+                for convolution in (child for child in module.children() if isinstance(child, nn.Conv1d)):
+                    channels = self.placements[id(convolution.weight)].local_shape(
+                        convolution.weight.shape, group.rank
+                    )[0]
+                    for attribute in ("groups", "in_channels", "out_channels"):
+                        patches.set(convolution, attribute, channels)
         for parent, attention in parents.items():
             if attention is not None:
                 self._count_heads(attention)
             if not hasattr(type(parent), "gradient_checkpointing"):
                 # A block's own checkpointing would replay its forward without this wrapper.
-                patches.wrap(parent, functools.partial(self._region, parent, attention is not None))
+                latent = any(
+                    styled.get(child, ("", ""))[1] == "partial" and Linear.of(child) for child in parent.children()
+                )
+                patches.wrap(parent, functools.partial(self._region, parent, attention is not None, latent))
         for block in blocks:
             for name, parameter in block.named_parameters():
                 if id(parameter) not in self.placements:
+                    if not parameter.ndim:
+                        raise EquishardError(
+                            f"sequence_split cannot sum the gradient of the scalar {name}. Turn it off."
+                        )
                     placing.whole_but_partial(name, parameter)
             patches.wrap(block, functools.partial(self._token_block, block is blocks[0], block is blocks[-1]))
 
@@ -92,12 +112,16 @@ class TensorSplit:
         placement = self.placements.get(id(module.weight))
         return placement.ranges[self.group.rank][0] if placement else None
 
-    def _region(self, module: nn.Module, attends: bool, inner: Forward, /, *args: Any, **kwargs: Any) -> Any:
+    def _region(
+        self, module: nn.Module, attends: bool, latent: bool, inner: Forward, /, *args: Any, **kwargs: Any
+    ) -> Any:
+        """A `latent` module has whole layers before its column layers, as MLA does. It is entered before those."""
         own = module.training and not self.by_token
         self._regions.append(_Region(Stream(mix(draw_seed(), self.group.rank), self.device) if own else None))
         try:
-            if attends and self.by_token:  # attention reads its number of tokens from its input
+            if latent or (attends and self.by_token):  # attention reads its number of tokens from its input
                 args, kwargs = first_tensor(self._enter, args, kwargs)
+                self._regions[-1].inside = latent
             return inner(*args, **kwargs)
         finally:
             self._regions.pop().split_randomness(False)
@@ -107,6 +131,8 @@ class TensorSplit:
 
     def _enter(self, x: Tensor) -> Tensor:
         region = self._current()
+        if region.inside:
+            return x
         for given, entered in region.entered:
             if x is given or x is entered:
                 return entered
@@ -117,13 +143,14 @@ class TensorSplit:
     def _leave(self, x: Tensor) -> Tensor:
         return collectives.reduce_scatter(x, -2, self.group) if self.by_token else collectives.all_reduce(x, self.group)
 
-    def _column(self, module: nn.Module, style: str, attention: Attention | None) -> None:
+    def _column(self, module: nn.Module, name: str) -> None:
         layer = Linear.of(module)
         assert layer is not None
         if layer.transposed:
             placement = self.placements[id(layer.base.weight)]
             self.patches.set(layer.base, "nf", sum(map(len, placement.ranges[self.group.rank])))
-        features = self._expansion(style, attention) if attention else None
+        order = self.placing.expansion(name, self.group.rank)
+        features = None if order is None else torch.tensor(order, device=self.device)
 
         def forward(inner: Forward, x: Tensor, /, *args: Any, **kwargs: Any) -> Tensor:
             self._current().split_randomness(False)
@@ -133,16 +160,21 @@ class TensorSplit:
 
         self.patches.wrap(module, forward)
 
-    def _expansion(self, style: str, attention: Attention) -> Tensor | None:
-        """Where this rank's queries cut a KV group: the output features with KV heads repeated into even groups."""
-        own = attention.heads[self.group.rank]
-        queries, held = len(own.query), len(own.key_value)
-        if style == "query" or len(own.expand) == held:
-            return None
-        heads = list(own.expand)
-        if style == "qkv":
-            heads = [*range(queries), *(queries + h for h in heads), *(queries + held + h for h in heads)]
-        return torch.tensor([h * attention.size + i for h in heads for i in range(attention.size)], device=self.device)
+    def _across(self, norm: nn.Module, layer: str) -> None:
+        """Each rank writes its features into zeros, and the sum is whole. Features that several hold are averaged."""
+        held = [torch.tensor(self.placing.features(layer, rank), device="cpu") for rank in range(self.group.size)]
+        holders = torch.cat(held).bincount()
+        own, copies = (t.to(self.device) for t in (held[self.group.rank], holders[held[self.group.rank]]))
+
+        def join(x: Tensor) -> Tensor:
+            whole = x.new_zeros(*x.shape[:-1], len(holders)).index_add(-1, own, x / copies.to(x.dtype))
+            return collectives.replicate(collectives.all_reduce(whole, self.group), self.group)
+
+        def forward(inner: Forward, /, *args: Any, **kwargs: Any) -> Tensor:
+            args, kwargs = map_tensors(join, (args, kwargs))
+            return inner(*args, **kwargs).index_select(-1, own)
+
+        self.patches.wrap(norm, forward)
 
     def _row(self, module: nn.Module) -> None:
         layer = Linear.of(module)
@@ -177,10 +209,16 @@ class TensorSplit:
             )
         self.patches.wrap(module, embed if isinstance(module, nn.Embedding) else head)
 
-    def _experts(self, inner: Forward, hidden: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
-        if self.by_token:
-            chosen = collectives.gather(chosen, -2, self.group)
-        return self._leave(inner(self._enter(hidden), chosen, self._enter(weights)))
+    def _experts(self, module: Any, inner: Forward, /, *args: Any, **kwargs: Any) -> Tensor:
+        def enter(x: Tensor) -> Tensor:
+            if x.is_floating_point():
+                return self._enter(x)
+            return collectives.gather(x, -2, self.group) if self.by_token else x
+
+        args, kwargs = map_tensors(enter, (args, kwargs))
+        bias = getattr(module, "down_proj_bias", None)  # every rank adds it, and their results are summed
+        with temporarily([] if bias is None else [(module, "down_proj_bias", bias / self.group.size)]):
+            return self._leave(inner(*args, **kwargs))
 
     def _count_heads(self, attention: Attention) -> None:
         own, module = attention.heads[self.group.rank], attention.module
@@ -213,6 +251,8 @@ class TensorSplit:
             args, kwargs = first_tensor(scatter, args, kwargs)
         with seeded(mix(draw_seed(), self.group.rank), self.device):
             hidden = inner(*args, **kwargs)
+        if last and isinstance(hidden, tuple):
+            return collectives.gather(hidden[0], 1, self.group), *hidden[1:]
         return collectives.gather(hidden, 1, self.group) if last else hidden
 
 

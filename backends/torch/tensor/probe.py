@@ -12,6 +12,7 @@ from equishard.backends.torch.checks.module_tree import ModuleTree
 from equishard.backends.torch.checks.stand_in import Trace, differs, first_difference, gradients, on_cpu
 from equishard.backends.torch.comm.group import Group, Pending
 from equishard.backends.torch.tensor.apply import TensorSplit
+from equishard.backends.torch.tensor.placing import VOCABULARY, Placing
 from equishard.backends.torch.utils.blocks import callable_children
 from equishard.backends.torch.utils.module_state import ModuleState
 from equishard.backends.torch.utils.patches import Patches
@@ -83,8 +84,41 @@ class FirstCalls:
             raise EquishardError(why)
 
 
+def find_replicated(placing: Placing, check: Callable[[dict[str, str]], None]) -> dict[str, str]:
+    """The kinds of module that must stay whole for `check` to pass, each with the reason. Each kind is tried alone."""
+    kinds = [kind for kind in dict.fromkeys(placing.kinds.values()) if kind not in placing.replicated]
+    replicated = dict(placing.replicated)
+    try:
+        check(replicated)
+    except _Differs as together:
+        if not placing.kinds.keys() >= {
+            name for name in placing.styles if name.rpartition(".")[0] not in placing.mixers
+        }:
+            raise  # the user's own rules are in play
+        for kind in kinds:
+            try:
+                check(replicated | dict.fromkeys((other for other in kinds if other != kind), ""))
+            except _Differs as alone:
+                replicated[kind] = alone.why
+        if replicated == placing.replicated:
+            raise together from None
+        check(replicated)
+    split = set(placing.kinds.values()) - {VOCABULARY, *replicated}
+    if not split and replicated.keys() - {VOCABULARY} and not placing.styles.keys() - placing.kinds.keys():
+        why = next(why for kind, why in replicated.items() if kind != VOCABULARY)
+        raise _Differs(placing.ranks, f"no block would be split, because {why}")
+    return replicated
+
+
 def probe_split(
-    stand_in: nn.Module, entry: str, plan: Plan, group: Group, blocks: list[nn.Module], args: Any, kwargs: Any
+    stand_in: nn.Module,
+    entry: str,
+    plan: Plan,
+    group: Group,
+    blocks: list[nn.Module],
+    replicated: dict[str, str],
+    args: Any,
+    kwargs: Any,
 ) -> None:
     """Splits `stand_in` on every rank of `group`, and raises if that changes a gradient or the result of `entry`."""
 
@@ -108,7 +142,7 @@ def probe_split(
         # The rules were checked on the model; here they may name blocks that the stand-in has dropped.
         rules = {k: v for k, v in (plan.tensor_rules or {}).items() if _names_a_module(stand_in, k)}
         plan = dataclasses.replace(plan, tensor_rules=rules)
-        tensor = TensorSplit(stand_in, plan, group, Patches(), torch.device("cpu"), blocks)
+        tensor = TensorSplit(stand_in, plan, group, Patches(), torch.device("cpu"), blocks, replicated)
         for name, parameter in stand_in.named_parameters():
             if placement := tensor.placements.get(id(parameter)):
                 parameter.grad, parameter.data = None, _cut(parameter.data, placement, group.rank)
@@ -121,7 +155,7 @@ def probe_split(
         except (RuntimeError, ValueError, TypeError, IndexError, AssertionError) as error:
             failure = f"{dry.failed_in()} fails on its slice ({error})"
         if failure := next(filter(None, group.exchange(failure)), None):
-            raise _refusal(group, failure)
+            raise _Differs(group.size, failure)
         tensor.group = group.uncounted()
         tensor.sum_copies()
         got, grads = run(split)
@@ -130,10 +164,13 @@ def probe_split(
         partial = any(name.startswith(f"{styled}.") for styled in tensor.placing.styles)
         return partial or not others or others[0].shape != result.shape or not differs(result, others[0])
 
+    why = None
     if differs(expected, got):
-        raise _refusal(group, f"{whole.culprit(split, same)} gives another result than when it is whole")
-    if wrong := first_difference(expected_grads, grads):
-        raise _refusal(group, f"{wrong} gets another gradient than when the model is whole")
+        why = f"{whole.culprit(split, same)} gives another result than when it is whole"
+    elif wrong := first_difference(expected_grads, grads):
+        why = f"{wrong} gets another gradient than when the model is whole"
+    if why := next(filter(None, group.exchange(why)), None):
+        raise _Differs(group.size, why)
 
 
 def _names_a_module(stand_in: nn.Module, pattern: str) -> bool:
@@ -145,8 +182,10 @@ def _cut(whole: Tensor, placement: Placement, rank: int) -> Tensor:
     return parts[0] if len(parts) == 1 else torch.cat(parts, placement.dim)
 
 
-def _refusal(group: Group, why: str) -> EquishardError:
-    return EquishardError(
-        f"This model cannot be split over {group.size} tensor ranks: {why}. "
-        "Give that module other styles with Plan.tensor_rules, or use tensor=1."
-    )
+class _Differs(EquishardError):
+    def __init__(self, ranks: int, why: str) -> None:
+        super().__init__(
+            f"This model cannot be split over {ranks} tensor ranks: {why}. "
+            "Give that module other styles with Plan.tensor_rules, or use tensor=1."
+        )
+        self.why = why

@@ -1,16 +1,19 @@
 """Everything private to transformers and peft that the backend reads or sets. Neither is imported here."""
 
 import functools
+import inspect
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from equishard.backends.torch.utils import torch_compat
 
 ATTENTION_SETTING = "_attn_implementation_internal"
 """Where a config keeps the name of its attention. Setting it there leaves the sub-configs alone."""
+
+CACHE_PARAMETERS = ("cache", "past_key_values", "cache_params")
 
 _PIECEWISE_HOOKS = {
     "transformers": ("output_capturing_hook", "make_inputs_require_grads"),
@@ -24,7 +27,19 @@ def is_pretrained_model(module: nn.Module) -> bool:
 
 def is_causal_lm(module: nn.Module) -> bool:
     names = [kind.__name__ for kind in type(module).__mro__]
-    return "PreTrainedModel" in names and any(name.endswith(("ForCausalLM", "LMHeadModel")) for name in names)
+    plain = any(name.endswith(("ForCausalLM", "LMHeadModel")) for name in names)
+    return "PreTrainedModel" in names and (plain or is_multimodal_lm(module))
+
+
+def is_multimodal_lm(module: Any) -> bool:
+    """Whether `module` is a causal language model with towers for images or sound in front, as LLaVA is."""
+    if not is_pretrained_model(module) or not any(
+        k.__name__.endswith("ForConditionalGeneration") for k in type(module).__mro__
+    ):
+        return False
+    config, takes = module.config, inspect.signature(type(module).forward).parameters
+    composite = config.get_text_config(decoder=True) is not config and not config.is_encoder_decoder
+    return composite and module.main_input_name == "input_ids" and {"logits_to_keep", "labels"} <= takes.keys()
 
 
 def is_peft_model(module: nn.Module) -> bool:
@@ -110,3 +125,34 @@ def is_piecewise_hook(hook: Any) -> bool:
 def uses_hub_kernels(model: nn.Module) -> bool:
     """Then `train()` and `eval()` replace its modules' `forward`s."""
     return bool(vars(model).get("_use_kernels"))
+
+
+_MASK_PARTS = {
+    "chunked_overlay": "chunked",
+    "blockwise_overlay": "blockwise",
+    "packed_sequence_mask_function": "packed",
+}
+_MASK_COMBINERS = ("and_masks", "or_masks", "remap_positions_for_packed_sequence")
+
+
+def mask_overlays(function: Callable[..., Any]) -> set[str] | None:
+    """The parts of one of transformers' mask functions that read tensors. None if one of them is unknown."""
+    held = [cell.cell_contents for cell in getattr(function, "__closure__", None) or ()]
+    held = [item for value in held for item in (value if isinstance(value, tuple | list) else [value])]
+    maker = getattr(function, "__qualname__", "").partition(".")[0]
+    found: set[str] = set()
+    if any(isinstance(value, Tensor) for value in held) and maker not in _MASK_COMBINERS:
+        if maker not in _MASK_PARTS:
+            return None
+        found.add(_MASK_PARTS[maker])
+    for inner in filter(inspect.isfunction, held):
+        if (more := mask_overlays(inner)) is None:
+            return None
+        found |= more
+    return found
+
+
+def cache_parameter(module: nn.Module) -> str | None:
+    """The name under which the module's forward takes transformers' cache."""
+    names = inspect.signature(type(module).forward).parameters
+    return next((name for name in CACHE_PARAMETERS if name in names), None)

@@ -10,14 +10,14 @@ from torch import Tensor
 _LEAVES = frozenset((type(None), bool, int, float, str))
 
 
-def map_tensors(function: Callable[[Tensor], Tensor], tree: Any) -> Any:
-    """`tree` with each tensor replaced. Containers in which nothing changes are returned as they are."""
+def map_tensors(function: Callable[[Any], Any], tree: Any, kind: Any = Tensor) -> Any:
+    """`tree` with each tensor, or each leaf of another `kind`, replaced. Unchanged containers are not copied."""
     if type(tree) in _LEAVES:
         return tree
-    if isinstance(tree, Tensor):
+    if isinstance(tree, kind):
         return function(tree)
     if isinstance(tree, tuple | list):
-        items = [map_tensors(function, item) for item in tree]
+        items = [map_tensors(function, item, kind) for item in tree]
         if all(new is old for new, old in zip(items, tree, strict=True)):
             return tree
         return type(tree)(*items) if hasattr(tree, "_fields") else type(tree)(items)
@@ -27,7 +27,7 @@ def map_tensors(function: Callable[[Tensor], Tensor], tree: Any) -> Any:
         old, assign = {f.name: getattr(tree, f.name, None) for f in dataclasses.fields(tree)}, object.__setattr__
     else:
         return tree
-    changed = {key: new for key, value in old.items() if (new := map_tensors(function, value)) is not value}
+    changed = {key: new for key, value in old.items() if (new := map_tensors(function, value, kind)) is not value}
     if changed:
         tree = copy.copy(tree)
         for key, value in changed.items():

@@ -4,6 +4,7 @@ from typing import Any
 
 from equishard.backends.torch.api.access import gathered, whole_model
 from equishard.backends.torch.api.sharding import sharded
+from equishard.backends.torch.utils.patches import temporarily
 from equishard.errors import EquishardError
 from equishard.integrations.ranks import share_generators
 from equishard.integrations.transformers import versions
@@ -40,6 +41,12 @@ class PlainSum:
 
 
 class PrecomputedReference:
+    def _precompute_ref_logps(self: Any, dataset: Any, *args: Any, **kwargs: Any) -> Any:
+        """TRL has its main process write a file for all. A data set in memory has a folder in each process."""
+        world, files = self._ranks, getattr(dataset, "cache_files", None)
+        with temporarily([(self.accelerator, "is_main_process", world.rank == 0 or not files)]):
+            return super()._precompute_ref_logps(dataset, *args, **kwargs)  # type: ignore[misc]
+
     def compute_ref_log_probs(self: Any, model: Any, inputs: Any) -> Any:
         self.shard_model(model)
         with self.global_batch("reference", inputs):

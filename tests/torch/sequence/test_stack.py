@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from equishard.backends.torch.comm.world import World
-from equishard.backends.torch.sequence.batch import Batch
+from equishard.backends.torch.sequence.batch import Batch, Reach
 from equishard.backends.torch.sequence.chunked import Options
 from equishard.backends.torch.sequence.stack import Stack, Tail
 from equishard.backends.torch.sequence.store import CopyStreams, Store
@@ -21,7 +21,7 @@ class Block(nn.Module):
 
     def forward(self, x, attend):
         q, k, v = self.qkv(x).unflatten(-1, (3, 2, 3)).unbind(2)
-        return x + self.out(attend(q, k, v, None, Options(scale=0.5)).flatten(2))
+        return x + self.out(attend(q, k, v, Reach(), Options(scale=0.5)).flatten(2))
 
 
 class Decoder(nn.Module):
@@ -36,8 +36,8 @@ class Decoder(nn.Module):
     def before(self, inputs, last_position):
         return self.embed(inputs["input_ids"]), [None] * len(self.blocks)
 
-    def run_block(self, block, hidden, arguments, attend):
-        return block(hidden, attend)
+    def run_block(self, block, hidden, arguments, step):
+        return block(hidden, step.attend)
 
 
 def whole_attention(q, k, v, window, options):

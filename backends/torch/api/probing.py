@@ -1,0 +1,67 @@
+"""Runs the probes on stand-ins of the model, on as few ranks as each needs, and tells all ranks what they found."""
+
+import dataclasses
+from typing import Any
+
+import torch
+from torch import nn
+
+from equishard.backends.torch.checks.stand_in import make_stand_in
+from equishard.backends.torch.comm.world import World
+from equishard.backends.torch.hf.chunk_probe import check_on_sequence_ranks
+from equishard.backends.torch.hf.decoder import Decoder, find_causal_lm
+from equishard.backends.torch.hf.probe import probe_causal_lm
+from equishard.backends.torch.hf.traits import ChunkTraits, ModelTraits
+from equishard.backends.torch.tensor.placing import Placing
+from equishard.backends.torch.tensor.probe import accepts, example_inputs, find_replicated, probe_split
+from equishard.backends.torch.utils.randomness import seeded
+from equishard.backends.torch.zero.parameter import whole_shape
+from equishard.plan import Plan
+
+
+def token_blocks(lm: Any, plan: Plan) -> list[nn.Module]:
+    """The blocks whose norms and residuals the tensor ranks split by token."""
+    return list(Decoder(lm).blocks) if plan.sequence_split else []
+
+
+def probe_tokens(lm: Any, plan: Plan, world: World) -> tuple[ModelTraits, ChunkTraits | None]:
+    found: tuple[ModelTraits, ChunkTraits | None] = ModelTraits(), None
+    with seeded(0, world.device), world.together():
+        if lm is not None and (world.rank == world.all.size - 1 or world.all.fake):
+            found = probe_causal_lm(lm, plan, world)
+    head, blocks = world.all.exchange([one and dataclasses.asdict(one) for one in found])[-1]
+    traits, chunks = ModelTraits(**head), blocks and ChunkTraits(**blocks)
+    if chunks and chunks.needs_stack and world.sequence.size > 1 and not world.all.fake:
+        with seeded(0, world.device), world.together():
+            if world.batch.rank == world.tensor.rank == 0:
+                check_on_sequence_ranks(lm, world, traits, chunks)
+    return traits, chunks
+
+
+def probe_tensors(model: nn.Module, plan: Plan, world: World) -> dict[str, str] | None:
+    """The kinds of module that the tensor ranks must leave whole, each with the reason.
+
+    None if the model's inputs are unknown, so that `check_tensor_split` must wait for its first call.
+    """
+    if world.tensor.size == 1 or world.all.fake:
+        return {}
+    inputs, probes = example_inputs(model, tokens=2 * world.tensor.size), world.tokens.rank == 0
+    with seeded(0, world.device):
+        if inputs is None or not all(world.all.exchange(not probes or accepts(make_stand_in(model), inputs))):
+            return None
+
+    def check(replicated: dict[str, str]) -> None:
+        check_tensor_split(model, "", (), inputs, plan, world, replicated)
+
+    with world.together():
+        found = find_replicated(Placing(model, plan, world.tensor.size, tolerant=True), check) if probes else None
+    return world.all.exchange(found)[0]
+
+
+def check_tensor_split(
+    model: nn.Module, entry: str, args: Any, kwargs: Any, plan: Plan, world: World, replicated: Any = ()
+) -> None:
+    with seeded(0, world.device), torch.autocast("cpu", enabled=False):
+        stand_in = make_stand_in(model, whole_shape)
+        blocks = token_blocks(find_causal_lm(stand_in), plan)
+        probe_split(stand_in, entry, plan, world.tensor, blocks, dict(replicated), args, kwargs)

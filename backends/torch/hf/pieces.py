@@ -1,0 +1,174 @@
+"""Runs a stock causal language model on this rank's pieces of the tokens: by Ulysses alone, or through the stack."""
+
+import contextlib
+import dataclasses
+import importlib.util
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from equishard.backends.torch.comm.world import World
+from equishard.backends.torch.hf.attention import Causal, on_chunks, route_attention, routed
+from equishard.backends.torch.hf.carried import Carriers
+from equishard.backends.torch.hf.chain import Call, Chain
+from equishard.backends.torch.hf.decoder import Decoder
+from equishard.backends.torch.hf.traits import ChunkTraits
+from equishard.backends.torch.sequence.attention import attend
+from equishard.backends.torch.sequence.batch import FOR_FLASH_ONLY, Batch, Reach
+from equishard.backends.torch.sequence.chunked import Options
+from equishard.backends.torch.sequence.host_memory import HostMemory
+from equishard.backends.torch.sequence.operators import CUDNN_MULTIPLE, choose
+from equishard.backends.torch.sequence.stack import Embedded, Stack, Tail
+from equishard.backends.torch.sequence.step import Step
+from equishard.backends.torch.sequence.store import CopyStreams, Store
+from equishard.backends.torch.sequence.ulysses import Exchange
+from equishard.backends.torch.utils.devices import to_device
+from equishard.backends.torch.utils.patches import Patches, temporarily
+from equishard.backends.torch.utils.randomness import draw_seed, mix, seeded
+from equishard.backends.torch.utils.trees import map_tensors, tensors_in
+from equishard.errors import EquishardError
+from equishard.plan import FPDT, Plan
+
+Body = Callable[[dict[str, Any], int], Tensor]
+"""Runs the model on these arguments, for the chunk of this index."""
+
+_ONE_CHUNK = FPDT(chunk=2**31, offload=False)  # which is checkpointing that keeps attention
+_TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")
+_KERNELS_THAT_READ_DOCUMENTS = ("fla", "causal_conv1d", "mamba_ssm")
+
+
+class Pieces:
+    """`offset` is for the probe: the number of tokens that the modules are told came before the batch."""
+
+    def __init__(
+        self, decoder: Decoder, plan: Plan, world: World, patches: Patches, traits: ChunkTraits, offset: int = 0
+    ) -> None:
+        self.decoder, self.plan, self.world, self.traits = decoder, plan, world, traits
+        self.holding: Callable[[nn.Module], AbstractContextManager[None]] = lambda _: contextlib.nullcontext()
+        self.streams, self.fpdt = CopyStreams(world.device), plan.fpdt or _ONE_CHUNK
+        chunked = [block for layer, block in enumerate(decoder.blocks) if layer not in traits.whole]
+        route_attention(chunked, decoder.text_config, patches)
+        self.carriers = Carriers(chunked, traits, patches, offset)
+        self.host = HostMemory(self.fpdt, decoder.model.get_input_embeddings().weight.shape[1], traits.attention)
+
+    def batch(self, inputs: dict[str, Any]) -> Batch:
+        traits, multimodal = self.traits, self.decoder.multimodal
+        if traits.carriers and inputs.keys() & FOR_FLASH_ONLY:
+            self._refuse_documents_in_kernels()
+        given = {key: value for key, value in inputs.items() if not (multimodal and key in _TOKEN_TYPES)}
+        if multimodal and getattr(positions := given.get("position_ids"), "ndim", 0) == 3:
+            del given["position_ids"]  # [axes, rows, tokens]. If there are four, the first is the text's.
+            given |= {"axes": positions} | ({"position_ids": positions[0]} if len(positions) == 4 else {})
+        multiple = self.world.tensor.size if self.plan.sequence_split else 1
+        batch = Batch(given, self.world, self.fpdt.chunk, multiple, traits.counts_positions, traits.reads_documents)
+        if batch.others and (not multimodal or multiple > 1):
+            remedy = "sequence_split=False" if multimodal else "neither sequence nor fpdt"
+            raise EquishardError(f"{next(iter(batch.others))} cannot be split by token. Leave it out, or use {remedy}.")
+        return batch
+
+    def run(
+        self, batch: Batch, inputs: dict[str, Any], body: Body, head: Callable[[Tensor, int], Tensor] = lambda x, _: x
+    ) -> list[Tensor]:
+        """`head(body(the model's arguments))` for each of this rank's pieces. Both also get the chunk's index."""
+        plan, traits = self.plan, self.traits
+        if not (plan.fpdt or plan.checkpointing or traits.needs_stack or batch.others):
+            return [head(self._ulysses(batch, body), 0)]
+        run = _Run(self, batch)
+        embedded = run.embed_whole(inputs) if traits.whole_embedding or batch.others else None
+        itemsize = self.decoder.model.get_input_embeddings().weight.element_size()
+        recompute = torch.is_grad_enabled() and self.host.must_recompute(batch, itemsize)
+        store = Store(self.streams, self.fpdt.offload, self.fpdt.device_budget)
+        how = self.holding, recompute, plan.kernels, "FPDT" if plan.fpdt else "Checkpointing of split tokens"
+        tail = Tail(lambda hidden, index: run.after(hidden, index, body), head)
+        return Stack(run, batch, tail, store, *how, embedded, traits.whole).run()
+
+    def operator(self, dtype: torch.dtype) -> str | None:
+        """The attention operator for unmasked blocks of a whole chunk. Asking runs its check, if that is still due."""
+        tokens = CUDNN_MULTIPLE + (self.plan.fpdt.chunk % CUDNN_MULTIPLE if self.plan.fpdt else 0)
+        widths = sorted({max(shape[2:]) for layer in self.traits.attention for shape in layer})
+        samples = (torch.empty(1, tokens, 1, width, dtype=dtype, device=self.world.device) for width in widths)
+        return next(iter([choose(sample, sample, causal=True, recurring=True) for sample in samples]), None)
+
+    def _ulysses(self, batch: Batch, body: Body) -> Tensor:
+        @torch.compiler.disable
+        def across_ranks(q: Tensor, k: Tensor, v: Tensor, reach: Reach, options: Options, sinks: Any) -> Tensor:
+            exchange, options = (
+                Exchange(batch.group, q, k, batch.tokens),
+                dataclasses.replace(options, fused=self.plan.kernels),
+            )
+            spread = exchange.queries(q), exchange.keys(k), exchange.keys(v)
+            store = Store(self.streams, offload=False)
+            return exchange.output(attend(*spread, batch.block_plan(reach), options, store, exchange.sinks(sinks)))
+
+        decoder = self.decoder
+        seed = mix(draw_seed(), batch.group.rank) if decoder.model.training else 0
+        config, positions = decoder.text_config, decoder.positions_up_to(batch.last_position)
+        with routed(config, across_ranks), on_chunks(config), positions, seeded(seed, self.world.device):
+            return body(batch.inputs(0), 0)
+
+    def _refuse_documents_in_kernels(self) -> None:
+        """transformers' plain recurrent layers let state flow between packed documents, as chunks do."""
+        if installed := list(filter(importlib.util.find_spec, _KERNELS_THAT_READ_DOCUMENTS)):
+            raise EquishardError(
+                f"With {installed[0]} installed, this model resets its recurrent state at each packed document, which "
+                "it cannot do in chunks. Pad the rows instead of packing them, or use neither sequence nor fpdt."
+            )
+
+
+class _Run:
+    """The model as the stack sees it, for one forward and its backward."""
+
+    def __init__(self, pieces: Pieces, batch: Batch) -> None:
+        self.decoder, self.traits, self.carriers, self.batch = pieces.decoder, pieces.traits, pieces.carriers, batch
+        self.model, self.blocks, self.chain = (
+            self.decoder.model,
+            self.decoder.blocks,
+            Chain(self.decoder, self.traits.results),
+        )
+
+    def before(self, inputs: dict[str, Any], last_position: int) -> Embedded:
+        with self._routed(), self.decoder.positions_up_to(last_position):
+            return self.chain.trace(inputs)
+
+    def embed_whole(self, inputs: dict[str, Any]) -> Embedded:
+        """The embedding, any towers, and the positions, on all tokens. Every sequence rank computes them."""
+        batch, whole = self.batch, self.traits.whole
+        inputs = map_tensors(lambda tensor: to_device(tensor, batch.world.device), inputs)
+        inputs |= {key: batch.per_token[key] for key in inputs.keys() & {"inputs_embeds"}}
+        with self._routed(whole=True), self.decoder.positions_up_to(batch.last_position):
+            hidden, calls = self.chain.trace(inputs, with_media=bool(tensors_in(batch.others)))
+        return hidden, [
+            map_tensors(lambda mask: mask.build(), call, Causal) if layer in whole else call
+            for layer, call in enumerate(calls)
+        ]
+
+    def run_block(self, block: nn.Module, hidden: Tensor, arguments: Call, step: Step) -> Tensor:
+        """The stack reruns blocks itself, so transformers' checkpointing is off."""
+        arguments = map_tensors(lambda mask: Causal(mask.reach, None, step.attend), arguments, Causal)
+        changes = [(block, "gradient_checkpointing", False), (self.carriers, "step", step)]
+        with (
+            temporarily(changes),
+            contextlib.nullcontext() if step.index is None else on_chunks(self.decoder.text_config),
+        ):
+            return self.chain.call(block, hidden, arguments, step)
+
+    def after(self, hidden: Tensor, index: int, body: Body) -> Tensor:
+        """`body`, as if the last block had returned `hidden`. What the model embeds on the way is not used."""
+        inputs, shape = self.batch.inputs(index), (self.batch.rows, self.batch.schedule.width(index))
+        unused = ("input_ids", "inputs_embeds", *["position_ids"] * self.traits.whole_embedding)
+        inputs = {key: value for key, value in inputs.items() if key not in unused}
+        if self.traits.tail_needs_ids:
+            inputs["input_ids"] = hidden.new_zeros(shape, dtype=torch.long)
+        else:
+            table = self.model.get_input_embeddings().weight
+            inputs["inputs_embeds"] = hidden.new_zeros((), dtype=table.dtype).expand(*shape, table.shape[1])
+        with self.chain.after(hidden), self._routed(), self.decoder.positions_up_to(self.batch.last_position):
+            return body(inputs, index)
+
+    def _routed(self, whole: bool = False) -> AbstractContextManager[None]:
+        if len(self.traits.whole) == len(self.blocks):  # it may need real masks before it reaches a block
+            return contextlib.nullcontext()
+        return routed(self.decoder.text_config, whole=whole)
