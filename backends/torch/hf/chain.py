@@ -79,7 +79,7 @@ class Chain:
             args, kwargs = first_tensor(given.append, args, kwargs)  # type: ignore[arg-type]
             changed = bool(calls) and not _is_alias(given[0], returned[0])
             if len(calls) == len(self.results) or (changed and not (with_media and _adds_to(given[0], returned[0]))):
-                raise EquishardError(_NO_CHAIN)
+                raise _NoChain
             calls.append(Call(args, kwargs, given[0] if changed else None))
             first.extend(given[: not first])
             if len(calls) == len(self.results) and not with_media:
@@ -98,7 +98,7 @@ class Chain:
         with self.decoder.blocks_replaced(record), self.decoder.head_replaced(head), contextlib.suppress(_Reached):
             self.decoder.stock(**inputs)
         if len(calls) != len(self.results):
-            raise EquishardError(_NO_CHAIN)
+            raise _NoChain
         if with_media:
             returned[0].requires_grad_(False)
         map_tensors(lambda item: self._passed_on.add(item.place) or item, calls, _Returned)  # type: ignore[func-returns-value]
@@ -159,7 +159,11 @@ class Chain:
         return [Call(tuple(map(mark, c.args)), {k: mark(v) for k, v in c.kwargs.items()}, c.addend) for c in calls]
 
 
-_NO_CHAIN = "it does not simply pass the hidden states from each block to the next"
+class _NoChain(EquishardError):
+    why = "it does not simply pass the hidden states from each block to the next"
+
+    def __init__(self) -> None:
+        super().__init__(f"This model cannot be run block by block: {self.why}. Use ZeRO or tensor parallelism alone.")
 
 
 def _is_alias(a: Tensor, b: Tensor) -> bool:

@@ -9,6 +9,7 @@ from equishard.cost import Architecture, Workload, predict
 from equishard.papers.measure import llama
 from equishard.research.simulated_gpu import current
 from tests.sampling import slow
+from tests.torch.hf.test_hybrids import CURRENT
 from tests.torch.support import build, make_batch
 
 LLAMA_1B = llama(
@@ -115,3 +116,25 @@ def test_a_lone_rank_at_stage_3_holds_no_16_bit_blocks_at_its_peak(simulated, la
 @pytest.mark.parametrize("settings", [{"checkpointing": True}, {"offload": Offload(optimizer="cpu"), "zero": 2}])
 def test_other_peaks_are_predicted(simulated, settings):
     peak_and_prediction(simulated, LLAMA_1B | {"num_hidden_layers": 4}, 1, 16384, **settings)
+
+
+def growth(family):
+    """Device bytes for each further token of an FPDT step."""
+    from equishard.research.families.models import tiny_model
+
+    model, peaks = backend.shard(tiny_model(family), Plan(precision="bf16", fpdt=FPDT(chunk=32))), []
+    for tokens in (32, 128, 192):  # the first runs the safety net
+        ids = torch.full((1, tokens), 5)
+        model.zero_grad()
+        current().take_report()
+        model(input_ids=ids, labels=ids).loss.backward()
+        peaks.append(current().take_report().peak_device_bytes)
+    return (peaks[2] - peaks[1]) / 64
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", CURRENT)
+def test_current_families_grow_at_most_twice_as_fast_as_llama(simulated, family):
+    own, reference = (simulated().run(1, growth, one)[0] for one in (family, "llama"))
+    print(f"bytes a token: {own:.0f}, and Llama {reference:.0f}")
+    assert own <= 2 * reference

@@ -170,6 +170,28 @@ def pretrained_models(name):
     assert "_use_kernels" in inspect.getsource(type(model).use_kernels.fget)
 
 
+@checks("is_multimodal_lm", "cache_parameter", "CACHE_PARAMETERS")
+def signatures(name):
+    from equishard.research.equivalence.head_models import Head
+
+    models = Head(kind="vision-language", family="llava").build(), build("t5"), build("llama")
+    assert list(map(hf_compat.is_multimodal_lm, models)) == [True, False, False]
+    block = models[2].model.layers[0]
+    assert hf_compat.cache_parameter(block.self_attn) and not hf_compat.cache_parameter(block.mlp)
+
+
+@checks("mask_overlays")
+def masks(name):
+    from transformers import masking_utils as masks
+
+    ids = torch.zeros(1, 4, dtype=torch.long)
+    assert hf_compat.mask_overlays(masks.sliding_window_causal_mask_function(3)) == set()
+    assert hf_compat.mask_overlays(masks.chunked_causal_mask_function(3, ids[0])) == {"chunked"}
+    both = masks.or_masks(masks.packed_sequence_mask_function(ids), masks.blockwise_overlay(ids))
+    assert hf_compat.mask_overlays(both) == {"packed", "blockwise"}
+    assert hf_compat.mask_overlays(masks.and_masks(both, masks.padding_mask_function(ids))) is None
+
+
 @checks("mark_stepped")
 def schedulers(name):
     optimizer = torch.optim.SGD([torch.ones(1)])

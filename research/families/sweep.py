@@ -1,0 +1,112 @@
+"""Compares each family under each plan with its plain model, and writes the outcomes as a table."""
+
+import copy
+import re
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from equishard.backends import torch as backend
+from equishard.backends.torch.api.sharding import sharded
+from equishard.errors import EquishardError
+from equishard.mesh import Mesh
+from equishard.plan import FPDT, Plan
+from equishard.research.families.models import VOCABULARY, tiny_model
+from equishard.research.ranks import RankFailure, Ranks
+from equishard.tables import format_table
+
+PLANS = {
+    "Tokens": Plan(mesh=Mesh(sequence=2), zero=3, fpdt=FPDT(chunk=8)),
+    "Tensors": Plan(mesh=Mesh(tensor=2)),
+}
+TOLERANCE = 1e-3  # of a gradient's norm; many families compute in float32 whatever their dtype
+
+
+class Outcome(NamedTuple):
+    """`verdict` is "split", "partly whole", "refused", "wrong" or "crashed"."""
+
+    verdict: str
+    why: str = ""
+
+
+def awkward_batch() -> dict[str, Tensor]:
+    """Padding on either side, a prompt without labels, and a length that leaves one token for the last chunk."""
+    ids = torch.randint(3, VOCABULARY, (3, 17), generator=torch.Generator().manual_seed(1))
+    mask, labels = torch.ones_like(ids), ids.clone()
+    mask[1, :3] = mask[2, 13:] = 0
+    labels[0, :9] = labels[1, :4] = labels[2, 13:] = -100
+    return {"input_ids": ids * mask, "attention_mask": mask, "labels": labels}
+
+
+def judge_family(family: str, plans: Mapping[str, Plan]) -> dict[str, Outcome] | None:
+    """On each rank. None if the shrunk plain model does not run, or does not repeat its own loss."""
+    import transformers
+
+    transformers.logging.set_verbosity_error()
+    batch = awkward_batch()
+    with warnings.catch_warnings(action="ignore"):
+        try:
+            plain = tiny_model(family)
+            untouched, loss = copy.deepcopy(plain), plain(**batch).loss
+            loss.backward()
+            finite = all(p.grad.isfinite().all() for p in plain.parameters() if p.grad is not None)
+            if not (finite and torch.allclose(loss, plain(**batch).loss)):
+                return None
+        except Exception:  # configs and models check themselves, each with errors of its own
+            return None
+        return {name: _judge(copy.deepcopy(untouched), plan, batch, plain, loss) for name, plan in plans.items()}
+
+
+def sweep(families: Sequence[str], plans: Mapping[str, Plan] = PLANS) -> Iterator[tuple[str, dict[str, Outcome]]]:
+    with Ranks(timeout=300) as ranks:
+        for family in families:
+            try:
+                outcomes = ranks.run(2, judge_family, family, plans)[0]
+            except RankFailure as failure:
+                outcomes = dict.fromkeys(plans, Outcome("crashed", str(failure).strip().rpartition("\n")[2]))
+            if outcomes is not None:
+                yield family, outcomes
+
+
+def markdown(outcomes: Mapping[str, Mapping[str, Outcome]]) -> str:
+    def cell(outcome: Outcome) -> str:
+        return f"{outcome.verdict}: {outcome.why}".replace("|", "/") if outcome.why else outcome.verdict
+
+    rows = [[f"`{family}`", *map(cell, found.values())] for family, found in outcomes.items()]
+    table = format_table(rows, ["`model_type`", *next(iter(outcomes.values()))], markdown=True)
+    return re.sub("-{4,}", "---", re.sub(" {2,}", " ", table))
+
+
+def _judge(model: nn.Module, plan: Plan, batch: dict[str, Tensor], plain: nn.Module, expected: Tensor) -> Outcome:
+    try:
+        backend.shard(model, plan)
+        loss = model(**backend.local_batch(model, batch)).loss
+        loss.backward()
+    except EquishardError as refusal:
+        return Outcome("refused", _reason(str(refusal)))
+    got = backend.full_gradients(model)
+    wanted = {name: p.grad for name, p in plain.named_parameters() if p.grad is not None}
+    floor = 0.01 * max(grad.norm() for grad in wanted.values())
+    errors: dict[str, Any] = {"the loss": (loss / expected - 1).abs()}
+    errors |= {name: (got.get(name, 0) - grad).norm() / grad.norm().clamp(min=floor) for name, grad in wanted.items()}
+    if wrong := [name for name, error in errors.items() if not error < TOLERANCE]:
+        return Outcome("wrong", f"{wrong[0]} is off by {errors[wrong[0]]:.1e}")
+    fallbacks = sharded(model).fallbacks
+    return Outcome("partly whole", "; ".join(map(_reason, fallbacks))) if fallbacks else Outcome("split")
+
+
+def _reason(message: str) -> str:
+    """The first sentence, without the paths of modules, the errors that they raised, and the remedy."""
+    sentence = re.split(r"\.(?: [A-Z]|$)", message)[0]
+    sentence = re.sub(r"[\w.]+ \((\w+)\)", r"\1", re.sub(r"(?<=chunk|slice) \(.*", "", sentence))
+    for noise in (
+        r"^\w+'s tokens cannot be split: ",
+        r"^This model cannot be split over \d+ tensor ranks: ",
+        ", on every sequence rank",
+        r", \d+% of the parameters",
+    ):
+        sentence = re.sub(noise, "", sentence)
+    return sentence.replace("Every tensor rank holds and runs ", "").replace(" on all tokens at once", " whole")

@@ -1,0 +1,185 @@
+"""Recurrent state, sinks, shared keys, latent attention and towers, against the plain models."""
+
+import copy
+import warnings
+
+import pytest
+import torch
+import transformers
+
+from equishard import FPDT, EquishardError, Mesh, Plan
+from equishard.backends import torch as backend
+from equishard.backends.torch.utils.blocks import largest_block_list
+from equishard.research.equivalence.head_inputs import _with_images
+from equishard.research.equivalence.head_models import Head
+from equishard.research.families.models import tiny_config, tiny_model
+from tests.sampling import diagonal, slow, slow_except
+from tests.torch.support import compare, make_batch, randomise, with_lora
+
+CURRENT = (
+    *("qwen3_5_text", "qwen3_next", "gpt_oss", "gemma4_text", "llama4_text"),
+    *("granitemoehybrid", "nemotron_h", "lfm2", "deepseek_v3"),
+)
+TOLERANCE = 1e-5  # in float64, but norms, scans and RoPE cast to float32
+
+
+def check(family, plan, kinds=("left", "packed"), lora=False, **changes):
+    """17 tokens leave one for the last chunk of 4 or 8. Returns the lines on what was left whole, and the model."""
+    plain = tiny_model(family, torch.float64, **changes)
+    plain = with_lora(plain, ["q_proj", "o_proj", "out_proj"]) if lora else plain
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        model = compare(plain, plan, [make_batch(2, 17, kind, seed) for seed, kind in enumerate(kinds)], TOLERANCE)
+    lines = [line.removeprefix("not split: ") for line in backend.describe(model).splitlines() if "not split" in line]
+    assert torch.distributed.get_rank() or set(lines) <= {str(warning.message) for warning in caught}
+    return lines, model, plain
+
+
+def fallbacks(*args, **kwargs):
+    return check(*args, **kwargs)[0]
+
+
+def split_without_fallback(family):
+    assert fallbacks(family, Plan(mesh=Mesh(sequence=2), zero=3, fpdt=FPDT(chunk=8)), kinds=("left",)) == []
+    lines, model, plain = check(family, Plan(mesh=Mesh(tensor=2)), kinds=("packed",))
+    own, whole = (sum(p.numel() for p in largest_block_list(one).parameters()) for one in (model, plain))
+    assert lines == [] and own <= 0.6 * whole, (lines, own / whole)
+
+
+@pytest.mark.parametrize("family", CURRENT)
+def test_current_families_split_by_token_and_by_tensor(ranks, family):
+    ranks.run(2, split_without_fallback, family)
+
+
+PLANS = {
+    "one rank": (1, Plan(fpdt=FPDT(chunk=4, recompute=True))),
+    "uneven pieces": (3, Plan(mesh=Mesh(sequence=3), zero=2, fpdt=FPDT(chunk=4, offload=False))),
+    "ulysses": (2, Plan(mesh=Mesh(sequence=2))),
+    "composed": (4, Plan(mesh=Mesh(sequence=2, tensor=2), zero=3, fpdt=FPDT(chunk=8))),
+    "checkpointing": (2, Plan(zero=3, checkpointing=True)),
+}
+
+
+@pytest.mark.parametrize(("family", "plan"), diagonal(CURRENT, PLANS))
+@pytest.mark.slow
+def test_under_other_plans(ranks, family, plan):
+    size, plan = PLANS[plan]
+    ranks.run(size, fallbacks, family, plan, ("holes", "packed"))
+
+
+@pytest.mark.parametrize("plan", slow_except(PLANS, "checkpointing"))
+def test_keys_shared_between_layers_survive_recomputation(ranks, plan):
+    ranks.run(PLANS[plan][0], fallbacks, "gemma4_text", PLANS[plan][1], ("right",))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["qwen3_5_text", "gemma4_text"])
+def test_with_lora(ranks, family):
+    ranks.run(2, fallbacks, family, Plan(mesh=Mesh(sequence=2), zero=3, fpdt=FPDT(chunk=4)), lora=True)
+
+
+@pytest.mark.parametrize("size", [slow(1), 2])
+def test_jambas_scan_runs_whole_and_says_so(ranks, size):
+    """It ignores the state that its cache holds, so on chunks it would be a tenth off."""
+    (line,) = ranks.run(size, fallbacks, "jamba", Plan(mesh=Mesh(sequence=size), fpdt=FPDT(chunk=4)), ("right",))[0]
+    assert "2 of 4 blocks run on all tokens at once" in line and "JambaMambaMixer" in line
+
+
+@pytest.mark.parametrize(
+    ("family", "degree", "whole"),
+    [
+        ("olmo2", 3, None),
+        slow("bitnet", 2, None),
+        slow("diffllama", 2, "DiffLlamaAttention"),
+        slow("qwen3_next", 3, "Delta"),
+    ],
+)
+def test_tensor_ranks_split_what_they_can(ranks, family, degree, whole):
+    lines = ranks.run(degree, fallbacks, family, Plan(mesh=Mesh(tensor=degree)), ("right",))[0]
+    assert [whole in line for line in lines] == [True] * bool(whole)
+
+
+@pytest.mark.parametrize(
+    ("family", "plan", "why"),
+    [
+        ("mamba", Plan(fpdt=FPDT(offload=False)), "nothing would be saved"),
+        slow("lfm2", Plan(fpdt=FPDT(chunk=1)), "chunk=2"),
+    ],
+)
+def test_refusals(family, plan, why):
+    with pytest.raises(EquishardError, match=why):
+        backend.shard(tiny_model(family), plan)
+
+
+def vision_model(family):
+    if family != "qwen3_vl":
+        return randomise(Head(kind="vision-language", family=family, layers=2, heads=2, vocabulary=101).build())
+    settings = Head(kind="vision-language", family="qwen2_vl", layers=2, heads=2, vocabulary=101).config()
+    tower = {"depth": 2, "hidden_size": 16, "out_hidden_size": 16, "num_heads": 2, "intermediate_size": 8}
+    tower |= {"patch_size": 2, "num_position_embeddings": 16, "deepstack_visual_indexes": [0]}
+    settings |= {"model_type": family, "vision_config": tower, "text_config": settings["text_config"] | {"head_dim": 8}}
+    config = transformers.AutoConfig.for_model(**settings)
+    return randomise(transformers.AutoModelForImageTextToText.from_config(config).double().train())
+
+
+def with_a_tower(family, plan):
+    plain, text = vision_model(family), make_batch(2, 13, "right")
+    text["input_ids"] = text["input_ids"].clamp(min=9)
+    batches = [_with_images(plain, text, torch.Generator().manual_seed(0)), text]
+    model = compare(plain, plan, batches, TOLERANCE)
+    assert "not split" not in backend.describe(model) or plan.mesh.tensor > 1
+
+
+@pytest.mark.parametrize(
+    ("family", "plan"), diagonal(["qwen2_vl", "llava", "qwen3_vl"], ["ulysses", "uneven pieces", "composed"])
+)
+@pytest.mark.sample(1)
+def test_a_vision_tower_runs_whole_beside_a_split_decoder(ranks, family, plan):
+    ranks.run(PLANS[plan][0], with_a_tower, family, PLANS[plan][1])
+
+
+def wrapper(family):
+    """The multimodal model in which a family is published."""
+    text = tiny_config(f"{family}_text").to_dict()
+    tower = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    tower |= {"image_size": 8, "patch_size": 2}
+    tower |= {
+        "gemma3": {},
+        "gemma4": {"num_key_value_heads": 2, "head_dim": 8, "position_embedding_size": 16},
+        "llama4": {
+            "intermediate_size": 64,
+            "vision_output_dim": 16,
+            "projector_input_dim": 16,
+            "projector_output_dim": 16,
+        },
+        "qwen3_5": {"depth": 1, "num_heads": 2, "out_hidden_size": 64, "num_position_embeddings": 16},
+    }[family]
+    images = {"mm_tokens_per_image": 4, "image_token_index": 5} if family == "gemma3" else {}
+    config = transformers.AutoConfig.for_model(family, text_config=text, vision_config=tower, **images)
+    torch.manual_seed(0)
+    return transformers.AutoModelForImageTextToText.from_config(config)
+
+
+def text_through_a_wrapper(family, folder):
+    plain, batch = wrapper(family).eval(), make_batch(2, 17, "right")
+    plain.save_pretrained(folder)
+    torch.distributed.barrier()
+    model = backend.from_pretrained(folder, Plan(mesh=Mesh(sequence=2), zero=3, fpdt=FPDT(chunk=8)))
+    assert type(model) is type(plain) and "not split" not in backend.describe(model)
+    losses = [one(**batch).loss for one in (model, plain)]
+    torch.testing.assert_close(*losses)
+    sum(losses).backward()
+    for name, grad in backend.full_gradients(model).items():
+        torch.testing.assert_close(grad, plain.get_parameter(name).grad, atol=1e-5, rtol=1e-4)
+    assert backend.shard(copy.deepcopy(plain), Plan(zero=3))(**batch).logits is not None
+    if family == "gemma3":
+        batch["input_ids"] = batch["input_ids"].clamp(min=6)
+        batch["input_ids"][:, 1:5] = 5
+        with pytest.raises(EquishardError, match="both directions"):
+            model(**batch, pixel_values=torch.ones(2, 3, 8, 8), token_type_ids=(batch["input_ids"] == 5).long())
+
+
+@pytest.mark.parametrize("family", ["gemma3", "gemma4", "llama4", "qwen3_5"])
+@pytest.mark.slow
+def test_text_through_a_multimodal_wrapper(ranks, tmp_path, family):
+    ranks.run(2, text_through_a_wrapper, family, tmp_path)
