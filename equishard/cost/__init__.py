@@ -1,4 +1,4 @@
-"""Memory and traffic of a plan, from a model's config alone. See docs/planning.md."""
+"""Memory, traffic and time of a plan, in plain Python. See docs/planning.md."""
 
 from equishard.cost.architecture import Architecture
 from equishard.cost.inputs import Hardware, Workload

@@ -51,25 +51,52 @@ class _Layer(NamedTuple):
     output: int = 0
 
 
-class Activations:
+class Held(NamedTuple):
+    """The bytes of one block under the plan.
+
+    Attributes:
+        waiting: what it holds between its forward and its backward, apart from FPDT's store.
+        working: the most that it holds during its own backward, with all it saved.
+        gradient: what the gradient of one of its weights adds to `working`.
+    """
+
+    waiting: int
+    working: int
+    gradient: int = 0
+
+
+class Activations(NamedTuple):
     """Bytes for one forward pass, or under FPDT for one chunk of it.
 
     Attributes:
-        block: what a block saves, on average over the layers.
-        checkpoint: what a checkpointed block saves.
-        working: the most that a block holds during its own backward, with all it saved.
-        inner: one tensor of the feed-forward width.
+        blocks: an entry for each of the model's `runs`.
         around: what the embedding saves, and the ids, labels and position tables of all chunks.
         forward_end: what the last block's forward ends with, unsaved: the embeddings, and its result being summed.
         tail: what the last norm saves, the head's input and its gradient.
+        tail_backward: the most that the last norm holds in its backward.
         logits: one tile of them.
+        embedding: what the embedding's backward holds, apart from the gradient of its table.
     """
 
+    blocks: list[Held]
+    around: int
+    forward_end: int
+    tail: int
+    tail_backward: int
+    logits: int
+    embedding: int
+
+
+class Formulas:
+    """The activations of the decoders in `FAMILIES`, operator by operator."""
+
     def __init__(self, rank: Rank) -> None:
-        model, size, (_, _, tokens) = rank.model, rank.itemsize, rank.pieces[0]
-        self.rank, self.tokens = rank, tokens
-        self.hidden = tokens * model.hidden * size
-        self.inner = tokens * model.chosen * rank.slices.width * size
+        self.rank, self.tokens = rank, rank.pieces[0][2]
+        self.hidden = self.tokens * rank.model.hidden * rank.itemsize
+        self.inner = self.tokens * rank.model.chosen * rank.slices.width * rank.itemsize  # of the feed-forward width
+
+    def activations(self) -> Activations:
+        rank, model, size = self.rank, self.rank.model, self.rank.itemsize
         own = self.hidden // rank.mesh.tensor if rank.by_token else self.hidden  # outside the split layers
         norm, norm_backward = (round(own * share) for share in self._norm())
         # Each half of a block has its norms, and a column layer that saves its input whole even if tokens are split.
@@ -77,25 +104,42 @@ class Activations:
         attention, feed_forward = self._attention(), self._feed_forward()
         mask, masked, shared_masks = self._masks()
 
-        self.block = 2 * norms + attention.saved + feed_forward.saved + mask * masked // model.layers
-        self.checkpoint = own + attention.output
+        waiting = 2 * norms + attention.saved + feed_forward.saved + mask * masked // model.layers  # on average
         held = own  # the gradient of the block's output
         if rank.fpdt:  # also the output, and the input unless the norm saves just that; the stack's ends are whole
             held += own * (1 + (size < 4)) + 2 * (self.hidden - own) * (2 if model.layers == 1 else 1)
         second_half = norms + feed_forward.saved + max(feed_forward.backward, norm_backward * model.output_norms)
         first_half = norms + attention.saved + (mask if masked else 0)
-        self.working = held + first_half + max(second_half, norm + norm_backward, attention.backward)
+        working = held + first_half + max(second_half, norm + norm_backward, attention.backward)
+
+        if rank.plan.checkpointing and not rank.fpdt:
+            waiting = own + attention.output
+            working += waiting
+        # A weight's own gradient exists just before a block's activations peak (the last layer's), or well after.
+        last = size * model.hidden * rank.slices.width * max(model.experts, 1)
+        gradient = max(last - self.inner, size * max(rank.slices.blocks[0]) - 4 * self.inner, 0)
 
         length = rank.workload.seq_len
         rotations = 0 if model.positions else 2 * model.head_size * size * length // rank.mesh.sequence
-        self.around = 16 * rank.rows * length + rotations + shared_masks * rank.plan.checkpointing
         summing = 1.5 if rank.by_token else rank.mesh.tensor > 1
-        self.forward_end = round(self.hidden * (2 * bool(model.positions) + rank.by_token + 1 + summing))
-        self.tail = round(self.hidden * (self._norm()[0] + 2))
-        self.tail_backward = round(self.hidden * sum(self._norm()))
-        self.logits = self._logits()
+        return Activations(
+            blocks=[Held(waiting, working, 0 if rank.workload.frozen else gradient)] * len(model.runs),
+            around=16 * rank.rows * length + rotations + shared_masks * rank.plan.checkpointing,
+            forward_end=round(self.hidden * (2 * bool(model.positions) + rank.by_token + 1 + summing)),
+            tail=round(self.hidden * (self._norm()[0] + 2)),
+            tail_backward=round(self.hidden * sum(self._norm())),
+            logits=self.logits(),
+            embedding=self.hidden,
+        )
 
-    def _attention(self) -> _Layer:
+    def split_attention(self) -> tuple[int, int]:
+        """What splitting the tokens adds to what fused attention saves, and to what its backward holds."""
+        rank, heads, attention = self.rank, self.rank.slices.heads, self._attention(norms=False)
+        head = self.tokens * rank.model.head_size * rank.itemsize
+        whole = 2 * head * (len(heads.query) + len(heads.expand))  # queries, keys, values, output; or their gradients
+        return attention.saved - whole, attention.backward - whole
+
+    def _attention(self, norms: bool = True) -> _Layer:
         rank, model, size = self.rank, self.rank.model, self.rank.itemsize
         head, chunk = model.head_size * size, rank.pieces[0][1]
         # Before the all-to-all, and after it.
@@ -106,11 +150,11 @@ class Activations:
         # FPDT's rerun saves no keys and values, unless its queries are a view of the tensor that holds them.
         with_keys = not rank.fpdt or (model.family == "gpt2" and not travelled)
         saved = attended + output + travelled + 2 * attended_keys * with_keys
-        saved += round((query + keys) * self._norm()[0]) if model.head_norms else 0
+        saved += round((query + keys) * self._norm()[0]) if model.head_norms and norms else 0
         backward = 2 * attended + 2 * attended_keys + travelled
         if rank.chunks > 1:  # the sum of dq so far, and dK and dV, in fp32
             backward += attended * 4 // size + (4 * attended_keys if size < 4 else 0)
-        if rank.splits_tokens and not rank.fused and (self._masked_layers() or model.capped):
+        if rank.splits_tokens and not rank.fused and (rank.masked_layers or model.capped):
             backward += self._score_tiles() + 4 * attended_keys * 4 // size
         if model.capped and not rank.splits_tokens:  # transformers attends eagerly: the cap, the softmax and its cast
             scores, cast = query // head * rank.workload.seq_len, size if size < 4 else 0
@@ -121,14 +165,14 @@ class Activations:
         """What a tokens × tokens mask adds to a layer, in how many layers, and the masks that the layers are given."""
         rank, heads = self.rank, self.rank.slices.heads
         square = self.tokens * rank.workload.seq_len
-        if rank.splits_tokens or not (rank.model.capped or self._masked_layers()):
+        if rank.splits_tokens or not (rank.model.capped or rank.masked_layers):
             return 0, 0, 0
         if rank.model.capped:
             return 0, 0, 2 * square * rank.itemsize
         repeated = 2 * self.tokens * (len(heads.query) - len(heads.expand)) * rank.model.head_size  # keys and values
-        return (square + repeated) * rank.itemsize, self._masked_layers(), square
+        return (square + repeated) * rank.itemsize, rank.masked_layers, square
 
-    def _logits(self) -> int:
+    def logits(self) -> int:
         rank, tile = self.rank, self.rank.loss_tile(self.tokens)
         if not rank.on_gpu:  # a CPU computes them in fp32, and so widens the head's input and its gradient
             widened = (self.tokens + tile) * rank.model.embedding if rank.itemsize < 4 else 0
@@ -167,7 +211,3 @@ class Activations:
         earlier = second if rank.chunk > 256 else min(first, second)  # the tile before is still held in part
         tiles = (3.5 + model.capped / 2) * max(first, second) + 1.5 * earlier
         return round(4 * rank.rows * len(rank.attended.query) * tiles)
-
-    def _masked_layers(self) -> int:
-        model, workload = self.rank.model, self.rank.workload
-        return model.layers if workload.masked else model.windowed if workload.seq_len >= model.window else 0

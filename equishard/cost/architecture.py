@@ -1,17 +1,20 @@
-"""A decoder's weights and sizes, from its `config.json` alone."""
+"""A model's weights and sizes, and how they follow from `config.json` for the common decoders."""
 
-import math
+import functools
+import itertools
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from equishard.cost.blocks import Block, Measurement, Weight, elements
 from equishard.errors import EquishardError, suggest
 from equishard.records import check_integer
 from equishard.settings_file import read_settings
 
-_MAX_SIZE = 2**24  # for any one size in a config
+MAX_SIZE = 2**24  # for any one size in a config
+MAX_COUNT = 4096  # of layers
 _MAX_HEADS = 1024
 _GEMMA = {"head_dim": 256, "tie_word_embeddings": True, "num_key_value_heads": 4}
 FAMILIES: dict[str, dict[str, Any]] = {
@@ -38,23 +41,41 @@ _ALIASES = {
     "n_inner": "intermediate_size",
     "ffn_dim": "intermediate_size",
     "n_positions": "max_position_embeddings",
-    "torch_dtype": "dtype",
 }
 _PRECISIONS = {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16", None: "fp32"}
 
 
-@dataclass(frozen=True)
-class Weight:
-    """Tensor parallelism splits dimension `dim` in one of the `rules.STYLES`, or not at all."""
+def read_config(name_or_path: str | os.PathLike[str]) -> Mapping[str, Any]:
+    """The contents of the config of a hub name, a model's folder or a config file."""
+    path = Path(name_or_path).expanduser()
+    if not os.path.exists(path):
+        from equishard.checkpoint.hub import locate  # slow to import
 
-    shape: tuple[int, ...]
-    style: str | None = None
-    dim: int = 0
+        path = locate(name_or_path, ["config.json"])
+    if not os.path.isfile(path) and not os.path.isfile(path := path / "config.json"):
+        raise EquishardError(f"{name_or_path} has no config.json. Give a Hugging Face model.")
+    return read_settings(path)
+
+
+def has_formulas(config: Mapping[str, Any]) -> bool:
+    """Whether `Architecture.from_config` knows this config's model type."""
+    return isinstance(family := config.get("model_type"), str) and family in FAMILIES
+
+
+def stored_precision(config: Mapping[str, Any]) -> str:
+    """The precision of a config's weights. Quantised weights are refused, as the backend refuses them."""
+    if config.get("quantization_config"):
+        raise EquishardError("This model has quantised weights, which cannot be trained. Use its unquantised version.")
+    if not isinstance(dtype := config.get("dtype") or config.get("torch_dtype"), str | None) or dtype not in _PRECISIONS:
+        raise EquishardError(f"The config's dtype must be float32, bfloat16 or float16, not {dtype!r}.")
+    return _PRECISIONS[dtype]
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Architecture:
-    """The sizes and weights of a decoder, as the cost model needs them. Create one with `read` or `from_config`.
+    """The sizes and weights of a model, as the cost model needs them.
+
+    Create one with `read` or `from_config`, or with `equishard.research.measuring.measure_architecture`.
 
     Args:
         family: the config's `model_type`.
@@ -75,7 +96,9 @@ class Architecture:
         positions: the number of learned position embeddings, which limits the context. None with RoPE.
         precision: the precision of the stored weights.
         root: the weights outside the blocks, in the model's order.
-        block: the weights of one block, in the model's order.
+        block: the weights of one block, in the model's order. Of the largest, if they differ.
+        blocks: each block, in the order in which they run. By default, `layers` times `block`.
+        measured: None if formulas give the activations.
     """
 
     family: str
@@ -97,10 +120,35 @@ class Architecture:
     precision: str
     root: tuple[Weight, ...]
     block: tuple[Weight, ...]
+    blocks: tuple[Block, ...] = ()
+    measured: Measurement | None = None
+
+    def __post_init__(self) -> None:
+        if not self.blocks:
+            object.__setattr__(self, "blocks", (Block(self.block),) * self.layers)
+
+    @functools.cached_property
+    def runs(self) -> tuple[tuple[int, Block], ...]:
+        """`blocks`, with each run of equal ones as (how many, the block)."""
+        return tuple((len(list(run)), block) for block, run in itertools.groupby(self.blocks))
 
     @property
     def parameters(self) -> int:
-        return sum(math.prod(w.shape) for w in self.root) + self.layers * sum(math.prod(w.shape) for w in self.block)
+        return elements(self.root) + sum(count * elements(block.weights) for count, block in self.runs)
+
+    @property
+    def trained_parameters(self) -> int:
+        groups = [(1, self.root), *((count, block.weights) for count, block in self.runs)]
+        return sum(count * elements([weight for weight in weights if weight.trained]) for count, weights in groups)
+
+    @property
+    def expert_parameters(self) -> int:
+        return sum(count * elements(block.experts) for count, block in self.runs)
+
+    @property
+    def splits_tokens(self) -> bool:
+        """Whether Ulysses and FPDT take this model."""
+        return not (self.measured and self.measured.unsplit)
 
     @property
     def head_norms(self) -> bool:
@@ -123,14 +171,7 @@ class Architecture:
         Args:
             name_or_path: a hub name, a model's folder or a config file.
         """
-        path = Path(name_or_path).expanduser()
-        if not os.path.exists(path):
-            from equishard.checkpoint.hub import locate  # slow to import
-
-            path = locate(name_or_path, ["config.json"])
-        if not os.path.isfile(path) and not os.path.isfile(path := path / "config.json"):
-            raise EquishardError(f"{name_or_path} has no config.json. Give a Hugging Face model.")
-        return cls.from_config(read_settings(path))
+        return cls.from_config(read_config(name_or_path))
 
     @classmethod
     def from_config(cls, config: Mapping[str, Any]) -> "Architecture":
@@ -138,17 +179,16 @@ class Architecture:
         family = config.get("model_type")
         if not isinstance(family, str) or family not in FAMILIES:
             raise EquishardError(
-                f"The cost model does not know the model type {family!r}. {suggest(family, FAMILIES)} "
-                "For any other, train a few steps and read peak_memory."
+                f"The cost model has no formulas for the model type {family!r}. {suggest(family, FAMILIES)} "
+                "`equishard plan` and equishard.research.measuring.measure_architecture measure any other."
             )
+        precision = stored_precision(config)
         given = {_ALIASES.get(key, key): value for key, value in config.items() if value is not None}
         settings = _Settings(FAMILIES[family] | dict.fromkeys(config) | given)
-        if settings.get("quantization_config") or settings.get("add_cross_attention"):
-            raise EquishardError("The cost model knows neither quantised weights nor cross-attention.")
-        if not isinstance(dtype := settings.get("dtype"), str | None) or dtype not in _PRECISIONS:
-            raise EquishardError(f"The config's dtype must be float32, bfloat16 or float16, not {dtype!r}.")
+        if settings.get("add_cross_attention"):
+            raise EquishardError("The cost model does not know cross-attention.")
         hidden, heads = settings.size("hidden_size"), settings.size("num_attention_heads", maximum=_MAX_HEADS)
-        layers, learned_positions = settings.size("num_hidden_layers"), family in ("gpt2", "opt")
+        layers, learned_positions = settings.size("num_hidden_layers", maximum=MAX_COUNT), family in ("gpt2", "opt")
         window = settings.size("sliding_window", 0) if settings.get("use_sliding_window", True) else 0
         sizes: dict[str, Any] = {
             "hidden": hidden,
@@ -173,7 +213,7 @@ class Architecture:
             activation=str(settings["activation_function"]) if learned_positions else "gated",
             window=window,
             windowed=_windowed(settings, layers) if window else 0,
-            precision=_PRECISIONS[dtype],
+            precision=precision,
             root=(Weight((sizes["vocabulary"], sizes["embedding"]), "vocabulary"), *root, *head),
             block=tuple(block),
             **sizes,
@@ -181,7 +221,7 @@ class Architecture:
 
 
 class _Settings(dict[str, Any]):
-    def size(self, key: str, default: int | None = None, maximum: int = _MAX_SIZE) -> int:
+    def size(self, key: str, default: int | None = None, maximum: int = MAX_SIZE) -> int:
         if self.get(key) is None and default is not None:
             return default
         check_integer(f"The config's {key}", self.get(key), 1)
@@ -231,8 +271,8 @@ def _llama(
     block += 2 * _linear(key_value, hidden, "key_value", bias or family == "qwen2") + output
     block += 2 * [Weight((head_size,), "partial")] if family in ("qwen3", "gemma3_text") else []
     if experts:
-        block += [Weight((experts, hidden)), Weight((experts, 2 * width, hidden), "experts", 1)]
-        block += [Weight((experts, hidden, width), "experts", 2)]
+        block += [Weight((experts, hidden)), Weight((experts, 2 * width, hidden), "experts", 1, expert=True)]
+        block += [Weight((experts, hidden, width), "experts", 2, expert=True)]
     else:
         block += 2 * _linear(width, hidden, "column", mlp_bias) + _linear(hidden, width, "row", mlp_bias)
     return [norm], block + [norm] * (4 if family in ("gemma2", "gemma3_text") else 2)

@@ -1,12 +1,41 @@
 """What a prediction depends on besides the model and the plan."""
 
-from dataclasses import dataclass
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
+from equishard.errors import EquishardError, suggest
 from equishard.records import check_choice, check_integer
 
 USABLE = 0.9
 """The share of a device that tensors may fill. The rest is for its runtime, its libraries and fragmentation."""
 USABLE_HOST = 0.85
+
+
+class Speed(NamedTuple):
+    """What is assumed of one rank on "cuda" and on "cpu", unless `Hardware.speeds` says otherwise."""
+
+    cuda: float
+    cpu: float
+    meaning: str
+
+
+SPEEDS = {
+    "matmul": Speed(650e12, 50e9, "FLOP/s in 16-bit matrix products"),
+    "matmul_fp32": Speed(50e12, 50e9, "FLOP/s in fp32 matrix products"),
+    "attention": Speed(0.85, 0.85, "fused attention's share of that rate, with heads of 128 or more"),
+    "memory": Speed(3e12, 10e9, "bytes/s to and from device memory"),
+    "calls": Speed(1e5, 1e5, "operators that the host starts in a second"),
+    "within_node": Speed(300e9, 1e9, "bytes/s that a rank sends within a machine"),
+    "across_nodes": Speed(40e9, 1e9, "bytes/s between machines, for each device"),
+    "hops": Speed(1e5, 1e4, "hops of a collective in a second; it has one for each doubling of its ranks"),
+    "host_link": Speed(25e9, 10e9, "bytes/s between host and device"),
+    "host_update": Speed(1e9, 3e8, "parameters/s that a rank's CPU cores update with offloaded AdamW"),
+    "disk": Speed(3e9, 1e9, "bytes/s to and from the disk"),
+    "overlap": Speed(0.9, 0.1, "the share of the shorter of two concurrent things that the longer one hides"),
+}
+"""Round figures for a node of H100s with NVLink and InfiniBand, and for one CPU core. None of them is measured."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,7 +47,7 @@ class Workload:
         batch: sequences per step, over all ranks. None gives each data rank one sequence per micro-batch.
         accumulate: micro-batches per step.
         masked: True if sequences are padded or packed, for which transformers builds a tokens × tokens mask.
-        frozen: True if the weights are not trained, as with LoRA. The adapters are not counted.
+        frozen: True if no weight is trained. To count LoRA's adapters, measure the model with them instead.
         moments: fp32 optimizer values per parameter. Adam has 2.
     """
 
@@ -46,6 +75,7 @@ class Hardware:
         host_memory: bytes of host memory per device. None means no limit.
         node: devices per machine.
         kind: "cuda" or "cpu". On "cpu", state offloaded to the host also counts against `memory`.
+        speeds: figures to use in place of the assumed ones, such as {"matmul": 165e12}. docs/planning.md lists them.
     """
 
     devices: int = 1
@@ -53,6 +83,7 @@ class Hardware:
     host_memory: int | None = None
     node: int = 8
     kind: str = "cuda"
+    speeds: Mapping[str, float] = field(default_factory=dict, hash=False)
 
     def __post_init__(self) -> None:
         check_integer("Hardware.devices", self.devices, 1)
@@ -61,3 +92,14 @@ class Hardware:
             if getattr(self, name) is not None:
                 check_integer(f"Hardware.{name}", getattr(self, name), 1)
         check_choice("Hardware.kind", self.kind, ("cuda", "cpu"))
+        for name, value in self.speeds.items():
+            if name not in SPEEDS:
+                raise EquishardError(f"There is no speed {name!r}. {suggest(name, SPEEDS)}")
+            least, most = (0.01, 1) if SPEEDS[name].cuda <= 1 else (1, math.inf)
+            if type(value) not in (int, float) or not least <= value <= most or not math.isfinite(value):
+                allowed = f"from {least} to 1" if most == 1 else "finite and at least 1"
+                raise EquishardError(f"The speed {name} ({SPEEDS[name].meaning}) must be {allowed}, not {value!r}.")
+
+    def speed(self, name: str) -> float:
+        """The figure that was given for `name`, or else the assumed one."""
+        return self.speeds.get(name) or getattr(SPEEDS[name], self.kind)

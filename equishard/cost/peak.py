@@ -1,10 +1,14 @@
 """Device memory through a step. It rises in forward and changes evenly in backward, so a few moments bound it."""
 
-from collections.abc import Iterator
-from typing import NamedTuple
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple, TypeVar
 
-from equishard.cost.activations import Activations, Store
-from equishard.cost.rank import Rank
+from equishard.cost.activations import Formulas, Store
+from equishard.cost.measured import measured_activations
+from equishard.cost.rank import Rank, Unit
+
+Item = TypeVar("Item")
 
 
 class Moment(NamedTuple):
@@ -21,75 +25,87 @@ class Moment(NamedTuple):
 
 
 def moments(rank: Rank, recompute: bool) -> Iterator[Moment]:
-    plan, model, size, wide = rank.plan, rank.model, rank.itemsize, rank.gradient_itemsize
-    root, block, live, trained = rank.root, rank.block, Activations(rank), not rank.workload.frozen
+    plan, model, size, wide, root = rank.plan, rank.model, rank.itemsize, rank.gradient_itemsize, rank.root
+    live = measured_activations(rank) if model.measured else Formulas(rank).activations()
+    counts, layers = [unit.count for unit in rank.blocks], len(model.blocks)
+
+    def each(runs: Iterable[Item]) -> list[Item]:
+        """One entry for each block, from one for each run of equal blocks."""
+        return list(itertools.chain.from_iterable(map(itertools.repeat, runs, counts)))
+
+    def below(runs: Iterable[int]) -> list[int]:
+        """Entry i is the sum over the lowest i blocks."""
+        return [0, *itertools.accumulate(each(runs))]
+
+    blocks, held = each(rank.blocks), each(live.blocks)
+    waiting_below = below(block.waiting for block in live.blocks)
 
     # Gradients stay whole below stage 2. From it on they are reduced as backward goes, and then perhaps offloaded.
     reduces = plan.zero >= 2 and (rank.shards > 1 or plan.offload.optimizer is not None)
-    kept = 0 if reduces and plan.offload.optimizer else wide / (rank.owners if reduces else 1)
-    earlier = rank.passes > 1  # the gradients of earlier passes are all there
 
-    def gradients(blocks: int, with_root: bool) -> int:
-        if earlier:
-            blocks, with_root = block.count, True
-        return round(kept * (blocks * block.size + (with_root and (earlier or not reduces)) * root.size))
+    def kept(unit: Unit) -> int:
+        return 0 if reduces and plan.offload.optimizer else wide * (unit.trained_shard if reduces else unit.trained)
 
-    def gathered(blocks: int) -> int:
-        return 0 if rank.resident else size * (root.size + min(blocks, block.count) * block.size)
+    kept_below = below(map(kept, rank.blocks))
+    all_gradients = kept_below[-1] + kept(root)
 
-    def unreduced(blocks: int) -> int:
-        """The root's and those of `blocks`. Gloo receives the other ranks' parts beside the last of them."""
-        inbox = 0 if rank.on_gpu or blocks < 2 else block.size - block.width
-        return wide * (root.size + blocks * block.size + inbox) if reduces else 0
+    def gradients(lowest: int, with_root: bool) -> int:
+        """Of the blocks from `lowest` up. Those of earlier passes are all there."""
+        if rank.passes > 1:
+            return all_gradients
+        return kept_below[-1] - kept_below[min(lowest, layers)] + (with_root and not reduces) * kept(root)
 
-    table = rank.slices.vocabulary * model.embedding * trained
-    rounded = size * table if size < 4 and rank.on_gpu else 0
-    head = 4 * table + rounded  # summed in fp32, then rounded
-    if size < 4 and not rank.on_gpu:  # a CPU also widens the weight
-        head = 4 * table + 4 * rank.slices.vocabulary * model.embedding
-    waiting = size * table if model.tied and not rank.fpdt else 0  # for the embedding's part
-    # A weight's own gradient exists just before a block's activations peak (the last layer's), or well after.
-    last = size * model.hidden * rank.slices.width * max(model.experts, 1)
-    largest = max(last - live.inner, size * max(rank.slices.block) - 4 * live.inner, 0) * trained
+    def gathered(units: Sequence[Unit]) -> int:
+        return 0 if rank.resident else root.whole + sum(unit.whole for unit in units)
 
-    def saved(layers: int, backward: bool = True) -> int:
-        """With the lowest `layers` still to run backward; the highest of them is in its `backward`, or not yet."""
-        if rank.fpdt:
-            return _stored(rank, layers, recompute, backward) + live.working * backward
-        if plan.checkpointing:
-            return layers * live.checkpoint + live.working * backward
-        return (layers - backward) * live.block + live.working * backward
+    def unreduced(units: Sequence[Unit]) -> int:
+        """The root's and those of `units`. Gloo receives the other ranks' parts beside the one that is reduced."""
+        inbox = 0 if rank.on_gpu or len(units) < 2 else units[1].trained - units[1].trained_shard
+        return wide * (root.trained + sum(unit.trained for unit in units) + inbox) if reduces else 0
 
-    def evicted(blocks: int) -> int:
-        casts = rank.on_gpu and rank.resident and plan.zero == 3 and size < 4 and not plan.offload.optimizer
-        return -size * block.size * blocks if casts and trained and not rank.fpdt else 0
+    casts = rank.on_gpu and rank.resident and plan.zero == 3 and not plan.offload.optimizer and not rank.fpdt
+    evicted_below = below(-unit.castable * casts for unit in rank.blocks)
 
-    every_block = evicted(model.layers)
-    top = live.around + saved(model.layers, backward=False)
-    if not (rank.fpdt or plan.checkpointing):
-        yield Moment(gradients(0, False), top + live.forward_end, gathered(1), evicted(model.layers - 1))
-    # Each chunk adds to the head's one sum of gradients. The last rounds it, when its logits are gone.
-    yield Moment(gradients(0, False), top + live.tail + live.logits, gathered(1) + head - rounded, every_block)
-    yield Moment(gradients(0, False), top + live.tail, gathered(1) + head, every_block)
-    yield Moment(gradients(0, True), top + live.tail_backward, gathered(1) + unreduced(0) + size * table, every_block)
+    table = rank.slices.vocabulary * model.embedding * rank.trains_tables
+    tied = size * table if model.tied and not rank.fpdt else 0  # the head's part waits for the embedding's
+    last, every_block = gathered(blocks[-1:]), evicted_below[-1]
+    top = live.around + (_stored(rank, layers, recompute, False) if rank.fpdt else waiting_below[-1])
+    if not rank.reruns:
+        yield Moment(gradients(layers, False), top + live.forward_end, last, evicted_below[-2])
+    if model.measured and not model.measured.tiled_loss:  # the tail has the whole logits and the head's gradient
+        yield Moment(gradients(layers, False), top + live.tail, last, every_block)
+        yield Moment(gradients(layers, False), top + live.tail_backward, last, every_block)
+    else:
+        rounded = size * table if size < 4 and rank.on_gpu else 0
+        widened = 4 * rank.slices.vocabulary * model.embedding if size < 4 and not rank.on_gpu else 0  # the weight
+        head = 4 * table + widened
+        # Each chunk adds to the head's one fp32 sum of gradients. The last rounds it, when its logits are gone.
+        yield Moment(gradients(layers, False), top + live.tail + live.logits, last + head, every_block)
+        yield Moment(gradients(layers, False), top + live.tail, last + head + rounded, every_block)
+        yield Moment(gradients(layers, True), top + live.tail_backward, last + unreduced([]) + size * table, every_block)
+
     on_their_way = 3 if plan.offload.optimizer else 2  # one is written, one is reduced, one leaves for the host
-    leaving = wide * block.size if reduces and plan.offload.optimizer and model.layers > 1 else 0
-    for done in {*range(min(on_their_way, model.layers)), model.layers - 1}:
-        yield Moment(
-            gradients(max(done - 1, 0) if reduces else done + 1, True),
-            live.around + saved(model.layers - done),
-            gathered(min(2, model.layers - done)) + unreduced(min(done + 1, on_their_way)) + waiting + largest,
-            evicted(model.layers - done - 1),
-        )
+    # Within a run of equal blocks memory changes evenly, once the buffers of the run above are gone.
+    for stop, count in zip(itertools.accumulate(counts), counts, strict=True):
+        for index in {*range(max(stop - on_their_way, stop - count), stop), stop - count}:
+            saved = _stored(rank, index + 1, recompute, True) if rank.fpdt else waiting_below[index]
+            buffers = gathered(blocks[max(index - 1, 0) : index + 1]) + unreduced(blocks[index : index + on_their_way])
+            yield Moment(
+                gradients(index + 2 if reduces else index, True),
+                live.around + saved + held[index].working,
+                buffers + tied + held[index].gradient,
+                evicted_below[index],
+            )
+    leaving = wide * blocks[1].trained if reduces and plan.offload.optimizer and layers > 1 else 0
     yield Moment(
-        gradients(block.count, True),
-        live.around + (_stored(rank, 0, recompute, False) if rank.fpdt else 0) + live.hidden,
-        gathered(0) + unreduced(1) + leaving + 2 * waiting + size * table,  # the two parts, and their sum
+        gradients(0, True),
+        live.around + (_stored(rank, 0, recompute, False) if rank.fpdt else 0) + live.embedding,
+        gathered([]) + unreduced(blocks[:1]) + leaving + 2 * tied + size * table,  # the two parts, and their sum
     )
     # Without the kernel, the update widens one bucket's 16-bit gradients.
-    scaled = 4 * max(root.width, block.width) * trained * (wide < 4)
+    scaled = 4 * max(unit.trained_shard for unit in rank.units) * (wide < 4)
     scaled = 0 if rank.on_gpu and (rank.fused or plan.offload.optimizer) else scaled
-    yield Moment(0 if plan.offload.optimizer else round(kept * (root.size + block.count * block.size)), 0, scaled)
+    yield Moment(0 if plan.offload.optimizer else all_gradients, 0, scaled)
 
 
 def _stored(rank: Rank, layers: int, recompute: bool, backward: bool) -> int:

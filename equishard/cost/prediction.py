@@ -77,7 +77,7 @@ class Prediction:
     @property
     def host_link(self) -> int:
         """Bytes copied between host and device in a step, in both directions together."""
-        return speed.host_link(self._rank, self.recompute)
+        return sum(speed.host_link(self._rank, self.recompute))
 
     @property
     def batch(self) -> int:
@@ -85,9 +85,18 @@ class Prediction:
         return self.workload.batch or self.rows * self.passes * self._rank.data_ranks
 
     @functools.cached_property
+    def time(self) -> dict[str, float]:
+        """The seconds of a step, by kind, at the hardware's speeds. What runs behind compute is left out."""
+        return speed.step_time(self._rank, self.traffic, self.recompute)
+
+    @property
+    def seconds(self) -> float:
+        return sum(self.time.values())
+
+    @property
     def effort(self) -> float:
-        """A rough time per token. It is meaningful only relative to another plan's."""
-        return speed.seconds(self._rank, self.traffic, self.recompute) / (self.batch * self.workload.seq_len)
+        """Seconds for each token of the step. Plans are ranked by it, since their default batches differ."""
+        return self.seconds / (self.batch * self.workload.seq_len)
 
     @property
     def _chunk_room(self) -> float:

@@ -2,10 +2,13 @@
 
 import functools
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from equishard import rules
-from equishard.cost.architecture import Architecture, Weight
+from equishard.cost.architecture import Architecture
+from equishard.cost.blocks import Block, Curve, Usage, Usages, Weight
 from equishard.cost.inputs import Hardware, Workload
 from equishard.errors import EquishardError
 from equishard.layout import Heads, Placement, pack, split, split_heads
@@ -17,16 +20,17 @@ ITEMSIZE = {"fp32": 4, "bf16": 2, "fp16": 2}
 _split_heads = functools.lru_cache(256)(split_heads)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Slices:
     """What one tensor rank has: the elements of each weight, and its heads, feed-forward width and vocabulary.
 
-    `copied` gives, for each weight of a block that has some, the elements whose gradients the tensor ranks add up.
+    `blocks` and `copied` have an entry for each of the model's `runs`. `copied` gives, for each trained weight that has
+    some, the elements whose gradients the tensor ranks add up.
     """
 
     root: tuple[int, ...]
-    block: tuple[int, ...]
-    copied: tuple[int, ...]
+    blocks: tuple[tuple[int, ...], ...]
+    copied: tuple[tuple[int, ...], ...]
     heads: Heads
     width: int
     vocabulary: int
@@ -40,6 +44,8 @@ def _slices(model: Architecture, ranks: int, rank: int, by_token: bool) -> Slice
     grain = 8 if model.experts and model.width % 8 == 0 and model.width >= 8 * ranks else 1
 
     def place(weight: Weight, in_block: bool) -> Placement | None:
+        if ranks == 1:
+            return None
         features = weight.shape[weight.dim]
         if weight.style in rules.HEAD_STYLES:
             return Placement(weight.dim, rules.head_ranges(weight.style, heads, model.head_size))
@@ -56,15 +62,15 @@ def _slices(model: Architecture, ranks: int, rank: int, by_token: bool) -> Slice
 
     def copied(weight: Weight) -> int:
         placement = place(weight, True)
-        if placement is None or weight.style not in (None, "partial", "key_value", "qkv"):
+        if placement is None or not weight.trained or weight.style not in (None, "partial", "key_value", "qkv"):
             return 0
         runs = {run for other in range(ranks) for _, run, holders in placement.segments(other) if holders[1:]}
         return sum(map(len, runs)) * math.prod(weight.shape) // weight.shape[placement.dim]
 
     return Slices(
         root=tuple(held(weight, False) for weight in model.root),
-        block=tuple(held(weight, True) for weight in model.block),
-        copied=tuple(filter(None, map(copied, model.block))),
+        blocks=tuple(tuple(held(weight, True) for weight in block.weights) for _, block in model.runs),
+        copied=tuple(tuple(filter(None, map(copied, block.weights))) for _, block in model.runs),
         heads=heads[rank],
         width=len(split(model.width // grain, ranks)[rank]) * grain,
         vocabulary=len(split(model.vocabulary, ranks)[rank]),
@@ -73,20 +79,96 @@ def _slices(model: Architecture, ranks: int, rank: int, by_token: bool) -> Slice
 
 @dataclass(frozen=True)
 class Bucket:
-    """`count` flat buffers of `size` elements. This rank's shard has `width`, of which `runs` are not padding."""
+    """A flat buffer of `size` elements, cut over `owners`. This rank's shard has `width`; `runs` are not padding."""
 
-    count: int
     size: int
     width: int
     runs: tuple[int, ...]
+    itemsize: int
+    trained: bool
+    owners: int
+
+
+@dataclass(frozen=True)
+class Unit:
+    """`count` equal blocks, or the weights outside the blocks. The sums are for one of them.
+
+    Attributes:
+        calls: how often a forward pass runs it.
+        whole, shard: the bytes of its weights, and of this rank's shard of them.
+        trained, trained_shard: the elements that get gradients, and this rank's shard of them.
+        castable: the bytes of its trained 16-bit weights, which can be cast from the master again.
+    """
+
+    count: int
+    calls: int
+    buckets: tuple[Bucket, ...]
+    whole: int
+    shard: int
+    trained: int
+    trained_shard: int
+    castable: int
+
+
+class _Sharding(NamedTuple):
+    """This rank is number `shard` of `shards`. `frozen` freezes every weight."""
+
+    zero: int
+    shards: int
+    shard: int
+    itemsize: int
+    frozen: bool
+
+    def unit(self, count: int, calls: int, weights: Sequence[Weight], sizes: Sequence[int]) -> Unit:
+        """The backend puts weights of one dtype that are all trained, or all frozen, into one bucket."""
+        kinds: dict[tuple[int, bool], list[int]] = {}
+        for weight, size in zip(weights, sizes, strict=True):
+            kinds.setdefault((weight.itemsize or self.itemsize, weight.trained and not self.frozen), []).append(size)
+        buckets = tuple(self._bucket(members, *kind) for kind, members in kinds.items())
+        trained = [bucket for bucket in buckets if bucket.trained]
+        return Unit(
+            count,
+            calls,
+            buckets,
+            whole=sum(bucket.size * bucket.itemsize for bucket in buckets),
+            shard=sum(bucket.width * bucket.itemsize for bucket in buckets),
+            trained=sum(bucket.size for bucket in trained),
+            trained_shard=sum(bucket.width for bucket in trained),
+            castable=sum(bucket.size * bucket.itemsize for bucket in trained if bucket.itemsize < 4),
+        )
+
+    def _bucket(self, sizes: Sequence[int], itemsize: int, trained: bool) -> Bucket:
+        owners = self.shards if self.zero >= (1 if trained else 3) else 1
+        offsets, size = pack(sizes, owners)
+        width = size // owners
+        start = self.shard % owners * width
+        runs = (min(at + n, start + width) - max(at, start) for at, n in zip(offsets, sizes, strict=True))
+        return Bucket(size, width, tuple(run for run in runs if run > 0), itemsize, trained, owners)
 
 
 @functools.lru_cache(1024)
-def _bucket(count: int, sizes: tuple[int, ...], shards: int, shard: int) -> Bucket:
-    offsets, size = pack(sizes, shards)
-    width = size // shards
-    runs = (min(at + n, (shard + 1) * width) - max(at, shard * width) for at, n in zip(offsets, sizes, strict=True))
-    return Bucket(count, size, width, tuple(run for run in runs if run > 0))
+def _units(model: Architecture, slices: Slices, sharding: _Sharding) -> tuple[Unit, ...]:
+    runs = zip(model.runs, slices.blocks, strict=True)
+    blocks = (sharding.unit(count, block.calls, block.weights, sizes) for (count, block), sizes in runs)
+    return sharding.unit(1, 1, model.root, slices.root), *blocks
+
+
+def _check_measured(model: Architecture, plan: Plan, hardware: Hardware) -> None:
+    if (measured := model.measured) is None:
+        return
+    settings = plan.precision, plan.kernels and hardware.kind == "cuda", hardware.kind
+    if settings != (measured.precision, measured.fused, measured.device):
+        raise EquishardError(
+            "This model was measured for another precision, kernels setting or kind of device. "
+            "Pass this plan and device to measure_architecture."
+        )
+    if plan.mesh.tensor > 1:
+        raise EquishardError(
+            "The cost model predicts tensor parallelism only for full training of the model types that it has formulas "
+            "for. Leave tensor out of the mesh, or train a few steps and read peak_memory."
+        )
+    if measured.unsplit and (plan.fpdt or plan.mesh.sequence > 1):
+        raise EquishardError(measured.unsplit)
 
 
 class Rank:
@@ -97,23 +179,23 @@ class Rank:
             raise EquishardError("The cost model knows only the built-in tensor rules. Leave tensor_rules out.")
         if workload.seq_len > (model.positions or math.inf):
             raise EquishardError(f"This model has only {model.positions:,} positions, not {workload.seq_len:,}.")
+        _check_measured(model, plan, hardware)
         self.model, self.plan, self.workload, self.hardware = model, plan, workload, hardware
         mesh = self.mesh = plan.mesh
         self.on_gpu = hardware.kind == "cuda"
         self.fused = self.on_gpu and plan.kernels
         self.precision = plan.precision or model.precision
         self.itemsize = ITEMSIZE[self.precision]
-        self.gradient_itemsize = 0 if workload.frozen else ITEMSIZE[plan.reduce_dtype or "fp32"]
+        self.gradient_itemsize = ITEMSIZE[plan.reduce_dtype or "fp32"]
 
         self.by_token = plan.sequence_split and mesh.tensor > 1
         self.slices = _slices(model, mesh.tensor, rank % mesh.tensor, self.by_token)
         self.shards = mesh.size("data", "sequence")
         self.data_ranks = mesh.size("replica", "data")
-        self.owners = self.shards if plan.zero >= (3 if workload.frozen else 1) else 1
-        self.resident = plan.zero < 3 or (self.owners == 1 and not plan.offload.parameters)
-        shard = rank // mesh.tensor % self.owners
-        self.root = _bucket(1, self.slices.root, self.owners, shard)
-        self.block = _bucket(model.layers, self.slices.block, self.owners, shard)
+        self.resident = plan.zero < 3 or (self.shards == 1 and not plan.offload.parameters)
+        sharding = _Sharding(plan.zero, self.shards, rank // mesh.tensor % self.shards, self.itemsize, workload.frozen)
+        self.units = _units(model, self.slices, sharding)
+        self.root, *self.blocks = self.units  # an entry for each of the model's `runs`
 
         own = self.slices.heads
         self.sequence_heads = _split_heads(len(own.query), len(own.expand), mesh.sequence)
@@ -135,6 +217,37 @@ class Rank:
             for count, index in ((self.chunks - 1, 0), (1, self.chunks - 1))
             if count
         ]
+
+    def total(self, name: str) -> int:
+        """The sum of one of `Unit`'s sums over the whole model."""
+        return sum(unit.count * getattr(unit, name) for unit in self.units)
+
+    @property
+    def trains_tables(self) -> bool:
+        """Whether the embedding and the head get gradients."""
+        return self.root.trained >= self.slices.vocabulary * self.model.embedding
+
+    @property
+    def reruns(self) -> bool:
+        """Whether backward runs each block's forward again."""
+        return self.fpdt is not None or self.plan.checkpointing
+
+    @property
+    def masked_layers(self) -> int:
+        """How many layers attend under a mask that is more than causal."""
+        model, workload = self.model, self.workload
+        return model.layers if workload.masked else model.windowed if workload.seq_len >= model.window else 0
+
+    def usage(self, usages: Usages, block: Block | None = None) -> Usage:
+        """The measurement that applies to `block`, or outside the blocks. A window needs a mask once a row fills it."""
+        windowed = block.windowed if block else self.model.windowed
+        masked = self.workload.masked or (windowed and self.workload.seq_len >= self.model.window)
+        return usages.masked if masked and not self.splits_tokens else usages.plain
+
+    def count(self, curve: Curve, tokens: int) -> int:
+        """A measured count, for a piece of `tokens` over all the rows of a pass."""
+        multiple = self.model.measured.multiple if self.model.measured else 1
+        return curve.at(self.rows, -(-tokens // (self.rows * multiple)) * multiple, not self.splits_tokens)
 
     def loss_tile(self, tokens: int) -> int:
         """The tokens whose logits exist at one time."""

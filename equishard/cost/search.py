@@ -25,10 +25,10 @@ _OFFLOADS = (Offload(), Offload(optimizer="cpu"), Offload(optimizer="cpu", param
 def _meshes(model: Architecture, hardware: Hardware) -> Iterator[Mesh]:
     """Every rank gets heads. Tensor groups stay within a node, and so do the shard groups of MiCS."""
     devices, node = hardware.devices, hardware.node
-    for tensor in range(1, min(node, model.heads, model.width, model.vocabulary) + 1):
+    for tensor in range(1, 2 if model.measured else min(node, model.heads, model.width, model.vocabulary) + 1):
         if devices % tensor or (devices > node and node % tensor):
             continue
-        for sequence in range(1, model.heads // tensor + 1):
+        for sequence in range(1, model.heads // tensor + 1 if model.splits_tokens else 2):
             if devices % (inner := tensor * sequence) == 0:
                 yield Mesh(data=devices // inner, sequence=sequence, tensor=tensor)
                 if devices > node > tensor and devices % node == 0 and node % inner == 0:
@@ -37,6 +37,8 @@ def _meshes(model: Architecture, hardware: Hardware) -> Iterator[Mesh]:
 
 def _chunks(model: Architecture, mesh: Mesh, hardware: Hardware) -> list[int]:
     """Chunk sizes to try. Pinned memory is allocated in powers of two, so a rank's block input stays just below one."""
+    if not model.splits_tokens:
+        return []
     fill = (1 << model.hidden.bit_length() - 1) / model.hidden if hardware.kind == "cuda" else 1
     return [int(piece * fill) // 64 * 64 * mesh.sequence for piece in _CHUNK_TOKENS_PER_RANK[hardware.kind]]
 
@@ -157,7 +159,9 @@ def longest_context(
 
 
 def frugal_plans(model: Architecture, hardware: Hardware, base: Plan | None = None) -> Iterator[Plan]:
-    """Yield the plans that use the least memory, FPDT at the highest ZeRO stage, for `longest_context`.
+    """Yield the plans that use the least memory, for `longest_context`.
+
+    They have the highest ZeRO stage and FPDT, or checkpointing for a model whose tokens cannot be split.
 
     Args:
         model: the model's architecture.
@@ -167,3 +171,5 @@ def frugal_plans(model: Architecture, hardware: Hardware, base: Plan | None = No
     for layout in _layouts(model, hardware, base or Plan()):
         if layout.mesh.replica == 1 and (layout.zero == 3 or layout.mesh.size("data", "sequence") == 1):
             yield from _lowest_memory_plans(model, layout, hardware)
+            if not model.splits_tokens:
+                yield dataclasses.replace(layout, checkpointing=True)

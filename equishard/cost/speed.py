@@ -1,60 +1,115 @@
-"""A rough time for a step. It only puts plans in order, so one set of round figures stands for all hardware."""
+"""The time of a step, from its counted work and traffic and the hardware's speeds."""
+
+from typing import NamedTuple
 
 from equishard.cost.activations import Store
+from equishard.cost.compute import pass_work
 from equishard.cost.rank import Rank
-from equishard.cost.traffic import Traffic, logit_passes
+from equishard.cost.traffic import Traffic
 
-FLOPS = 500e12  # in 16 bits; fp32 is taken to be 8 times slower
-WITHIN_NODE, ACROSS_NODES, HOST_LINK, DISK = 300e9, 40e9, 40e9, 3e9  # bytes a second
-HOST_UPDATES = 1e9  # parameters a second
-LATENCY = 10e-6  # for each doubling of a collective's ranks, and for each kernel
-KERNELS = 40  # in a block's forward and backward
-EXPOSED = 0.1  # of the shorter of two things that overlap
+_SMALL_HEADS = 0.75  # fused attention's rate with heads below 128, relative to that with larger ones
+_BACKWARD = 2 / 3  # of a pass
 
 
-def host_link(rank: Rank, recompute: bool) -> int:
-    """Bytes that cross between host and device in a step, both ways together."""
+class Copies(NamedTuple):
+    """Bytes that cross between host and device, both ways together: beside compute, and while the device waits."""
+
+    overlapped: int
+    blocking: int
+
+
+def host_link(rank: Rank, recompute: bool) -> Copies:
+    """The copies of one step."""
     offload, model = rank.plan.offload, rank.model
-    shard = rank.root.width + model.layers * rank.block.width
-    crossing = 2 * rank.passes * shard * rank.itemsize if offload.parameters else 0
-    if not rank.workload.frozen:
-        if offload.optimizer:  # a later pass fetches the sum so far
-            crossing += (2 * rank.passes - 1 if rank.plan.zero >= 2 else 1) * shard * rank.gradient_itemsize
-        if bool(offload.optimizer) != bool(offload.parameters):
-            crossing += shard * rank.itemsize
+    overlapped = 2 * rank.passes * _read_in_forward(rank) if offload.parameters else 0
+    blocking, gradients = 0, rank.total("trained_shard") * rank.gradient_itemsize
+    if offload.optimizer and rank.plan.zero >= 2:  # each pass sends its sum, and a later one fetches the sum so far
+        overlapped, blocking = overlapped + rank.passes * gradients, (rank.passes - 1) * gradients
+    elif offload.optimizer:
+        blocking = gradients
+    if bool(offload.optimizer) != bool(offload.parameters):  # the new weights
+        blocking += sum(u.count * b.width * b.itemsize for u in rank.units for b in u.buckets if b.trained)
     if rank.fpdt and rank.fpdt.offload:
         store, pairs = Store.of(rank), rank.chunks * (rank.chunks - 1) // 2
         each = (5 + recompute) * store.hidden + 2 * store.output + (2 + recompute) * store.keys
         layer = rank.chunks * each + pairs * ((2 + recompute) * store.keys + 2 * store.key_gradients)
         away = max(1 - rank.fpdt.device_budget / store.total(rank, model.layers, recompute), 0)
-        crossing += round(rank.passes * model.layers * layer * away)
-    return crossing
+        overlapped += round(rank.passes * model.layers * layer * away)
+    return Copies(overlapped, blocking)
 
 
-def seconds(rank: Rank, traffic: Traffic, recompute: bool) -> float:
-    model, mesh, offload, length = rank.model, rank.mesh, rank.plan.offload, rank.workload.seq_len
-    tokens = sum(count * own for count, _, own in rank.pieces)
-    idle = 3 * (model.experts - model.chosen) * rank.slices.width * model.hidden if model.experts else 0
-    matmuls = 3 + (rank.fpdt is not None or rank.plan.checkpointing) + recompute
-    flops = 2.0 * tokens * (sum(rank.slices.block) - idle) * model.layers * matmuls
-    flops += 2 * tokens * rank.slices.vocabulary * model.embedding * (2 + logit_passes(rank))
-    seen = length / 2 * (model.layers - model.windowed) + min(length / 2, model.window) * model.windowed
-    flops += 4 * rank.rows * length * seen * len(rank.attended.query) * model.head_size * (3.5 + recompute)
-    kernels = model.layers * rank.chunks * (KERNELS + 2 * rank.chunks)
-    compute = rank.passes * (flops / FLOPS * (8 if rank.itemsize == 4 else 1) + kernels * LATENCY)
-
-    spans = {"tensor": mesh.tensor, "sequence": mesh.tensor * mesh.sequence, "shard": mesh.tensor * rank.shards}
-    spans["within node"] = min(rank.hardware.node, mesh.size())
-    blocking, overlapped = 0.0, host_link(rank, recompute) / HOST_LINK
-    for key, sent in traffic.bytes.items():
-        span = spans.get(key[1], mesh.size())
-        time = sent / (WITHIN_NODE if span <= rank.hardware.node else ACROSS_NODES)
-        time += traffic.calls[key] * LATENCY * (span - 1).bit_length()
-        if key[1] in ("shard", "across nodes", "within node"):
-            overlapped += time
+def step_time(rank: Rank, traffic: Traffic, recompute: bool) -> dict[str, float]:
+    """Seconds by kind. Collectives and copies count as far as compute does not hide them."""
+    speed, offload = rank.hardware.speed, rank.plan.offload
+    compute, copies = rank.passes * _pass_time(rank, recompute), host_link(rank, recompute)
+    sharding = blocking = 0.0
+    for (collective, group), sent in traffic.bytes.items():
+        time = _collective_time(rank, group, sent, traffic.calls[collective, group])
+        # Below stage 3, the weights are gathered after the update, when there is nothing else to do.
+        if group in ("shard", "across nodes", "within node") and (rank.plan.zero == 3 or collective != "all_gather"):
+            sharding += time
         else:
             blocking += time
-    if offload.optimizer and not rank.workload.frozen:
-        shard = rank.root.width + model.layers * rank.block.width
-        blocking += shard * (1 / HOST_UPDATES + (32 / DISK if offload.optimizer == "disk" else 0))
-    return max(compute, overlapped) + EXPOSED * min(compute, overlapped) + blocking
+    # Below stage 2, gradients are reduced once, during the last backward.
+    beside = compute * {3: 1, 2: _BACKWARD}.get(rank.plan.zero, _BACKWARD / rank.passes)
+    collectives = _exposed(rank, sharding, beside)
+    copying = copies.overlapped / speed("host_link")
+    if offload.parameters == "disk":
+        copying += 2 * rank.passes * _read_in_forward(rank) / speed("disk")
+    return {
+        "compute": compute,
+        "collectives": collectives + blocking,
+        "host link": _exposed(rank, copying, compute + collectives) + copies.blocking / speed("host_link"),
+        "optimizer": _update_time(rank),
+    }
+
+
+def _read_in_forward(rank: Rank) -> int:
+    return sum(unit.count * unit.calls * unit.shard for unit in rank.units)
+
+
+def _exposed(rank: Rank, time: float, beside: float) -> float:
+    """What `time` adds to something that runs `beside` it."""
+    return time - rank.hardware.speed("overlap") * min(time, beside)
+
+
+def _pass_time(rank: Rank, recompute: bool) -> float:
+    speed, work = rank.hardware.speed, pass_work(rank, recompute)
+    attention = speed("matmul" if rank.itemsize < 4 else "matmul_fp32") * speed("attention")
+    attention *= _SMALL_HEADS if rank.model.head_size < 128 else 1
+    # Each gradient is added to its flat buffer.
+    moved = work["moved"] + rank.total("trained") * (rank.itemsize + 2 * rank.gradient_itemsize)
+    if rank.resident and rank.plan.zero == 3:  # evicted weights are cast from the master again
+        moved += 6 * rank.total("castable")
+    device = work["matmul"] / speed("matmul") + work["matmul_fp32"] / speed("matmul_fp32")
+    device += work["attention"] / attention + moved / speed("memory")
+    return device + _exposed(rank, work["calls"] / speed("calls"), device)
+
+
+def _collective_time(rank: Rank, group: str, sent: int, calls: int) -> float:
+    """A ring enters and leaves each machine once, so it can use the network links of all its ranks there."""
+    mesh, node, speed = rank.mesh, rank.hardware.node, rank.hardware.speed
+    whole_shard_group = mesh.tensor * rank.shards
+    stride, span = {  # between the group's ranks, and from its first to past its last
+        "tensor": (1, mesh.tensor),
+        "sequence": (mesh.tensor, mesh.tensor * mesh.sequence),
+        "shard": (mesh.tensor, whole_shard_group),
+        "within node": (mesh.tensor, min(node, whole_shard_group)),
+        "across nodes": (node, whole_shard_group),
+        "replica": (whole_shard_group, mesh.size()),
+    }.get(group, (1, mesh.size()))
+    ranks, here = max(span // stride, 1), max(min(span, node) // stride, 1)
+    time = sent / speed("within_node")
+    if span > node:  # an all-to-all sends each part straight to its rank
+        crossing = (ranks - here) / max(ranks - 1, 1) if group == "sequence" else 1 / here
+        time = max(time, sent * crossing / speed("across_nodes"))
+    return time + calls * (ranks - 1).bit_length() / speed("hops")
+
+
+def _update_time(rank: Rank) -> float:
+    speed, place, elements = rank.hardware.speed, rank.plan.offload.optimizer, rank.total("trained_shard")
+    # The master and the moments are read and written, the gradient is read twice, and the weight is written.
+    moved = elements * (8 * (1 + rank.workload.moments) + 2 * rank.gradient_itemsize + rank.itemsize)
+    if place is None:
+        return moved / speed("memory")
+    return elements / speed("host_update") + (moved / speed("disk") if place == "disk" else 0)

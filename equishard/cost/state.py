@@ -30,13 +30,13 @@ class State:
 
 
 def model_state(rank: Rank) -> State:
-    plan, offload, trained = rank.plan, rank.plan.offload, not rank.workload.frozen
-    whole = rank.root.size + rank.block.count * rank.block.size
-    shard = whole // rank.owners
-    parameters = (whole if rank.resident else shard) * rank.itemsize
-    gradients = (shard if plan.zero >= 2 or offload.optimizer else whole) * rank.gradient_itemsize
-    master = 4 * shard if trained and (rank.itemsize < 4 or offload.optimizer != offload.parameters) else 0
-    optimizer = sum(bucket.count * _moments(rank, bucket) for bucket in (rank.root, rank.block)) if trained else 0
+    plan, offload = rank.plan, rank.plan.offload
+    trained = [(unit.count, bucket) for unit in rank.units for bucket in unit.buckets if bucket.trained]
+    parameters = rank.total("whole" if rank.resident else "shard")
+    gradients = rank.gradient_itemsize * rank.total("trained_shard" if plan.zero >= 2 or offload.optimizer else "trained")
+    apart = offload.optimizer != offload.parameters
+    master = sum(4 * count * bucket.width for count, bucket in trained if bucket.itemsize < 4 or apart)
+    optimizer = sum(count * _moments(rank, bucket) for count, bucket in trained)
     offloaded = (parameters if offload.parameters else 0) + (gradients + master + optimizer if offload.optimizer else 0)
     return State(parameters, gradients, master, optimizer, offloaded)
 

@@ -25,12 +25,13 @@ class Traffic:
 
 def step_traffic(rank: Rank, recompute: bool) -> Traffic:
     traffic, mesh = Traffic(), rank.mesh
+    attending = sum(count * block.calls for count, block in rank.model.runs if block.attends)
     _zero(traffic, rank)
     for count, _, tokens in rank.pieces:
         if mesh.tensor > 1:
             _tensor(traffic, rank, tokens, count * rank.passes, recompute)
         if mesh.sequence > 1:
-            _sequence(traffic, rank, tokens, count * rank.passes * rank.model.layers, recompute)
+            _sequence(traffic, rank, tokens, count * rank.passes * attending, recompute)
     losses = ("tokens", rank.data_ranks * mesh.sequence) if rank.splits_tokens else ("batch", rank.data_ranks)
     traffic._ring("all_reduce", *losses, 4, rank.passes)
     traffic._ring("all_reduce", "world", mesh.size(), 8, 1)  # the gradient norm
@@ -38,22 +39,22 @@ def step_traffic(rank: Rank, recompute: bool) -> Traffic:
 
 
 def _zero(traffic: Traffic, rank: Rank) -> None:
-    stage, trained = rank.plan.zero, not rank.workload.frozen
-    for bucket in (rank.root, rank.block):
-        gathers = bucket.count * (2 * rank.passes if stage == 3 else trained)
-        shard = bucket.width * rank.itemsize
-        if rank.plan.hierarchical_gather and rank.owners > 1:
+    stage = rank.plan.zero
+    for unit, bucket in ((unit, bucket) for unit in rank.units for bucket in unit.buckets):
+        gathers = unit.count * (2 * rank.passes * unit.calls if stage == 3 else bucket.trained)
+        shard = bucket.width * bucket.itemsize
+        if rank.plan.hierarchical_gather and bucket.owners > 1:
             within = _within_node(rank)
-            nodes = rank.owners // within
+            nodes = bucket.owners // within
             traffic._ring("all_gather", "across nodes", nodes, shard * nodes, gathers)
             traffic._ring("all_gather", "within node", within, shard * within, gathers * nodes)
         else:
-            traffic._ring("all_gather", "shard", rank.owners, shard * rank.owners, gathers)
-        if trained:
-            reductions = bucket.count * (rank.passes if stage >= 2 else 1)
+            traffic._ring("all_gather", "shard", bucket.owners, shard * bucket.owners, gathers)
+        if bucket.trained and unit.calls:
+            reductions = unit.count * (rank.passes if stage >= 2 else 1)
             whole = bucket.size * rank.gradient_itemsize
             traffic._ring("reduce_scatter" if stage else "all_reduce", "shard", rank.shards, whole, reductions)
-            traffic._ring("all_reduce", "replica", rank.mesh.replica, whole // rank.owners, bucket.count)
+            traffic._ring("all_reduce", "replica", rank.mesh.replica, whole // bucket.owners, unit.count)
 
 
 def _within_node(rank: Rank) -> int:
@@ -73,7 +74,7 @@ def _tensor(traffic: Traffic, rank: Rank, tokens: int, times: int, recompute: bo
     model, ranks = rank.model, rank.mesh.tensor
     hidden, forwards = tokens * model.hidden * rank.itemsize, 1 + recompute
     # A block runs again only up to the last tensor that it saves: short of its last collective, unless a norm follows.
-    again = rank.fpdt is not None or rank.plan.checkpointing
+    again = rank.reruns
     exits_again = again * (1 + model.output_norms)
     routing = tokens * model.chosen * 4
 
@@ -91,8 +92,9 @@ def _tensor(traffic: Traffic, rank: Rank, tokens: int, times: int, recompute: bo
     else:
         ring("all_reduce", hidden, (2 * (forwards + 1) + exits_again) * model.layers)
         ring("all_reduce", routing, model.layers if model.experts else 0)
-    for elements in () if rank.workload.frozen else rank.slices.copied:
-        ring("all_reduce", 4 * elements, model.layers)
+    for (count, _), copied in zip(model.runs, rank.slices.copied, strict=True):
+        for elements in () if rank.workload.frozen else copied:
+            ring("all_reduce", 4 * elements, count)
 
     # The embedding in forward, and the head in backward; then two numbers for each token, whenever logits are made.
     ring("all_reduce", tokens * model.embedding * rank.itemsize, 3 if rank.fpdt else 2)

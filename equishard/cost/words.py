@@ -1,4 +1,4 @@
-"""Formats sizes and memory needs for messages."""
+"""Formats sizes, times and memory needs for messages."""
 
 from equishard.cost.prediction import Prediction
 
@@ -6,6 +6,12 @@ from equishard.cost.prediction import Prediction
 def size(count: float) -> str:
     power = min(max((int(count).bit_length() - 1) // 10, 0), 4)
     return f"{count / 1024**power:,.{1 if power else 0}f} {('B', 'KiB', 'MiB', 'GiB', 'TiB')[power]}"
+
+
+def duration(seconds: float) -> str:
+    if seconds >= 100:
+        return f"{seconds:,.0f} s"
+    return f"{seconds:.3g} s" if seconds >= 0.1 else f"{1000 * seconds:.3g} ms"
 
 
 def need(cost: Prediction) -> str:

@@ -1,0 +1,139 @@
+"""A model block by block: the weights of each and, where it was measured, what a pass through it takes."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+
+@dataclass(frozen=True)
+class Weight:
+    """Tensor parallelism splits dimension `dim` in one of the `rules.STYLES`, or not at all.
+
+    Attributes:
+        expert: True if it stacks the weights of a block's experts along its first dimension.
+        trained: False if it is frozen, as the base of a LoRA adapter is.
+        itemsize: its bytes per element, if those may differ from the model's precision.
+    """
+
+    shape: tuple[int, ...]
+    style: str | None = None
+    dim: int = 0
+    expert: bool = False
+    trained: bool = True
+    itemsize: int | None = None
+
+
+def elements(weights: Sequence[Weight]) -> int:
+    return sum(math.prod(weight.shape) for weight in weights)
+
+
+class Curve(NamedTuple):
+    """A count for any batch. Each part holds the coefficients of 1, the rows' length, and its square."""
+
+    shared: tuple[float, ...] = (0, 0, 0)
+    per_row: tuple[float, ...] = (0, 0, 0)
+
+    def at(self, rows: int, length: int, squares: bool = True) -> int:
+        """Without `squares`, what grows with pairs of tokens is left out: attention in blocks never holds that."""
+        constant, linear, square = (once + rows * each for once, each in zip(self.shared, self.per_row, strict=True))
+        return max(round(constant + length * (linear + squares * square * length)), 0)
+
+
+class Work(NamedTuple):
+    """What a forward or a backward computes.
+
+    Attributes:
+        matmul, matmul_fp32: floating-point operations in 16-bit and in 32-bit matrix products.
+        attention: those in fused attention.
+        moved: bytes that the other operators and the matrix products read and write.
+        calls: operators.
+    """
+
+    matmul: Curve
+    matmul_fp32: Curve
+    attention: Curve
+    moved: Curve
+    calls: Curve
+
+
+@dataclass(frozen=True)
+class Usage:
+    """The bytes that one part of a model allocates in a pass on whole tokens, and its work.
+
+    Attributes:
+        given: its input. The gradient of its output has the same size.
+        saved: what it still holds when backward begins.
+        kept: what it holds then under checkpointing, apart from its input.
+        forward, backward: what it holds at each moment that may be its peak, for some batch.
+        attending: what it holds in the backward of its attention.
+    """
+
+    given: Curve
+    saved: Curve
+    kept: Curve
+    forward: tuple[Curve, ...]
+    backward: tuple[Curve, ...]
+    attending: tuple[Curve, ...]
+    forward_work: Work
+    backward_work: Work
+
+
+class Usages(NamedTuple):
+    """Without an attention mask, and with one."""
+
+    plain: Usage
+    masked: Usage
+
+
+@dataclass(frozen=True, eq=False)
+class Block:
+    """What ZeRO gathers and checkpointing reruns. Equal blocks of a model are one object.
+
+    Attributes:
+        weights: in the model's order.
+        usage: None if formulas give it, or if the block does not run.
+        calls: how often a forward pass runs it. A vision tower's blocks do not run on text.
+        attends: False for a block without attention, such as a hybrid's recurrent one.
+        windowed: for a measured block, True if it attends within the model's sliding window.
+    """
+
+    weights: tuple[Weight, ...]
+    usage: Usages | None = None
+    calls: int = 1
+    attends: bool = True
+    windowed: bool = False
+
+    @property
+    def dense(self) -> tuple[Weight, ...]:
+        """The weights that every token uses."""
+        return tuple(weight for weight in self.weights if not weight.expert)
+
+    @property
+    def experts(self) -> tuple[Weight, ...]:
+        """The stacked weights of which a token uses only its chosen experts' part."""
+        return tuple(weight for weight in self.weights if weight.expert)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Measurement:
+    """What was measured of a model besides its blocks, and the settings for which all of it holds.
+
+    Attributes:
+        precision, fused, device: the plan's precision, whether the Triton kernels ran, and "cuda" or "cpu".
+        before, after: the parts before the first block and after the last.
+        tiled_loss: True if the backend computes the loss in tiles. Otherwise `after` includes the whole logits.
+        multiple: a recurrent layer pads its rows to a multiple of this length.
+        unsplit: why the backend does not split this model's tokens. None if it does.
+        causal: True for a causal language model, which `equishard train` takes.
+    """
+
+    precision: str | None
+    fused: bool
+    device: str
+    before: Usages
+    after: Usages
+    tiled_loss: bool
+    multiple: int
+    unsplit: str | None
+    causal: bool

@@ -1,0 +1,122 @@
+"""Builds a config's model on the meta device as training would, and asks the backend what it can do with it."""
+
+import copy
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+import transformers
+from torch import nn
+
+from equishard.backends.torch.comm.world import World
+from equishard.backends.torch.hf.causal_lm import ModelTraits
+from equishard.backends.torch.hf.decoder import find_causal_lm
+from equishard.backends.torch.hf.probe import probe_causal_lm
+from equishard.backends.torch.utils import hf_compat
+from equishard.backends.torch.utils.randomness import seeded
+from equishard.backends.torch.zero.bucket import DTYPES
+from equishard.backends.torch.zero.initial import Initialiser
+from equishard.cost.architecture import MAX_COUNT, MAX_SIZE
+from equishard.errors import EquishardError, suggest
+from equishard.plan import FPDT, Plan
+
+_CPU = torch.device("cpu")
+_EXPERT_WIDTHS = ("moe_intermediate_size", "intermediate_size")
+_NARROW = 64
+
+
+def read(settings: Mapping[str, Any]) -> Any:
+    """The transformers config with these `settings`."""
+    if not isinstance(family := settings.get("model_type"), str) or family not in transformers.CONFIG_MAPPING:
+        known = transformers.CONFIG_MAPPING.keys()
+        hint = suggest(family, known) if isinstance(family, str) else ""
+        raise EquishardError(
+            f"transformers does not know the model type {family!r}, and a model's own code is never run. "
+            f"{hint if len(hint) < 100 else ''} Check config.json, or upgrade transformers.".replace("  ", " ")
+        )
+    _check_sizes(settings)
+    return transformers.CONFIG_MAPPING[family].from_dict(copy.deepcopy(dict(settings)))
+
+
+def _check_sizes(settings: Mapping[str, Any]) -> None:
+    for key, value in settings.items():
+        if isinstance(value, Mapping):
+            _check_sizes(value)
+        elif isinstance(value, int):
+            counts = re.search(r"(^n_|^num_|coder_).*(layers?|blocks|experts|heads?)$|^depth$", str(key))
+            limit = MAX_COUNT if counts else MAX_SIZE if re.search("(size|dim|embeddings)$", str(key)) else value
+            if value > limit:
+                raise EquishardError(f"The config's {key} is {value:,}, above the limit of {limit:,}.")
+
+
+def is_causal(config: Any) -> bool:
+    """Whether the config is that of a causal language model, alone or with towers for other inputs."""
+    masked = not getattr(config, "is_decoder", True) and hasattr(config, "type_vocab_size")  # BERT and similar
+    return type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and not config.is_encoder_decoder and not masked
+
+
+def _model_class(config: Any) -> Any:
+    if is_causal(config):
+        return transformers.AutoModelForCausalLM
+    for mapping, model_class in (
+        (transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, transformers.AutoModelForImageTextToText),
+        (transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING, transformers.AutoModelForSeq2SeqLM),
+        (transformers.MODEL_FOR_MASKED_LM_MAPPING, transformers.AutoModelForMaskedLM),
+    ):
+        if type(config) in mapping:
+            return model_class
+    raise EquishardError(
+        f"A {config.model_type} model does not predict tokens from tokens, so it cannot be measured by rows and their "
+        "length. Train a few steps and read torch.cuda.max_memory_allocated()."
+    )
+
+
+def build(config: Any, precision: str) -> Any:
+    """The model in the dtypes that it would be loaded in. Its buffers are real."""
+    with torch.device("meta"):
+        model = hf_compat.from_config(_model_class(config), copy.deepcopy(config), DTYPES[precision])
+    precise = hf_compat.fp32_patterns(model, precision == "fp16") if precision != "fp32" else []
+    for name, parameter in model.named_parameters():
+        if any(re.search(pattern.replace("*", ".*"), name) for pattern in precise):
+            parameter.data = parameter.data.float()
+    Initialiser(model, 0, _CPU).buffers()
+    return model
+
+
+def adapt(model: Any, lora: Any) -> nn.Module:
+    """`model` with an adapter. `lora` is a `peft.LoraConfig`, or the rank of one on every linear layer."""
+    try:
+        import peft
+    except ImportError:
+        raise EquishardError('LoRA needs peft. Install it with: pip install "equishard[lora]"') from None
+    config = peft.LoraConfig(r=lora, target_modules="all-linear") if isinstance(lora, int) else copy.deepcopy(lora)
+    try:
+        with torch.device("meta"):
+            return peft.get_peft_model(model, config)
+    except ValueError as error:
+        raise EquishardError(f"peft cannot add this adapter: {error}") from error
+
+
+def probe(config: Any, has_experts: bool, split: bool) -> tuple[ModelTraits, str | None]:
+    """What the backend finds out about the model and, if asked to `split` its tokens, why it refuses to."""
+    config = copy.deepcopy(config)
+    text = config.get_text_config()
+    # The probe computes, and wide experts would take it minutes. Their width does not change how tokens meet.
+    for key in _EXPERT_WIDTHS if has_experts else ():
+        if isinstance(vars(text).get(key), int):
+            setattr(text, key, min(getattr(text, key), _NARROW))
+    model = build(config, "fp32")
+    if find_causal_lm(model) is not model:
+        return ModelTraits(), (
+            f"{type(model).__name__}'s tokens cannot be split: it is not a plain causal language model. "
+            "Use a plan with sequence=1 and no fpdt."
+        )
+    refusal = None
+    with seeded(0, _CPU):
+        if split:
+            try:
+                return probe_causal_lm(model, Plan(fpdt=FPDT()), World.alone()), None
+            except EquishardError as error:
+                refusal = str(error)
+        return probe_causal_lm(model, Plan(), World.alone()), refusal
