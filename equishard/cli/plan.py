@@ -20,7 +20,8 @@ from equishard.cli.values import name_or_path, whole_number
 from equishard.cost import Architecture, Hardware, Prediction, Workload, longest_context, predict, rank_plans
 from equishard.cost.architecture import has_formulas, read_config
 from equishard.cost.inputs import SPEEDS, USABLE, USABLE_HOST
-from equishard.cost.search import frugal_plans
+from equishard.cost.prediction import MARGIN
+from equishard.cost.search import frugal_plans, tensor_sizes
 from equishard.cost.words import duration, need, size
 from equishard.errors import EquishardError
 from equishard.plan import Plan
@@ -108,7 +109,7 @@ def run(args: argparse.Namespace) -> int:
         kind=args.device,
         speeds=dict(args.speed or ()),
     )
-    model = _architecture(args, plan)
+    model = _architecture(args, plan, hardware)
     # The search keeps the precision, so flags that set only the precision do not name a plan.
     only_precision = plan == Plan(precision=plan.precision, reduce_dtype=plan.reduce_dtype, kernels=plan.kernels)
     given = not args.memory or (plan_given(args) and not (only_precision and args.zero is None))
@@ -125,13 +126,14 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _architecture(args: argparse.Namespace, plan: Plan) -> Architecture:
+def _architecture(args: argparse.Namespace, plan: Plan, hardware: Hardware) -> Architecture:
     config = read_config(args.model)
     if has_formulas(config) and not args.lora:
         return Architecture.from_config(config)
     from equishard.research.measuring import measure_architecture  # imports torch and transformers
 
-    return measure_architecture(config, plan, lora=args.lora, device=args.device)
+    tensor = tensor_sizes(hardware) if args.memory else ()
+    return measure_architecture(config, plan, lora=args.lora, device=args.device, tensor=tensor)
 
 
 def _with_rounded_gradients(answer: _Answer, workload: Workload, plan: Plan) -> Prediction | None:
@@ -228,7 +230,7 @@ def _heading(answer: _Answer, args: argparse.Namespace, precision: str) -> list[
     parameters = f"{model.parameters:,} parameters" + f" ({', '.join(parts)})" * bool(parts)
     lines = [f"{args.model}: {parameters} in {precision}, with AdamW, on {devices}"]
     if model.measured:
-        lines.append("Its activations were counted on the meta device. Tensor parallelism is not considered.")
+        lines.append("Its activations were counted on the meta device.")
         if not all(block.calls for block in model.blocks):
             lines.append("Blocks that text does not reach, such as a vision tower's, count without activations.")
         if model.measured.unsplit:
@@ -240,7 +242,7 @@ def _ranking(answer: _Answer, args: argparse.Namespace) -> list[str]:
     rows = [
         [
             duration(cost.seconds),
-            f"{1 / cost.effort:,.0f}",
+            f"{cost.tokens_per_second:,.0f}",
             size(cost.peak),
             size(sum(cost.host.values())) if cost.host else "-",
             f"{cost.batch:,}",
@@ -251,7 +253,8 @@ def _ranking(answer: _Answer, args: argparse.Namespace) -> list[str]:
     ]
     table = _table(["step", "tokens/s", "device", "host", "batch", "passes", "flags"], rows, right=range(6))
     best = _command(answer.ranked[0], answer.model, args)
-    return ["", "Plans that fit, by their predicted speed:", table, "", "The best:", best]
+    title = f"Plans that fit, by predicted speed. Each offload, FPDT and each further axis must gain {MARGIN:.0%}:"
+    return ["", title, table, "", "The best:", best]
 
 
 def _fit(answer: _Answer, args: argparse.Namespace, precision: str) -> list[str]:
@@ -271,7 +274,7 @@ def _fit(answer: _Answer, args: argparse.Namespace, precision: str) -> list[str]
             f"memory for each device. Try {smaller}more --devices, more --host-memory, or --offload optimizer=disk.",
         ]
     if cost := answer.rounded:
-        speed = f"{duration(cost.seconds)} a step, {1 / cost.effort:,.0f} tokens/s"
+        speed = f"{duration(cost.seconds)} a step, {cost.tokens_per_second:,.0f} tokens/s"
         lines += ["", f"If you accept the rounding of gradients that are summed in bf16 ({speed}):"]
         lines.append(_command(cost, model, args))
     if answer.longest:
@@ -295,5 +298,7 @@ def _speeds(hardware: Hardware) -> list[str]:
 def _lines(answer: _Answer, args: argparse.Namespace) -> list[str]:
     precision = (answer.shown.plan.precision if answer.shown else args.precision) or answer.model.precision
     lines = _heading(answer, args, precision) + (_details(answer.shown) if answer.shown else [])
-    lines += _fit(answer, args, precision) if args.memory else ["", "Add --memory, as in --memory 80GiB, to see what fits."]
+    lines += (
+        _fit(answer, args, precision) if args.memory else ["", "Add --memory, as in --memory 80GiB, to see what fits."]
+    )
     return lines + (_speeds(answer.hardware) if answer.shown or answer.rounded else [])

@@ -108,9 +108,13 @@ class Formulas:
         held = own  # the gradient of the block's output
         if rank.fpdt:  # also the output, and the input unless the norm saves just that; the stack's ends are whole
             held += own * (1 + (size < 4)) + 2 * (self.hidden - own) * (2 if model.layers == 1 else 1)
-        second_half = norms + feed_forward.saved + max(feed_forward.backward, norm_backward * model.output_norms)
+        # A norm after a layer has finished its backward, and freed what it saved, when the layer's begins.
+        freed = norm * model.output_norms
+        second_half = (
+            norms + feed_forward.saved + max(feed_forward.backward - freed, norm_backward * model.output_norms)
+        )
         first_half = norms + attention.saved + (mask if masked else 0)
-        working = held + first_half + max(second_half, norm + norm_backward, attention.backward)
+        working = held + first_half + max(second_half, norm + norm_backward, attention.backward - freed)
 
         if rank.plan.checkpointing and not rank.fpdt:
             waiting = own + attention.output
@@ -208,6 +212,8 @@ class Formulas:
         keys = min(rank.chunk, 256, 256 if rank.workload.masked or model.capped else 128 + model.window)
         first = queries * (keys if model.capped and rank.chunks > 1 else queries)
         second = min(rank.chunk - queries, 128) * keys
-        earlier = second if rank.chunk > 256 else min(first, second)  # the tile before is still held in part
-        tiles = (3.5 + model.capped / 2) * max(first, second) + 1.5 * earlier
-        return round(4 * rank.rows * len(rank.attended.query) * tiles)
+        earlier = second if rank.chunk > 256 else min(first, second)
+        # A tile's scores, weights and their gradient join two of the tile before. The cap's derivative comes later.
+        tile = max(first, second)
+        tiles = max(3 * tile + 2 * earlier, (3 + model.capped) * tile)
+        return rank.rows * (4 * len(rank.attended.query) * tiles + tile)  # with one mask for all heads

@@ -66,7 +66,10 @@ def stored_precision(config: Mapping[str, Any]) -> str:
     """The precision of a config's weights. Quantised weights are refused, as the backend refuses them."""
     if config.get("quantization_config"):
         raise EquishardError("This model has quantised weights, which cannot be trained. Use its unquantised version.")
-    if not isinstance(dtype := config.get("dtype") or config.get("torch_dtype"), str | None) or dtype not in _PRECISIONS:
+    if (
+        not isinstance(dtype := config.get("dtype") or config.get("torch_dtype"), str | None)
+        or dtype not in _PRECISIONS
+    ):
         raise EquishardError(f"The config's dtype must be float32, bfloat16 or float16, not {dtype!r}.")
     return _PRECISIONS[dtype]
 

@@ -1,9 +1,9 @@
 """A model block by block: the weights of each and, where it was measured, what a pass through it takes."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 
 @dataclass(frozen=True)
@@ -48,6 +48,7 @@ class Work(NamedTuple):
         attention: those in fused attention.
         moved: bytes that the other operators and the matrix products read and write.
         calls: operators.
+        reductions, reduced: all-reduces over the tensor ranks, and their bytes.
     """
 
     matmul: Curve
@@ -55,6 +56,8 @@ class Work(NamedTuple):
     attention: Curve
     moved: Curve
     calls: Curve
+    reductions: Curve
+    reduced: Curve
 
 
 @dataclass(frozen=True)
@@ -126,6 +129,7 @@ class Measurement:
         multiple: a recurrent layer pads its rows to a multiple of this length.
         unsplit: why the backend does not split this model's tokens. None if it does.
         causal: True for a causal language model, which `equishard train` takes.
+        tensor: by the number of tensor ranks, the `Architecture` of the first one's slices, or why there is none.
     """
 
     precision: str | None
@@ -137,3 +141,4 @@ class Measurement:
     multiple: int
     unsplit: str | None
     causal: bool
+    tensor: Mapping[int, Any]

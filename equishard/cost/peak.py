@@ -82,7 +82,9 @@ def moments(rank: Rank, recompute: bool) -> Iterator[Moment]:
         # Each chunk adds to the head's one fp32 sum of gradients. The last rounds it, when its logits are gone.
         yield Moment(gradients(layers, False), top + live.tail + live.logits, last + head, every_block)
         yield Moment(gradients(layers, False), top + live.tail, last + head + rounded, every_block)
-        yield Moment(gradients(layers, True), top + live.tail_backward, last + unreduced([]) + size * table, every_block)
+        yield Moment(
+            gradients(layers, True), top + live.tail_backward, last + unreduced([]) + size * table, every_block
+        )
 
     on_their_way = 3 if plan.offload.optimizer else 2  # one is written, one is reduced, one leaves for the host
     # Within a run of equal blocks memory changes evenly, once the buffers of the run above are gone.

@@ -14,6 +14,9 @@ from equishard.cost.traffic import Traffic, step_traffic
 from equishard.errors import EquishardError
 from equishard.plan import Plan
 
+MARGIN = 0.05
+"""Predicted times are no better than this, so offload, FPDT or another axis must gain as much to be preferred."""
+
 
 class Prediction:
     """The cost of one step of the torch backend on one rank, as `predict` returns it. Sizes are in bytes.
@@ -94,9 +97,16 @@ class Prediction:
         return sum(self.time.values())
 
     @property
+    def tokens_per_second(self) -> float:
+        return self.batch * self.workload.seq_len / self.seconds
+
+    @property
     def effort(self) -> float:
-        """Seconds for each token of the step. Plans are ranked by it, since their default batches differ."""
-        return self.seconds / (self.batch * self.workload.seq_len)
+        """What plans are ranked by: the seconds for each token, plus `MARGIN` for each technique beyond ZeRO."""
+        plan = self.plan
+        extras = (plan.offload.optimizer, plan.offload.parameters, plan.fpdt, plan.fpdt and plan.fpdt.offload)
+        count = sum(map(bool, extras)) + (plan.mesh.sequence > 1) + (plan.mesh.tensor > 1)
+        return (1 + MARGIN * count) / self.tokens_per_second
 
     @property
     def _chunk_room(self) -> float:

@@ -153,22 +153,26 @@ def _units(model: Architecture, slices: Slices, sharding: _Sharding) -> tuple[Un
     return sharding.unit(1, 1, model.root, slices.root), *blocks
 
 
-def _check_measured(model: Architecture, plan: Plan, hardware: Hardware) -> None:
+def _as_measured(model: Architecture, plan: Plan, hardware: Hardware) -> Architecture:
+    """The measurement of `model` that holds for `plan`. Under tensor parallelism, it is of the first rank's slices."""
     if (measured := model.measured) is None:
-        return
+        return model
     settings = plan.precision, plan.kernels and hardware.kind == "cuda", hardware.kind
     if settings != (measured.precision, measured.fused, measured.device):
         raise EquishardError(
             "This model was measured for another precision, kernels setting or kind of device. "
             "Pass this plan and device to measure_architecture."
         )
-    if plan.mesh.tensor > 1:
-        raise EquishardError(
-            "The cost model predicts tensor parallelism only for full training of the model types that it has formulas "
-            "for. Leave tensor out of the mesh, or train a few steps and read peak_memory."
-        )
     if measured.unsplit and (plan.fpdt or plan.mesh.sequence > 1):
         raise EquishardError(measured.unsplit)
+    if (ranks := plan.mesh.tensor) == 1:
+        return model
+    if plan.sequence_split:
+        raise EquishardError("The cost model does not predict sequence_split for a measured model. Leave it out.")
+    found = measured.tensor.get(ranks, f"Pass tensor=[{ranks}] to measure_architecture for {ranks} tensor ranks.")
+    if isinstance(found, str):
+        raise EquishardError(found)
+    return found
 
 
 class Rank:
@@ -179,7 +183,7 @@ class Rank:
             raise EquishardError("The cost model knows only the built-in tensor rules. Leave tensor_rules out.")
         if workload.seq_len > (model.positions or math.inf):
             raise EquishardError(f"This model has only {model.positions:,} positions, not {workload.seq_len:,}.")
-        _check_measured(model, plan, hardware)
+        self.vocabulary, model = model.vocabulary, _as_measured(model, plan, hardware)
         self.model, self.plan, self.workload, self.hardware = model, plan, workload, hardware
         mesh = self.mesh = plan.mesh
         self.on_gpu = hardware.kind == "cuda"
@@ -189,7 +193,8 @@ class Rank:
         self.gradient_itemsize = ITEMSIZE[plan.reduce_dtype or "fp32"]
 
         self.by_token = plan.sequence_split and mesh.tensor > 1
-        self.slices = _slices(model, mesh.tensor, rank % mesh.tensor, self.by_token)
+        cuts = 1 if model.measured else mesh.tensor
+        self.slices = _slices(model, cuts, rank % cuts, self.by_token)
         self.shards = mesh.size("data", "sequence")
         self.data_ranks = mesh.size("replica", "data")
         self.resident = plan.zero < 3 or (self.shards == 1 and not plan.offload.parameters)
@@ -252,5 +257,5 @@ class Rank:
     def loss_tile(self, tokens: int) -> int:
         """The tokens whose logits exist at one time."""
         budget, step, itemsize = (2**28, 256, self.itemsize) if self.on_gpu else (2**24, 64, 4)
-        tile = max(budget // (self.model.vocabulary * itemsize) // step, 1) * step
+        tile = max(budget // (self.vocabulary * itemsize) // step, 1) * step
         return min(tile, max(-(-tokens // 4), self.model.embedding // 2), tokens) if tokens > 16 else tokens

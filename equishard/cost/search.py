@@ -22,13 +22,27 @@ _DEVICE_BUDGET_FRACTION = 0.8  # of the device memory that a plan leaves free, t
 _OFFLOADS = (Offload(), Offload(optimizer="cpu"), Offload(optimizer="cpu", parameters="cpu"))
 
 
-def _meshes(model: Architecture, hardware: Hardware) -> Iterator[Mesh]:
-    """Every rank gets heads. Tensor groups stay within a node, and so do the shard groups of MiCS."""
+def tensor_sizes(hardware: Hardware) -> list[int]:
+    """The numbers of tensor ranks that the search tries: those whose groups stay within a node."""
     devices, node = hardware.devices, hardware.node
-    for tensor in range(1, 2 if model.measured else min(node, model.heads, model.width, model.vocabulary) + 1):
-        if devices % tensor or (devices > node and node % tensor):
-            continue
-        for sequence in range(1, model.heads // tensor + 1 if model.splits_tokens else 2):
+    sizes = range(1, min(node, devices) + 1)
+    return [size for size in sizes if devices % size == 0 and (devices <= node or node % size == 0)]
+
+
+def _heads_of_a_tensor_rank(model: Architecture, ranks: int) -> int:
+    """0 if the model cannot be split so."""
+    if model.measured and ranks > 1:
+        first = model.measured.tensor.get(ranks)
+        return min(first.heads, max(model.heads // ranks, 1)) if isinstance(first, Architecture) else 0
+    return model.heads // ranks if ranks <= min(model.width, model.vocabulary) else 0
+
+
+def _meshes(model: Architecture, hardware: Hardware) -> Iterator[Mesh]:
+    """Every rank gets heads. The shard groups of MiCS stay within a node."""
+    devices, node = hardware.devices, hardware.node
+    for tensor in tensor_sizes(hardware):
+        heads = _heads_of_a_tensor_rank(model, tensor)
+        for sequence in range(1, (heads if model.splits_tokens else min(heads, 1)) + 1):
             if devices % (inner := tensor * sequence) == 0:
                 yield Mesh(data=devices // inner, sequence=sequence, tensor=tensor)
                 if devices > node > tensor and devices % node == 0 and node % inner == 0:
@@ -43,33 +57,33 @@ def _chunks(model: Architecture, mesh: Mesh, hardware: Hardware) -> list[int]:
     return [int(piece * fill) // 64 * 64 * mesh.sequence for piece in _CHUNK_TOKENS_PER_RANK[hardware.kind]]
 
 
-def _with_sequence_split(layout: Plan, **saving: Any) -> Plan:
+def _with_sequence_split(model: Architecture, layout: Plan, **saving: Any) -> Plan:
     """Apply the `saving` settings. With recomputation on, sequence parallelism also shrinks the saved inputs."""
-    return dataclasses.replace(layout, sequence_split=layout.mesh.tensor > 1, **saving)
+    return dataclasses.replace(layout, sequence_split=layout.mesh.tensor > 1 and not model.measured, **saving)
 
 
 def _lowest_memory_plans(model: Architecture, layout: Plan, hardware: Hardware) -> Iterator[Plan]:
     """FPDT plans that store chunks in host memory and in whatever device memory is left."""
     for chunk in _chunks(model, layout.mesh, hardware):
         if hardware.kind == "cpu":  # the host is the device
-            yield _with_sequence_split(layout, fpdt=FPDT(chunk=chunk, offload=False, recompute=True))
+            yield _with_sequence_split(model, layout, fpdt=FPDT(chunk=chunk, offload=False, recompute=True))
             continue
         step = Workload(seq_len=min(8 * chunk, model.positions or LONGEST))
-        used = Prediction(Rank(model, _with_sequence_split(layout, fpdt=FPDT(chunk=chunk)), step, hardware)).peak
+        used = Prediction(Rank(model, _with_sequence_split(model, layout, fpdt=FPDT(chunk=chunk)), step, hardware)).peak
         if (spare := USABLE * (hardware.memory or math.inf) - used) >= 0:
             budget = int(_DEVICE_BUDGET_FRACTION * spare) >> 30 << 30 if hardware.memory else 0
-            yield _with_sequence_split(layout, fpdt=FPDT(chunk=chunk, device_budget=budget))
+            yield _with_sequence_split(model, layout, fpdt=FPDT(chunk=chunk, device_budget=budget))
 
 
 def _activation_options(model: Architecture, layout: Plan, seq_len: int, hardware: Hardware) -> Iterator[Plan]:
     """Ways to reduce activation memory, roughly from the fastest to the smallest."""
     yield layout
-    yield _with_sequence_split(layout, checkpointing=True)
+    yield _with_sequence_split(model, layout, checkpointing=True)
     for chunk in dict.fromkeys(min(chunk, seq_len) for chunk in _chunks(model, layout.mesh, hardware)):
         if chunk < seq_len:
-            yield _with_sequence_split(layout, fpdt=FPDT(chunk=chunk, offload=False))
+            yield _with_sequence_split(model, layout, fpdt=FPDT(chunk=chunk, offload=False))
         if hardware.kind == "cuda":
-            yield _with_sequence_split(layout, fpdt=FPDT(chunk=chunk))
+            yield _with_sequence_split(model, layout, fpdt=FPDT(chunk=chunk))
     yield from _lowest_memory_plans(model, layout, hardware)
 
 
@@ -114,7 +128,7 @@ def _fastest_fit(model: Architecture, layout: Plan, workload: Workload, hardware
 def rank_plans(
     model: Architecture, workload: Workload, hardware: Hardware, base: Plan | None = None
 ) -> list[Prediction]:
-    """Return the fastest plan that fits for each mesh and ZeRO stage, sorted from fastest to slowest.
+    """Return the fastest plan that fits for each mesh and ZeRO stage, best first: sorted by `effort`.
 
     Args:
         model: the model's architecture.

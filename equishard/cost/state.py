@@ -33,7 +33,9 @@ def model_state(rank: Rank) -> State:
     plan, offload = rank.plan, rank.plan.offload
     trained = [(unit.count, bucket) for unit in rank.units for bucket in unit.buckets if bucket.trained]
     parameters = rank.total("whole" if rank.resident else "shard")
-    gradients = rank.gradient_itemsize * rank.total("trained_shard" if plan.zero >= 2 or offload.optimizer else "trained")
+    gradients = rank.gradient_itemsize * rank.total(
+        "trained_shard" if plan.zero >= 2 or offload.optimizer else "trained"
+    )
     apart = offload.optimizer != offload.parameters
     master = sum(4 * count * bucket.width for count, bucket in trained if bucket.itemsize < 4 or apart)
     optimizer = sum(count * _moments(rank, bucket) for count, bucket in trained)

@@ -2,6 +2,7 @@
 
 from collections import Counter
 
+from equishard.cost.blocks import Work
 from equishard.cost.rank import Rank
 from equishard.errors import EquishardError
 
@@ -29,7 +30,10 @@ def step_traffic(rank: Rank, recompute: bool) -> Traffic:
     _zero(traffic, rank)
     for count, _, tokens in rank.pieces:
         if mesh.tensor > 1:
-            _tensor(traffic, rank, tokens, count * rank.passes, recompute)
+            (_measured_tensor if rank.model.measured else _tensor)(
+                traffic, rank, tokens, count * rank.passes, recompute
+            )
+            _loss(traffic, rank, tokens, count * rank.passes)
         if mesh.sequence > 1:
             _sequence(traffic, rank, tokens, count * rank.passes * attending, recompute)
     losses = ("tokens", rank.data_ranks * mesh.sequence) if rank.splits_tokens else ("batch", rank.data_ranks)
@@ -96,11 +100,37 @@ def _tensor(traffic: Traffic, rank: Rank, tokens: int, times: int, recompute: bo
         for elements in () if rank.workload.frozen else copied:
             ring("all_reduce", 4 * elements, count)
 
-    # The embedding in forward, and the head in backward; then two numbers for each token, whenever logits are made.
-    ring("all_reduce", tokens * model.embedding * rank.itemsize, 3 if rank.fpdt else 2)
-    tile = rank.loss_tile(tokens)
+    ring("all_reduce", tokens * model.embedding * rank.itemsize, 2 if rank.fpdt else 1)  # the embedding
+
+
+def _measured_tensor(traffic: Traffic, rank: Rank, tokens: int, times: int, recompute: bool) -> None:
+    measured, ranks = rank.model.measured, rank.mesh.tensor
+    assert measured is not None
+
+    def add(work: Work, runs: int, left_out: int = 0) -> None:
+        """`left_out` is the size of one all-reduce that does not happen."""
+        if calls := rank.count(work.reductions, tokens):
+            whole = rank.count(work.reduced, tokens) - left_out
+            traffic.calls["all_reduce", "tensor"] += times * runs * (calls - bool(left_out))
+            traffic.bytes["all_reduce", "tensor"] += times * runs * (2 * whole * (ranks - 1) // ranks)
+
+    before = rank.usage(measured.before)
+    add(before.forward_work, 2 if rank.fpdt else 1)
+    add(before.backward_work, 1)
+    for block, count in Counter(rank.model.blocks).items():
+        if block.usage:
+            usage, runs = rank.usage(block.usage, block), count * block.calls
+            add(usage.forward_work, runs * (1 + recompute))
+            add(usage.forward_work, runs * rank.reruns, rank.count(usage.given, tokens))  # it stops short of the last
+            add(usage.backward_work, runs)
+
+
+def _loss(traffic: Traffic, rank: Rank, tokens: int, times: int) -> None:
+    """The gradient of the head's input, and two numbers for each token whenever logits are made."""
+    ranks, tile = rank.mesh.tensor, rank.loss_tile(tokens)
+    traffic._ring("all_reduce", "tensor", ranks, tokens * rank.model.embedding * rank.itemsize, times)
     for size, tiles in ((tile, tokens // tile), (tokens % tile, tokens % tile > 0)):
-        ring("all_gather", 2 * size * 4 * ranks, tiles * logit_passes(rank))
+        traffic._ring("all_gather", "tensor", ranks, 2 * size * 4 * ranks, tiles * logit_passes(rank) * times)
 
 
 def logit_passes(rank: Rank) -> int:

@@ -6,7 +6,7 @@ import math
 import re
 import warnings
 from collections import Counter
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -20,18 +20,24 @@ from equishard.backends.torch.zero.bucket import DTYPES
 from equishard.cost.architecture import Architecture, has_formulas, stored_precision
 from equishard.cost.blocks import Block, Measurement, Usages, Weight, elements
 from equishard.errors import EquishardError
+from equishard.layout import split_heads
 from equishard.plan import Plan
 from equishard.records import check_choice, check_integer
 from equishard.research.measuring import curves, models
 from equishard.research.measuring.passes import Part, Pass
-from equishard.research.measuring.shapes import imitate_kernels
+from equishard.research.measuring.shapes import LoneGroup, imitate_kernels
 
 _STEP = 64  # tokens; linear attention works in chunks of this length
 _MAX_MULTIPLE = 512
 
 
 def measure_architecture(
-    config: Mapping[str, Any], plan: Plan | None = None, *, lora: Any = None, device: str = "cuda"
+    config: Mapping[str, Any],
+    plan: Plan | None = None,
+    *,
+    lora: Any = None,
+    device: str = "cuda",
+    tensor: Iterable[int] = (),
 ) -> Architecture:
     """Describe any transformers model that predicts tokens, by running it on the meta device. No weights are needed.
 
@@ -40,21 +46,27 @@ def measure_architecture(
         plan: the result holds for all plans with this one's `precision` and `kernels`.
         lora: a `peft.LoraConfig`, or the rank of an adapter on every linear layer. None trains all weights.
         device: "cuda" or "cpu", as `Hardware.kind`. No GPU is needed for either.
+        tensor: the numbers of tensor ranks to measure it for, besides 1 and the plan's own.
     """
+    plan = plan or Plan()
     check_choice("device", device, ("cuda", "cpu"))
     if isinstance(lora, int):
         check_integer("The rank of LoRA", lora, 1)
     try:
         with _quiet():
-            return _measure(config, plan or Plan(), lora, device)
+            subject = _Subject(config, plan, lora, device)
+            return subject.measure({ranks: subject.split(ranks) for ranks in sorted({plan.mesh.tensor, *tensor} - {1})})
     except EquishardError:
         raise
     except Exception as error:  # configs and models check themselves, each with errors of its own
-        reason = " ".join(str(error).split())[:300].rstrip(".")
         raise EquishardError(
-            f"This {config.get('model_type')} model does not run without its weights ({type(error).__name__}: "
-            f"{reason}). Check config.json, or train a few steps and read peak_memory."
+            f"This {config.get('model_type')} model does not run without its weights ({_reason(error)}). "
+            "Check config.json, or train a few steps and read peak_memory."
         ) from error
+
+
+def _reason(error: Exception) -> str:
+    return f"{type(error).__name__}: {' '.join(str(error).split())[:300].rstrip('.')}"
 
 
 @contextlib.contextmanager
@@ -69,106 +81,132 @@ def _quiet() -> Iterator[None]:
         transformers.logging.set_verbosity(level)
 
 
-def _measure(settings: Mapping[str, Any], plan: Plan, lora: Any, device: str) -> Architecture:
-    config, precision = models.read(settings), stored_precision(settings)
-    model, text = models.build(config, precision), config.get_text_config(decoder=True)
-    layers, table = list(largest_block_list(model)), model.get_input_embeddings().weight
-    head, experts = getattr(model.get_output_embeddings(), "weight", table), _stacked_experts(model)
-    # The tests of the backend show that it splits the tokens of every type that has formulas.
-    traits, unsplit = models.probe(config, bool(experts), split=not has_formulas(settings))
-    whole = model if lora is None else models.adapt(model, lora)
-    for parameter in whole.parameters() if plan.precision else ():
-        if parameter.is_floating_point():
-            parameter.data = parameter.data.to(DTYPES[plan.precision])
-    if fused := plan.kernels and device == "cuda":
-        imitate_kernels(whole, Patches())
+class _Subject:
+    """The model on the meta device, as training would have it. `whole` is `model` with its adapter."""
 
-    positions = _learned_positions(text)
-    window = _first(text, "sliding_window", "attention_chunk_size") if getattr(text, "use_sliding_window", True) else 0
-    multiple = _first(text, "mamba_chunk_size", "chunk_size", default=1)
-    multiple = multiple if multiple <= _MAX_MULTIPLE else 1
-    step = _step(multiple, window, positions)
-    kinds = {block: _kind(block) for _, block in find_blocks(whole)}
+    def __init__(self, settings: Mapping[str, Any], plan: Plan, lora: Any, device: str) -> None:
+        self.plan, self.device, self.fused = plan, device, plan.kernels and device == "cuda"
+        self.precision, self.config = stored_precision(settings), models.read(settings)
+        self.model, text = models.build(self.config, self.precision), self.config.get_text_config(decoder=True)
+        self.text, self.experts = text, _stacked_experts(self.model)
+        self.table = self.model.get_input_embeddings().weight
+        self.head = getattr(self.model.get_output_embeddings(), "weight", self.table)
+        if has_formulas(settings) and not self.experts:  # the backend's own tests show what the probe would
+            self.tiled_loss, self.unsplit = True, None
+        else:
+            self.tiled_loss, self.unsplit = models.probe(self.config, lora, bool(self.experts))
+        self.whole = (self.model if lora is None else models.adapt(self.model, lora)).train()
+        for parameter in self.whole.parameters():
+            if plan.precision and parameter.is_floating_point():
+                parameter.data = parameter.data.to(DTYPES[plan.precision])
+        if self.fused:
+            imitate_kernels(self.whole, Patches())
+        self.kinds = {block: _kind(block) for _, block in find_blocks(self.whole)}
 
-    def count(masked: bool) -> list[Pass]:
-        calls = (functools.partial(_forward, model, traits.known_head, masked, *size) for size in curves.batches(step))
-        return [Pass(whole.train(), kinds, call, device) for call in calls]
+        self.positions = _learned_positions(text)
+        slides = getattr(text, "use_sliding_window", True)
+        self.window = _first(text, "sliding_window", "attention_chunk_size") if slides else 0
+        self.windowed = _windowed(text, list(largest_block_list(self.model))) if self.window else set()
+        multiple = _first(text, "mamba_chunk_size", "chunk_size", default=1)
+        self.multiple = multiple if multiple <= _MAX_MULTIPLE else 1
+        self.step = _step(self.multiple, self.window, self.positions)
 
-    plain, masked = count(False), count(True)
-    ran = plain[0]
+    def split(self, ranks: int) -> Architecture | str:
+        """The model as the first of `ranks` tensor ranks has it, or why it cannot be measured so."""
+        if not self.tiled_loss:
+            return "Tensor parallelism is predicted only for plain causal language models. Use tensor=1."
+        try:
+            with models.first_tensor_rank(self.whole, ranks) as group:
+                return self.measure({}, group)
+        except EquishardError as error:
+            return str(error)
+        except Exception as error:  # the model's own code, given a slice that it does not expect
+            return f"This model cannot be split over {ranks} tensor ranks ({_reason(error)}). Use tensor=1."
 
-    @functools.cache
-    def usages(*parts: Part) -> Usages:
-        return Usages(curves.usage_of(parts[: len(plain)], step), curves.usage_of(parts[len(plain) :], step))
+    def measure(self, tensor: Mapping[int, Architecture | str], group: LoneGroup | None = None) -> Architecture:
+        passes = [
+            Pass(self.whole, self.kinds, functools.partial(self._forward, masked, *size), self.device, group)
+            for masked in (False, True)
+            for size in curves.batches(self.step)
+        ]
+        if not (parts := passes[0].parts):
+            raise EquishardError(f"{type(self.model).__name__} has no list of blocks, so there is nothing to plan.")
+        root, blocks = self._blocks(passes)
+        text, hidden = self.text, _first(self.text, "hidden_size", default=self.table.shape[-1])
+        seen = [part.heads for part in parts.values() if part.heads]
+        heads, key_value_heads, head_size = max(
+            seen, default=_configured_heads(text, hidden, group.size if group else 1)
+        )
+        return Architecture(
+            family=self.config.model_type,
+            layers=len(parts),
+            hidden=hidden,
+            embedding=self.head.shape[-1],
+            vocabulary=len(self.head),
+            heads=heads,
+            key_value_heads=key_value_heads,
+            head_size=head_size,
+            width=_first(text, "moe_intermediate_size", "intermediate_size", default=4 * hidden),
+            experts=max(map(len, self.experts), default=0),
+            chosen=_first(text, "num_experts_per_tok", "moe_k", "top_k_experts", default=1) if self.experts else 1,
+            activation=str(getattr(text, "hidden_act", "")),
+            tied=self.head is self.table,
+            window=self.window,
+            windowed=sum(block.windowed for block in blocks),
+            positions=self.positions,
+            precision=self.precision,
+            root=root,
+            block=max((block.weights for block in blocks), key=elements),
+            blocks=blocks,
+            measured=Measurement(
+                precision=self.plan.precision,
+                fused=self.fused,
+                device=self.device,
+                before=self._usages(*(each.before for each in passes)),
+                after=self._usages(*(each.after for each in passes)),
+                tiled_loss=self.tiled_loss,
+                multiple=self.multiple,
+                unsplit=self.unsplit,
+                causal=models.is_causal(self.config),
+                tensor=tensor,
+            ),
+        )
 
-    def weights(parameters: Sequence[Tensor]) -> tuple[Weight, ...]:
+    def _forward(self, masked: bool, rows: int, length: int) -> Tensor:
+        ids = torch.arange(rows * length).view(rows, length) % 7 + 3  # the lowest ids are often special
+        inputs: dict[str, Any] = {"input_ids": ids, "use_cache": False}
+        if masked:
+            inputs["attention_mask"] = (torch.arange(length) > 0).long().repeat(rows, 1)
+        return Decoder(self.model).up_to_head(inputs)[1] if self.tiled_loss else self.model(**inputs, labels=ids).loss
+
+    def _blocks(self, passes: Sequence[Pass]) -> tuple[tuple[Weight, ...], tuple[Block, ...]]:
+        """The weights outside the blocks, and the blocks: first those that did not run, then the others as they ran."""
+        # As in the backend, a parameter that two blocks share, or a block and the rest, lives outside the blocks.
+        holders = Counter(p for block in self.kinds for p in block.parameters())
+        inside = {p for p, count in holders.items() if count == 1} - _outside(self.whole, self.kinds)
+        first, usages, shared = passes[0], functools.cache(self._usages), functools.cache(Block)
+
+        def describe(block: nn.Module) -> Block:
+            weights = self._weights(p for p in block.parameters() if p in inside)
+            if block not in first.parts:
+                return shared(weights, calls=0, attends=False)
+            usage = usages(*(each.parts[block] for each in passes))
+            attends = any(hasattr(module, "is_causal") for module in block.modules()) or bool(first.parts[block].heads)
+            return shared(weights, usage, first.calls[block], attends, attends and block in self.windowed)
+
+        order = [*(block for block in self.kinds if block not in first.parts), *first.parts]
+        return self._weights(p for p in self.whole.parameters() if p not in inside), tuple(map(describe, order))
+
+    def _weights(self, parameters: Iterable[Tensor]) -> tuple[Weight, ...]:
         return tuple(
-            Weight(tuple(p.shape), expert=p in experts, trained=p.requires_grad, itemsize=p.element_size())
+            Weight(tuple(p.shape), expert=p in self.experts, trained=p.requires_grad, itemsize=p.element_size())
             for p in parameters
         )
 
-    # As in the backend, a parameter that two blocks share, or a block and the rest, lives outside the blocks.
-    holders = Counter(p for block in kinds for p in block.parameters())
-    holders.update(_outside(whole, kinds))
-    windowed, shared = _windowed(text, layers) if window else set(), functools.cache(Block)
-
-    def describe(block: nn.Module) -> Block:
-        own = weights([p for p in block.parameters() if holders[p] == 1])
-        if block not in ran.parts:
-            return shared(own, calls=0, attends=False)
-        usage = usages(*(each.parts[block] for each in (*plain, *masked)))
-        attends = any(hasattr(module, "is_causal") for module in block.modules()) or bool(ran.parts[block].heads)
-        return shared(own, usage, ran.calls[block], attends, attends and block in windowed)
-
-    blocks = [describe(block) for block in (*(block for block in kinds if block not in ran.parts), *ran.parts)]
-    if not ran.parts:
-        raise EquishardError(f"{type(model).__name__} has no list of blocks, so there is nothing to plan.")
-    inside = {p for block in kinds for p in block.parameters() if holders[p] == 1}
-    hidden = _first(text, "hidden_size", default=table.shape[-1])
-    heads, key_value_heads, head_size = max(
-        (part.heads for part in ran.parts.values() if part.heads), default=_configured_heads(text, hidden)
-    )
-    return Architecture(
-        family=config.model_type,
-        layers=len(ran.parts),
-        hidden=hidden,
-        embedding=head.shape[-1],
-        vocabulary=len(head),
-        heads=heads,
-        key_value_heads=key_value_heads,
-        head_size=head_size,
-        width=_first(text, "moe_intermediate_size", "intermediate_size", default=4 * hidden),
-        experts=max((len(p) for p in experts), default=0),
-        chosen=_first(text, "num_experts_per_tok", "moe_k", "top_k_experts", default=1) if experts else 1,
-        activation=str(getattr(text, "hidden_act", "")),
-        tied=head is table,
-        window=window,
-        windowed=sum(block.windowed for block in blocks),
-        positions=positions,
-        precision=precision,
-        root=weights([p for p in whole.parameters() if p not in inside]),
-        block=max((block.weights for block in blocks), key=elements),
-        blocks=tuple(blocks),
-        measured=Measurement(
-            precision=plan.precision,
-            fused=fused,
-            device=device,
-            before=usages(*(each.before for each in (*plain, *masked))),
-            after=usages(*(each.after for each in (*plain, *masked))),
-            tiled_loss=traits.known_head,
-            multiple=multiple,
-            unsplit=unsplit,
-            causal=models.is_causal(config),
-        ),
-    )
-
-
-def _forward(model: Any, up_to_head: bool, masked: bool, rows: int, length: int) -> Tensor:
-    ids = torch.arange(rows * length).view(rows, length) % 7 + 3  # the lowest ids are often special
-    inputs: dict[str, Any] = {"input_ids": ids, "use_cache": False}
-    if masked:
-        inputs["attention_mask"] = (torch.arange(length) > 0).long().repeat(rows, 1)
-    return Decoder(model).up_to_head(inputs)[1] if up_to_head else model(**inputs, labels=ids).loss
+    def _usages(self, *parts: Part) -> Usages:
+        """From one part's counts in the passes without a mask, and then in those with one."""
+        half = len(parts) // 2
+        return Usages(curves.usage_of(parts[:half], self.step), curves.usage_of(parts[half:], self.step))
 
 
 def _step(multiple: int, window: int, positions: int | None) -> int:
@@ -211,11 +249,13 @@ def _first(config: Any, *keys: str, default: int = 0) -> int:
     return next((value for value in values if isinstance(value, int) and value > 0), default)
 
 
-def _configured_heads(config: Any, hidden: int) -> tuple[int, int, int]:
+def _configured_heads(config: Any, hidden: int, ranks: int) -> tuple[int, int, int]:
+    """For a model that does not call fused attention: the first tensor rank's heads, KV heads and their size."""
     heads = _first(config, "num_attention_heads", default=1)
     key_value = _first(config, "num_key_value_heads", default=heads)
     size = _first(config, "qk_head_dim", "head_dim", default=max(hidden // heads, 1))
-    return heads, heads if heads % key_value else key_value, size
+    own = split_heads(heads, heads if heads % key_value else key_value, min(ranks, heads))[0]
+    return len(own.query), len(own.expand), size
 
 
 def _learned_positions(config: Any) -> int | None:

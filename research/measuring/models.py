@@ -1,8 +1,10 @@
 """Builds a config's model on the meta device as training would, and asks the backend what it can do with it."""
 
+import contextlib
 import copy
+import difflib
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -10,16 +12,18 @@ import transformers
 from torch import nn
 
 from equishard.backends.torch.comm.world import World
-from equishard.backends.torch.hf.causal_lm import ModelTraits
 from equishard.backends.torch.hf.decoder import find_causal_lm
 from equishard.backends.torch.hf.probe import probe_causal_lm
+from equishard.backends.torch.tensor.apply import TensorSplit
 from equishard.backends.torch.utils import hf_compat
+from equishard.backends.torch.utils.patches import Patches
 from equishard.backends.torch.utils.randomness import seeded
 from equishard.backends.torch.zero.bucket import DTYPES
 from equishard.backends.torch.zero.initial import Initialiser
 from equishard.cost.architecture import MAX_COUNT, MAX_SIZE
-from equishard.errors import EquishardError, suggest
+from equishard.errors import EquishardError
 from equishard.plan import FPDT, Plan
+from equishard.research.measuring.shapes import LoneGroup
 
 _CPU = torch.device("cpu")
 _EXPERT_WIDTHS = ("moe_intermediate_size", "intermediate_size")
@@ -29,11 +33,10 @@ _NARROW = 64
 def read(settings: Mapping[str, Any]) -> Any:
     """The transformers config with these `settings`."""
     if not isinstance(family := settings.get("model_type"), str) or family not in transformers.CONFIG_MAPPING:
-        known = transformers.CONFIG_MAPPING.keys()
-        hint = suggest(family, known) if isinstance(family, str) else ""
+        near = difflib.get_close_matches(str(family), transformers.CONFIG_MAPPING.keys(), n=1, cutoff=0.8)
         raise EquishardError(
             f"transformers does not know the model type {family!r}, and a model's own code is never run. "
-            f"{hint if len(hint) < 100 else ''} Check config.json, or upgrade transformers.".replace("  ", " ")
+            + (f"Did you mean {near[0]!r}?" if near else "Check config.json, or upgrade transformers.")
         )
     _check_sizes(settings)
     return transformers.CONFIG_MAPPING[family].from_dict(copy.deepcopy(dict(settings)))
@@ -80,7 +83,11 @@ def build(config: Any, precision: str) -> Any:
     for name, parameter in model.named_parameters():
         if any(re.search(pattern.replace("*", ".*"), name) for pattern in precise):
             parameter.data = parameter.data.float()
-    Initialiser(model, 0, _CPU).buffers()
+    while any(buffer.is_meta for buffer in model.buffers()):
+        with contextlib.suppress(EquishardError):  # a buffer that only the model's files fill; any value will do
+            Initialiser(model, 0, _CPU).buffers()
+    for buffer in model.buffers():
+        buffer.nan_to_num_(1.0)
     return model
 
 
@@ -98,8 +105,8 @@ def adapt(model: Any, lora: Any) -> nn.Module:
         raise EquishardError(f"peft cannot add this adapter: {error}") from error
 
 
-def probe(config: Any, has_experts: bool, split: bool) -> tuple[ModelTraits, str | None]:
-    """What the backend finds out about the model and, if asked to `split` its tokens, why it refuses to."""
+def probe(config: Any, lora: Any, has_experts: bool) -> tuple[bool, str | None]:
+    """Whether the backend computes this model's loss in tiles, and why it refuses to split its tokens, if it does."""
     config = copy.deepcopy(config)
     text = config.get_text_config()
     # The probe computes, and wide experts would take it minutes. Their width does not change how tokens meet.
@@ -108,15 +115,33 @@ def probe(config: Any, has_experts: bool, split: bool) -> tuple[ModelTraits, str
             setattr(text, key, min(getattr(text, key), _NARROW))
     model = build(config, "fp32")
     if find_causal_lm(model) is not model:
-        return ModelTraits(), (
+        return False, (
             f"{type(model).__name__}'s tokens cannot be split: it is not a plain causal language model. "
             "Use a plan with sequence=1 and no fpdt."
         )
-    refusal = None
+    if lora is not None:
+        adapt(model, lora)  # in place
     with seeded(0, _CPU):
-        if split:
-            try:
-                return probe_causal_lm(model, Plan(fpdt=FPDT()), World.alone()), None
-            except EquishardError as error:
-                refusal = str(error)
-        return probe_causal_lm(model, Plan(), World.alone()), refusal
+        try:
+            return probe_causal_lm(model, Plan(fpdt=FPDT()), World.alone()).known_head, None
+        except EquishardError as error:
+            return probe_causal_lm(model, Plan(), World.alone()).known_head, str(error)
+
+
+@contextlib.contextmanager
+def first_tensor_rank(model: nn.Module, ranks: int) -> Iterator[LoneGroup]:
+    """Inside, the backend has split `model`, and its parameters have the shapes of the first rank's slices."""
+    group, patches = LoneGroup("tensor", 0, ranks), Patches()
+    wholes = {parameter: parameter.data for parameter in model.parameters()}
+    try:
+        split = TensorSplit(model, Plan(), group, patches, _CPU, [])
+        for parameter, whole in wholes.items():
+            if placement := split.placements.get(id(parameter)):
+                parameter.data = whole.new_empty(placement.local_shape(tuple(whole.shape), 0))
+        split.sum_copies()
+        yield group
+    finally:
+        patches.undo()
+        patches.remove_hooks()
+        for parameter, whole in wholes.items():
+            parameter.data = whole

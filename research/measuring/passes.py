@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from equishard.backends.torch.utils.patches import Patches
 from equishard.backends.torch.utils.trees import map_tensors, tensors_in
-from equishard.research.measuring.shapes import AsOnDevice, Shapes
+from equishard.research.measuring.shapes import AsOnDevice, LoneGroup, Shapes
 
 _PRODUCTS = {"mm": 0, "bmm": 0, "_grouped_mm": 0, "addmm": 1, "baddbmm": 1}  # with the place of the left factor
 ATTENTION_BACKWARD = ("attention_backward", "causal_attention_backward")
@@ -48,6 +48,7 @@ class Pass:
         kinds: each block, with a value that is equal for blocks that compute the same.
         forward: calls the model.
         device: the kind of device whose attention operators are imitated.
+        group: the tensor group that the model is split over, if it is.
 
     Attributes:
         before: all that runs outside the blocks, up to the last of them.
@@ -57,8 +58,15 @@ class Pass:
     """
 
     def __init__(
-        self, model: nn.Module, kinds: Mapping[nn.Module, Hashable], forward: Callable[[], Tensor], device: str
+        self,
+        model: nn.Module,
+        kinds: Mapping[nn.Module, Hashable],
+        forward: Callable[[], Tensor],
+        device: str,
+        group: LoneGroup | None,
     ) -> None:
+        if group is not None:
+            group.observe = self._observe
         self.before = self._part = Part()
         self.after, self.parts, self.calls = Part(), dict[nn.Module, Part](), Counter[nn.Module]()
         self._order = [self.before]  # the parts as they ran; backward goes down this list
@@ -144,6 +152,8 @@ class Pass:
             phase.work["attention"] += pairs * (q.shape[-1] + v.shape[-1]) * (5 if self._in_backward else 2) // 2
             part.heads = q.shape[1], k.shape[1], max(q.shape[-1], v.shape[-1])
             part.kept += 0 if self._in_backward else sum(tensor.nbytes for tensor in results)
+        elif name == "all_reduce":
+            phase.work.update(reductions=1, reduced=inputs[0].nbytes)
         elif "empty" not in name:
             phase.work.update(calls=1, moved=sum(tensor.nbytes for tensor in (*inputs, *results)))
         if name in _PRODUCTS:

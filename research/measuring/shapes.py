@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from equishard.backends.torch.comm.group import Group, Pending
 from equishard.backends.torch.hf.kernels import apply_kernels
 from equishard.backends.torch.utils.patches import Patches
 from equishard.backends.torch.utils.trees import map_tensors, tensors_in
@@ -97,6 +98,16 @@ class Shapes(TorchDispatchMode):
             dim = args[place] if len(args) > place and isinstance(args[place], int) else kwargs.get("dim", -1)
             return torch.arange(result.numel()).remainder_(args[0].shape[dim]).view(result.shape)
         return torch.zeros(result.shape, dtype=result.dtype)
+
+
+class LoneGroup(Group):
+    """A group whose other ranks do not exist. `observe` sees each all-reduce."""
+
+    observe: Observer
+
+    def all_reduce(self, tensor: Tensor, op: Any = None) -> Pending:
+        self.observe("all_reduce", [tensor], [])
+        return Pending()
 
 
 class _Attention(torch.autograd.Function):

@@ -1,15 +1,17 @@
 import json
+import re
 import shlex
 import subprocess
 import sys
 
 import pytest
 
-from equishard import Plan
+from equishard import Mesh, Offload, Plan
 from equishard.cli import main, parse
 from equishard.cli.plan_flags import plan_from_args
 from equishard.papers.fpdt import MODELS
 from tests.cost.cases import config_of
+from tests.cost.counting import small
 
 
 @pytest.fixture
@@ -84,6 +86,9 @@ def test_learnt_positions_bound_the_context(plan):
         ("--seq-len 8 --devices 6 --mesh tensor=4", "a multiple of 4 devices"),
         ("--seq-len 8 --mesh data=99999999", "at most"),
         ("--seq-len 8 --mesh tensor=64", "at most 32 tensor ranks"),
+        ("--seq-len 8 --lora 0", "whole number"),
+        ("--seq-len 8 --speed matmul", "not of the form"),
+        ("--seq-len 8 --speed flops=1e12", "no speed 'flops'"),
         ("--seq-len 8 --model ./no/such/folder", "not a folder"),
     ],
 )
@@ -101,3 +106,61 @@ def test_70b_on_1024_devices_needs_no_framework(folder):
     done = subprocess.run([sys.executable, "-c", code, "plan", *flags], capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stderr
     assert "70,553,706,496 parameters" in done.stdout and "--zero 3" in done.stdout
+
+
+def commands_in(text):
+    """The printed commands, as `equishard train` parses them."""
+    return [parse(shlex.split(line)[1:]) for line in text.splitlines() if line.startswith("  equishard train")]
+
+
+def test_70b_on_64_gpus_gets_plain_stage_3_with_checkpointing(plan):
+    """Offload would fit two rows in a pass, but gains too little for it."""
+    best, _ = commands_in(plan("--seq-len 8192 --devices 64 --memory 80GiB --batch 512", MODELS["70B"]))
+    assert plan_from_args(best) == Plan(mesh=Mesh(data=64), zero=3, checkpointing=True)
+    assert (best.batch, best.accumulate) == (512, 8)
+
+
+def test_lora_on_8b_fits_one_24_gib_gpu_without_offload(plan):
+    text = plan("--seq-len 2048 --memory 24GiB --batch 16 --lora 16")
+    best, longest = commands_in(text)
+    assert plan_from_args(best) == Plan(mesh=Mesh(data=1), checkpointing=True) and best.lora == longest.lora == 16
+    assert "41,943,040 in the adapter" in text and "It fits" in text  # peft's count for this model
+
+
+@pytest.mark.slow
+def test_qwen3_30b_a3b_on_8_gpus_keeps_its_optimizer_on_them(plan):
+    sizes = {"hidden_size": 2048, "moe_intermediate_size": 768, "num_hidden_layers": 48, "vocab_size": 151936}
+    sizes |= {"num_attention_heads": 32, "num_key_value_heads": 4, "head_dim": 128, "num_experts": 128}
+    text = plan("--seq-len 4096 --devices 8 --memory 80GiB --batch 64", sizes | {"model_type": "qwen3_moe"})
+    assert "30,532,122,624 parameters (28,991,029,248 in experts)" in text and "It fits" in text
+    best, rounded, _ = map(plan_from_args, commands_in(text))
+    assert (best.zero, best.offload, best.reduce_dtype) == (3, Offload(), None)
+    assert (rounded.zero, rounded.offload, rounded.reduce_dtype, rounded.mesh) == (3, Offload(), "bf16", Mesh(data=8))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("family", "flags"), [("llama", "--lora 4"), ("qwen3_moe", ""), ("bamba", ""), ("gemma3", "")])
+def test_train_runs_the_best_command_for_a_measured_model(plan, ranks, tmp_path, family, flags):
+    text = plan(f"--seq-len 256 --batch 4 --devices 2 --device cpu --memory 16MiB {flags}", small(family))
+    command = next(shlex.split(line)[1:] for line in text.splitlines() if line.startswith("  equishard train"))
+    (data := tmp_path / "data.txt").write_text("Some words to learn. " * 200)
+    run = [*command, "--data", str(data), "--steps", "1", "--no-export", "--out", str(tmp_path / "run")]
+    assert ranks.run(2, main, run) == [0, 0]
+
+
+@pytest.mark.slow
+def test_a_model_that_train_does_not_take_gets_flags_and_no_command(plan):
+    config = {"model_type": "t5", "d_model": 32, "d_kv": 8, "d_ff": 64, "num_layers": 2, "decoder_start_token_id": 0}
+    text = plan("--seq-len 128 --memory 1GiB", config)
+    assert "in Python, with backend.shard" in text and not commands_in(text)
+
+
+def test_the_time_is_shown_with_the_speeds_that_it_assumes(plan):
+    flags = "--seq-len 4096 --devices 8 --zero 3"
+    assumed, given = (plan(f"{flags} {more} --json") for more in ("", "--speed matmul=100e12 --speed disk=1e9"))
+    assert set(assumed["assumed"]) - set(given["assumed"]) == {"matmul", "disk"}
+    assert given["prediction"]["seconds"] == sum(given["prediction"]["time"].values())
+    assert given["prediction"]["seconds"] > 4 * assumed["prediction"]["seconds"]
+    text = plan(f"{flags} --speed matmul=100e12")
+    assert f"Predicted time: {given['prediction']['seconds']:.3g} s a step" in text
+    assert re.search(r"matmul +1e\+14 +given", text) and re.search(r"host_link +2.5e\+10 +assumed", text)

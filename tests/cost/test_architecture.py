@@ -33,6 +33,7 @@ def test_weights_are_those_that_transformers_builds(config):
         assert [w.shape for w in ours.block] == [shape for name, shape in shapes.items() if ".0." in name]
         outside = [shape for name, shape in shapes.items() if not any(part.isdigit() for part in name.split("."))]
         assert [w.shape for w in ours.root] == outside
+        assert ours.expert_parameters == sum(p.numel() for name, p in model.named_parameters() if ".experts." in name)
         assert ours.parameters == model.num_parameters()
         assert ours.windowed == (kinds.count("sliding_attention") if kinds else every)
 
@@ -40,11 +41,12 @@ def test_weights_are_those_that_transformers_builds(config):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"model_type": "mamba"}, "does not know the model type 'mamba'"),
-        ({"model_type": ["llama"]}, "does not know the model type"),
+        ({"model_type": "mamba"}, "no formulas for the model type 'mamba'"),
+        ({"model_type": ["llama"]}, "no formulas for the model type"),
         ({"hidden_size": None}, "hidden_size must be a whole number"),
         ({"num_hidden_layers": "2"}, "num_hidden_layers must be a whole number"),
         ({"num_attention_heads": 10**9}, "above the limit"),
+        ({"num_hidden_layers": 10**6}, "above the limit"),
         ({"num_key_value_heads": 4}, "do not divide"),
         ({"dtype": "int8"}, "dtype must be"),
         ({"quantization_config": {"bits": 4}}, "quantised"),

@@ -60,8 +60,8 @@ def test_peak_at_length(ranks, case):
 
 
 @pytest.mark.slow
-@pytest.mark.xfail(strict=True, raises=AssertionError, reason="the activations are predicted 15.4% too high")
 def test_peak_of_gemma2_in_one_chunk_on_four_tensor_ranks(ranks):
+    """The peak is in attention's backward, when the norm after attention has freed what it saved."""
     config = config_of("gemma2", 6, 2, 8, 143, 1, 256, tie_word_embeddings=False, sliding_window=4096)
     plan = Plan(mesh=Mesh(data=1, tensor=4), precision="bf16", offload=Offload(optimizer="cpu"), fpdt=FPDT(chunk=381))
     check(ranks, config, plan, Workload(seq_len=381, batch=1))
