@@ -16,7 +16,7 @@ from equishard.cli.plan_flags import (
     plan_given,
     take_microbatches,
 )
-from equishard.cli.values import name_or_path, whole_number
+from equishard.cli.values import name_or_path, non_empty, whole_number
 from equishard.cost import Architecture, Hardware, Prediction, Workload, longest_context, predict, rank_plans
 from equishard.cost.architecture import has_formulas, read_config
 from equishard.cost.inputs import SPEEDS, USABLE, USABLE_HOST
@@ -48,6 +48,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--batch", **count, help="rows in a step, over all ranks (default: one for each data rank and pass)")
     add("--accumulate", **count, help="split each step's batch into N micro-batches")
     add("--lora", **count, nargs="?", const=8, help="train only LoRA adapters, of rank N (8 if N is left out)")
+    add(
+        "--lora-targets", type=non_empty, nargs="+", metavar="NAME,...", help="default: every linear layer but the head"
+    )
     add("--packed", action="store_true", help="rows are padded or hold several documents")
     add = parser.add_argument_group("hardware").add_argument
     add("--devices", type=whole_number(1, _MAX_DEVICES + 1), metavar="N", help="default: as many as the mesh names")
@@ -94,6 +97,8 @@ def run(args: argparse.Namespace) -> int:
     for flag, count in (("--memory", args.memory), ("--host-memory", args.host_memory)):
         if count is not None and count < 1 << 20:
             raise EquishardError(f"{flag} is only {count:,} bytes. Give it a unit, as in 80GiB.")
+    if args.lora_targets and not args.lora:
+        raise EquishardError("--lora-targets needs --lora.")
     workload = Workload(seq_len=args.seq_len, batch=args.batch, accumulate=accumulate or 1, masked=args.packed)
     devices = args.devices or plan.mesh.size()
     if devices % plan.mesh.size() or (plan.mesh.data and devices != plan.mesh.size()) or devices > _MAX_DEVICES:
@@ -126,14 +131,21 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
+def _lora_targets(args: argparse.Namespace) -> list[str]:
+    """Empty for every linear layer."""
+    names = [name.strip() for word in args.lora_targets or () for name in word.split(",") if name.strip()]
+    return [] if names == ["all-linear"] else names
+
+
 def _architecture(args: argparse.Namespace, plan: Plan, hardware: Hardware) -> Architecture:
     config = read_config(args.model)
     if has_formulas(config) and not args.lora:
         return Architecture.from_config(config)
-    from equishard.research.measuring import measure_architecture  # imports torch and transformers
+    from equishard.research.measuring import lora_config, measure_architecture  # imports torch and transformers
 
+    lora = lora_config(args.lora, _lora_targets(args)) if args.lora else None
     tensor = tensor_sizes(hardware) if args.memory else ()
-    return measure_architecture(config, plan, lora=args.lora, device=args.device, tensor=tensor)
+    return measure_architecture(config, plan, lora=lora, device=args.device, tensor=tensor)
 
 
 def _with_rounded_gradients(answer: _Answer, workload: Workload, plan: Plan) -> Prediction | None:
@@ -217,6 +229,7 @@ def _command(cost: Prediction, model: Architecture, args: argparse.Namespace) ->
     step = ["--seq-len", str(cost.workload.seq_len), "--batch", str(cost.batch)]
     step += ["--accumulate", str(cost.passes)] if cost.passes > 1 else []
     step += ["--lora", str(args.lora)] if args.lora else []
+    step += ["--lora-targets", ",".join(_lora_targets(args))] if _lora_targets(args) else []
     if model.measured and not model.measured.causal:  # `equishard train` does not take it
         return f"  {shlex.join([*step, *plan_flags(cost.plan)])}  (in Python, with backend.shard)"
     return "  " + shlex.join(["equishard", "train", "--model", args.model, *step, *plan_flags(cost.plan)])

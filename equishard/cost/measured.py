@@ -23,7 +23,7 @@ def measured_activations(rank: Rank) -> Activations:
         working, added = max(most(*usage.backward), forward * rank.reruns), split_saved * block.attends
         if rank.splits_tokens and block.attends:
             working = max(working, most(*usage.attending) + split_backward) + added
-        # Beside that are the gradient of its output, and what a rerun starts from: the input, under FPDT the output too.
+        # Beside that are its output's gradient, and what a rerun starts from: the input, under FPDT the output too.
         working += given * (1 + rank.reruns + (rank.fpdt is not None))
         waiting = given + most(usage.kept) if rank.reruns else saved + added
         return Held(block.calls * waiting, (block.calls - 1) * waiting + working), forward - saved + given

@@ -44,7 +44,7 @@ def step_traffic(rank: Rank, recompute: bool) -> Traffic:
 
 def _zero(traffic: Traffic, rank: Rank) -> None:
     stage = rank.plan.zero
-    for unit, bucket in ((unit, bucket) for unit in rank.units for bucket in unit.buckets):
+    for unit, bucket in [(each, bucket) for each in rank.units for bucket in each.buckets]:
         gathers = unit.count * (2 * rank.passes * unit.calls if stage == 3 else bucket.trained)
         shard = bucket.width * bucket.itemsize
         if rank.plan.hierarchical_gather and bucket.owners > 1:

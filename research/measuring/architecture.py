@@ -22,7 +22,7 @@ from equishard.cost.blocks import Block, Measurement, Usages, Weight, elements
 from equishard.errors import EquishardError
 from equishard.layout import split_heads
 from equishard.plan import Plan
-from equishard.records import check_choice, check_integer
+from equishard.records import check_choice
 from equishard.research.measuring import curves, models
 from equishard.research.measuring.passes import Part, Pass
 from equishard.research.measuring.shapes import LoneGroup, imitate_kernels
@@ -51,7 +51,7 @@ def measure_architecture(
     plan = plan or Plan()
     check_choice("device", device, ("cuda", "cpu"))
     if isinstance(lora, int):
-        check_integer("The rank of LoRA", lora, 1)
+        lora = models.lora_config(lora)
     try:
         with _quiet():
             subject = _Subject(config, plan, lora, device)
@@ -192,7 +192,7 @@ class _Subject:
                 return shared(weights, calls=0, attends=False)
             usage = usages(*(each.parts[block] for each in passes))
             attends = any(hasattr(module, "is_causal") for module in block.modules()) or bool(first.parts[block].heads)
-            return shared(weights, usage, first.calls[block], attends, attends and block in self.windowed)
+            return shared(weights, usage, max(first.calls[block], 1), attends, attends and block in self.windowed)
 
         order = [*(block for block in self.kinds if block not in first.parts), *first.parts]
         return self._weights(p for p in self.whole.parameters() if p not in inside), tuple(map(describe, order))
@@ -245,8 +245,11 @@ def _stacked_experts(model: nn.Module) -> set[Tensor]:
 
 def _first(config: Any, *keys: str, default: int = 0) -> int:
     """The first of these settings that is a positive whole number."""
-    values = (getattr(config, key, None) for key in keys)
-    return next((value for value in values if isinstance(value, int) and value > 0), default)
+    for key in keys:
+        with contextlib.suppress(Exception):  # it is missing, or differs by layer, which has an error of its own
+            if isinstance(value := getattr(config, key), int) and value > 0:
+                return value
+    return default
 
 
 def _configured_heads(config: Any, hidden: int, ranks: int) -> tuple[int, int, int]:

@@ -4,7 +4,7 @@ import contextlib
 import copy
 import difflib
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -23,6 +23,7 @@ from equishard.backends.torch.zero.initial import Initialiser
 from equishard.cost.architecture import MAX_COUNT, MAX_SIZE
 from equishard.errors import EquishardError
 from equishard.plan import FPDT, Plan
+from equishard.records import check_integer
 from equishard.research.measuring.shapes import LoneGroup
 
 _CPU = torch.device("cpu")
@@ -79,6 +80,10 @@ def build(config: Any, precision: str) -> Any:
     """The model in the dtypes that it would be loaded in. Its buffers are real."""
     with torch.device("meta"):
         model = hf_compat.from_config(_model_class(config), copy.deepcopy(config), DTYPES[precision])
+    for module in model.modules():  # a few ways to make a parameter ignore the default device
+        for name, parameter in list(module.named_parameters(recurse=False)):
+            if not parameter.is_meta:
+                setattr(module, name, nn.Parameter(parameter.to("meta"), parameter.requires_grad))
     precise = hf_compat.fp32_patterns(model, precision == "fp16") if precision != "fp32" else []
     for name, parameter in model.named_parameters():
         if any(re.search(pattern.replace("*", ".*"), name) for pattern in precise):
@@ -91,16 +96,28 @@ def build(config: Any, precision: str) -> Any:
     return model
 
 
-def adapt(model: Any, lora: Any) -> nn.Module:
-    """`model` with an adapter. `lora` is a `peft.LoraConfig`, or the rank of one on every linear layer."""
+def lora_config(rank: int, targets: Sequence[str] = ()) -> Any:
+    """The adapter that `equishard train` adds.
+
+    Args:
+        rank: LoRA's rank.
+        targets: the names of the modules that get an adapter. By default every linear layer but the head.
+    """
+    check_integer("The rank of LoRA", rank, 1)
     try:
         import peft
     except ImportError:
         raise EquishardError('LoRA needs peft. Install it with: pip install "equishard[lora]"') from None
-    config = peft.LoraConfig(r=lora, target_modules="all-linear") if isinstance(lora, int) else copy.deepcopy(lora)
+    return peft.LoraConfig(r=rank, target_modules=list(targets) or "all-linear")
+
+
+def adapt(model: Any, lora: Any) -> nn.Module:
+    """`model` with the adapter of a `peft.LoraConfig`."""
+    import peft
+
     try:
         with torch.device("meta"):
-            return peft.get_peft_model(model, config)
+            return peft.get_peft_model(model, copy.deepcopy(lora))
     except ValueError as error:
         raise EquishardError(f"peft cannot add this adapter: {error}") from error
 

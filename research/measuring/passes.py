@@ -54,7 +54,7 @@ class Pass:
         before: all that runs outside the blocks, up to the last of them.
         after: all that runs after the last block.
         parts: for each block that ran, the counts of the first block of its kind.
-        calls: how often each block ran.
+        calls: how often each block ran with gradients enabled.
     """
 
     def __init__(
@@ -100,7 +100,7 @@ class Pass:
         tensors = tensors_in((args, kwargs))
         hidden = next((tensor for tensor in tensors if tensor.is_floating_point()), None)
         key = kind, tuple(tensor.shape for tensor in tensors), hidden is not None and hidden.requires_grad
-        self.calls[block] += 1
+        self.calls[block] += torch.is_grad_enabled()
         if key in self._results and hidden is not None:
             self.parts[block], example = self._results[key]
             self._part, first = self.after, tensors_in(example)[0]

@@ -142,6 +142,8 @@ class AsOnDevice(TorchFunctionMode):
             return args[0]
         if function == Tensor.device.__get__:  # type: ignore[attr-defined]
             return torch.device("cpu")  # autocast, for one, refuses the meta device
+        if function is Tensor.split and isinstance(args[1], list) and not any(args[1]):  # made-up counts of tokens
+            return args[0].tensor_split(len(args[1]), *args[2:], **(kwargs or {}))
         return (self._attend if function is F.scaled_dot_product_attention else function)(*args, **(kwargs or {}))
 
     def _attend(

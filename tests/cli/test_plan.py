@@ -86,6 +86,8 @@ def test_learnt_positions_bound_the_context(plan):
         ("--seq-len 8 --devices 6 --mesh tensor=4", "a multiple of 4 devices"),
         ("--seq-len 8 --mesh data=99999999", "at most"),
         ("--seq-len 8 --mesh tensor=64", "at most 32 tensor ranks"),
+        ("--seq-len 8 --lora-targets q_proj", "needs --lora"),
+        ("--seq-len 8 --lora --lora-targets query", "peft cannot add this adapter"),
         ("--seq-len 8 --lora 0", "whole number"),
         ("--seq-len 8 --speed matmul", "not of the form"),
         ("--seq-len 8 --speed flops=1e12", "no speed 'flops'"),
@@ -125,6 +127,11 @@ def test_lora_on_8b_fits_one_24_gib_gpu_without_offload(plan):
     best, longest = commands_in(text)
     assert plan_from_args(best) == Plan(mesh=Mesh(data=1), checkpointing=True) and best.lora == longest.lora == 16
     assert "41,943,040 in the adapter" in text and "It fits" in text  # peft's count for this model
+
+
+def test_only_the_targets_get_adapters(plan):
+    text = plan("--seq-len 64 --memory 1GiB --lora 4 --lora-targets q_proj,o_proj", small("llama"))
+    assert f"({4 * 2 * 4 * (64 + 64):,} in the adapter)" in text and "--lora 4 --lora-targets q_proj,o_proj" in text
 
 
 @pytest.mark.slow

@@ -93,6 +93,17 @@ def test_a_multimodal_wrapper_has_its_tower_counted_and_its_whole_logits(ranks):
     assert cost.added == pytest.approx(counted.peak, rel=0.15) and cost.added > 2 * 448 * 4096 * 4
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["apertus", "diffllama", "jetmoe", "gemma4_text"])
+def test_families_that_need_values_or_settings_that_the_meta_device_lacks(ranks, family):
+    """A buffer that only files fill, a parameter made on the CPU, counts of routed tokens, and sizes by layer."""
+    config, plan = small("llama", model_type=family), Plan(mesh=Mesh(data=1))
+    if family == "gemma4_text":
+        config |= {"head_dim": 16, "global_head_dim": 32, "vocab_size_per_layer_input": 256}
+    cost = predict(measure_architecture(config, device="cpu"), plan, LONG, CPU)
+    assert cost.added == pytest.approx(ranks.run(1, count, config, plan, LONG)[0].peak, rel=0.15)
+
+
 @pytest.mark.parametrize("family", ["qwen3_moe", slow("deepseek_v3"), slow("gpt_oss"), slow("bamba")])
 def test_blocks_are_described_one_by_one_with_their_experts_apart(family):
     with torch.device("meta"):
