@@ -29,6 +29,7 @@ from equishard.tables import format_table
 
 _HOST_MEMORY = 128 << 30
 _MAX_DEVICES = 2**20
+_MAX_LORA_RANK = 2**14
 _WORTH_ROUNDING = 0.9  # gradients in bf16 are suggested if a step then takes at most this share of the time
 
 
@@ -47,7 +48,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--seq-len", **count, required=True, help="tokens per sequence")
     add("--batch", **count, help="rows in a step, over all ranks (default: one for each data rank and pass)")
     add("--accumulate", **count, help="split each step's batch into N micro-batches")
-    add("--lora", **count, nargs="?", const=8, help="train only LoRA adapters, of rank N (8 if N is left out)")
+    add(
+        "--lora",
+        type=whole_number(1, _MAX_LORA_RANK + 1),
+        metavar="N",
+        nargs="?",
+        const=8,
+        help="train only LoRA adapters, of rank N (8 if N is left out)",
+    )
     add(
         "--lora-targets", type=non_empty, nargs="+", metavar="NAME,...", help="default: every linear layer but the head"
     )

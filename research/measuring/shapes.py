@@ -140,7 +140,7 @@ class AsOnDevice(TorchFunctionMode):
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function is F.dropout:
             return args[0]
-        if function == Tensor.device.__get__:  # type: ignore[attr-defined]
+        if function == Tensor.device.__get__:
             return torch.device("cpu")  # autocast, for one, refuses the meta device
         if function is Tensor.split and isinstance(args[1], list) and not any(args[1]):  # made-up counts of tokens
             return args[0].tensor_split(len(args[1]), *args[2:], **(kwargs or {}))

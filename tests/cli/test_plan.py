@@ -147,12 +147,13 @@ def test_qwen3_30b_a3b_on_8_gpus_keeps_its_optimizer_on_them(plan):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("family", "flags"), [("llama", "--lora 4"), ("qwen3_moe", ""), ("bamba", ""), ("gemma3", "")])
-def test_train_runs_the_best_command_for_a_measured_model(plan, ranks, tmp_path, family, flags):
+def test_train_runs_the_best_command_for_a_measured_model(plan, tmp_path, family, flags):
     text = plan(f"--seq-len 256 --batch 4 --devices 2 --device cpu --memory 16MiB {flags}", small(family))
     command = next(shlex.split(line)[1:] for line in text.splitlines() if line.startswith("  equishard train"))
     (data := tmp_path / "data.txt").write_text("Some words to learn. " * 200)
     run = [*command, "--data", str(data), "--steps", "1", "--no-export", "--out", str(tmp_path / "run")]
-    assert ranks.run(2, main, run) == [0, 0]
+    done = subprocess.run([sys.executable, "-m", "equishard", *run], capture_output=True, text=True, check=False)
+    assert done.returncode == 0 and "Finished 1 steps" in done.stdout + done.stderr, done.stderr
 
 
 @pytest.mark.slow

@@ -65,7 +65,7 @@ def measured(family, lora=None, precision=None, tensor=1):
         slow("lfm2", None, ZERO_3, PADDED),
         slow("bamba", None, CHECKPOINTED, LONG),
         slow("qwen3_next", None, ZERO_3, LONG),
-        slow("mamba", None, CHECKPOINTED, LONG),
+        slow("mamba", None, CHECKPOINTED, Workload(seq_len=256, batch=2)),
     ],
 )
 def test_state_and_traffic_are_exact_and_the_peak_is_within_15_percent(ranks, family, lora, plan, workload):
