@@ -9,6 +9,7 @@ from equishard.cost.measured import measured_activations
 from equishard.cost.rank import Rank, Unit
 
 Item = TypeVar("Item")
+_SMALL_UPDATE = 2**20  # elements
 
 
 class Moment(NamedTuple):
@@ -104,10 +105,21 @@ def moments(rank: Rank, recompute: bool) -> Iterator[Moment]:
         live.around + (_stored(rank, 0, recompute, False) if rank.fpdt else 0) + live.embedding,
         gathered([]) + unreduced(blocks[:1]) + leaving + 2 * tied + size * table,  # the two parts, and their sum
     )
-    # Without the kernel, the update widens one bucket's 16-bit gradients.
-    scaled = 4 * max(unit.trained_shard for unit in rank.units) * (wide < 4)
-    scaled = 0 if rank.on_gpu and (rank.fused or plan.offload.optimizer) else scaled
+    # Without the kernel, an update widens the 16-bit gradients of its buckets.
+    widens = wide < 4 and not (rank.on_gpu and (rank.fused or plan.offload.optimizer))
+    scaled = 4 * _largest_update(rank, [root, *blocks]) if widens else 0
     yield Moment(0 if plan.offload.optimizer else all_gradients, 0, scaled)
+
+
+def _largest_update(rank: Rank, units: Sequence[Unit]) -> int:
+    """The most elements that the optimizer steps at once. Small buckets share an update, unless they are on disk."""
+    largest = whole = own = 0
+    for unit in units:
+        whole, own = whole + unit.trained * rank.mesh.tensor, own + unit.trained_shard
+        largest = max(largest, own)
+        if whole >= _SMALL_UPDATE or rank.plan.offload.optimizer == "disk":
+            whole = own = 0
+    return largest
 
 
 def _stored(rank: Rank, layers: int, recompute: bool, backward: bool) -> int:

@@ -46,6 +46,12 @@ def test_a_peak_at_the_end_of_forward(ranks):
     check(ranks, config, plan, Workload(seq_len=381, batch=4, accumulate=2))
 
 
+@pytest.mark.slow
+def test_a_peak_in_the_update_of_small_buckets_with_bf16_gradients(ranks):
+    plan = Plan(mesh=Mesh(data=2), precision="bf16", reduce_dtype="bf16", offload=Offload(optimizer="cpu"))
+    check(ranks, config_of("gemma", 4, 1, 24, 383, 3), plan, Workload(seq_len=16, batch=2))
+
+
 @seeded(2)
 @given(cases(**SHORT_ROWS, meshes=PAIRS))
 def test_peak_with_short_rows(ranks, case):
