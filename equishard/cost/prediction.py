@@ -14,6 +14,9 @@ from equishard.cost.traffic import Traffic, step_traffic
 from equishard.errors import EquishardError
 from equishard.plan import Plan
 
+MARGIN = 0.05
+"""Predicted times are no better than this, so offload, FPDT or another axis must gain as much to be preferred."""
+
 
 class Prediction:
     """The cost of one step of the torch backend on one rank, as `predict` returns it. Sizes are in bytes.
@@ -77,7 +80,7 @@ class Prediction:
     @property
     def host_link(self) -> int:
         """Bytes copied between host and device in a step, in both directions together."""
-        return speed.host_link(self._rank, self.recompute)
+        return sum(speed.host_link(self._rank, self.recompute))
 
     @property
     def batch(self) -> int:
@@ -85,9 +88,25 @@ class Prediction:
         return self.workload.batch or self.rows * self.passes * self._rank.data_ranks
 
     @functools.cached_property
+    def time(self) -> dict[str, float]:
+        """The seconds of a step, by kind, at the hardware's speeds. What runs behind compute is left out."""
+        return speed.step_time(self._rank, self.traffic, self.recompute)
+
+    @property
+    def seconds(self) -> float:
+        return sum(self.time.values())
+
+    @property
+    def tokens_per_second(self) -> float:
+        return self.batch * self.workload.seq_len / self.seconds
+
+    @property
     def effort(self) -> float:
-        """A rough time per token. It is meaningful only relative to another plan's."""
-        return speed.seconds(self._rank, self.traffic, self.recompute) / (self.batch * self.workload.seq_len)
+        """What plans are ranked by: the seconds for each token, plus `MARGIN` for each technique beyond ZeRO."""
+        plan = self.plan
+        extras = (plan.offload.optimizer, plan.offload.parameters, plan.fpdt, plan.fpdt and plan.fpdt.offload)
+        count = sum(map(bool, extras)) + (plan.mesh.sequence > 1) + (plan.mesh.tensor > 1)
+        return (1 + MARGIN * count) / self.tokens_per_second
 
     @property
     def _chunk_room(self) -> float:

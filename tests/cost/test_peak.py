@@ -46,6 +46,12 @@ def test_a_peak_at_the_end_of_forward(ranks):
     check(ranks, config, plan, Workload(seq_len=381, batch=4, accumulate=2))
 
 
+@pytest.mark.slow
+def test_a_peak_in_the_update_of_small_buckets_with_bf16_gradients(ranks):
+    plan = Plan(mesh=Mesh(data=2), precision="bf16", reduce_dtype="bf16", offload=Offload(optimizer="cpu"))
+    check(ranks, config_of("gemma", 4, 1, 24, 383, 3), plan, Workload(seq_len=16, batch=2))
+
+
 @seeded(2)
 @given(cases(**SHORT_ROWS, meshes=PAIRS))
 def test_peak_with_short_rows(ranks, case):
@@ -60,8 +66,8 @@ def test_peak_at_length(ranks, case):
 
 
 @pytest.mark.slow
-@pytest.mark.xfail(strict=True, raises=AssertionError, reason="the activations are predicted 15.4% too high")
 def test_peak_of_gemma2_in_one_chunk_on_four_tensor_ranks(ranks):
+    """The peak is in attention's backward, when the norm after attention has freed what it saved."""
     config = config_of("gemma2", 6, 2, 8, 143, 1, 256, tie_word_embeddings=False, sliding_window=4096)
     plan = Plan(mesh=Mesh(data=1, tensor=4), precision="bf16", offload=Offload(optimizer="cpu"), fpdt=FPDT(chunk=381))
     check(ranks, config, plan, Workload(seq_len=381, batch=1))
