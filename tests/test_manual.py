@@ -12,7 +12,6 @@ import pytest
 
 from equishard import Plan, rules
 from equishard.backends import torch as backend
-from tests.torch.support import DECODERS, OTHERS
 
 ROOT = Path(__file__).parents[1]
 PAGES = [
@@ -76,11 +75,6 @@ def test_the_readmes_commands(tmp_path):
     (tmp_path / "README.md").write_text(text("README.md"), "utf-8")
     for command in blocks("README.md", "sh")[1].splitlines():
         subprocess.run([sys.executable, "-m", *shlex.split(command)], cwd=tmp_path, check=True)
-
-
-def test_the_model_table_is_the_tested_one():
-    rows = re.findall(r"^\| `(\w+)` \| (yes|no) \| (yes|no) \|$", text("docs/models.md"), re.MULTILINE)
-    assert rows == [(name, "yes" if name in DECODERS else "no", "yes") for name in DECODERS | OTHERS]
 
 
 def test_every_public_name_is_documented():

@@ -256,6 +256,9 @@ def _heading(answer: _Answer, args: argparse.Namespace, precision: str) -> list[
             lines.append("Blocks that text does not reach, such as a vision tower's, count without activations.")
         if model.measured.unsplit:
             lines.append(model.measured.unsplit.partition(" Use a plan")[0])
+        sliced = model.measured.tensor.get(answer.shown.plan.mesh.tensor) if answer.shown else None
+        if isinstance(sliced, Architecture) and sliced.measured:
+            lines += sliced.measured.whole
     return lines
 
 

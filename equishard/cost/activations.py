@@ -38,7 +38,8 @@ class Store:
         """All chunks of the lowest `layers`, as the backward of the highest of them begins, or before `backward`."""
         whole_ends = (1 + (layers == rank.model.layers)) * (rank.mesh.tensor - 1) if rank.by_token else 0
         chunks = rank.rows * rank.workload.seq_len / rank.pieces[0][1]
-        attention = (backward if recompute else layers) * (self.keys + self.output)
+        attending = sum(block.attends for block in [b for b in rank.model.blocks if b.calls][:layers])
+        attention = (backward if recompute else attending) * (self.keys + self.output)
         kept = chunks * ((layers + 1 + whole_ends) * self.hidden + attention)
         return round(kept + backward * (rank.chunks - 1) * self.key_gradients)
 

@@ -127,9 +127,10 @@ class Measurement:
         before, after: the parts before the first block and after the last.
         tiled_loss: True if the backend computes the loss in tiles. Otherwise `after` includes the whole logits.
         multiple: a recurrent layer pads its rows to a multiple of this length.
-        unsplit: why the backend does not split this model's tokens. None if it does.
+        unsplit: why plans that split this model's tokens are not predicted. None if they are.
         causal: True for a causal language model, which `equishard train` takes.
         tensor: by the number of tensor ranks, the `Architecture` of the first one's slices, or why there is none.
+        whole: for such slices, the backend's lines on the modules that it leaves whole.
     """
 
     precision: str | None
@@ -142,3 +143,4 @@ class Measurement:
     unsplit: str | None
     causal: bool
     tensor: Mapping[int, Any]
+    whole: tuple[str, ...] = ()

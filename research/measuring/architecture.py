@@ -116,14 +116,16 @@ class _Subject:
         if not self.tiled_loss:
             return "Tensor parallelism is predicted only for plain causal language models. Use tensor=1."
         try:
-            with models.first_tensor_rank(self.whole, ranks) as group:
-                return self.measure({}, group)
+            with models.first_tensor_rank(self.whole, ranks) as (group, fallbacks):
+                return self.measure({}, group, fallbacks)
         except EquishardError as error:
             return str(error)
         except Exception as error:  # the model's own code, given a slice that it does not expect
-            return f"This model cannot be split over {ranks} tensor ranks ({_reason(error)}). Use tensor=1."
+            return f"{ranks} tensor ranks would each hold a module whole, which is not predicted ({_reason(error)})."
 
-    def measure(self, tensor: Mapping[int, Architecture | str], group: LoneGroup | None = None) -> Architecture:
+    def measure(
+        self, tensor: Mapping[int, Architecture | str], group: LoneGroup | None = None, whole: Sequence[str] = ()
+    ) -> Architecture:
         passes = [
             Pass(self.whole, self.kinds, functools.partial(self._forward, masked, *size), self.device, group)
             for masked in (False, True)
@@ -169,6 +171,7 @@ class _Subject:
                 unsplit=self.unsplit,
                 causal=models.is_causal(self.config),
                 tensor=tensor,
+                whole=tuple(whole),
             ),
         )
 

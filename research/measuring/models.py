@@ -11,10 +11,12 @@ import torch
 import transformers
 from torch import nn
 
+from equishard.backends.torch.api.fallbacks import list_fallbacks
 from equishard.backends.torch.comm.world import World
 from equishard.backends.torch.hf.decoder import find_causal_lm
 from equishard.backends.torch.hf.probe import probe_causal_lm
 from equishard.backends.torch.tensor.apply import TensorSplit
+from equishard.backends.torch.tensor.placing import Placing
 from equishard.backends.torch.utils import hf_compat
 from equishard.backends.torch.utils.patches import Patches
 from equishard.backends.torch.utils.randomness import seeded
@@ -123,7 +125,7 @@ def adapt(model: Any, lora: Any) -> nn.Module:
 
 
 def probe(config: Any, lora: Any, has_experts: bool) -> tuple[bool, str | None]:
-    """Whether the backend computes this model's loss in tiles, and why it refuses to split its tokens, if it does."""
+    """Whether the backend computes this model's loss in tiles, and why split tokens are not predicted, if so."""
     config = copy.deepcopy(config)
     text = config.get_text_config()
     # The probe computes, and wide experts would take it minutes. Their width does not change how tokens meet.
@@ -140,23 +142,29 @@ def probe(config: Any, lora: Any, has_experts: bool) -> tuple[bool, str | None]:
         adapt(model, lora)  # in place
     with seeded(0, _CPU):
         try:
-            return probe_causal_lm(model, Plan(fpdt=FPDT()), World.alone()).known_head, None
+            traits, chunks = probe_causal_lm(model, Plan(fpdt=FPDT()), World.alone())
         except EquishardError as error:
-            return probe_causal_lm(model, Plan(), World.alone()).known_head, str(error)
+            return probe_causal_lm(model, Plan(), World.alone())[0].known_head, str(error)
+    if whole := list_fallbacks(model, Plan(fpdt=FPDT()), chunks, None):
+        return traits.known_head, f"Plans that split the tokens run, but are not predicted. {whole[0]}"
+    return traits.known_head, None
 
 
 @contextlib.contextmanager
-def first_tensor_rank(model: nn.Module, ranks: int) -> Iterator[LoneGroup]:
-    """Inside, the backend has split `model`, and its parameters have the shapes of the first rank's slices."""
+def first_tensor_rank(model: nn.Module, ranks: int) -> Iterator[tuple[LoneGroup, list[str]]]:
+    """Inside, `model` is split and has the first rank's slices. It also yields what the backend leaves whole."""
     group, patches = LoneGroup("tensor", 0, ranks), Patches()
     wholes = {parameter: parameter.data for parameter in model.parameters()}
     try:
-        split = TensorSplit(model, Plan(), group, patches, _CPU, [])
+        split = TensorSplit(
+            model, Plan(), group, patches, _CPU, [], Placing(model, Plan(), ranks, tolerant=True).replicated
+        )
+        fallbacks = list_fallbacks(model, Plan(), None, split.placing)
         for parameter, whole in wholes.items():
             if placement := split.placements.get(id(parameter)):
                 parameter.data = whole.new_empty(placement.local_shape(tuple(whole.shape), 0))
         split.sum_copies()
-        yield group
+        yield group, fallbacks
     finally:
         patches.undo()
         patches.remove_hooks()

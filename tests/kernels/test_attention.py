@@ -196,3 +196,15 @@ def test_kernels_equal_reference_at_length(kind, dim, extras):
     torch.manual_seed(0)
     mask = block(make_mask(kind, 3000, "cuda", **extras), slice(901, 3000), slice(77, 2500))
     kernels_equal_reference(Target("cuda", torch.bfloat16), mask, 2423, 6, 2, dim)
+
+
+@pytest.mark.parametrize(("dim", "value_dim"), [(24, 16), (16, 40), pytest.param(512, 512, marks=pytest.mark.slow)])
+def test_values_of_another_width_and_wide_heads(target, dim, value_dim):
+    if dim > 256 and target.dtype == torch.float32:
+        return kernels_equal_reference(target, make_mask("causal", 9, target.device), 9, 1, 1, 256, batch=1)
+    q, k, v, grad = (target.randn(1, 37, *shape) for shape in ((2, dim), (1, dim), (1, value_dim), (2, value_dim)))
+    mask, results = make_mask("window", 37, target.device), []
+    for fused in (True, False):
+        out, lse = attention_forward(q, k, v, mask, dim**-0.5, fused=fused)
+        results.append((out, lse, *attention_backward(grad, q, k, v, out, lse, mask, dim**-0.5, fused=fused)))
+    target.close(*results)

@@ -157,3 +157,11 @@ assert not kernels.runtime.supported(torch.device("cuda"))
 assert kernels.norm.rms_norm(torch.full((4,), 3.0), torch.ones(4), 0).tolist() == [1] * 4
 """
     subprocess.run([sys.executable, "-c", program], check=True, timeout=120)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("arch", [86, 90])
+def test_heads_of_512_fit(gpu, arch):
+    built = gpu(arch)
+    call_attention(32, 512)
+    assert len(built) >= 3

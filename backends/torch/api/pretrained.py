@@ -48,6 +48,13 @@ def from_pretrained(
         stored = read_pretrained(name_or_path, read_weights)
         model = _build(name_or_path, stored, model_class)
         tensors, notes = _match(name_or_path, stored.weights, model)
+        for name in (name for name, buffer in saved_buffers(model).items() if buffer.is_meta and name in tensors):
+            owner, _, key = name.rpartition(".")  # the probes need them, and not all have an initialiser
+            setattr(
+                model.get_submodule(owner),
+                key,
+                to_tensor(tensors[name].read()).to(model.get_buffer(name).dtype, copy=True),
+            )
         declared = {name: p.dtype for name, p in model.named_parameters(remove_duplicate=False)}
         adapters: dict[str, Tensor] = {}
         if lora is not None:

@@ -39,6 +39,12 @@ class Causal:
     def __init__(self, reach: Reach | str, build: Callable[[], Any] | None, attend: Attend | None) -> None:
         self.reach, self.build, self.attend = reach, build, attend
 
+    def __getitem__(self, index: tuple[Any, ...]) -> "Causal":
+        """Gemma 4 takes all of its mask by slices."""
+        if not all(isinstance(part, slice) and part.indices(2**62) == (0, 2**62, 1) for part in index):
+            raise TypeError("a part of the attention mask was asked for")
+        return self
+
 
 class _UnknownMask(EquishardError):
     def __init__(self, why: str) -> None:

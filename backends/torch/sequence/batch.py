@@ -125,7 +125,7 @@ class Batch:
 
     def _runs(self, size: int) -> Any:
         """Runs of `size` tokens, counted from a row's first real token, or in a packed row by position."""
-        if self.documents is not None:
+        if self.documents is not None and self.documents.any():
             return self.documents * (self.last_position + 1) + self.positions // size
         padding = 0 if self.valid is None else self.valid.argmax(1)[:, None]
         return (np.arange(self.tokens)[None] - padding) // size

@@ -281,6 +281,11 @@ class Stack:
         return context
 
 
+def _versions(model: nn.Module) -> dict[int, int]:
+    """By identity, since peft's adapters on stacked experts change the parameters' order when they run."""
+    return {id(parameter): torch_compat.version(parameter) for parameter in model.parameters()}
+
+
 def _is_state(key: Key) -> bool:
     return isinstance(key[1], tuple) and key[1][0] == "state"
 
@@ -296,7 +301,7 @@ class _Node(torch.autograd.Function):
     def forward(ctx: Any, stack: Stack, leaves: list[Tensor], *inputs: Tensor) -> tuple[Tensor, ...]:
         ctx.stack, ctx.graphs, ctx.state, ctx.name = stack, {}, ModuleState(stack.decoder.model), stack.name
         ctx.leaves, ctx.parameters = leaves, inputs[len(leaves) :]
-        ctx.versions = list(map(torch_compat.version, stack.decoder.model.parameters()))
+        ctx.versions = _versions(stack.decoder.model)
         return tuple(stack.forward(ctx.graphs))
 
     @staticmethod
@@ -313,7 +318,7 @@ class _Node(torch.autograd.Function):
                 f"{ctx.name} frees its activations during backward, so retain_graph and create_graph are not "
                 "supported. Add your losses up and call backward() once."
             )
-        if ctx.versions != list(map(torch_compat.version, stack.decoder.model.parameters())):
+        if ctx.versions != _versions(stack.decoder.model):
             raise EquishardError("The weights changed between forward and backward. Call backward() before step().")
         with ctx.state.restored():
             stack.backward(graphs, grads)

@@ -14,7 +14,7 @@ from equishard.research.equivalence.head_inputs import _with_images
 from equishard.research.equivalence.head_models import Head
 from equishard.research.families.models import tiny_config, tiny_model
 from tests.sampling import diagonal, slow, slow_except
-from tests.torch.support import compare, make_batch, randomise, with_lora
+from tests.torch.support import compare, make_batch, plain_loss, randomise, with_lora
 
 CURRENT = (
     *("qwen3_5_text", "qwen3_next", "gpt_oss", "gemma4_text", "llama4_text"),
@@ -26,10 +26,11 @@ TOLERANCE = 1e-5  # in float64, but norms, scans and RoPE cast to float32
 def check(family, plan, kinds=("left", "packed"), lora=False, **changes):
     """17 tokens leave one for the last chunk of 4 or 8. Returns the lines on what was left whole, and the model."""
     plain = tiny_model(family, torch.float64, **changes)
-    plain = with_lora(plain, ["q_proj", "o_proj", "out_proj"]) if lora else plain
+    plain = with_lora(plain) if lora else plain
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        model = compare(plain, plan, [make_batch(2, 17, kind, seed) for seed, kind in enumerate(kinds)], TOLERANCE)
+        batches = [make_batch(2, 17, kind, seed) for seed, kind in enumerate(kinds)]
+        model = compare(plain, plan, batches, TOLERANCE, loss_of=lambda *given: plain_loss(*given).double())
     lines = [line.removeprefix("not split: ") for line in backend.describe(model).splitlines() if "not split" in line]
     assert torch.distributed.get_rank() or set(lines) <= {str(warning.message) for warning in caught}
     return lines, model, plain
@@ -40,7 +41,8 @@ def fallbacks(*args, **kwargs):
 
 
 def split_without_fallback(family):
-    assert fallbacks(family, Plan(mesh=Mesh(sequence=2), zero=3, fpdt=FPDT(chunk=8)), kinds=("left",)) == []
+    lines = fallbacks(family, Plan(mesh=Mesh(sequence=2), zero=3, fpdt=FPDT(chunk=8)), kinds=("left",))
+    assert lines == [], lines
     lines, model, plain = check(family, Plan(mesh=Mesh(tensor=2)), kinds=("packed",))
     own, whole = (sum(p.numel() for p in largest_block_list(one).parameters()) for one in (model, plain))
     assert lines == [] and own <= 0.6 * whole, (lines, own / whole)
@@ -73,7 +75,7 @@ def test_keys_shared_between_layers_survive_recomputation(ranks, plan):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", ["qwen3_5_text", "gemma4_text"])
+@pytest.mark.parametrize("family", ["qwen3_5_text", "gemma4_text", "qwen3_moe"])
 def test_with_lora(ranks, family):
     ranks.run(2, fallbacks, family, Plan(mesh=Mesh(sequence=2), zero=3, fpdt=FPDT(chunk=4)), lora=True)
 
@@ -183,3 +185,12 @@ def text_through_a_wrapper(family, folder):
 @pytest.mark.slow
 def test_text_through_a_multimodal_wrapper(ranks, tmp_path, family):
     ranks.run(2, text_through_a_wrapper, family, tmp_path)
+
+
+@pytest.mark.slow
+def test_buffers_that_only_the_files_fill(tmp_path):
+    plain, batch = tiny_model("apertus").eval(), make_batch()
+    plain.save_pretrained(tmp_path)
+    torch.testing.assert_close(
+        backend.from_pretrained(tmp_path, Plan(fpdt=FPDT(chunk=8)))(**batch).loss, plain(**batch).loss
+    )

@@ -159,3 +159,14 @@ def megatron_alone():
 
 def test_the_parallel_layers_alone(ranks):
     ranks.run(3, megatron_alone)
+
+
+@pytest.mark.parametrize(("width", "options"), [(3, {}), (7, {}), (3, {"window": 4, "offload": True})])
+def test_sinks_and_values_of_another_width(width, options):
+    q, k, v, sinks = inputs = draw((2, 19, 4, 5), (2, 19, 2, 5), (2, 19, 2, width), (4,))
+    index = torch.arange(19)
+    allowed = (index <= index[:, None]) & (index[:, None] - index < options.get("window", 19))
+    scores = torch.einsum("bqhd,bkhd->bhqk", q, k.repeat_interleave(2, 2)).masked_fill(~allowed, -torch.inf) * 5**-0.5
+    weights = torch.cat([scores, sinks[:, None, None].expand(2, 4, 19, 1)], -1).softmax(-1)[..., :-1]
+    expected = torch.einsum("bhqk,bkhd->bqhd", weights, v.repeat_interleave(2, 2))
+    assert_same_function(backend.fpdt_attention(q, k, v, chunk=6, sinks=sinks, **options), expected, inputs)
