@@ -142,7 +142,7 @@ def test_every_tiling_fits_its_gpu(gpu, arch, dtype, extras):
         call_attention(32, dim, dtype, extras)
     call_the_others(32, dtype, extras)
     dk_and_dv_apart = arch == 90 and dtype != torch.float32
-    assert len(set(built)) == 3 * 3 + dk_and_dv_apart + 10
+    assert len(set(built)) == 3 * 3 + dk_and_dv_apart + 12
 
 
 @pytest.mark.slow
