@@ -113,6 +113,10 @@ class Part:
     box: Box
     first: bool
 
+    def shifted(self, rows: int) -> "Part":
+        """This part, where the full tensor has `rows` more entries before it in its first dimension."""
+        return Part(self.local, self.box.along(0, self.box.offset[0] + rows, self.box.shape[0]), self.first)
+
 
 def parts(shape: Shape, placement: Placement | None, rank: int, run: range | None = None) -> list[Part]:
     """The boxes in the flat range `run` (default: all) of `rank`'s local tensor. No placement means replicated."""

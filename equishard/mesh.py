@@ -22,31 +22,47 @@ class Mesh(Record):
         data: data-parallel ranks in each replica. None uses all remaining ranks.
         sequence: sequence-parallel (Ulysses) ranks.
         tensor: tensor-parallel ranks.
+        expert: ranks over which each layer's experts are divided. It adds no ranks: it divides data × sequence.
     """
 
     replica: int = 1
     data: int | None = None
     sequence: int = 1
     tensor: int = 1
+    expert: int = 1
 
     def __post_init__(self) -> None:
-        for axis in AXES:
+        for axis in (*AXES, "expert"):
             if axis != "data" or self.data is not None:
                 check_integer(f"Mesh.{axis}", getattr(self, axis), 1)
+        if self.data is not None and (shards := self.data * self.sequence) % self.expert:
+            raise EquishardError(
+                f"Mesh.expert = {self.expert} must divide data × sequence, which is {shards}: it adds no ranks. "
+                f"Use {self.with_experts_up_to(self.expert)}."
+            )
 
     def size(self, *axes: str) -> int:
-        """The number of ranks along `axes`, or in the whole mesh. `data=None` counts as 1."""
-        return math.prod(getattr(self, axis) or 1 for axis in axes or AXES)
+        """The number of ranks along `axes`, or in the whole mesh. `data=None` counts as its least value."""
+        least = self.expert // math.gcd(self.expert, self.sequence)
+        return math.prod(getattr(self, axis) or least for axis in axes or AXES)
+
+    def with_experts_up_to(self, most: int) -> "Mesh":
+        """This mesh with the largest expert degree that fits it and is at most `most`."""
+        shards = self.size("data", "sequence")
+        return dataclasses.replace(self, expert=max(n for n in range(1, min(most, shards) + 1) if shards % n == 0))
 
     def resolve(self, ranks: int) -> "Mesh":
         """This mesh on `ranks` ranks, with `data` filled in."""
+        data, left_over = divmod(ranks, self.size("replica", "sequence", "tensor"))
+        if self.data is None and data and not left_over:
+            return dataclasses.replace(self, data=data)
         if ranks % self.size() or (self.data is not None and ranks != self.size()):
             need = self.size() if self.data is not None else f"a multiple of {self.size()}"
             raise EquishardError(
                 f"{self} needs {need} ranks, but this run has {ranks}. "
                 f"Change the mesh, or start that many (torchrun --nproc-per-node {self.size()})."
             )
-        return dataclasses.replace(self, data=ranks // self.size("replica", "sequence", "tensor"))
+        return self
 
     def coordinate(self, rank: int, axis: str) -> int:
         """The index of `rank` along `axis`."""
@@ -63,6 +79,16 @@ class Mesh(Record):
     def groups(self, axes: Sequence[str]) -> list[list[int]]:
         """Every group along `axes`."""
         return [self.group(first, axes) for first in self.group(0, [axis for axis in AXES if axis not in axes])]
+
+    def expert_groups(self) -> list[list[int]]:
+        """The ranks that hold each expert once between them, and exchange tokens. They are neighbours."""
+        shards, size = self.groups(("data", "sequence")), self.expert
+        return [ranks[first : first + size] for ranks in shards for first in range(0, len(ranks), size)]
+
+    def expert_shard_groups(self) -> list[list[int]]:
+        """The ranks of a replica that hold the same experts. ZeRO shards those experts over them."""
+        shards, size = self.groups(("data", "sequence")), self.expert
+        return [ranks[first::size] for ranks in shards for first in range(size)]
 
     def _stride(self, axis: str) -> int:
         return math.prod(self.size(faster) for faster in AXES[AXES.index(axis) + 1 :])

@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from equishard.backends.torch import collectives
     from equishard.backends.torch.api.access import full_gradients, full_state_dict, gathered
     from equishard.backends.torch.api.batches import local_batch
+    from equishard.backends.torch.api.expert_load import expert_load
     from equishard.backends.torch.api.microbatches import evaluate, forward_backward
     from equishard.backends.torch.api.pretrained import from_pretrained
     from equishard.backends.torch.api.reports import describe, memory, traffic
@@ -30,6 +31,7 @@ __all__ = [
     "column_parallel_linear",
     "describe",
     "evaluate",
+    "expert_load",
     "export",
     "forward_backward",
     "fpdt_attention",
@@ -56,6 +58,7 @@ __all__ = [
 _NAMES_BY_MODULE = {
     "api.access": ("full_gradients", "full_state_dict", "gathered"),
     "api.batches": ("local_batch",),
+    "api.expert_load": ("expert_load",),
     "api.microbatches": ("evaluate", "forward_backward"),
     "api.pretrained": ("from_pretrained",),
     "api.reports": ("describe", "memory", "traffic"),

@@ -62,7 +62,7 @@ def add_plan_flags(parser: argparse.ArgumentParser) -> None:
         "--mesh",
         type=_pairs("data=2,sequence=2", int),
         metavar="AXIS=N,...",
-        help="ranks along replica, data, sequence and tensor; data defaults to the remaining ranks",
+        help="ranks along replica, data, sequence, tensor and expert; data defaults to the remaining ranks",
     )
     add("--zero", type=int, choices=range(4), help="the ZeRO stage (default 0)")
     add("--precision", choices=PRECISIONS[1:], help="default: the model's own dtypes")

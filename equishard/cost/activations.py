@@ -121,8 +121,8 @@ class Formulas:
             waiting = own + attention.output
             working += waiting
         # A weight's own gradient exists just before a block's activations peak (the last layer's), or well after.
-        last = size * model.hidden * rank.slices.width * max(model.experts, 1)
-        gradient = max(last - self.inner, size * max(rank.slices.blocks[0]) - 4 * self.inner, 0)
+        last = size * model.hidden * rank.slices.width * max(rank.own_experts, 1)
+        gradient = max(last - self.inner, size * max(rank.slices.blocks[0]) // rank.mesh.expert - 4 * self.inner, 0)
 
         length = rank.workload.seq_len
         rotations = 0 if model.positions else 2 * model.head_size * size * length // rank.mesh.sequence

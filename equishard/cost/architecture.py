@@ -101,6 +101,7 @@ class Architecture:
         root: the weights outside the blocks, in the model's order.
         block: the weights of one block, in the model's order. Of the largest, if they differ.
         blocks: each block, in the order in which they run. By default, `layers` times `block`.
+        divisible_experts: False if expert parallelism does not take its experts.
         measured: None if formulas give the activations.
     """
 
@@ -125,6 +126,7 @@ class Architecture:
     block: tuple[Weight, ...]
     blocks: tuple[Block, ...] = ()
     measured: Measurement | None = None
+    divisible_experts: bool = True
 
     def __post_init__(self) -> None:
         if not self.blocks:

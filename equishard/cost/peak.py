@@ -57,14 +57,14 @@ def moments(rank: Rank, recompute: bool) -> Iterator[Moment]:
         return kept_below[-1] - kept_below[min(lowest, layers)] + (with_root and not reduces) * kept(root)
 
     def gathered(units: Sequence[Unit]) -> int:
-        return 0 if rank.resident else root.whole + sum(unit.whole for unit in units)
+        return root.gathered + sum(unit.gathered for unit in units)
 
     def unreduced(units: Sequence[Unit]) -> int:
         """The root's and those of `units`. Gloo receives the other ranks' parts beside the one that is reduced."""
         inbox = 0 if rank.on_gpu or len(units) < 2 else units[1].trained - units[1].trained_shard
         return wide * (root.trained + sum(unit.trained for unit in units) + inbox) if reduces else 0
 
-    casts = rank.on_gpu and rank.resident and plan.zero == 3 and not plan.offload.optimizer and not rank.fpdt
+    casts = rank.on_gpu and plan.zero == 3 and not plan.offload.optimizer and not rank.fpdt
     evicted_below = below(-unit.castable * casts for unit in rank.blocks)
 
     table = rank.slices.vocabulary * model.embedding * rank.trains_tables

@@ -79,7 +79,10 @@ def _slices(model: Architecture, ranks: int, rank: int, by_token: bool) -> Slice
 
 @dataclass(frozen=True)
 class Bucket:
-    """A flat buffer of `size` elements, cut over `owners`. This rank's shard has `width`; `runs` are not padding."""
+    """A flat buffer of `size` elements, cut over `owners`. This rank's shard has `width`; `runs` are not padding.
+
+    `copies` ranks of the replica need its weights. They are fewer than the shard group if it has only some `experts`.
+    """
 
     size: int
     width: int
@@ -87,6 +90,9 @@ class Bucket:
     itemsize: int
     trained: bool
     owners: int
+    copies: int
+    experts: bool
+    resident: bool
 
 
 @dataclass(frozen=True)
@@ -97,7 +103,8 @@ class Unit:
         calls: how often a forward pass runs it.
         whole, shard: the bytes of its weights, and of this rank's shard of them.
         trained, trained_shard: the elements that get gradients, and this rank's shard of them.
-        castable: the bytes of its trained 16-bit weights, which can be cast from the master again.
+        gathered: the bytes of its weights that are whole only while it runs.
+        castable: the bytes of its resident, trained 16-bit weights, which can be cast from the master again.
     """
 
     count: int
@@ -107,23 +114,29 @@ class Unit:
     shard: int
     trained: int
     trained_shard: int
+    gathered: int
     castable: int
 
 
 class _Sharding(NamedTuple):
-    """This rank is number `shard` of `shards`. `frozen` freezes every weight."""
+    """This rank is number `shard` of `shards`. `frozen` freezes every weight, and `offloaded` is of the parameters."""
 
     zero: int
     shards: int
     shard: int
     itemsize: int
     frozen: bool
+    expert: int
+    offloaded: bool
 
     def unit(self, count: int, calls: int, weights: Sequence[Weight], sizes: Sequence[int]) -> Unit:
-        """The backend puts weights of one dtype that are all trained, or all frozen, into one bucket."""
-        kinds: dict[tuple[int, bool], list[int]] = {}
+        """A bucket has the weights of one dtype that are all trained or all frozen, and all divided experts or none."""
+        kinds: dict[tuple[int, bool, bool], list[int]] = {}
         for weight, size in zip(weights, sizes, strict=True):
-            kinds.setdefault((weight.itemsize or self.itemsize, weight.trained and not self.frozen), []).append(size)
+            if experts := weight.expert and self.expert > 1:
+                size = size // weight.shape[0] * len(split(weight.shape[0], self.expert)[self.shard % self.expert])
+            kind = weight.itemsize or self.itemsize, weight.trained and not self.frozen, experts
+            kinds.setdefault(kind, []).append(size)
         buckets = tuple(self._bucket(members, *kind) for kind, members in kinds.items())
         trained = [bucket for bucket in buckets if bucket.trained]
         return Unit(
@@ -134,16 +147,21 @@ class _Sharding(NamedTuple):
             shard=sum(bucket.width * bucket.itemsize for bucket in buckets),
             trained=sum(bucket.size for bucket in trained),
             trained_shard=sum(bucket.width for bucket in trained),
-            castable=sum(bucket.size * bucket.itemsize for bucket in trained if bucket.itemsize < 4),
+            gathered=sum(bucket.size * bucket.itemsize for bucket in buckets if not bucket.resident),
+            castable=sum(b.size * b.itemsize for b in trained if b.itemsize < 4 and b.resident),
         )
 
-    def _bucket(self, sizes: Sequence[int], itemsize: int, trained: bool) -> Bucket:
-        owners = self.shards if self.zero >= (1 if trained else 3) else 1
+    def _bucket(self, sizes: Sequence[int], itemsize: int, trained: bool, experts: bool) -> Bucket:
+        divided = self.expert if experts else 1
+        copies = self.shards // divided
+        owners = copies if self.zero >= (1 if trained else 3) else 1
         offsets, size = pack(sizes, owners)
         width = size // owners
-        start = self.shard % owners * width
+        start = self.shard // divided % owners * width
         runs = (min(at + n, start + width) - max(at, start) for at, n in zip(offsets, sizes, strict=True))
-        return Bucket(size, width, tuple(run for run in runs if run > 0), itemsize, trained, owners)
+        resident = self.zero < 3 or (owners == 1 and not self.offloaded)
+        kind = itemsize, trained, owners, copies, experts, resident
+        return Bucket(size, width, tuple(run for run in runs if run > 0), *kind)
 
 
 @functools.lru_cache(1024)
@@ -183,6 +201,11 @@ class Rank:
             raise EquishardError("The cost model knows only the built-in tensor rules. Leave tensor_rules out.")
         if workload.seq_len > (model.positions or math.inf):
             raise EquishardError(f"This model has only {model.positions:,} positions, not {workload.seq_len:,}.")
+        if plan.mesh.expert > max(most := model.experts * model.divisible_experts, 1):
+            raise EquishardError(
+                f"This model has {most or 'no'} experts in a layer that ranks can divide, too few for "
+                f"expert={plan.mesh.expert}. Use {plan.mesh.with_experts_up_to(max(most, 1))}."
+            )
         self.vocabulary, model = model.vocabulary, _as_measured(model, plan, hardware)
         self.model, self.plan, self.workload, self.hardware = model, plan, workload, hardware
         mesh = self.mesh = plan.mesh
@@ -198,7 +221,16 @@ class Rank:
         self.shards = mesh.size("data", "sequence")
         self.data_ranks = mesh.size("replica", "data")
         self.resident = plan.zero < 3 or (self.shards == 1 and not plan.offload.parameters)
-        sharding = _Sharding(plan.zero, self.shards, rank // mesh.tensor % self.shards, self.itemsize, workload.frozen)
+        sharding = _Sharding(
+            plan.zero,
+            self.shards,
+            rank // mesh.tensor % self.shards,
+            self.itemsize,
+            workload.frozen,
+            mesh.expert,
+            bool(plan.offload.parameters),
+        )
+        self.own_experts = len(split(model.experts, mesh.expert)[sharding.shard % mesh.expert])
         self.units = _units(model, self.slices, sharding)
         self.root, *self.blocks = self.units  # an entry for each of the model's `runs`
 

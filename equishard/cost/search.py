@@ -49,6 +49,13 @@ def _meshes(model: Architecture, hardware: Hardware) -> Iterator[Mesh]:
                     yield Mesh(replica=devices // node, data=node // inner, sequence=sequence, tensor=tensor)
 
 
+def _with_experts(model: Architecture, mesh: Mesh, hardware: Hardware) -> Iterable[Mesh]:
+    """`mesh` with its experts whole, divided within a node, and divided as far as they go."""
+    most = max(model.experts * model.divisible_experts, 1)
+    limits = 1, min(most, max(hardware.node // mesh.tensor, 1)), most
+    return dict.fromkeys(map(mesh.with_experts_up_to, limits))
+
+
 def _chunks(model: Architecture, mesh: Mesh, hardware: Hardware) -> list[int]:
     """Chunk sizes to try. Pinned memory is allocated in powers of two, so a rank's block input stays just below one."""
     if not model.splits_tokens:
@@ -90,7 +97,8 @@ def _activation_options(model: Architecture, layout: Plan, seq_len: int, hardwar
 def _layouts(model: Architecture, hardware: Hardware, base: Plan) -> Iterator[Plan]:
     """Plans that differ from `base` only in where the state lives, so its precision is kept."""
     offloads = _OFFLOADS if hardware.kind == "cuda" else _OFFLOADS[:1]
-    for mesh, offload, zero in itertools.product(_meshes(model, hardware), offloads, range(4)):
+    meshes = [one for mesh in _meshes(model, hardware) for one in _with_experts(model, mesh, hardware)]
+    for mesh, offload, zero in itertools.product(meshes, offloads, range(4)):
         least = 3 if offload.parameters else 2 if offload.optimizer else int(mesh.size("data", "sequence") > 1)
         if zero == least or (zero > least and mesh.size("data", "sequence") > 1):
             yield dataclasses.replace(

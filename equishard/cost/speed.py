@@ -8,6 +8,7 @@ from equishard.cost.rank import Rank
 from equishard.cost.traffic import Traffic
 
 _SMALL_HEADS = 0.75  # fused attention's rate with heads below 128, relative to that with larger ones
+_SHARDING = ("shard", "expert shard", "across nodes", "within node")  # the groups of ZeRO's collectives
 _BACKWARD = 2 / 3  # of a pass
 
 
@@ -46,7 +47,7 @@ def step_time(rank: Rank, traffic: Traffic, recompute: bool) -> dict[str, float]
     for (collective, group), sent in traffic.bytes.items():
         time = _collective_time(rank, group, sent, traffic.calls[collective, group])
         # Below stage 3, the weights are gathered after the update, when there is nothing else to do.
-        if group in ("shard", "across nodes", "within node") and (rank.plan.zero == 3 or collective != "all_gather"):
+        if group in _SHARDING and (rank.plan.zero == 3 or collective != "all_gather"):
             sharding += time
         else:
             blocking += time
@@ -79,7 +80,7 @@ def _pass_time(rank: Rank, recompute: bool) -> float:
     attention *= _SMALL_HEADS if rank.model.head_size < 128 else 1
     # Each gradient is added to its flat buffer.
     moved = work["moved"] + rank.total("trained") * (rank.itemsize + 2 * rank.gradient_itemsize)
-    if rank.resident and rank.plan.zero == 3:  # evicted weights are cast from the master again
+    if rank.plan.zero == 3:  # evicted weights are cast from the master again
         moved += 6 * rank.total("castable")
     device = work["matmul"] / speed("matmul") + work["matmul_fp32"] / speed("matmul_fp32")
     device += work["attention"] / attention + moved / speed("memory")
@@ -94,6 +95,8 @@ def _collective_time(rank: Rank, group: str, sent: int, calls: int) -> float:
         "tensor": (1, mesh.tensor),
         "sequence": (mesh.tensor, mesh.tensor * mesh.sequence),
         "shard": (mesh.tensor, whole_shard_group),
+        "expert": (mesh.tensor, mesh.tensor * mesh.expert),
+        "expert shard": (mesh.tensor * mesh.expert, whole_shard_group),
         "within node": (mesh.tensor, min(node, whole_shard_group)),
         "across nodes": (node, whole_shard_group),
         "replica": (whole_shard_group, mesh.size()),
@@ -101,7 +104,7 @@ def _collective_time(rank: Rank, group: str, sent: int, calls: int) -> float:
     ranks, here = max(span // stride, 1), max(min(span, node) // stride, 1)
     time = sent / speed("within_node")
     if span > node:  # an all-to-all sends each part straight to its rank
-        crossing = (ranks - here) / max(ranks - 1, 1) if group == "sequence" else 1 / here
+        crossing = (ranks - here) / max(ranks - 1, 1) if group in ("sequence", "expert") else 1 / here
         time = max(time, sent * crossing / speed("across_nodes"))
     return time + calls * (ranks - 1).bit_length() / speed("hops")
 

@@ -27,6 +27,7 @@ class Traffic:
 def step_traffic(rank: Rank, recompute: bool) -> Traffic:
     traffic, mesh = Traffic(), rank.mesh
     attending = sum(count * block.calls for count, block in rank.model.runs if block.attends)
+    routing = sum(count * block.calls for count, block in rank.model.runs if block.experts)
     _zero(traffic, rank)
     for count, _, tokens in rank.pieces:
         if mesh.tensor > 1:
@@ -36,6 +37,7 @@ def step_traffic(rank: Rank, recompute: bool) -> Traffic:
             _loss(traffic, rank, tokens, count * rank.passes)
         if mesh.sequence > 1:
             _sequence(traffic, rank, tokens, count * rank.passes * attending, recompute)
+        _experts(traffic, rank, tokens, count * rank.passes * routing, recompute)
     losses = ("tokens", rank.data_ranks * mesh.sequence) if rank.splits_tokens else ("batch", rank.data_ranks)
     traffic._ring("all_reduce", *losses, 4, rank.passes)
     traffic._ring("all_reduce", "world", mesh.size(), 8, 1)  # the gradient norm
@@ -46,18 +48,18 @@ def _zero(traffic: Traffic, rank: Rank) -> None:
     stage = rank.plan.zero
     for unit, bucket in [(each, bucket) for each in rank.units for bucket in each.buckets]:
         gathers = unit.count * (2 * rank.passes * unit.calls if stage == 3 else bucket.trained)
-        shard = bucket.width * bucket.itemsize
-        if rank.plan.hierarchical_gather and bucket.owners > 1:
+        shard, group = bucket.width * bucket.itemsize, "expert shard" if bucket.experts else "shard"
+        if rank.plan.hierarchical_gather and bucket.owners > 1 and not bucket.experts:
             within = _within_node(rank)
             nodes = bucket.owners // within
             traffic._ring("all_gather", "across nodes", nodes, shard * nodes, gathers)
             traffic._ring("all_gather", "within node", within, shard * within, gathers * nodes)
         else:
-            traffic._ring("all_gather", "shard", bucket.owners, shard * bucket.owners, gathers)
+            traffic._ring("all_gather", group, bucket.owners, shard * bucket.owners, gathers)
         if bucket.trained and unit.calls:
             reductions = unit.count * (rank.passes if stage >= 2 else 1)
             whole = bucket.size * rank.gradient_itemsize
-            traffic._ring("reduce_scatter" if stage else "all_reduce", "shard", rank.shards, whole, reductions)
+            traffic._ring("reduce_scatter" if stage else "all_reduce", group, bucket.copies, whole, reductions)
             traffic._ring("all_reduce", "replica", rank.mesh.replica, whole // bucket.owners, unit.count)
 
 
@@ -149,3 +151,11 @@ def _sequence(traffic: Traffic, rank: Rank, tokens: int, times: int, recompute: 
         own, everyone = len(getattr(rank.attended, kind)), sum(len(getattr(h, kind)) for h in rank.sequence_heads)
         traffic._send("all_to_all", "sequence", ranks, (everyone - own) * head, spreads * times)
         traffic._send("all_to_all", "sequence", ranks, own * (ranks - 1) * head, collects * times)
+
+
+def _experts(traffic: Traffic, rank: Rank, tokens: int, times: int, recompute: bool) -> None:
+    """A row goes to each of a token's experts and comes back, in every pass. The routing is taken to be even."""
+    model, ranks, passes = rank.model, rank.mesh.expert, 2 + rank.reruns + recompute
+    rows = tokens * model.chosen * model.hidden * rank.itemsize
+    for experts in (model.experts - rank.own_experts, (ranks - 1) * rank.own_experts) if ranks > 1 else ():
+        traffic._send("all_to_all", "expert", ranks, rows * experts // model.experts, passes * times)

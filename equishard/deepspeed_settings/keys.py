@@ -38,15 +38,22 @@ TUNING = {
     "tensor_parallel": """tp_overlap_comm vocab_parallel_lm_head vocab_parallel_ce_backend vocab_parallel_embedding
         partition_config preset_model keep_module_on_host dtype injection_policy_tuple replace_with_kernel_inject""",
     "tensor_parallel.tp": "tp_grain_size",
+    "expert_parallel": """preset_model use_grouped_mm grouped_mm_backend moe_layer_pattern expert_pattern router_pattern
+        shared_experts_pattern has_shared_experts""",
     "optimizer": "legacy_fusion",
     "optimizer.params": "set_grad_none fused foreach",
 }
 """By section, the keys that change only speed, memory or logs."""
 
+_ROUTING = "load_balance_coeff route_norm num_expert_groups num_limited_groups"
 _MASTERS = "master weights and optimizer state are always fp32 here"
 UNSUPPORTED = {
     **dict.fromkeys(("amp", "torch_autocast"), 'use "bf16": {"enabled": true} or "fp16" for mixed precision'),
-    **dict.fromkeys(("pipeline", "expert_parallel", "moe"), "pipeline and expert parallelism are not implemented"),
+    "pipeline": "pipeline parallelism is not implemented",
+    "moe": 'use "expert_parallel": {"enabled": true, "autoep_size": n} on a transformers mixture of experts',
+    **dict.fromkeys(
+        (f"expert_parallel.{key}" for key in _ROUTING.split()), "the model's own router and config decide the routing"
+    ),
     **dict.fromkeys(("curriculum_learning", "data_efficiency", "elasticity"), "batches are never reshaped here"),
     **dict.fromkeys(("progressive_layer_drop", "sparse_attention"), "no layer or attention block is ever skipped here"),
     **dict.fromkeys(
@@ -72,7 +79,7 @@ UNSUPPORTED = {
 
 TOP_LEVEL = (
     *("zero_optimization", "fp16", "bf16", "bfloat16", "communication_data_type", "data_types", "tensor_parallel"),
-    *("sequence_parallel_size", "data_parallel_size", "optimizer", "scheduler", "gradient_clipping"),
+    *("sequence_parallel_size", "data_parallel_size", "expert_parallel", "optimizer", "scheduler", "gradient_clipping"),
     *("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "gradient_allreduce_op"),
     *TUNING[""].split(),
     *(key for key in UNSUPPORTED if "." not in key),

@@ -83,7 +83,7 @@ def _plan(top: Section, ranks: int | None) -> dict[str, Any]:
         raise zero.wrong("stage", "0, 1, 2 or 3")
     accumulate = top.section("data_types").choice("grad_accum_dtype", _DTYPES)
     return {
-        "mesh": _mesh(top, zero, ranks),
+        "mesh": _mesh(top, zero, ranks) | {"expert": _expert_degree(top.section("expert_parallel"))},
         "zero": stage,
         "precision": _precision(top),
         "reduce_dtype": top.choice("communication_data_type", _DTYPES) or accumulate,
@@ -143,6 +143,17 @@ def _mesh(top: Section, zero: Section, ranks: int | None) -> dict[str, int | Non
             "Change it, or remove it to shard over all ranks."
         )
     return {"replica": ranks // (shards * tensor), "data": shards // sequence, "sequence": sequence, "tensor": tensor}
+
+
+def _expert_degree(section: Section) -> int:
+    """Its routing settings are taken only at their defaults, which leave the model's routing as it is."""
+    for key in ("score_func", "score_apply", "top_k", "routed_scaling_factor"):
+        if section.get(key) is not None:
+            raise section.wrong(key, '"auto" (the model\'s own router decides the routing)')
+    if section.get("route_scale") not in (None, 1):
+        raise section.wrong("route_scale", "1 (the model's own router decides the routing)")
+    enabled, degree = section.flag("enabled"), section.integer("autoep_size", 1)
+    return (degree or 1) if enabled else 1
 
 
 def _optimizer(section: Section) -> tuple[str | None, dict[str, Any]]:

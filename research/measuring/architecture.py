@@ -13,6 +13,7 @@ import torch
 import transformers
 from torch import Tensor, nn
 
+from equishard.backends.torch.expert.layers import find_experts
 from equishard.backends.torch.hf.decoder import Decoder
 from equishard.backends.torch.utils.blocks import find_blocks, largest_block_list
 from equishard.backends.torch.utils.patches import Patches
@@ -89,6 +90,8 @@ class _Subject:
         self.precision, self.config = stored_precision(settings), models.read(settings)
         self.model, text = models.build(self.config, self.precision), self.config.get_text_config(decoder=True)
         self.text, self.experts = text, _stacked_experts(self.model)
+        layers = find_experts(self.model)
+        self.divisible_experts = {p for layer in layers for p in layer.stacked().values()} == self.experts
         self.table = self.model.get_input_embeddings().weight
         self.head = getattr(self.model.get_output_embeddings(), "weight", self.table)
         if has_formulas(settings) and not self.experts:  # the backend's own tests show what the probe would
@@ -150,6 +153,7 @@ class _Subject:
             head_size=head_size,
             width=_first(text, "moe_intermediate_size", "intermediate_size", default=4 * hidden),
             experts=max(map(len, self.experts), default=0),
+            divisible_experts=self.divisible_experts,
             chosen=_first(text, "num_experts_per_tok", "moe_k", "top_k_experts", default=1) if self.experts else 1,
             activation=str(getattr(text, "hidden_act", "")),
             tied=self.head is self.table,

@@ -34,7 +34,8 @@ def forward_backward(model: nn.Module, batch: Mapping[str, Any], loss_fn: LossFu
     """Add the gradients of the loss of a global batch, and return that loss, detached, on every rank.
 
     The rows run in `Plan.microbatches` parts, and the result is that of the plain model on all rows at once. For a
-    causal language model the labels are counted first. Any other loss has its counts taken in one more forward.
+    causal language model the labels are counted first. A balancing loss, or any other loss, has its counts taken in
+    one more forward.
 
     Args:
         model: a sharded model.
@@ -78,13 +79,13 @@ class _Run:
             and ours
             and not lm.keeps_own_loss
             and loss_fn is None
-            and not lm.refuse_balancing(dict(batch))
+            and not lm.has_unknown_balancing(batch)
         ):
             targets, self.adds_up = targets_of(batch), True
             self.extra = {} if targets is None else {"num_items_in_batch": (targets != -100).sum()}
 
     def train(self) -> Tensor:
-        with self._in_parts():
+        with self._in_parts(), self._balanced():
             terms = [] if self.adds_up or len(self.parts) == 1 else self._count()
             losses = []
             for index, rows in enumerate(self.parts):
@@ -99,7 +100,7 @@ class _Run:
         return torch.stack(losses).sum(0) if self.adds_up else losses[-1]
 
     def evaluate(self) -> Tensor:
-        with self._in_parts():
+        with self._in_parts(), self._balanced():
             formulas, terms = list[Formula](), []
             for rows in self.parts:
                 with self._same_state(rows):
@@ -109,15 +110,34 @@ class _Run:
         return total if self.adds_up else formulas[0].evaluate(total)
 
     def _count(self) -> list[Tensor]:
-        """Each part's terms, from a forward that leaves the modules and the random generators as they were."""
-        device, formulas = self.state.world.device, list[Formula]()
+        """Each part's terms."""
+        finish = functools.partial(self._terms, list[Formula]())
+        return self._rehearse(lambda rows: self._traced(rows, finish), [])
+
+    @contextlib.contextmanager
+    def _balanced(self) -> Iterator[None]:
+        """A balancing loss needs every expert's count over the whole batch before the first part's backward."""
+        lm, tallies = self.state.lm, list[Tensor]()
+        if lm is None or len(self.parts) == 1 or not lm.has_balancing(self.whole.batch):
+            yield
+            return
+        self._rehearse(lambda rows: self._forward_as_given(deal(self.state, self.whole.take(rows))), [tallies])
+        with temporarily([(lm.routers, "whole_batch", torch.stack(tallies).sum(0) if tallies else None)]):
+            yield
+
+    def _forward_as_given(self, batch: dict[str, Any]) -> None:
+        self.model(**batch) if self.loss_fn is None else self._forward(batch)
+
+    def _rehearse(self, run: Callable[[range], Any], listeners: list[list[Tensor]]) -> list[Any]:
+        """`run` on each part, leaving the modules, the random generators and the experts' counts as they were."""
+        device, lm, results = self.state.world.device, self.state.lm, []
         generators = torch.random.fork_rng([device] if device.type == "cuda" else [])
-        terms = []
-        with torch.no_grad(), generators:
+        unheard = [(lm.routers, "listeners", listeners)] if lm else []
+        with torch.no_grad(), generators, temporarily([*unheard, (self.state, "rehearsing", True)]):
             for rows in self.parts:
                 with ModuleState(self.state.model).restored():
-                    terms.append(self._traced(rows, functools.partial(self._terms, formulas)))
-        return terms
+                    results.append(run(rows))
+        return results
 
     def _same_state(self, rows: range) -> contextlib.AbstractContextManager[None]:
         """The parts stand for one forward, so only the last may change a module's state, such as a step count."""

@@ -30,7 +30,7 @@ def probe_tokens(lm: Any, plan: Plan, world: World) -> tuple[ModelTraits, ChunkT
         if lm is not None and (world.rank == world.all.size - 1 or world.all.fake):
             found = probe_causal_lm(lm, plan, world)
     head, blocks = world.all.exchange([one and dataclasses.asdict(one) for one in found])[-1]
-    traits, chunks = ModelTraits(**head), blocks and ChunkTraits(**blocks)
+    traits, chunks = ModelTraits.from_json(head), blocks and ChunkTraits(**blocks)
     if chunks and chunks.needs_stack and world.sequence.size > 1 and not world.all.fake:
         with seeded(0, world.device), world.together():
             if world.batch.rank == world.tensor.rank == 0:

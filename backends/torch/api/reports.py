@@ -62,12 +62,12 @@ def describe(model: nn.Module) -> str:
     plan, world, device = state.plan, state.world, state.world.device
     cuda, dtype = device.type == "cuda", state.engine.dtype
     where = f"{torch.cuda.get_device_name(device)} (NCCL)" if cuda else "CPU (gloo)"
-    mesh = ", ".join(f"{axis}={world.mesh.size(axis)}" for axis in AXES)
+    mesh = ", ".join(f"{axis}={world.mesh.size(axis)}" for axis in (*AXES, *["expert"] * (world.expert.size > 1)))
     lines = [f"ranks: {world.all.size} on {where}; {mesh}; ZeRO stage {plan.zero}; {str(dtype).removeprefix('torch.')}"]
-    if world.tensor.size > 1:
+    if world.tensor.size > 1 or world.expert.size > 1:
         whole = sum(math.prod(param.shape) for param in state.engine.params.values())
         own = sum(param.size for param in state.engine.params.values())
-        lines.append(f"parameters: {whole:,}, of which this tensor rank's slices have {own:,}")
+        lines.append(f"parameters: {whole:,}, of which this rank's slices have {own:,}")
     failed = selfcheck.verdicts().failed
     unusable = {use.name for use in failed}
     if state.lm is not None and state.lm.pieces is not None:

@@ -19,6 +19,8 @@ from equishard.backends.torch.checks.loss_trace import Roles
 from equishard.backends.torch.checks.module_tree import ModuleTree, refuse_stored_views
 from equishard.backends.torch.comm import launch
 from equishard.backends.torch.comm.world import World, find_process_groups
+from equishard.backends.torch.expert.apply import ExpertSplit
+from equishard.backends.torch.expert.layers import ExpertLayer, find_experts
 from equishard.backends.torch.hf.causal_lm import CausalLM, splits_tokens
 from equishard.backends.torch.hf.checkpointing import checkpoint_blocks
 from equishard.backends.torch.hf.decoder import find_causal_lm
@@ -59,7 +61,9 @@ class Sharded:
     kernels: dict[str, int]
     libraries: LibraryCheck
     fallbacks: list[str]  # what the plan leaves whole, and what that costs
+    experts: list[ExpertLayer]
     gathered: bool = False
+    rehearsing: bool = False  # True during a forward that only counts, and will be run again
     global_batches: Any = None  # made when a trainer first drives the model
     checked_losses: dict[Any, Roles] = field(default_factory=dict)  # users' `loss_fn`s, with their roles
 
@@ -137,6 +141,8 @@ def shard_from(model: Model, plan: Plan, read: Reader | None) -> Model:
             from equishard.backends.torch.hf.kernels import apply_kernels
 
             kernels = apply_kernels(model, patches, world.device)
+        layers = find_experts(model)
+        experts = ExpertSplit(model, layers, world, patches) if world.expert.size > 1 else None
         tensor = None
         if world.tensor.size > 1:
             tensor = TensorSplit(
@@ -156,11 +162,16 @@ def shard_from(model: Model, plan: Plan, read: Reader | None) -> Model:
     for line in fallbacks if world.rank == 0 else ():
         warnings.warn(line, stacklevel=3)
     move_buffers(model, world)
-    module_hooks = apply_zero(model, plan, world, patches, tensor.placements if tensor else {}, initialiser, read)
+    placements, routed = tensor.placements if tensor else {}, experts.routed if experts else {}
+    if experts:
+        experts.free_first_dimension(placements)
+    module_hooks = apply_zero(model, plan, world, patches, placements, initialiser, read, routed)
+    if experts:
+        experts.row_weight = lambda: module_hooks.engine.row_weight
     if tensor:
         tensor.sum_copies()
     if causal and causal.pieces:
-        causal.pieces.holding = module_hooks.holding
+        causal.pieces.holding, causal.pieces.peers = module_hooks.holding, world.expert
         if world.device.type == "cuda":
             causal.pieces.operator(module_hooks.engine.dtype)
             selfcheck.verdicts().share(world.all.exchange)
@@ -172,7 +183,7 @@ def shard_from(model: Model, plan: Plan, read: Reader | None) -> Model:
     if replicated is None:
         FirstCalls(model, patches, functools.partial(check_tensor_split, plan=plan, world=world), world.tensor)
     parts = causal, loss, state_check, SameBatch(world), tree, kernels, LibraryCheck(model, patches), fallbacks
-    vars(model)[_ATTRIBUTE] = Sharded(plan, world, patches, module_hooks, *parts)
+    vars(model)[_ATTRIBUTE] = Sharded(plan, world, patches, module_hooks, *parts, layers)
     world.traffic.reset()
     return model
 

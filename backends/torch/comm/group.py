@@ -150,14 +150,22 @@ class Group:
         if self.size == 1:
             return list(outgoing)
         sends, receives = [t.numel() for t in outgoing], [torch.Size(shape).numel() for shape in shapes]
-        outbox, inbox = outgoing[0].new_empty(sum(sends)), outgoing[0].new_empty(sum(receives))
+        outbox = outgoing[0].new_empty(sum(sends))
         for place, tensor in zip(outbox.split(sends), outgoing, strict=True):
             place.view(tensor.shape).copy_(tensor)
-        sent = outbox.nbytes - outgoing[self.rank].nbytes
-        self._start(
-            "all_to_all", outbox, sent, lambda pg: [dist.all_to_all_single(inbox, outbox, receives, sends, pg, True)]
-        ).wait()
+        inbox = self.all_to_all_rows(outbox, sends, receives)
         return [part.view(tuple(shape)) for part, shape in zip(inbox.split(receives), shapes, strict=True)]
+
+    def all_to_all_rows(self, rows: Tensor, sends: list[int], receives: list[int]) -> Tensor:
+        """Send each rank r the next `sends[r]` of `rows`. Returns the `receives[r]` rows from each, in rank order."""
+        if self.size == 1:
+            return rows
+        inbox = rows.new_empty(sum(receives), *rows.shape[1:])
+        sent = (len(rows) - sends[self.rank]) * rows.shape[1:].numel() * rows.itemsize
+        self._start(
+            "all_to_all", rows, sent, lambda pg: [dist.all_to_all_single(inbox, rows, receives, sends, pg, True)]
+        ).wait()
+        return inbox
 
     def exchange(self, value: Any) -> list[Any]:
         """Every rank's JSON-able `value`, through the host. It is bookkeeping, and is not counted."""

@@ -11,6 +11,7 @@ class Traffic:
     Bytes are what this rank sends in a ring: (N − 1)/N of the whole tensor for a gather or a scatter, twice that for
     an all-reduce. Groups are the mesh axes, "shard" (data × sequence), "batch" (replica × data), "tokens" (all but
     tensor), "model" (sequence × tensor) and "world". A hierarchical gather uses "across nodes" and "within node".
+    "expert shard" is the ranks of a replica that hold the same experts.
     """
 
     def __init__(self) -> None:

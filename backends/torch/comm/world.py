@@ -105,6 +105,10 @@ class World:
         self.batch = self._along("batch", "replica", "data")
         self.tokens = self._along("tokens", "replica", "data", "sequence")
         self.model = self._along("model", "sequence", "tensor")
+        self.expert, self.expert_shard = Group("expert"), self.shard
+        if self.mesh.expert > 1:
+            self.expert = self._group("expert", self.mesh.expert_groups())
+            self.expert_shard = self._group("expert shard", self.mesh.expert_shard_groups())
         self._split = self.batch, self.tokens
         self.rows = Rows(self.batch, self.control, process_groups.uneven)
 

@@ -21,8 +21,10 @@ from equishard.backends.torch.comm.world import World
 from equishard.backends.torch.hf.decoder import Decoder
 from equishard.backends.torch.hf.empty_cache import EmptyCache
 from equishard.backends.torch.hf.head import PER_TOKEN, FusedHead, PerToken
-from equishard.backends.torch.hf.pieces import Pieces
+from equishard.backends.torch.hf.pieces import Pieces, with_fillers
+from equishard.backends.torch.hf.routers import Routers, Tokens
 from equishard.backends.torch.hf.traits import ChunkTraits, ModelTraits
+from equishard.backends.torch.sequence.batch import PADDING, REAL
 from equishard.backends.torch.tensor.apply import TensorSplit
 from equishard.backends.torch.tensor.loss import GradientSums, Head, check_labels
 from equishard.backends.torch.utils import hf_compat, torch_compat
@@ -76,7 +78,8 @@ class CausalLM:
         self.names = list(inspect.signature(decoder.stock).parameters)
         self.keeps_own_loss = decoder.multimodal and chunks is None
         self.by_pieces = False  # True during a call that splits the tokens
-        self.pieces = chunks and Pieces(decoder, plan, world, patches, chunks, offset)
+        self.routers = Routers(model, traits.balancing, world)
+        self.pieces = chunks and Pieces(decoder, plan, world, patches, chunks, self.routers, offset)
         if chunks is not None and model.base_model is not model:
             patches.wrap(model.base_model, self._announce_whole_tokens)
         if traits.known_head:
@@ -84,7 +87,7 @@ class CausalLM:
             group, start = (world.tensor, rows.start) if rows else (Group(), 0)
             self.head = Head(traits.scale, traits.softcap, group, start, size, plan.kernels)
         self._probed_loss = hf_compat.custom_loss_function(model)
-        self.refuse_balancing({})
+        self.has_unknown_balancing({})
         self.empty_cache = EmptyCache(decoder, patches) if traits.takes_empty_cache else None
         patches.wrap(model, self.forward)
 
@@ -100,24 +103,40 @@ class CausalLM:
         if labelled:
             inputs.pop("logits_to_keep", None)
             self._refuse_another_loss(request is not None)
-        balancing = self.refuse_balancing(inputs)
+        unknown, balancing = self.has_unknown_balancing(inputs), self.has_balancing(inputs)
         # A loss that is not ours is left to the model, and `ModelLoss` makes it global.
         own_loss = request is None and (
-            balancing or not self.traits.plain_loss or (self.keeps_own_loss and with_logits)
+            unknown or not self.traits.plain_loss or (self.keeps_own_loss and with_logits and not balancing)
         )
+        decoding = not labelled and (cached or inputs.get("use_cache") or "logits_to_keep" in inputs)
+        tallies = list[Tensor]() if balancing and (torch.is_grad_enabled() or not decoding) else None
+        sequence = by_token = Group()
         targets, count = (None, None) if own_loss else self._take_targets(inputs)
         from_logits = targets is not None and (with_logits or not self.traits.known_head)
         if splits_tokens(self.plan) and not (cached or inputs["use_cache"]):
             with temporarily([(self, "by_pieces", True)]):
-                result = self._by_pieces(inputs, targets, count, request, from_logits)
+                result = self._by_pieces(inputs, targets, count, request, from_logits, tallies)
+            sequence, by_token = self.world.sequence, self.pieces.by_token  # type: ignore[union-attr]
             if result.logits is not None and self.world.sequence.size > 1:
                 autograd_grad.refuse_through(result.logits, self.decoder.model)
         else:
             inputs = map_tensors(lambda tensor: to_device(tensor, self.world.device), inputs)
-            with self._whole_tokens(), self.decoder.positions_up_to(self._last_position(inputs, targets)):
+            tokens = Tokens(functools.partial(_kinds, inputs), self.world.sequence.size, Group())
+            positions = self.decoder.positions_up_to(self._last_position(inputs, targets))
+            with self._whole_tokens(), positions, temporarily([(self.routers, "tokens", tokens)]):
                 result = self._at_once(inputs, None if from_logits else targets, count, request)
+            if (
+                tallies is not None
+                and (tally := self.routers.tally(result.get("router_logits") or (), tokens)) is not None
+            ):
+                tallies, sequence = [tally], self.world.sequence
         if from_logits and targets is not None:
             result = self._from_logits(result, targets, count, request)
+        if tallies:  # a caller that asks for the tokens' statistics adds the balancing loss itself
+            loss = None if request else result.get("loss")
+            result = _with(result, **self.routers.finish(tallies[0], loss, sequence, by_token))
+        elif balancing and self.world.batch.size > 1:  # ranks decode on their own, so it would be of this rank's rows
+            result = _with(result, aux_loss=None)
         if labelled and not (request or with_logits):
             result = _with(result, logits=None)
         return result.to_tuple() if as_tuple else result
@@ -137,14 +156,20 @@ class CausalLM:
             )
         return inner(*args, **kwargs)
 
-    def refuse_balancing(self, inputs: dict[str, Any]) -> bool:
-        wanted = bool(inputs.get("output_router_logits", getattr(self.decoder.config, "output_router_logits", False)))
-        if wanted and (self.world.batch.size > 1 or splits_tokens(self.plan)):
+    def has_balancing(self, inputs: Mapping[str, Any]) -> bool:
+        """Whether a call with these arguments has a balancing loss of the known formula."""
+        return self.traits.balancing is not None and self.routers.wanted(inputs)
+
+    def has_unknown_balancing(self, inputs: Mapping[str, Any]) -> bool:
+        """The same for another formula, which is refused if the batch is split."""
+        unknown = self.routers.wanted(inputs) and self.traits.balancing is None and not self.traits.ignores_routers
+        if unknown and (self.world.batch.size > 1 or splits_tokens(self.plan)):
             raise EquishardError(
-                "output_router_logits adds the router's balancing loss, which couples all tokens of the batch and so "
-                "would change with this plan. Set output_router_logits=False, or split with tensor parallelism alone."
+                f"With output_router_logits, {type(self.decoder.model).__name__} adds a balancing loss that is not the "
+                "Switch Transformer's, so it would change with this plan. Set output_router_logits=False, or split "
+                "with tensor parallelism alone."
             )
-        return wanted
+        return unknown
 
     def _refuse_another_loss(self, log_probs: bool) -> None:
         if (
@@ -178,10 +203,17 @@ class CausalLM:
         return self.empty_cache.call(self.decoder.stock, inputs) if self.empty_cache else self.decoder.stock(**inputs)
 
     def _by_pieces(
-        self, inputs: dict[str, Any], targets: Tensor | None, count: Any, request: PerToken | None, only_logits: bool
+        self,
+        inputs: dict[str, Any],
+        targets: Tensor | None,
+        count: Any,
+        request: PerToken | None,
+        only_logits: bool,
+        tallies: list[Tensor] | None,
     ) -> Any:
-        from transformers.modeling_outputs import CausalLMOutputWithPast
+        from transformers.modeling_outputs import CausalLMOutputWithPast, MoeCausalLMOutputWithPast
 
+        output: Any = CausalLMOutputWithPast if tallies is None else MoeCausalLMOutputWithPast
         for name in ("output_hidden_states", "output_attentions"):
             if inputs.get(name, getattr(self.decoder.config, name, False)):
                 raise EquishardError(f"{name} is not available when the tokens are split. Use backend.gathered(model).")
@@ -192,19 +224,26 @@ class CausalLM:
             inputs["inputs_embeds"] = embedding(to_device(inputs.pop("input_ids"), self.world.device))
         keep = inputs.pop("logits_to_keep", 0)
         assert self.pieces is not None
+        if self.routers.wanted(inputs):  # transformers would keep every token's router logits
+            inputs["output_router_logits"] = False
         batch = self.pieces.batch(inputs)
-        pieces = functools.partial(self.pieces.run, batch, inputs)
+        if targets is not None and targets.shape != (batch.rows, batch.tokens):
+            raise EquishardError(f"The labels have the shape {list(targets.shape)}, not {[batch.rows, batch.tokens]}.")
+        if missing := self.pieces.missing_tokens(batch.tokens):
+            inputs, given = with_fillers(inputs, missing), batch
+            batch, targets = (
+                self.pieces.batch(inputs),
+                None if targets is None else F.pad(targets, (0, missing), value=-100),
+            )
+            batch.given, batch.last_position = given.tokens, given.last_position
+        pieces = functools.partial(self.pieces.run, batch, inputs, tallies)
         if targets is not None:
-            if targets.shape != (batch.rows, batch.tokens):
-                raise EquishardError(
-                    f"The labels have the shape {list(targets.shape)}, not {[batch.rows, batch.tokens]}."
-                )
             check_labels(targets, self.head.size)  # on whole rows, so that every rank sees a bad one
             batch.last_position = self._largest(batch.last_position)
 
         if targets is None or only_logits:
             logits = batch.join(pieces(lambda arguments, _: self.decoder.stock(**arguments).logits))
-            return CausalLMOutputWithPast(logits=logits[:, slice(-keep, None) if isinstance(keep, int) else keep])
+            return output(logits=logits[:, slice(-keep, None) if isinstance(keep, int) else keep])
 
         head, reports = FusedHead(self.decoder.head, self.head, request), dict[int, Tensor]()
 
@@ -225,9 +264,9 @@ class CausalLM:
             return torch.stack(run(term)).sum()
 
         if request and not request.with_loss:
-            return CausalLMOutputWithPast(logits=batch.join(run(lambda hidden, own, _: head.per_token(hidden, own))))
+            return output(logits=batch.join(run(lambda hidden, own, _: head.per_token(hidden, own))))
         loss = self._mean(total, targets, count, self.world.tokens)
-        return CausalLMOutputWithPast(loss=loss, logits=batch.join(list(reports.values())) if reports else None)
+        return output(loss=loss, logits=batch.join(list(reports.values())) if reports else None)
 
     def _mean(
         self, part: Callable[[Tensor], Tensor], targets: Tensor, count: Any, group: Group | None = None
@@ -270,6 +309,13 @@ class CausalLM:
             self.tensor.by_token = False
             context.callback(setattr, self.tensor, "by_token", True)
         return context
+
+
+def _kinds(inputs: dict[str, Any]) -> Tensor:
+    """Of the tokens of a call that is not split. With a cache, its mask begins with the earlier tokens."""
+    given = inputs["input_ids"] if "input_ids" in inputs else inputs["inputs_embeds"][..., 0]
+    kinds, mask = torch.full_like(given, REAL, dtype=torch.int8), inputs.get("attention_mask")
+    return kinds.masked_fill(mask[:, -given.shape[1] :] == 0, PADDING) if getattr(mask, "ndim", 0) == 2 else kinds
 
 
 def _with(result: Any, **changes: Any) -> Any:

@@ -2,19 +2,23 @@
 
 import contextlib
 import dataclasses
+import functools
 import importlib.util
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
+from equishard.backends.torch.comm.group import Group
 from equishard.backends.torch.comm.world import World
 from equishard.backends.torch.hf.attention import Causal, on_chunks, route_attention, routed
 from equishard.backends.torch.hf.carried import Carriers
 from equishard.backends.torch.hf.chain import Call, Chain
 from equishard.backends.torch.hf.decoder import Decoder
+from equishard.backends.torch.hf.routers import Routers, Tokens
 from equishard.backends.torch.hf.traits import ChunkTraits
 from equishard.backends.torch.sequence.attention import attend
 from equishard.backends.torch.sequence.batch import FOR_FLASH_ONLY, Batch, Reach
@@ -37,22 +41,43 @@ Body = Callable[[dict[str, Any], int], Tensor]
 
 _ONE_CHUNK = FPDT(chunk=2**31, offload=False)  # which is checkpointing that keeps attention
 _TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")
+_BY_TOKEN = ("input_ids", "attention_mask", "position_ids")
 _KERNELS_THAT_READ_DOCUMENTS = ("fla", "causal_conv1d", "mamba_ssm")
 
 
 class Pieces:
-    """`offset` is for the probe: the number of tokens that the modules are told came before the batch."""
+    """`offset` is for the probe: the number of tokens that the modules are told came before the batch.
+
+    Attributes:
+        peers: the ranks that exchange tokens inside each block, and so must run the same passes on as many chunks.
+    """
 
     def __init__(
-        self, decoder: Decoder, plan: Plan, world: World, patches: Patches, traits: ChunkTraits, offset: int = 0
+        self,
+        decoder: Decoder,
+        plan: Plan,
+        world: World,
+        patches: Patches,
+        traits: ChunkTraits,
+        routers: Routers,
+        offset: int = 0,
     ) -> None:
         self.decoder, self.plan, self.world, self.traits = decoder, plan, world, traits
         self.holding: Callable[[nn.Module], AbstractContextManager[None]] = lambda _: contextlib.nullcontext()
+        self.routers, self.peers = routers, Group()
+        self.by_token = world.tensor if plan.sequence_split else Group()
         self.streams, self.fpdt = CopyStreams(world.device), plan.fpdt or _ONE_CHUNK
         chunked = [block for layer, block in enumerate(decoder.blocks) if layer not in traits.whole]
         route_attention(chunked, decoder.text_config, patches)
         self.carriers = Carriers(chunked, traits, patches, offset)
         self.host = HostMemory(self.fpdt, decoder.model.get_input_embeddings().weight.shape[1], traits.attention)
+
+    def missing_tokens(self, tokens: int) -> int:
+        """How many to add to rows of this length, so that they have as many chunks as the peers'. Collective."""
+        if self.peers.size == 1 or self.plan.fpdt is None:
+            return 0
+        longest = max(map(int, self.world.control.meet("the length of a batch", str(tokens))))
+        return max((longest - 1) // self.fpdt.chunk * self.fpdt.chunk + 1 - tokens, 0)
 
     def batch(self, inputs: dict[str, Any]) -> Batch:
         traits, multimodal = self.traits, self.decoder.multimodal
@@ -70,16 +95,48 @@ class Pieces:
         return batch
 
     def run(
-        self, batch: Batch, inputs: dict[str, Any], body: Body, head: Callable[[Tensor, int], Tensor] = lambda x, _: x
+        self,
+        batch: Batch,
+        inputs: dict[str, Any],
+        tallies: list[Tensor] | None,
+        body: Body,
+        head: Callable[[Tensor, int], Tensor] = lambda x, _: x,
     ) -> list[Tensor]:
-        """`head(body(the model's arguments))` for each of this rank's pieces. Both also get the chunk's index."""
-        plan, traits = self.plan, self.traits
-        if not (plan.fpdt or plan.checkpointing or traits.needs_stack or batch.others):
-            return [head(self._ulysses(batch, body), 0)]
-        run = _Run(self, batch)
+        """`head(body(the model's arguments))` for each of this rank's pieces. Both also get the chunk's index.
+
+        If `tallies` is given, the routers' tally of these pieces is appended to it.
+        """
+        plan, traits, media = self.plan, self.traits, bool(batch.others)
+        if self.peers.size > 1 and self.decoder.multimodal:
+            media = "True" in self.world.control.meet("the images of a batch", str(media))
+        if plan.fpdt or plan.checkpointing or traits.needs_stack or media:
+            results, total = self._stack(batch, inputs, tallies is not None, body, head)
+        else:
+            with self.running(batch, 0, self.decoder.model, tallies is not None) as tally:
+                results = [head(self._ulysses(batch, body), 0)]
+            total = tally()
+        if tallies is not None and total is not None:
+            tallies.append(total)
+        return results
+
+    @contextlib.contextmanager
+    def running(
+        self, batch: Batch, index: int | None, module: nn.Module, balancing: bool
+    ) -> Iterator[Callable[[], Tensor | None]]:
+        """Around a call of `module` on a chunk, or on all tokens. It gives a function for the routers' tally."""
+        routers = self.routers
+        tokens = Tokens(lambda: batch.kinds(index), batch.group.size if index is None else 1, self.by_token)
+        recording = routers.recording(module) if balancing else contextlib.nullcontext(list[Tensor]())
+        with temporarily([(routers, "tokens", tokens)]), recording as logits:
+            yield lambda: routers.tally(logits, tokens)
+
+    def _stack(
+        self, batch: Batch, inputs: dict[str, Any], balancing: bool, body: Body, head: Callable[[Tensor, int], Tensor]
+    ) -> tuple[list[Tensor], Tensor | None]:
+        plan, traits, run = self.plan, self.traits, _Run(self, batch, balancing)
         embedded = run.embed_whole(inputs) if traits.whole_embedding or batch.others else None
         itemsize = self.decoder.model.get_input_embeddings().weight.element_size()
-        recompute = torch.is_grad_enabled() and self.host.must_recompute(batch, itemsize)
+        recompute = torch.is_grad_enabled() and self.host.must_recompute(batch, itemsize, self.peers)
         store = Store(self.streams, self.fpdt.offload, self.fpdt.device_budget)
         how = self.holding, recompute, plan.kernels, "FPDT" if plan.fpdt else "Checkpointing of split tokens"
         tail = Tail(lambda hidden, index: run.after(hidden, index, body), head)
@@ -121,7 +178,8 @@ class Pieces:
 class _Run:
     """The model as the stack sees it, for one forward and its backward."""
 
-    def __init__(self, pieces: Pieces, batch: Batch) -> None:
+    def __init__(self, pieces: Pieces, batch: Batch, balancing: bool) -> None:
+        self.running = functools.partial(pieces.running, batch, balancing=balancing)
         self.decoder, self.traits, self.carriers, self.batch = pieces.decoder, pieces.traits, pieces.carriers, batch
         self.model, self.blocks, self.chain = (
             self.decoder.model,
@@ -152,8 +210,12 @@ class _Run:
         with (
             temporarily(changes),
             contextlib.nullcontext() if step.index is None else on_chunks(self.decoder.text_config),
+            self.running(step.index, block) as tally,
         ):
-            return self.chain.call(block, hidden, arguments, step)
+            hidden = self.chain.call(block, hidden, arguments, step)
+        if (term := tally()) is not None:
+            step.add_to_total(term)
+        return hidden
 
     def after(self, hidden: Tensor, index: int, body: Body) -> Tensor:
         """`body`, as if the last block had returned `hidden`. What the model embeds on the way is not used."""
@@ -172,3 +234,11 @@ class _Run:
         if len(self.traits.whole) == len(self.blocks):  # it may need real masks before it reaches a block
             return contextlib.nullcontext()
         return routed(self.decoder.text_config, whole=whole)
+
+
+def with_fillers(inputs: dict[str, Any], count: int) -> dict[str, Any]:
+    """A call's arguments with `count` more tokens at the end of each row, where no earlier token sees them."""
+    longer = {key: F.pad(inputs[key], (0, count)) for key in inputs.keys() & {*_TOKEN_TYPES, *_BY_TOKEN}}
+    if "inputs_embeds" in inputs:
+        longer["inputs_embeds"] = F.pad(inputs["inputs_embeds"], (0, 0, 0, count))
+    return inputs | longer

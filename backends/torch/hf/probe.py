@@ -15,6 +15,7 @@ from equishard.backends.torch.hf.causal_lm import splits_tokens
 from equishard.backends.torch.hf.chunk_probe import probe_chunks, probe_ids, refusal
 from equishard.backends.torch.hf.decoder import Decoder
 from equishard.backends.torch.hf.empty_cache import takes_empty_cache
+from equishard.backends.torch.hf.router_probe import probe_balancing
 from equishard.backends.torch.hf.traits import ChunkTraits, ModelTraits
 from equishard.backends.torch.utils.module_state import ModuleState
 from equishard.plan import Plan
@@ -29,6 +30,7 @@ def probe_causal_lm(model: Any, plan: Plan, world: World) -> tuple[ModelTraits, 
         traits = _probe_head(stand_in, ids)
         with ModuleState(stand_in).restored():  # a term of the loss may exist only in training
             traits = traits if _probe_head(stand_in.train(), ids).plain_loss else ModelTraits()
+        traits = probe_balancing(stand_in, ids, traits)
     except Exception as error:  # it may need a GPU, say; its own loss still serves where the tokens stay together
         if splits_tokens(plan):
             why = f"a copy of it does not run on the CPU, so it cannot be checked ({error!r})"

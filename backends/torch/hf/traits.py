@@ -1,6 +1,22 @@
 """What the probes found out about a model. All of it travels between the ranks as JSON."""
 
 from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass(frozen=True)
+class BalancingTraits:
+    """Its balancing loss, which has the formula of `expert/balancing.py`."""
+
+    router_class: str
+    router_name: str  # the attribute that holds a router
+    index: int  # of the logits, if a router returns a tuple
+    top_k: int
+    counts_padding: bool
+    coefficient: str  # the path from the model to the attribute
+
+    def is_router(self, name: str, module: object) -> bool:
+        return type(module).__name__ == self.router_class and name.rpartition(".")[2] == self.router_name
 
 
 @dataclass(frozen=True)
@@ -13,6 +29,12 @@ class ModelTraits:
     softcap: float | None = None
     takes_empty_cache: bool = False
     takes_embeddings: bool = False  # `inputs_embeds` from its embedding give what `input_ids` give
+    ignores_routers: bool = False  # `output_router_logits` leaves its loss as it is
+    balancing: BalancingTraits | None = None
+
+    @staticmethod
+    def from_json(fields: dict[str, Any]) -> "ModelTraits":
+        return ModelTraits(**(fields | {"balancing": fields["balancing"] and BalancingTraits(**fields["balancing"])}))
 
 
 @dataclass(frozen=True)

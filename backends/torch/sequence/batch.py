@@ -1,5 +1,6 @@
 """A batch of whole rows, and the pieces of it that this sequence rank runs."""
 
+import functools
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,6 +19,9 @@ from equishard.schedule import Schedule, visibility
 _PER_TOKEN = ("input_ids", "inputs_embeds", "token_type_ids")
 FOR_FLASH_ONLY = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx")
 
+FILLER, PADDING, REAL = 0, 1, 2
+"""Kinds of token. The plain model never sees a filler, which only evens out the ranks' pieces."""
+
 
 class Reach(NamedTuple):
     """How far back a query sees: fewer than `window` positions, or within its run of `run` tokens, as in Llama 4."""
@@ -32,6 +36,7 @@ class Batch:
 
     Attributes:
         others: the tensors among the inputs that are not per token, such as images.
+        given: how many tokens of each row came from the caller. The rest are fillers.
     """
 
     def __init__(
@@ -49,6 +54,7 @@ class Batch:
         if not self.per_token or (first := next(iter(self.per_token.values()))).ndim < 2 or not first.shape[1]:
             raise EquishardError("The model needs input_ids of the shape [rows, tokens], or inputs_embeds.")
         self.rows, self.tokens = first.shape[:2]
+        self.given = self.tokens
         self.schedule = Schedule(self.tokens, chunk or self.tokens, self.group.size, multiple)
         mask, positions = (self._on_host(key, inputs.pop(key, None)) for key in ("attention_mask", "position_ids"))
         self.valid, self.documents = mask, None
@@ -79,6 +85,18 @@ class Batch:
             return None
         span = self.schedule.span(index)
         return to_device(torch.tensor(self.valid[:, span.start : span.stop]), self.world.device).expand(self.rows, -1)
+
+    def kinds(self, index: int | None) -> Tensor:
+        """The kind of each token of this rank's piece of a chunk, or of all tokens, as [rows, tokens]."""
+        return self._kinds if index is None else self.piece(self._kinds, index, FILLER)
+
+    @functools.cached_property
+    def _kinds(self) -> Tensor:
+        kinds = np.full((self.rows, self.tokens), REAL, np.int8)
+        if self.valid is not None:
+            kinds[:] = np.where(self.valid, REAL, PADDING)
+        kinds[:, self.given :] = FILLER
+        return to_device(torch.from_numpy(kinds), self.world.device)
 
     def token_dim(self, whole: Tensor) -> Any:
         """The dimension of the tokens, which follows that of the rows if it can. None if there is none."""
@@ -121,7 +139,7 @@ class Batch:
         parts = [
             collectives.gather(piece, 1, self.group)[:, : len(self.schedule.span(i))] for i, piece in enumerate(pieces)
         ]
-        return collectives.scale_gradient(torch.cat(parts, 1), self.group.size)
+        return collectives.scale_gradient(torch.cat(parts, 1)[:, : self.given], self.group.size)
 
     def _runs(self, size: int) -> Any:
         """Runs of `size` tokens, counted from a row's first real token, or in a packed row by position."""

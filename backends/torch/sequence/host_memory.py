@@ -6,6 +6,7 @@ from pathlib import Path
 
 import psutil
 
+from equishard.backends.torch.comm.group import Group
 from equishard.backends.torch.comm.launch import find_launch
 from equishard.backends.torch.sequence.batch import Batch
 from equishard.errors import EquishardError
@@ -40,8 +41,8 @@ class HostMemory:
         launch = find_launch()
         return int(_SHARE * available()) // (launch.local_ranks if launch else 1) + self.settings.device_budget
 
-    def must_recompute(self, batch: Batch, itemsize: int) -> bool:
-        """Collective over the ranks that share the rows, which must all run the same passes."""
+    def must_recompute(self, batch: Batch, itemsize: int, peers: Group) -> bool:
+        """Collective over the ranks that share the rows, and over `peers`, which must all run the same passes."""
         if not self.settings.offload:
             return bool(self.settings.recompute)
         world, schedule = batch.world, batch.schedule
@@ -59,7 +60,7 @@ class HostMemory:
         always = (len(self.attention) + 2) * hidden + 2 * max(keys)  # and one layer's gradients of keys, in fp32
         least, most = always + max(keys) + max(outputs), always + sum(keys) + sum(outputs)
         room = min(world.model.exchange(self.room))
-        recompute = most > room if self.settings.recompute is None else self.settings.recompute
+        recompute = any(peers.exchange(most > room)) if self.settings.recompute is None else self.settings.recompute
         if (needed := least if recompute else most) > room:
             remedy = "" if recompute else "set FPDT(recompute=True), "
             raise EquishardError(

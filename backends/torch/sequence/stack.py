@@ -32,7 +32,7 @@ from equishard.backends.torch.sequence.batch import Batch
 from equishard.backends.torch.sequence.chunked import ChunkedAttention
 from equishard.backends.torch.sequence.step import Step
 from equishard.backends.torch.sequence.store import Store
-from equishard.backends.torch.sequence.values import Key, Slot, Values
+from equishard.backends.torch.sequence.values import TOTAL, Key, Slot, Values
 from equishard.backends.torch.utils import torch_compat
 from equishard.backends.torch.utils.module_state import ModuleState
 from equishard.backends.torch.utils.randomness import draw_seed, mix, seeded
@@ -106,22 +106,25 @@ class Stack:
         self.seed = draw_seed() if decoder.model.training else 0
         self.lowest = self.top + 1  # the first layer that needs a backward; −1 is the embedding
         self.rerunning = False  # True while backward runs a block again
+        self.total: Tensor | None = None
+        self._total_gradient: Tensor | None = None
         self._trainable: set[Hashable] = set()  # the names of the embedding's slots that need a gradient
         device = batch.world.device.type
         self.autocast = device, torch.get_autocast_dtype(device), torch.is_autocast_enabled(device)
 
-    def run(self) -> list[Tensor]:
-        """The tail's result for each of this rank's pieces."""
+    def run(self) -> tuple[list[Tensor], Tensor | None]:
+        """The tail's result for each of this rank's pieces, and the sum of all given to `Step.add_to_total`."""
         given = {id(t): t for t in tensors_in([self.embedded or self.batch.per_token]) if t.requires_grad}
         trainable = [p for p in self.decoder.model.parameters() if p.requires_grad]
         if not torch.is_grad_enabled() or not (trainable or given):
             with torch.no_grad():
-                return self.forward(None)
+                return self.forward(None), self.total
         leaves = {key: tensor.detach().requires_grad_() for key, tensor in given.items()}
         inputs = self.embedded, self.batch.per_token
         self.embedded, self.batch.per_token = map_tensors(lambda tensor: leaves.get(id(tensor), tensor), inputs)
         # The parameters are inputs only so that a backward for some of them reaches the node, which refuses it.
-        return list(_Node.apply(self, list(leaves.values()), *given.values(), *trainable))
+        *results, total = _Node.apply(self, list(leaves.values()), *given.values(), *trainable)
+        return results, total
 
     def forward(self, graphs: Graphs | None) -> list[Tensor]:
         """Fills `graphs`, unless no backward will follow."""
@@ -147,6 +150,7 @@ class Stack:
 
     def backward(self, graphs: Graphs, grads: tuple[Tensor, ...]) -> None:
         """Adds to the gradients of the parameters, and of the leaves that stand for the stack's inputs."""
+        self._total_gradient = grads[-1]
         with self.holding(self.decoder.model):
             for index in reversed(self.chunks):
                 self.store.prefetch((self.top, "in", index))
@@ -197,12 +201,14 @@ class Stack:
             outputs = self._call(functools.partial(self._block, layer, index, graphs is not None), layer, index, graphs)
             if graphs is not None:
                 graphs[layer, index] = {key: get_gradient_edge(t) for key, t in outputs.items() if t.requires_grad}
+            if (term := outputs.pop(TOTAL, None)) is not None and pass_on:
+                self.total = term.detach() if self.total is None else self.total + term.detach()
             for key in states if graphs is None else ():
                 self.store.drop(key)
             states = list(filter(_is_state, outputs))
             for key in outputs if pass_on else states:
                 self.store.put(key, outputs[key])
-            del outputs
+            del outputs, term
         for index in self.chunks if graphs is None else ():
             self._drop(layer, index, "kv")
 
@@ -248,14 +254,17 @@ class Stack:
         if self.recompute:
             self._layer_forward(layer, graphs, pass_on=False)
         if layer in self.whole:
-            self._call_backward(layer, None, graphs, self.values.take_gradient)
+            self._call_backward(layer, None, graphs, self._gradient)
         for index in () if layer in self.whole else reversed(self.chunks):
             below, following = (layer, index - 1) if index else (layer - 1, self.chunks[-1])
             now = [(layer, "in", index), ((layer, 0), "out", index), ("grad", (layer + 1, "in", index))]
             soon = [(below, "in", following), ((below, 0), "out", following), ("grad", (below + 1, "in", following))]
             for key in (*now, ((layer, 0), "kv", index), *soon):
                 self.store.prefetch(key)
-            self._call_backward(layer, index, graphs, self.values.take_gradient)
+            self._call_backward(layer, index, graphs, self._gradient)
+
+    def _gradient(self, key: Key) -> Tensor | None:
+        return self._total_gradient if key == TOTAL else self.values.take_gradient(key)
 
     def _call_backward(self, layer: int, index: int | None, graphs: Graphs, gradient: Callable[..., Any]) -> None:
         edges, self.rerunning = graphs.pop((layer, index), {}), True
@@ -298,11 +307,13 @@ def _backward(outputs: dict[Key, Any], gradient: Callable[[Key], Tensor | None])
 
 class _Node(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, stack: Stack, leaves: list[Tensor], *inputs: Tensor) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, stack: Stack, leaves: list[Tensor], *inputs: Tensor) -> tuple[Tensor | None, ...]:
         ctx.stack, ctx.graphs, ctx.state, ctx.name = stack, {}, ModuleState(stack.decoder.model), stack.name
         ctx.leaves, ctx.parameters = leaves, inputs[len(leaves) :]
         ctx.versions = _versions(stack.decoder.model)
-        return tuple(stack.forward(ctx.graphs))
+        results, total = stack.forward(ctx.graphs), stack.total
+        stack.total = None  # it will refer to this node, which holds the stack
+        return *results, total
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:

@@ -10,7 +10,7 @@ from torch import Tensor
 from equishard.backends.torch.sequence.batch import Reach
 from equishard.backends.torch.sequence.chunked import ChunkedAttention, Options, sink_gradient
 from equishard.backends.torch.sequence.ulysses import Exchange
-from equishard.backends.torch.sequence.values import Key, Slot
+from equishard.backends.torch.sequence.values import TOTAL, Key, Slot
 from equishard.backends.torch.utils.randomness import draw_seed
 
 if TYPE_CHECKING:
@@ -56,6 +56,10 @@ class Step:
         slot = Slot(self.layer, name)
         self.outputs[slot.key(self.index)] = tensor
         return slot
+
+    def add_to_total(self, term: Tensor) -> None:
+        """Add to the sum that `Stack.run` returns, once however often this call is run again."""
+        self.outputs[TOTAL] = term
 
     @torch.compiler.disable
     def state(self, name: Hashable) -> Tensor | None:

@@ -12,6 +12,9 @@ from equishard.backends.torch.sequence.store import Store
 
 Key = tuple[Hashable, ...]
 
+TOTAL: Key = ("total",)
+"""Among a call's outputs: its term of a sum over all calls, which is not stored."""
+
 
 @dataclass(frozen=True)
 class Slot:

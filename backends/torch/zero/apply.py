@@ -35,15 +35,17 @@ def apply_zero(
     placements: Mapping[int, Placement],
     initialiser: Initialiser,
     read: Reader | None,
-    replications: Mapping[int, Replication] | None = None,
+    routed: Mapping[int, range | None],
 ) -> ModuleHooks:
     """Weights come from `read`, else from rank 0's model.
 
-    `placements` and `replications` are keyed by the parameter's id. Those without one have the mesh's own groups.
+    `placements` and `routed` are keyed by the parameter's id. `routed` has those that serve an expert group's tokens,
+    each with the experts that this rank holds of it, or None if it holds all of it.
     """
-    params = _params(model, plan, world, placements)
-    for key, replication in (replications or {}).items():
-        params[key].replication = replication
+    params = _params(model, plan, world, placements, routed)
+    same_experts = Replication(world.expert_shard, world.replica)
+    for param in params.values():
+        param.replication = None if param.experts is None else same_experts
     blocks = {block: name for name, block in find_blocks(model)}
     outside = list(children_first(model, "", set(blocks)))
     # A parameter that two blocks share, or a block and the rest, belongs to the root.
@@ -93,7 +95,9 @@ def apply_zero(
     return module_hooks
 
 
-def _params(model: nn.Module, plan: Plan, world: World, placements: Mapping[int, Placement]) -> dict[int, ShardedParam]:
+def _params(
+    model: nn.Module, plan: Plan, world: World, placements: Mapping[int, Placement], routed: Mapping[int, range | None]
+) -> dict[int, ShardedParam]:
     # Batch norm wants its weights in the dtype of its running statistics, and buffers keep theirs.
     keep = {id(p) for m in model.modules() if isinstance(m, BATCH_NORMS) for p in m.parameters()}
     params: dict[int, ShardedParam] = {}
@@ -104,7 +108,8 @@ def _params(model: nn.Module, plan: Plan, world: World, placements: Mapping[int,
             dtype = DTYPES[plan.precision] if plan.precision and p.is_floating_point() else p.dtype
             if id(p) in keep and dtype.itemsize < 4:
                 dtype = p.dtype
-            params[id(p)] = ShardedParam([name], p, dtype, placements.get(id(p)), world.tensor.rank)
+            split = placements.get(id(p)), world.tensor.rank, routed.get(id(p)), id(p) in routed
+            params[id(p)] = ShardedParam([name], p, dtype, *split)
     return params
 
 
@@ -125,7 +130,7 @@ def _connect(param: ShardedParam, unit: Unit, module_hooks: ModuleHooks, patches
     # The garbage collector cannot see through this hook, so a strong reference would keep the model for ever.
     hook = functools.partial(_take_gradient, weakref.ref(module_hooks), param.name, unit.index)
     patches.hook_gradient(param.parameter, Tensor.register_post_accumulate_grad_hook, hook)
-    plain = param.bucket.resident and param.placement is None and not module_hooks.engine.scaler.dynamic
+    plain = param.bucket.resident and not (param.sliced or param.routed or module_hooks.engine.scaler.dynamic)
     param.idle_class = guards.ResidentParameter if plain else guards.GuardedParameter
     param.evicted_class = guards.EvictedParameter if plain else guards.GuardedParameter
     param.reshard()

@@ -27,7 +27,7 @@ class Lender:
             return _Borrow.apply(param.parameter, self, param, unit, self.module_hooks.idle)
 
     def whole(self, param: ShardedParam, unit: Unit) -> Tensor:
-        if param.placement is None:
+        if not param.sliced:
             with self.engine.holding(unit):
                 return param.view.clone()
         self.engine.world.control.request(self._id, "whole", self._params.index(param), f"The read of {param.name}")
@@ -50,6 +50,13 @@ class _Borrow(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         ctx.module_hooks.join_backward()
+        if ctx.param.routed:
+            grad = grad * ctx.module_hooks.engine.row_weight
+        if (experts := ctx.param.experts) is not None:  # the other ranks' copies have gradients for these too
+            world, grad = ctx.module_hooks.engine.world, grad.contiguous()
+            world.control.meet(f"the gradient of {ctx.param.name}")
+            world.expert.all_reduce(grad).wait()
+            grad = grad[experts.start : experts.stop]
         if (placement := ctx.param.placement) is not None:  # a slice that several ranks hold is summed over them later
             rank = ctx.param.tensor_rank
             own = [(run, holders[0] == rank) for _, run, holders in placement.segments(rank)]

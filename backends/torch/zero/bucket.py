@@ -34,12 +34,10 @@ class Replication:
     Attributes:
         shard: the group over which the parameters are sharded.
         replica: the ranks that hold the same shard.
-        divisor: turns the sum of the gradients over both groups into the gradient of the global loss.
     """
 
     shard: Group
     replica: Group
-    divisor: int
 
 
 @dataclass
@@ -55,7 +53,8 @@ class ShardingContext:
         self.state = Tier(offload.optimizer, device, offload.path)
         self.gather_stream, self.gradient_stream = SideStream(device), SideStream(device)
         self.node_groups = self.world.node_groups() if self.plan.hierarchical_gather else None
-        self.dense = Replication(self.world.shard, self.world.replica, self.world.tokens.size)
+        self.dense = Replication(self.world.shard, self.world.replica)
+        self.divisor = self.world.tokens.size  # turns a sum of gradients over the ranks into that of the global loss
         self.gradients_cleared = False  # True if any were cleared since the last backward
 
 

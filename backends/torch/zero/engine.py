@@ -58,7 +58,7 @@ class Engine:
     @property
     def gradient_factor(self) -> float:
         """Turns held sums into true gradients: the mean over the ranks that see other tokens, without loss scale."""
-        return 1 / (self.context.dense.divisor * self.loss_scale)
+        return 1 / (self.context.divisor * self.loss_scale)
 
     def hold(self, unit: Unit, prefetch: bool = True) -> None:
         """Make `unit` whole until the matching `release`, and start gathering the unit that is likely next."""

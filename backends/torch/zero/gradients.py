@@ -43,7 +43,6 @@ class Gradients:
     def __init__(self, bucket: "Bucket", dtype: torch.dtype) -> None:
         self.bucket, self.dtype = bucket, dtype
         self.world, self.tier, self.ranks = bucket.context.world, bucket.context.state, bucket.replication
-        self._weight = bucket.context.dense.divisor / self.ranks.divisor  # so that one factor serves all buckets
         self.pending: Tensor | None = None
         # Gloo sends from anywhere, so a large bucket's gradients skip the copy into `pending`, and wait here instead.
         self.unpacked: dict[ShardedParam, Tensor] = {}
@@ -62,7 +61,6 @@ class Gradients:
 
     def add(self, param: ShardedParam, grad: Tensor, weight: float = 1.0) -> None:
         """`grad` may be kept and changed."""
-        weight *= self._weight
         if grad.requires_grad:
             grad = grad.detach()
         if grad.is_sparse:

@@ -119,7 +119,7 @@ class ModuleHooks:
             )
         if not self._open:
             self.join_backward()
-        param.bucket.gradients.add(param, grad, self.engine.row_weight)
+        param.bucket.gradients.add(param, grad, 1.0 if param.routed else self.engine.row_weight)
         self.engine.units[unit].fresh = True
 
     def recover(self) -> None:

@@ -1,6 +1,6 @@
 """One parameter under ZeRO.
 
-The user's `nn.Parameter` keeps its identity, name and (tensor-local) shape. Its values are in these places:
+The user's `nn.Parameter` keeps its identity, name and (local) shape. Its values are in these places:
 
     view       its window on the bucket's whole buffer, in the compute dtype. At stage 3 the buffer has no memory
                between uses, and the parameter then shows one NaN.
@@ -32,13 +32,19 @@ def sharded_param(parameter: Tensor) -> "ShardedParam | None":
 
 
 def whole_shape(parameter: Tensor) -> tuple[int, ...]:
-    """Under tensor parallelism, a parameter's own shape is that of this rank's slice."""
+    """Under tensor and expert parallelism, a parameter's own shape is that of this rank's slice."""
     param = sharded_param(parameter)
     return parameter.shape if param is None else param.shape
 
 
 class ShardedParam:
-    """`names` lists the parameter's tied names; `shape` is its whole shape."""
+    """`names` lists the parameter's tied names; `shape` is its whole shape.
+
+    Args:
+        placement, rank: its tensor-parallel split, and this rank's number in it.
+        experts: the indices of its first dimension that this rank holds. None for all of them.
+        routed: True if its gradient comes from the tokens of a whole expert group, with their ranks' weights applied.
+    """
 
     bucket: "Bucket"
     offset: int  # in the bucket's whole buffer
@@ -49,11 +55,20 @@ class ShardedParam:
     access: Any  # the `GradientAccess` behind its `.grad`
 
     def __init__(
-        self, names: list[str], parameter: nn.Parameter, dtype: torch.dtype, placement: Placement | None, rank: int
+        self,
+        names: list[str],
+        parameter: nn.Parameter,
+        dtype: torch.dtype,
+        placement: Placement | None,
+        rank: int,
+        experts: range | None = None,
+        routed: bool = False,
     ) -> None:
         self.names, self.name, self.parameter, self.dtype = names, names[0], parameter, dtype
         self.shape, self.placement, self.tensor_rank = tuple(parameter.shape), placement, rank
-        self.local_shape = placement.local_shape(self.shape, rank) if placement else self.shape
+        self.experts, self.routed, self.sliced = experts, routed, placement is not None or experts is not None
+        self._held = self.shape if experts is None else (len(experts), *self.shape[1:])
+        self.local_shape = placement.local_shape(self._held, rank) if placement else self._held
         self.size = math.prod(self.local_shape)
         self.trainable = parameter.requires_grad  # True if it has a master and gradients, even while it is frozen
         self.replication: Replication | None = None  # None for the mesh's own shard and replica groups
@@ -70,7 +85,9 @@ class ShardedParam:
         self.bucket, self.offset = bucket, offset
         start, stop = (min(max(edge - offset, 0), self.size) for edge in (bucket.span.start, bucket.span.stop))
         self.run = range(start, stop)
-        self.parts = parts(self.shape, self.placement, self.tensor_rank, self.run)
+        self.parts = parts(self._held, self.placement, self.tensor_rank, self.run)
+        if self.experts is not None:
+            self.parts = [part.shifted(self.experts.start) for part in self.parts]
         self._strides = [math.prod(self.local_shape[dim + 1 :]) for dim in range(len(self.shape))]
         self._start = offset + start - bucket.span.start if self.run else 0
         self.view = self.window(bucket.whole)

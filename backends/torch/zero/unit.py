@@ -48,9 +48,9 @@ class Unit:
     def gather(self, keep: bool) -> None:
         """Take part in a gather. A rank that did not ask for it throws the result away."""
         if keep:
-            self.arriving = [bucket.gather() for bucket in self.buckets]
+            self.arriving = [Pending() if bucket.resident else bucket.gather() for bucket in self.buckets]
         else:
-            for bucket in self.buckets:
+            for bucket in (bucket for bucket in self.buckets if not bucket.resident):
                 scratch = bucket.whole.new_empty(bucket.size)
                 bucket.gather(scratch).wait()
 

@@ -13,7 +13,6 @@ from equishard.backends.torch.comm.world import World, find_process_groups
 from equishard.backends.torch.optim.optimizer import ShardedOptimizer
 from equishard.backends.torch.utils.patches import Patches
 from equishard.backends.torch.zero.apply import apply_zero
-from equishard.backends.torch.zero.bucket import Replication
 from equishard.backends.torch.zero.initial import Initialiser
 from equishard.backends.torch.zero.whole import assemble
 from tests.torch.support import (
@@ -89,8 +88,8 @@ def test_no_message_is_cut(ranks):
     ranks.run(2, long_operations)
 
 
-def under_engine(model, plan, world, replications=None):
-    hooks = apply_zero(model, plan, world, Patches(), {}, Initialiser(model, 0, CPU), None, replications)
+def under_engine(model, plan, world):
+    hooks = apply_zero(model, plan, world, Patches(), {}, Initialiser(model, 0, CPU), None, {})
     return hooks.engine, ShardedOptimizer(hooks, torch.optim.SGD, None, None, {"lr": 0.1})
 
 
@@ -112,23 +111,3 @@ def stages_apart():
 
 def test_control_is_scoped_to_the_ranks_of_a_stage(ranks):
     ranks.run(4, stages_apart)
-
-
-def own_groups(zero):
-    world, plain, batch = World(find_process_groups(CPU, 60.0), Mesh(replica=2)), net(), net_batches(4)[0]
-    model, crossed = copy.deepcopy(plain), Replication(shard=world.replica, replica=world.shard, divisor=8)
-    engine, optimizer = under_engine(
-        model, Plan(zero=zero), world, {id(p): crossed for p in model.blocks[1][0].parameters()}
-    )
-    square_loss(model, {"x": batch["x"][world.rank, None]}).backward(), square_loss(plain, batch).backward()
-    for p in plain.blocks[1][0].parameters():
-        p.grad /= 2
-    optimizer.step(), torch.optim.SGD(plain.parameters(), lr=0.1).step()
-    torch.testing.assert_close(weights_of(engine), dict(plain.named_parameters()))
-    torch.testing.assert_close(optimizer.grad_norm, torch.nn.utils.get_total_norm([p.grad for p in plain.parameters()]))
-    return world.traffic.calls["reduce_scatter", "replica"], world.traffic.calls["all_reduce", "shard"]
-
-
-@pytest.mark.parametrize("zero", [1, 3])
-def test_a_bucket_has_its_own_groups_and_divisor(ranks, zero):
-    assert ranks.run(4, own_groups, zero) == [(1, 1)] * 4

@@ -232,8 +232,6 @@ def refusals():
     assert "Mamba" in refusal(build("mamba"))
     assert "Bloom" in refusal(build("bloom", hidden_size=24))
     assert "layerdrop" in refusal(build("opt", layerdrop=0.1))
-    for plan in (CHUNKED, Plan()):
-        assert "output_router_logits" in refusal(build("mixtral", output_router_logits=True), plan)
     assert "fpdt_attention" in refusal(net())
 
 

@@ -1,0 +1,114 @@
+"""Makes each layer of experts compute with this rank's experts, on the tokens of its whole expert group."""
+
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from equishard.backends.torch.comm.collectives import linear_map
+from equishard.backends.torch.comm.world import World
+from equishard.backends.torch.expert.exchange import Exchange
+from equishard.backends.torch.expert.layers import ExpertLayer, as_top_1, why_undivided
+from equishard.backends.torch.utils.patches import Patches
+from equishard.backends.torch.utils.trees import map_tensors
+from equishard.errors import EquishardError
+from equishard.layout import Placement, split
+
+Forward = Callable[..., Any]
+
+_ADAPTER_METHODS = ("get_delta_factors", "get_delta_weight")  # peft's; each gives tensors with an entry per expert
+
+
+class ExpertSplit:
+    """Make it before a `TensorSplit`, so that the exchange runs inside the tensor ranks' collectives.
+
+    Attributes:
+        routed: as `apply_zero` takes it.
+        row_weight: gives the factor on this rank's gradients. An expert's gradient mixes the ranks' tokens, so the
+            factor is applied before they travel.
+    """
+
+    def __init__(self, model: nn.Module, layers: list[ExpertLayer], world: World, patches: Patches) -> None:
+        _check(model, layers, world)
+        self.world, self.routed = world, dict[int, range | None]()
+        self.row_weight: Callable[[], float] = lambda: 1.0
+        self._dimensions: dict[int, torch.Size] = {}
+        for layer in layers:
+            runs = split(layer.count, world.expert.size)
+            own = runs[world.expert.rank]
+            self.routed |= dict.fromkeys(map(id, layer.parameters())) | {id(p): own for p in layer.stacked().values()}
+            self._dimensions |= {id(p): p.shape for p in layer.stacked().values()}
+            for change in layer.holding(own):
+                patches.set(*change)
+            patches.wrap(layer.module, functools.partial(self._forward, layer, runs))
+            for adapter in layer.adapters:
+                for method in (method for method in _ADAPTER_METHODS if hasattr(adapter, method)):
+                    patches.wrap(adapter, functools.partial(_own_entries, own), method)
+        for module in model.modules():
+            if "synced_gpus" in _arguments(getattr(type(module), "generate", None)):
+                patches.wrap(module, _generate_in_step, "generate")
+
+    def free_first_dimension(self, placements: dict[int, Placement]) -> None:
+        """Where every tensor rank holds all of a stacked parameter, say so along its last dimension instead."""
+        for key, shape in self._dimensions.items():
+            if key in placements and placements[key].dim == 0:
+                placements[key] = Placement(len(shape) - 1, ((range(shape[-1]),),) * len(placements[key].ranges))
+
+    @torch.compiler.disable
+    def _forward(self, layer: ExpertLayer, runs: list[range], inner: Forward, /, *args: Any, **kwargs: Any) -> Tensor:
+        bound = inspect.signature(type(layer.module).forward).bind(layer.module, *args, **kwargs)
+        _, hidden, index, weights = bound.arguments.values()
+        # A rank that took another path would otherwise wait for ever, or pair its rows with another layer's.
+        self.world.control.meet(f"the experts of {layer.name}")
+        exchange = Exchange(index.reshape(-1, index.shape[-1]), runs, self.world.expert)
+        tokens = _scale_gradient(hidden.reshape(-1, hidden.shape[-1]), lambda: 1 / (self.row_weight() or 1))
+        rows, experts = exchange.dispatch(tokens), exchange.local_index
+        if len(rows):
+            results = as_top_1(inner, rows, experts)
+        else:  # one row of zeros gives the weights their gradient of zero, and keeps this rank in backward
+            results = as_top_1(inner, torch.cat([rows, rows.new_zeros(1, rows.shape[1])]), experts.new_zeros(1))[:0]
+        meet = functools.partial(self.world.control.meet, f"the backward of {layer.name}")
+        terms = _scale_gradient(exchange.combine(results, meet), self.row_weight)
+        total = (terms * weights.reshape(*terms.shape[:2], 1)).sum(1)
+        return total.to(results.dtype).view(*hidden.shape[:-1], total.shape[-1])
+
+
+def _scale_gradient(x: Tensor, factor: Callable[[], float]) -> Tensor:
+    return linear_map(x, lambda same: same, lambda grad: grad if factor() == 1 else grad * factor())
+
+
+def _own_entries(own: range, inner: Forward, /, *args: Any, **kwargs: Any) -> Any:
+    return map_tensors(lambda tensor: tensor[own.start : own.stop], inner(*args, **kwargs))
+
+
+def _generate_in_step(inner: Forward, /, *args: Any, **kwargs: Any) -> Any:
+    """A rank that has finished its answers must go on running its experts for the others."""
+    return inner(*args, **(kwargs | {"synced_gpus": True}))
+
+
+def _arguments(function: Any) -> list[str]:
+    return list(inspect.signature(function).parameters) if callable(function) else []
+
+
+def _check(model: nn.Module, layers: list[ExpertLayer], world: World) -> None:
+    mesh, whole = world.mesh, dataclasses.replace(world.mesh, expert=1)
+    if not layers:
+        raise EquishardError(
+            f"expert={mesh.expert} needs a mixture of experts, and {type(model).__name__} has no module that stacks "
+            f"experts in 3-D parameters and is called with each token's experts and their weights. Use {whole}."
+        )
+    fewest = min(layers, key=lambda layer: layer.count)
+    if fewest.count < mesh.expert:
+        raise EquishardError(
+            f"expert={mesh.expert} would leave ranks without an expert: {fewest.name} has {fewest.count}. "
+            f"Use {mesh.with_experts_up_to(fewest.count)}."
+        )
+    kinds = {(type(layer.module), *(p.shape for p in layer.module.parameters())): layer for layer in layers}
+    with world.together():
+        for layer in kinds.values() if world.rank == 0 else ():
+            if why := why_undivided(layer, split(layer.count, mesh.expert)):
+                raise EquishardError(f"The experts of {layer.name} cannot be divided, because {why}. Use {whole}.")
