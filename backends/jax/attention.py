@@ -5,7 +5,7 @@ patterns, b is a row, q and k are tokens, h is a KV head, g is a query head in i
 """
 
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -23,6 +23,13 @@ from equishard.records import check_integer
 Pair = tuple[Array, Array]
 
 
+class Scoring(NamedTuple):
+    """A score is s = `scale` × q · k, or with a `softcap` c, c × tanh(s / c)."""
+
+    scale: float
+    softcap: float | None = None
+
+
 def _group(x: Array, keys: Array) -> Array:
     """Group the query heads by the KV head that they read."""
     return rearrange(x, "b q (h g) d -> b h g q d", h=keys.shape[3])
@@ -32,20 +39,24 @@ def _ungroup(x: Array) -> Array:
     return rearrange(x, "b h g q d -> b q (h g) d")
 
 
-def _scores(q: Array, k: Array, visible: Array, scale: float) -> Array:
-    return jnp.where(
-        rearrange(visible, "b q k -> b 1 1 q k"), precise_einsum("bhgqd,bkhd->bhgqk", q, k) * scale, -jnp.inf
-    )
+def _scores(q: Array, k: Array, visible: Array, scoring: Scoring) -> tuple[Array, Array | float]:
+    """The masked scores, and their derivative by q · k."""
+    scores = precise_einsum("bhgqd,bkhd->bhgqk", q, k) * scoring.scale
+    slope: Array | float = scoring.scale
+    if scoring.softcap:
+        squashed = jnp.tanh(scores / scoring.softcap)
+        scores, slope = squashed * scoring.softcap, (1 - squashed * squashed) * scoring.scale
+    return jnp.where(rearrange(visible, "b q k -> b 1 1 q k"), scores, -jnp.inf), slope
 
 
-def attend(index: Array, q: Array, stores: Pair, mask: Mask, scale: float) -> Pair:
+def attend(index: Array, q: Array, stores: Pair, mask: Mask, scoring: Scoring) -> Pair:
     """The output of query chunk `index`, and its log-sum-exp. A query that sees no key gives 0."""
     keys, values = stores
     q, dtype = _group(q, keys), accumulation_dtype(q.dtype)
 
     def visit(key_chunk: Array | int, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         out, total, row_max = state
-        scores = _scores(q, fetch(keys, key_chunk), mask.block(index, key_chunk), scale)
+        scores, _ = _scores(q, fetch(keys, key_chunk), mask.block(index, key_chunk), scoring)
         new_max = jnp.maximum(row_max, scores.max(-1, keepdims=True))
         p, rescale = jnp.exp(scores - new_max), jnp.exp(row_max - new_max)
         out = out * rescale + precise_einsum("bhgqk,bkhd->bhgqd", p, fetch(values, key_chunk))
@@ -71,7 +82,7 @@ def zero_totals(stores: Pair) -> Pair:
 
 
 def attend_backward(
-    index: Array, q: Array, stores: Pair, mask: Mask, scale: float, result: Pair, dout: Array, totals: Pair
+    index: Array, q: Array, stores: Pair, mask: Mask, scoring: Scoring, result: Pair, dout: Array, totals: Pair
 ) -> tuple[Array, Pair]:
     """Return dQ of chunk `index`, and `totals` plus its contribution to dK and dV. `result` comes from `attend`."""
     (keys, values), (out, lse) = stores, result
@@ -81,8 +92,9 @@ def attend_backward(
     def visit(key_chunk: Array | int, state: tuple[Array, Pair]) -> tuple[Array, Pair]:
         dq, (dk, dv) = state
         k, v = fetch(keys, key_chunk), fetch(values, key_chunk)
-        p = jnp.exp(_scores(q, k, mask.block(index, key_chunk), scale) - lse)
-        ds = p * (precise_einsum("bhgqd,bkhd->bhgqk", dout, v) - delta) * scale
+        scores, slope = _scores(q, k, mask.block(index, key_chunk), scoring)
+        p = jnp.exp(scores - lse)
+        ds = p * (precise_einsum("bhgqd,bkhd->bhgqk", dout, v) - delta) * slope
         dk = accumulate(dk, key_chunk, precise_einsum("bhgqk,bhgqd->bkhd", ds, q))
         dv = accumulate(dv, key_chunk, precise_einsum("bhgqk,bhgqd->bkhd", p, dout))
         return dq + precise_einsum("bhgqk,bkhd->bhgqd", ds, k), (dk, dv)
@@ -92,23 +104,23 @@ def attend_backward(
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(4, 5))
-def chunked_attention(q: Array, k: Array, v: Array, mask: Mask, scale: float, offload: bool) -> Array:
+def chunked_attention(q: Array, k: Array, v: Array, mask: Mask, scoring: Scoring, offload: bool) -> Array:
     """Attention on [chunks, rows, chunk, heads, dim]."""
-    return _forward(q, k, v, mask, scale, offload)[0]
+    return _forward(q, k, v, mask, scoring, offload)[0]
 
 
-def _forward(q: Array, k: Array, v: Array, mask: Mask, scale: float, offload: bool) -> tuple[Array, Any]:
+def _forward(q: Array, k: Array, v: Array, mask: Mask, scoring: Scoring, offload: bool) -> tuple[Array, Any]:
     q, stores = offload_to_host(q, offload), (offload_to_host(k, offload), offload_to_host(v, offload))
-    out, lse = lax.map(lambda index: attend(index, fetch(q, index), stores, mask, scale), jnp.arange(len(q)))
+    out, lse = lax.map(lambda index: attend(index, fetch(q, index), stores, mask, scoring), jnp.arange(len(q)))
     return out, (q, stores, mask, offload_to_host(out, offload), lse)
 
 
-def _backward(scale: float, offload: bool, saved: Any, dout: Array) -> tuple[Array, Array, Array, None]:
+def _backward(scoring: Scoring, offload: bool, saved: Any, dout: Array) -> tuple[Array, Array, Array, None]:
     q, stores, mask, out, lse = saved
 
     def step(totals: Pair, index: Array) -> tuple[Pair, Array]:
         result = fetch(out, index), fetch(lse, index)
-        dq, totals = attend_backward(index, fetch(q, index), stores, mask, scale, result, fetch(dout, index), totals)
+        dq, totals = attend_backward(index, fetch(q, index), stores, mask, scoring, result, fetch(dout, index), totals)
         return totals, dq
 
     (dk, dv), dq = lax.scan(step, zero_totals(stores), jnp.arange(len(q)))
@@ -131,6 +143,7 @@ def fpdt_attention(
     valid: Array | None = None,
     offload: bool = False,
     axis: Axis = (),
+    softcap: float | None = None,
 ) -> Array:
     """Exact attention that holds only chunk × chunk scores at a time (FPDT, arXiv 2408.16978).
 
@@ -146,6 +159,7 @@ def fpdt_attention(
         valid: [batch, all tokens]. Keys marked False are hidden. A query that sees no key outputs 0.
         offload: keep the chunks that are not in use in pinned host memory.
         axis: inside `shard_map`, the mesh axis that splits the tokens into equal, contiguous pieces.
+        softcap: turns each scaled score s into softcap × tanh(s / softcap), as Gemma 2 does.
 
     Returns:
         The attention output, with the shape of `q`.
@@ -168,5 +182,5 @@ def fpdt_attention(
         mask = mask.within(min(window, tokens))
     exchange = UlyssesExchange(q.shape[2], k.shape[2], axis)
     q, k, v = (to_chunks(x, chunk) for x in exchange.to_heads(q, k, v))
-    out = chunked_attention(q, k, v, mask, q.shape[-1] ** -0.5 if scale is None else scale, offload)
+    out = chunked_attention(q, k, v, mask, Scoring(q.shape[-1] ** -0.5 if scale is None else scale, softcap), offload)
     return exchange.to_tokens(from_chunks(out, tokens))

@@ -1,4 +1,4 @@
-"""Validates batches. Without this, JAX would clamp an out-of-range token id and keep training."""
+"""Validates batches and losses. Without this, JAX would clamp an out-of-range token id and keep training."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -6,7 +6,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import PartitionSpec
 
+from equishard.backends.jax.collectives import BATCH
 from equishard.backends.jax.config import Config
 from equishard.backends.jax.tensor import IGNORE
 from equishard.errors import EquishardError
@@ -16,15 +18,33 @@ def as_array(value: Any) -> Any:
     return value if isinstance(value, jax.Array) else np.asarray(value)
 
 
+def check_numbers(batch: Any) -> None:
+    for path, value in jax.tree.leaves_with_path(batch):
+        if isinstance(value, np.ndarray) and value.dtype.kind in "OSUMm":
+            name = f"batch{jax.tree_util.keystr(path)}"
+            raise EquishardError(f"{name} holds {value.dtype}, not numbers. Take it out of the batch.")
+
+
+def row_specs(batch: Any, ranks: int = 1) -> Any:
+    """Split each array by its rows. Scalars, and arrays whose rows do not divide by `ranks`, are replicated."""
+    return jax.tree.map(lambda x: PartitionSpec(BATCH) if x.ndim and len(x) % ranks == 0 else PartitionSpec(), batch)
+
+
+def check_loss(loss: Any) -> jax.Array:
+    if loss is None:
+        raise EquishardError("The loss is None. Does the batch have labels, and does loss_fn return the loss?")
+    if getattr(loss, "shape", None) != ():
+        got = f"an array of shape {list(loss.shape)}" if hasattr(loss, "shape") else f"a {type(loss).__name__}"
+        raise EquishardError(f"loss_fn must return one scalar and nothing else, not {got}.")
+    return loss
+
+
 def check_rows(batch: Any, ranks: int) -> None:
     """Check that every non-scalar array in `batch` can be split over `ranks` along its first dimension."""
     rows: dict[int, str] = {}
     for path, value in jax.tree.leaves_with_path(batch):
-        name = f"batch{jax.tree_util.keystr(path)}"
-        if isinstance(value, np.ndarray) and value.dtype.kind in "OSUMm":
-            raise EquishardError(f"{name} holds {value.dtype}, not numbers. Take it out of the batch.")
         if value.ndim:
-            rows.setdefault(len(value), name)
+            rows.setdefault(len(value), f"batch{jax.tree_util.keystr(path)}")
     if len(rows) > 1 and ranks > 1:
         raise EquishardError(
             f"{' and '.join(f'{name} has {count} rows' for count, name in rows.items())}, and each would be split over "
@@ -53,7 +73,9 @@ def check_tokens(config: Config, batch: Mapping[str, Any]) -> dict[str, Any]:
             raise EquishardError(f"{key} must be {list(shape)} like input_ids, not {list(batch[key].shape)}.")
     for key in ("input_ids", "labels"):
         if key in batch:
-            _check_ids(key, batch[key], config.vocabulary)
+            _check_ids(key, batch[key], config.vocabulary, "the vocabulary of {}. Check the tokenizer.")
+    if config.positions and "position_ids" in batch:
+        _check_ids("position_ids", batch["position_ids"], config.positions, "the model's {} positions. Use shorter rows.")
     return batch
 
 
@@ -61,12 +83,12 @@ def _is_list(value: Any) -> bool:
     return isinstance(value, list)
 
 
-def _check_ids(key: str, ids: Any, vocabulary: int) -> None:
+def _check_ids(key: str, ids: Any, count: int, outside: str) -> None:
     if not jnp.issubdtype(ids.dtype, jnp.integer):
         raise EquishardError(f"{key} must hold integers, not {ids.dtype}.")
     if isinstance(ids, jax.core.Tracer):
         return
     ids = np.asarray(ids)
-    wrong = ids[((ids < 0) | (ids >= vocabulary)) & ((ids != IGNORE) | (key != "labels"))]
+    wrong = ids[((ids < 0) | (ids >= count)) & ((ids != IGNORE) | (key != "labels"))]
     if wrong.size:
-        raise EquishardError(f"{key} holds {wrong[0]}, outside the vocabulary of {vocabulary}. Check the tokenizer.")
+        raise EquishardError(f"{key} holds {wrong[0]}, outside {outside.format(count)}")

@@ -1,4 +1,4 @@
-"""The Llama-family decoder as an unsharded `flax.nnx` module, and helpers that name any module's parameters."""
+"""The decoder as an unsharded `flax.nnx` module, and the check of given weights against a model's."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -9,7 +9,7 @@ from flax import nnx
 
 from equishard.backends.jax.arrays import check_dtype
 from equishard.backends.jax.batch import check_tokens
-from equishard.backends.jax.config import EMBEDDING, Config, read_config
+from equishard.backends.jax.config import Config, read_config
 from equishard.backends.jax.llama import LocalDecoder, Output
 from equishard.checkpoint.lazy import Lazy, in_memory
 from equishard.errors import EquishardError, suggest
@@ -18,7 +18,9 @@ from equishard.plan import Plan
 
 
 class Decoder(nnx.Module):
-    """Llama, Mistral, Qwen2 or Qwen3. `decoder.weights[name]` is the `nnx.Param` of that Hugging Face name.
+    """Llama, Mistral, Qwen2, Qwen3, Gemma 2, Gemma 3 or GPT-2, without dropout.
+
+    `decoder.weights[name]` is the `nnx.Param` of that Hugging Face name.
 
     Args:
         config: the content of a config.json.
@@ -40,15 +42,17 @@ class Decoder(nnx.Module):
         """Takes `labels`, `attention_mask`, `position_ids` and `num_items_in_batch`, as in transformers."""
         batch = check_tokens(self.config, {"input_ids": input_ids, **inputs})
         held = {name: weight[...] for name, weight in self.weights.items()}
-        return LocalDecoder(self.config, Plan(), held[EMBEDDING].dtype, held, lambda _, weight: weight)(**batch)
+        return LocalDecoder(self.config, Plan(), held[self.config.embedding].dtype, held, lambda _, weight: weight)(**batch)
 
 
 def initial_weight(config: Config, name: str, shape: Shape, seed: int) -> np.ndarray:
     """A weight drawn as transformers draws it. It depends on the seed and the name alone."""
     if len(shape) == 1:
-        return np.full(shape, name.endswith("norm.weight"), np.float32)
+        return np.full(shape, name.endswith(".weight") and not config.gemma, np.float32)
     weight = np.random.default_rng([seed, *name.encode()]).standard_normal(shape, np.float32)
-    if name == EMBEDDING and config.padding_idx is not None:
+    if name.endswith("c_proj.weight"):
+        weight /= np.float32((2 * len(config.windows)) ** 0.5)
+    if name == config.embedding and config.padding_idx is not None:
         weight[config.padding_idx] = 0
     return weight * config.source.get("initializer_range", 0.02)
 
@@ -77,25 +81,5 @@ def _in_memory(name: str, value: Any) -> Lazy:
         return in_memory(np.asarray(value))
     except (TypeError, RuntimeError) as error:
         raise EquishardError(
-            f"{name} cannot be read as a numpy array: {error}. From torch, pass tensor.detach().cpu().float().numpy()."
+            f"{name} cannot be read as a numpy array: {error}. From torch, use equishard.interop.copy_weights."
         ) from error
-
-
-def dotted(path: tuple[Any, ...]) -> str:
-    return ".".join(map(str, path))
-
-
-def named_parameters(module: nnx.Module) -> dict[str, Any]:
-    """A module's arrays: a decoder's by Hugging Face name, any other's by its path joined with dots."""
-    if isinstance(module, Decoder):
-        return {name: weight[...] for name, weight in module.weights.items()}
-    found = {}
-    for path, variable in nnx.to_flat_state(nnx.state(module)):
-        if not isinstance(variable, nnx.Param):
-            raise EquishardError(
-                f"{dotted(path)} is not an nnx.Param. The JAX backend cannot yet carry other state, such as batch "
-                "statistics or random streams, through a step. Remove it, or use the torch backend."
-            )
-        if variable.get_value() is not None:
-            found[dotted(path)] = variable.get_value()
-    return found

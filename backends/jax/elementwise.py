@@ -25,10 +25,16 @@ POINTWISE = frozenset(
 CALLS = frozenset({"jit", "cond", "custom_jvp_call"})
 
 
+def parameter_in(structure: Structure, path: Sequence[Any]) -> str | None:
+    """The parameter whose name is in the path of a state leaf."""
+    names = [key.key for key in path if isinstance(key, jax.tree_util.DictKey) and key.key in structure.layouts]
+    return names[-1] if names else None
+
+
 def owner(structure: Structure, path: Sequence[Any], leaf: Any) -> str | None:
     """The parameter that a state leaf belongs to: its name is in the leaf's path, and its shape is the leaf's."""
-    names = [key.key for key in path if isinstance(key, jax.tree_util.DictKey) and key.key in structure.layouts]
-    return names[-1] if names and structure.layouts[names[-1]].shape == leaf.shape else None
+    name = parameter_in(structure, path)
+    return name if name is not None and structure.layouts[name].shape == leaf.shape else None
 
 
 def find_layouts(structure: Structure, whole: Any) -> Any:

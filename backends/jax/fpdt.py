@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from equishard.backends.jax.attention import Pair, attend, attend_backward, chunked_attention, zero_totals
+from equishard.backends.jax.attention import Pair, Scoring, attend, attend_backward, chunked_attention, zero_totals
 from equishard.backends.jax.mask import Mask
 from equishard.backends.jax.store import empty, fetch, offload_to_host, put
 
@@ -26,7 +26,7 @@ class Block:
         gather: maps this device's weight shards to usable weights. Runs once in forward and once in backward.
         before: maps (weights, input chunk, RoPE rotation) to q, k and v, sharded by head.
         after: maps (weights, input chunk, attention output) to the output chunk.
-        scale: multiplies the attention scores.
+        scoring: the scale and soft cap of the attention scores.
         offload: keep saved chunks in host memory.
         recompute: save only the input, and run the forward again in backward.
     """
@@ -34,7 +34,7 @@ class Block:
     gather: Callable[[Any], Any]
     before: Callable[[Any, Array, Array], tuple[Array, Array, Array]]
     after: Callable[[Any, Array, Array], Array]
-    scale: float
+    scoring: Scoring
     offload: bool = False
     recompute: bool = False
 
@@ -43,7 +43,7 @@ def plain_block(block: Block, held: Any, x: Array, rotation: Array, mask: Mask) 
     """The block on a single chunk, differentiated by JAX: nothing is recomputed but the attention scores."""
     weights = block.gather(held)
     q, k, v = block.before(weights, x[0], rotation[0])
-    out = chunked_attention(q[None], k[None], v[None], mask, block.scale, False)
+    out = chunked_attention(q[None], k[None], v[None], mask, block.scoring, False)
     return block.after(weights, x[0], out[0])[None]
 
 
@@ -58,7 +58,7 @@ def _run(block: Block, weights: Any, x: Array, rotation: Array, mask: Mask) -> t
         chunk = fetch(x, index)
         q, k, v = block.before(weights, chunk, fetch(rotation, index))
         stores = put(stores[0], index, k), put(stores[1], index, v)
-        out, lse = attend(index, q, stores, mask, block.scale)
+        out, lse = attend(index, q, stores, mask, block.scoring)
         return stores, (
             block.after(weights, chunk, out),
             (offload_to_host(out, block.offload), offload_to_host(lse, block.offload)),
@@ -85,7 +85,7 @@ def _backward(block: Block, saved: Any, dy: Array) -> tuple[Any, Array, None, No
         chunk, result = fetch(x, index), (fetch(outs, index), fetch(lses, index))
         dafter, dskip, dout = jax.vjp(block.after, weights, chunk, result[0])[1](fetch(dy, index))
         (q, _, _), pull = jax.vjp(lambda w, c: block.before(w, c, fetch(rotation, index)), weights, chunk)
-        dq, totals = attend_backward(index, q, stores, mask, block.scale, result, dout, totals)
+        dq, totals = attend_backward(index, q, stores, mask, block.scoring, result, dout, totals)
         dbefore, dx = pull((dq, *(fetch(total, index).astype(dq.dtype) for total in totals)))
         return (jax.tree.map(lambda a, b, c: a + b + c, dweights, dafter, dbefore), totals), dx + dskip
 

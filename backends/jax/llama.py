@@ -1,4 +1,4 @@
-"""The forward of a Llama-family decoder as it runs on each device. The same code serves one device and many.
+"""The forward of a decoder as it runs on each device. The same code serves one device and many.
 
 Hidden states are [chunks, rows, own tokens, hidden]: each sequence rank holds its piece of every chunk, so that the
 all-to-all of a chunk yields a contiguous run of the sequence. Without FPDT there is one chunk. Padding tokens follow
@@ -13,22 +13,20 @@ from typing import Any, NamedTuple, NoReturn
 import jax
 import jax.numpy as jnp
 import numpy as np
-from einops import rearrange
 from jax import Array, lax
 
-from equishard.backends.jax import tensor
-from equishard.backends.jax.arrays import accumulation_dtype, from_chunks, to_chunks
-from equishard.backends.jax.collectives import BATCH, all_reduce, axes, copy_to, gather_from, local_slice, reduce_from
-from equishard.backends.jax.config import ACTIVATIONS, EMBEDDING, HEAD, NORM, Config, layer_name
+from equishard.backends.jax import blocks, tensor
+from equishard.backends.jax.attention import Scoring
+from equishard.backends.jax.arrays import from_chunks, to_chunks
+from equishard.backends.jax.collectives import BATCH, all_reduce, axes, gather_from, local_slice, reduce_from
+from equishard.backends.jax.config import HEAD, POSITIONS, Config
 from equishard.backends.jax.fpdt import Block, chunked_block, plain_block
 from equishard.backends.jax.mask import Mask, make_mask
-from equishard.backends.jax.rope import rotate
 from equishard.backends.jax.tensor import IGNORE
 from equishard.backends.jax.ulysses import UlyssesExchange
 from equishard.errors import EquishardError, suggest
 from equishard.plan import Plan
 
-Weights = Mapping[str, Array]
 INPUTS = ("input_ids", "labels", "attention_mask", "position_ids", "num_items_in_batch")
 
 
@@ -55,41 +53,6 @@ def rows_in_vocabulary(ids: Array, labels: Array | None, vocabulary: int) -> Arr
     return ((both >= 0) & (both < vocabulary)).all(1)
 
 
-def rms_norm(x: Array, weight: Array, epsilon: float) -> Array:
-    y = x.astype(accumulation_dtype(x.dtype))
-    y = (y * lax.rsqrt((y * y).mean(-1, keepdims=True) + epsilon)).astype(x.dtype)
-    return (y * weight).astype(x.dtype)
-
-
-def _layer(weights: Weights, name: str) -> tuple[Array, Array | None]:
-    return weights[f"{name}.weight"], weights.get(f"{name}.bias")
-
-
-def _before_attention(
-    config: Config, exchange: UlyssesExchange, weights: Weights, x: Array, rotation: Array
-) -> tuple[Array, Array, Array]:
-    x = copy_to(rms_norm(x, weights["input_layernorm.weight"], config.epsilon), exchange.tensor)
-    q, k, v = (
-        rearrange(
-            tensor.linear(x, *_layer(weights, f"self_attn.{name}_proj")), "b t (h d) -> b t h d", d=config.head_dim
-        )
-        for name in "qkv"
-    )
-    if config.head_norms:
-        q = rms_norm(q, weights["self_attn.q_norm.weight"], config.epsilon)
-        k = rms_norm(k, weights["self_attn.k_norm.weight"], config.epsilon)
-    return exchange.to_heads(rotate(q, rotation), rotate(k, rotation), v)
-
-
-def _after_attention(config: Config, exchange: UlyssesExchange, weights: Weights, x: Array, out: Array) -> Array:
-    out = rearrange(exchange.to_tokens(out), "b t h d -> b t (h d)")
-    x += tensor.row_linear(out, *_layer(weights, "self_attn.o_proj"), axis=exchange.tensor)
-    y = copy_to(rms_norm(x, weights["post_attention_layernorm.weight"], config.epsilon), exchange.tensor)
-    gate, up = (tensor.linear(y, *_layer(weights, f"mlp.{name}_proj")) for name in ("gate", "up"))
-    y = ACTIVATIONS[config.activation](gate) * up
-    return x + tensor.row_linear(y, *_layer(weights, "mlp.down_proj"), axis=exchange.tensor)
-
-
 @dataclass(frozen=True)
 class LocalDecoder:
     """The decoder as one device sees it. `use(name, held[name])` is that device's tensor-parallel part of a weight."""
@@ -103,8 +66,8 @@ class LocalDecoder:
     @property
     def weights(self) -> NoReturn:
         raise EquishardError(
-            "A loss cannot read the decoder's weights, of which each device has a part. For an L2 penalty, put "
-            "optax.add_decayed_weights first in the transform."
+            "A loss cannot read the decoder's weights, of which each device has a part, nor pass the decoder to a "
+            "JAX transform. For an L2 penalty, put optax.add_decayed_weights first in the transform."
         )
 
     def __call__(
@@ -131,25 +94,31 @@ class LocalDecoder:
         documents = find_documents(position_ids) if position_ids is not None and attention_mask is None else None
         mask = make_mask(tokens, chunk, documents=documents, valid=attention_mask)
         positions = jnp.arange(tokens)[None] if position_ids is None else position_ids
-        table, norm = (self.use(name, self.held[name]) for name in (EMBEDDING, NORM))
-        head = table if config.tied else self.use(HEAD, self.held[HEAD])
+        outer = {name: self.use(name, self.held[name]) for name in config.outer_shapes()}
+        table = outer[config.embedding]
+        # Traced code cannot raise, so a row with a bad id becomes NaN. Otherwise its loss would depend on the plan.
+        known = rows_in_vocabulary(input_ids, labels, config.vocabulary)
+        if config.positions:
+            if position_ids is None and tokens > config.positions:
+                raise EquishardError(f"The model has {config.positions} positions, not {tokens}. Use shorter rows.")
+            known &= rows_in_vocabulary(positions, None, config.positions)
 
-        def embed(ids: Array) -> Array:
-            return tensor.vocab_embedding(ids, table, axis=split, padding_idx=config.padding_idx).astype(self.dtype)
+        def embed(ids: Array, positions: Array) -> Array:
+            x = tensor.vocab_embedding(ids, table, axis=split, padding_idx=config.padding_idx).astype(self.dtype)
+            if config.positions:
+                x += jnp.take(outer[POSITIONS], positions, axis=0, mode="clip").astype(self.dtype)
+            return x * jnp.asarray(config.hidden**0.5, self.dtype) if config.gemma else x
 
         def project(x: Array) -> Array:
-            return tensor.column_linear(rms_norm(x, norm, config.epsilon), head, axis=split)
+            x = blocks.norm(config, outer, config.final_norm, x)
+            logits, cap = tensor.column_linear(x, outer.get(HEAD, table), axis=split), config.logit_softcap
+            return jnp.tanh(logits / cap) * cap if cap else logits
 
         def chunk_loss(pair: tuple[Array, Array]) -> Array:
             return tensor.vocab_cross_entropy(project(pair[0]), pair[1], axis=split, vocabulary=config.vocabulary).sum()
 
-        # Traced code cannot raise, so a row with a bad id becomes NaN. Otherwise its loss would depend on the plan.
-        known = jnp.where(rows_in_vocabulary(input_ids, labels, config.vocabulary), 1, jnp.nan).astype(self.dtype)
-        x = self._blocks(
-            embed(local_chunks(input_ids)) * known[:, None, None],
-            config.rope.rotation(local_chunks(positions), self.dtype),
-            mask,
-        )
+        x = embed(local_chunks(input_ids), local_chunks(positions))
+        x = self._blocks(x * jnp.where(known, 1, jnp.nan).astype(x.dtype)[:, None, None], local_chunks(positions), mask)
         if labels is None:
             logits = gather_from(gather_from(project(x), split, 3), sequence, 2)
             return Output(logits=from_chunks(logits, tokens)[..., : config.vocabulary])
@@ -161,30 +130,48 @@ class LocalDecoder:
         count = jnp.asarray(num_items_in_batch).astype(total.dtype)
         return Output(loss=total / jnp.where(count == 0, 1, count))
 
-    def _blocks(self, x: Array, rotation: Array, mask: Mask) -> Array:
+    def _blocks(self, x: Array, positions: Array, mask: Mask) -> Array:
         """All layers, as one traced block scanned over their stacked weights."""
         config, plan, use = self.config, self.plan, self.use
         exchange = UlyssesExchange(
             config.heads, config.key_value_heads, axes(plan.mesh, "sequence"), axes(plan.mesh, "tensor")
         )
+        before, after = (
+            (blocks.gpt2_before, blocks.gpt2_after) if config.gpt2 else (blocks.llama_before, blocks.llama_after)
+        )
+
+        def gather(held: Mapping[str, Any]) -> dict[str, Array]:
+            return dict(held) | {name: use(config.layer_name(0, name), held[name]) for name in config.block_shapes()}
+
         block = Block(
-            gather=lambda held: {name: use(layer_name(0, name), value) for name, value in held.items()},
-            before=partial(_before_attention, config, exchange),
-            after=partial(_after_attention, config, exchange),
-            scale=config.head_dim**-0.5,
+            gather=gather,
+            before=partial(before, config, exchange),
+            after=partial(after, config, exchange),
+            scoring=Scoring(config.scale, config.attention_softcap),
             offload=bool(plan.fpdt and plan.fpdt.offload),
             recompute=bool(plan.fpdt and plan.fpdt.recompute),
         )
         # At stage 3, what JAX saves for its own backward would include every layer's gathered weights.
         run = chunked_block if plan.fpdt or plan.checkpointing or plan.zero == 3 else plain_block
         layers = [
-            {name: self.held[layer_name(layer, name)] for name in config.block_shapes()}
+            {name: self.held[config.layer_name(layer, name)] for name in config.block_shapes()}
+            | ({blocks.LAYER_NUMBER: np.float32(layer + 1)} if config.scale_by_layer else {})
             for layer in range(len(config.windows))
         ]
         slots = mask.start.shape[0] * mask.start.shape[2]
         windows = np.array([min(window or slots, slots) for window in config.windows], np.int32)
 
-        def step(x: Array, layer: tuple[Any, Any]) -> tuple[Array, None]:
-            return run(block, layer[0], x, rotation, mask.within(layer[1]) if any(config.windows) else mask), None
+        ropes = list(dict.fromkeys(config.ropes))
+        rotations = jnp.stack([rope.rotation(positions, self.dtype) for rope in ropes])
+        kinds = np.array([ropes.index(rope) for rope in config.ropes], np.int32)
 
-        return lax.scan(step, x, (jax.tree.map(lambda *each: jnp.stack(each), *layers), windows))[0]
+        def step(x: Array, layer: tuple[Any, Any, Any]) -> tuple[Array, None]:
+            held, window, kind = layer
+            rotation = rotations[kind if len(ropes) > 1 else 0]
+            return run(block, held, x, rotation, mask.within(window) if any(config.windows) else mask), None
+
+        return lax.scan(step, x, (jax.tree.map(lambda *each: jnp.stack(each), *layers), windows, kinds))[0]
+
+
+# `nnx.state(model)` and `jax.tree.leaves(model)` flatten the decoder. They get the same error as `model.weights`.
+jax.tree_util.register_pytree_node(LocalDecoder, lambda decoder: decoder.weights, lambda _, decoder: decoder)

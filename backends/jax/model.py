@@ -4,22 +4,24 @@ import contextlib
 import dataclasses
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax import Array
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import PartitionSpec
 
+from equishard.backends.jax import partitioned
 from equishard.backends.jax.arrays import check_dtype
-from equishard.backends.jax.batch import as_array, check_rows, check_tokens
+from equishard.backends.jax.batch import as_array, check_numbers, check_rows, check_tokens, row_specs
 from equishard.backends.jax.collectives import BATCH
 from equishard.backends.jax.config import Config
-from equishard.backends.jax.decoder import Decoder, match_weights, named_parameters
+from equishard.backends.jax.decoder import Decoder, match_weights
+from equishard.backends.jax.graph import Graph, as_numbers, from_numbers, named_arrays, take_apart
 from equishard.backends.jax.llama import Output
-from equishard.backends.jax.structure import Graph, Structure, make_structure
+from equishard.backends.jax.structure import Structure, make_structure
 from equishard.checkpoint import Lazy, ModelInfo
 from equishard.checkpoint.lazy import in_memory
 from equishard.errors import EquishardError
@@ -32,20 +34,27 @@ class ShardedModel:
     Attributes:
         weights: what the forward reads.
         masters: the float32 master copies of trainable 16-bit weights.
-        gradients: the sum of the backward passes since `zero_grad`; empty before the first.
+        gradients: the sum of the backward passes since `zero_grad`. A weight that no loss used has none.
+        buffers: a module's other arrays, such as batch statistics and random streams, whole on every device.
+        training: False after `eval`.
         info: what `export` writes besides the weights.
     """
 
     structure: Structure
     info: ModelInfo
+    training: bool
     weights: dict[str, Array]
     masters: dict[str, Array]
     gradients: dict[str, Array]
+    buffers: dict[str, Array]
 
-    def __init__(self, structure: Structure, tensors: Mapping[str, Lazy]) -> None:
-        self.structure = structure
+    def __init__(
+        self, structure: Structure, tensors: Mapping[str, Lazy], buffers: Mapping[str, Any] | None = None
+    ) -> None:
+        self.structure, self.training = structure, True
         self.info = ModelInfo(dict(structure.module.source) if isinstance(structure.module, Config) else None)
         self.weights, self.masters, self.gradients = {}, {}, {}
+        self.buffers = _replicate(structure, buffers or {})
         self.fill(tensors)
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -61,24 +70,77 @@ class ShardedModel:
         return self.structure.plan
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        """The forward on a global batch, without gradients."""
-        inputs = dict(zip(("input_ids",), args, strict=False)) if isinstance(self.structure.module, Config) else {}
+        """The forward on a global batch, without gradients. A module's state changes as the plain module's does."""
+        structure = check_model(self)
+        if isinstance(structure.module, Graph):
+            inputs = local_batch(self, partitioned.hide_flags((args, kwargs)))
+            result, changes = partitioned.call(structure, self.weights, self.buffers, inputs)
+            self.keep(changes)
+            return result
+        inputs = dict(zip(("input_ids",), args, strict=False))
         args, kwargs = local_batch(self, (args[len(inputs) :], local_batch(self, inputs | kwargs)))
-        return _evaluate(self.structure, self.weights, args, kwargs)
+        return _evaluate(structure, self.weights, args, kwargs)
+
+    def train(self, mode: bool = True, **attributes: Any) -> Self:
+        """Call the module's `train(**attributes)`, or with `mode=False` its `eval`. Returns this model."""
+        module = self.structure.module
+        if isinstance(module, Graph):
+            plain = module.build(self.weights | self.buffers)
+            (plain.train if mode else plain.eval)(**attributes)
+            self.structure = dataclasses.replace(self.structure, module=take_apart(plain)[0])
+        elif mode and module.dropout:
+            raise EquishardError(
+                f"The config sets {', '.join(module.dropout)}, but the JAX decoder has no dropout. Call model.eval() to "
+                "train without it, or use the torch backend."
+            )
+        self.training = mode
+        return self
+
+    def eval(self, **attributes: Any) -> Self:
+        """Turn off dropout, and use batch norm's running statistics. Returns this model."""
+        return self.train(False, **attributes)
+
+    def keep(self, changes: partitioned.Changes) -> None:
+        """Take over what a forward changed in the module."""
+        if changes.graph != self.structure.module:
+            self.structure = dataclasses.replace(self.structure, module=changes.graph)
+        if masters := {name: self.masters[name] for name in changes.weights if name in self.masters}:
+            self.masters |= partitioned.edit_masters(self.structure, masters, changes.weights)
+        self.weights, self.buffers = self.weights | changes.weights, changes.buffers
 
     def load_state_dict(self, weights: Mapping[str, Any]) -> None:
-        """Replace every weight by a whole array of the same name. Compiled steps stay valid."""
-        self.fill(match_weights(weights, self.structure.shapes, self.structure.aliases))
+        """Replace every weight and buffer by a whole array of the same name. Random streams may be left out."""
+        self.fill(self.match(weights))
+
+    def match(self, given: Mapping[str, Any], omitted: Iterable[str] = ()) -> dict[str, Lazy]:
+        """Check that `given` holds this model's tensors, but for the `omitted` ones and maybe its random streams."""
+        structure, module = self.structure, self.structure.module
+        absent = {*omitted, *(module.random - given.keys() if isinstance(module, Graph) else ())}
+        shapes = structure.shapes | {name: as_numbers(value).shape for name, value in self.buffers.items()}
+        given = {name: as_numbers(value) for name, value in given.items()}
+        return match_weights(given, {name: shapes[name] for name in shapes if name not in absent}, structure.aliases)
 
     def fill(self, tensors: Mapping[str, Lazy]) -> None:
-        """Set the weights that `tensors` names, and their masters. If a read fails, nothing changes."""
+        """Set the weights and buffers that `tensors` names, and the masters. If a read fails, nothing changes."""
         structure, stage, weights, masters = self.structure, self.plan.zero, {}, {}
+        buffers = {name: from_numbers(tensors[name].read(), old) for name, old in self.buffers.items() if name in tensors}
         for name, tensor in tensors.items():
+            if name in buffers:
+                continue
             layout, dtype = structure.layouts[name], structure.dtypes[name]
             weights[name] = layout.place(tensor.read, dtype, structure.mesh, stage == 3)
             if dtype.itemsize < 4 and name not in structure.frozen:
                 masters[name] = layout.place(tensor.read, np.float32, structure.mesh, stage >= 1)
         self.weights, self.masters = self.weights | weights, self.masters | masters
+        self.buffers = self.buffers | _replicate(structure, buffers)
+
+
+def _replicate(structure: Structure, buffers: Mapping[str, Any]) -> dict[str, Array]:
+    """Copies of `buffers` on every device."""
+    for value in buffers.values():
+        if isinstance(value, np.ndarray):
+            check_dtype(value.dtype)
+    return {name: jax.device_put(jnp.array(value), structure.sharding()) for name, value in buffers.items()}
 
 
 def shard(
@@ -87,7 +149,8 @@ def shard(
     """Return a sharded copy of `model`.
 
     Args:
-        model: a `Decoder`, which takes any plan, or any other `nnx.Module`, which takes ZeRO and MiCS.
+        model: a `Decoder`, which takes any plan, or any other `nnx.Module`, which takes ZeRO, MiCS and tensor
+            parallelism.
         plan: how to shard it.
         frozen: names of the parameters that are not trained, or patterns such as "model.layers.0.*".
         devices: defaults to all of JAX's devices. A mesh with a fixed `data` size takes the first ones.
@@ -95,12 +158,11 @@ def shard(
     if not isinstance(model, nnx.Module):
         raise EquishardError(f"shard takes a flax.nnx module such as Decoder(config), not {type(model).__name__}.")
     if isinstance(model, Decoder):
-        module: Config | Graph = model.config
-        tensors = match_weights(named_parameters(model), model.config.shapes(), model.config.aliases)
-    else:
-        tensors = {name: in_memory(np.asarray(value)) for name, value in named_parameters(model).items()}
-        module = Graph.of(model)
-    return ShardedModel(make_structure(module, tensors, plan, frozen, devices), tensors)
+        tensors = match_weights(named_arrays(model), model.config.shapes(), model.config.aliases)
+        return ShardedModel(make_structure(model.config, tensors, plan, frozen, devices), tensors)
+    graph, values = take_apart(model)
+    tensors = {name: in_memory(np.asarray(values.pop(name))) for name in graph.parameters}
+    return ShardedModel(make_structure(graph, tensors, plan, frozen, devices), tensors, values)
 
 
 def check_model(model: object) -> Structure:
@@ -111,32 +173,30 @@ def check_model(model: object) -> Structure:
     return model.structure
 
 
-def row_specs(batch: Any) -> Any:
-    return jax.tree.map(lambda x: PartitionSpec(BATCH) if x.ndim else PartitionSpec(), batch)
-
-
 def local_batch(model: ShardedModel, batch: Any) -> Any:
     """Validate a global batch, and put each device's rows on that device.
 
     Args:
         model: a sharded model.
-        batch: a pytree of arrays. Rows are split over replica × data, and scalars are replicated.
+        batch: a pytree of arrays. Rows are split over replica × data, and scalars are replicated. Only a
+            decoder needs rows that divide.
     """
     structure = check_model(model)
     if isinstance(structure.module, Config) and isinstance(batch, Mapping):
         batch = check_tokens(structure.module, batch)
     batch, ranks = jax.tree.map(as_array, batch), structure.plan.mesh.size(*BATCH)
-    check_rows(batch, ranks)
-    return jax.device_put(batch, jax.tree.map(partial(NamedSharding, structure.mesh), row_specs(batch)))
+    check_numbers(batch)
+    if isinstance(structure.module, Config):
+        check_rows(batch, ranks)
+    return jax.device_put(batch, jax.tree.map(structure.sharding, row_specs(batch, ranks)))
 
 
 @partial(jax.jit, static_argnums=0)
 def _evaluate(structure: Structure, weights: dict[str, Array], args: Any, kwargs: Any) -> Any:
     def forward(weights: dict[str, Array], args: Any, kwargs: Any) -> Any:
-        return structure.local_model(weights, {})(*args, **kwargs)
+        return structure.local_decoder(weights, {})(*args, **kwargs)
 
-    rows = PartitionSpec(BATCH)
-    outputs = Output(PartitionSpec(), rows) if isinstance(structure.module, Config) else rows  # type: ignore[arg-type]
+    outputs = Output(PartitionSpec(), PartitionSpec(BATCH))  # type: ignore[arg-type]
     inputs = structure.specs(weights, 3), row_specs(args), row_specs(kwargs)
     return structure.on_devices(forward, inputs, outputs)(weights, args, kwargs)
 
@@ -146,13 +206,16 @@ def _whole(structure: Structure, stored: Mapping[str, Array]) -> dict[str, np.nd
 
 
 def full_state_dict(model: ShardedModel) -> dict[str, np.ndarray]:
-    """Return the full weights as numpy arrays, in master precision. A tied weight appears under both names.
+    """Return the full weights, in master precision, and the buffers as numpy arrays.
+
+    A decoder's tied weight appears under both names, and a random key as its integers.
 
     Args:
         model: a sharded model.
     """
     structure = check_model(model)
     whole = _whole(structure, model.weights | model.masters)
+    whole |= {name: np.array(as_numbers(value)) for name, value in model.buffers.items()}
     return whole | {alias: whole[name] for alias, name in structure.aliases.items()}
 
 
@@ -160,7 +223,7 @@ def full_gradients(model: ShardedModel) -> dict[str, np.ndarray]:
     """Return the full gradients before clipping, as numpy arrays. A tied weight appears under its first name.
 
     Args:
-        model: a sharded model. Only its trainable parameters have gradients.
+        model: a sharded model. Only the trainable parameters that a loss used have gradients.
     """
     return _whole(check_model(model), model.gradients)
 
@@ -176,10 +239,16 @@ def gathered(model: ShardedModel) -> Iterator[Any]:
     if isinstance(module, Config):
         plain = Decoder(module.source, whole)
     else:
-        plain = module.build(jax.tree.map(jnp.array, whole))
+        buffers = {name: from_numbers(whole[name], value) for name, value in model.buffers.items()}
+        plain = module.build(jax.tree.map(jnp.array, whole | buffers))
     yield plain
-    if isinstance(module, Config) and plain.config != module:
-        raise EquishardError("A sharded decoder's config cannot change. Shard a new Decoder(config, weights).")
-    model.load_state_dict(named_parameters(plain))
-    if isinstance(module, Graph):
-        model.structure = dataclasses.replace(model.structure, module=Graph.of(plain))
+    if isinstance(module, Config):
+        if plain.config != module:
+            raise EquishardError("A sharded decoder's config cannot change. Shard a new Decoder(config, weights).")
+        model.load_state_dict(named_arrays(plain))
+        return
+    graph, values = take_apart(plain, module)
+    weights = match_weights({name: values.pop(name) for name in graph.parameters}, model.structure.shapes, {})
+    model.buffers = _replicate(model.structure, values)
+    model.fill(weights)
+    model.structure = dataclasses.replace(model.structure, module=graph)

@@ -2,6 +2,7 @@
 
 import math
 import warnings
+from collections.abc import Collection
 from functools import partial
 from typing import Any
 
@@ -25,10 +26,14 @@ MAX_SKIPPED_STEPS = 32
 class Optimizer:
     """Steps a model with its accumulated gradients.
 
+    As in torch, a parameter without a gradient keeps its value and its state.
+
     Attributes:
         state: the transform's state. Per-parameter leaves are padded and sharded like the master weights.
         grad_norm: the global norm before clipping, at the last step.
         skipped: True if the last step was skipped because its gradients held inf or NaN.
+        missed: how many of Adam's steps a parameter had no gradient for. torch counts steps for each parameter, and
+            optax once for all.
     """
 
     def __init__(
@@ -37,6 +42,7 @@ class Optimizer:
         self.model, self.transform, self.max_grad_norm = model, transform, max_grad_norm
         self.state = init_state(model.structure, transform, _masters(model.structure, model.weights, model.masters))
         self.grad_norm: Array | None = None
+        self.missed: dict[str, int] = {}
         self._skips = 0  # in a row
 
     @property
@@ -48,10 +54,21 @@ class Optimizer:
         if not model.gradients:
             raise EquishardError("There are no gradients to step with. Call train_step().backward(model, batch) first.")
         trained = {name: model.weights[name] for name in model.structure.trainable}
+        unused = [name for name in trained if name not in model.gradients]
+        before = adam_count(self.state) if unused else 0
         trained, model.masters, self.state, self.grad_norm = update(
-            check_model(model), self.transform, trained, model.masters, self.state, model.gradients, self.max_grad_norm
+            check_model(model),
+            self.transform,
+            trained,
+            model.masters,
+            self.state,
+            model.gradients,
+            self.max_grad_norm,
+            self._late_groups(),
         )
         model.weights = model.weights | trained
+        if unused and (steps := adam_count(self.state) - before):
+            self.missed |= {name: self.missed.get(name, 0) + steps for name in unused}
         self._skips = 0 if math.isfinite(self.grad_norm) else self._skips + 1
         if self._skips >= MAX_SKIPPED_STEPS:
             raise EquishardError(
@@ -63,6 +80,29 @@ class Optimizer:
 
     def zero_grad(self) -> None:
         self.model.gradients = {}
+
+    def _late_groups(self) -> dict[tuple[str, ...], int]:
+        """The parameters of this step that have missed earlier ones, grouped by how many."""
+        groups: dict[int, list[str]] = {}
+        for name in sorted(self.missed.keys() & self.model.gradients.keys()):
+            groups.setdefault(self.missed[name], []).append(name)
+        return {tuple(names): steps for steps, names in groups.items()}
+
+
+def _is_adam(node: Any) -> bool:
+    return isinstance(node, optax.ScaleByAdamState)
+
+
+def adam_count(state: Any) -> int:
+    """The steps that the Adam in `state` has made; 0 if there is none."""
+    return next((int(node.count) for node in jax.tree.leaves(state, is_leaf=_is_adam) if _is_adam(node)), 0)
+
+
+def _rewind(state: Any, steps: Array) -> Any:
+    def rewind(node: Any) -> Any:
+        return node._replace(count=node.count - steps.astype(node.count.dtype)) if _is_adam(node) else node
+
+    return jax.tree.map(rewind, state, is_leaf=_is_adam)
 
 
 def optimizer(
@@ -122,16 +162,30 @@ def update(
     state: Any,
     gradients: Tensors,
     limit: float | None,
+    missed: dict[tuple[str, ...], int] | None = None,
 ) -> tuple[Tensors, Tensors, Any, Array]:
     layouts, shards = {name: structure.layouts[name] for name in weights}, structure.specs(weights, 1)
+    unused, missed = weights.keys() - gradients.keys(), missed or {}
+    gradients = gradients | {name: jnp.zeros_like(weights[name]) for name in unused}
     norm = structure.on_devices(partial(zero.global_norm, layouts=layouts), (shards,), PartitionSpec())(gradients)
     factor = 1 if limit is None else clip_factor(norm, limit)
     old = _masters(structure, weights, masters)
     gradients = {name: (x * factor).astype(old[name].dtype) for name, x in gradients.items()}
 
-    def advance(old: Tensors, gradients: Tensors, state: Any, finite: Array) -> Any:
-        updates, new_state = transform.update(gradients, state, old)
-        new = optax.apply_updates(old, updates), new_state
+    def take(names: Collection[str], chosen: Any, others: Any) -> Any:
+        """The weights and state of `names` from `chosen`, and the rest from `others`."""
+        return jax.tree.map_with_path(
+            lambda path, x, y: x if elementwise.parameter_in(structure, path) in names else y, chosen, others
+        )
+
+    def advance(old: Tensors, gradients: Tensors, state: Any, finite: Array, missed: Any) -> Any:
+        def run(state: Any) -> tuple[Any, Any]:
+            updates, state = transform.update(gradients, state, old)
+            return optax.apply_updates(old, updates), state
+
+        new = take(unused, (old, state), run(state))
+        for names, steps in missed.items():
+            new = take(names, run(_rewind(state, steps)), new)
         return jax.tree.map(partial(jnp.where, finite), new, (old, state))
 
     def to_model_state(new: Tensors) -> tuple[Tensors, Tensors]:
@@ -143,7 +197,7 @@ def update(
         return cast, {name: new[name] for name in masters}
 
     state_layouts = elementwise.find_layouts(structure, whole_state(structure, transform))
-    inputs = layouts, layouts, state_layouts, Layout(())
-    new, state = elementwise.apply(structure, advance, inputs, old, gradients, state, jnp.isfinite(norm))
+    inputs = layouts, layouts, state_layouts, Layout(()), dict.fromkeys(missed, Layout(()))
+    new, state = elementwise.apply(structure, advance, inputs, old, gradients, state, jnp.isfinite(norm), missed)
     outputs = structure.specs(weights, 3), structure.specs(masters, 1)
     return *structure.on_devices(to_model_state, (shards,), outputs)(new), state, norm

@@ -16,10 +16,10 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 import optax
-from jax.sharding import NamedSharding, PartitionSpec
 
 from equishard.backends.jax.elementwise import owner
-from equishard.backends.jax.optim import Optimizer, whole_state
+from equishard.backends.jax.graph import as_numbers, from_numbers
+from equishard.backends.jax.optim import Optimizer, adam_count, whole_state
 from equishard.checkpoint import Lazy, OptimizerState, Share
 from equishard.errors import EquishardError
 
@@ -90,10 +90,6 @@ def _is_one(x: Any) -> bool:
     return bool((abs(x - 1) <= max(4 * float(jax.numpy.finfo(x.dtype).eps), 1e-6)).all())
 
 
-def _is_random_key(value: Any) -> bool:
-    return jax.dtypes.issubdtype(jax.typeof(value).dtype, jax.dtypes.prng_key)
-
-
 def pack_state(optimizer: Optimizer) -> OptimizerState[Share]:
     structure, leaves = optimizer.model.structure, list(_leaves(optimizer))
     rest: dict[str, np.ndarray] = {}
@@ -102,31 +98,34 @@ def pack_state(optimizer: Optimizer) -> OptimizerState[Share]:
         if name:
             state.sharded.setdefault(name, {})[key] = structure.layouts[name].share(value)
         else:
-            rest[path] = np.asarray(jax.random.key_data(value) if _is_random_key(value) else value)
+            rest[path] = np.asarray(as_numbers(value))
     if counts := [leaf.path for leaf in leaves if leaf.key == "step"]:
-        state.whole = {name: {"step": jax.device_put(rest[counts[0]].astype(np.float32))} for name in state.sharded}
+        steps = {name: rest[counts[0]] - optimizer.missed.get(name, 0) for name in state.sharded}
+        state.whole = {name: {"step": jax.device_put(np.float32(count))} for name, count in steps.items()}
     return state
 
 
-def unpack_state(optimizer: Optimizer, saved: OptimizerState[Lazy]) -> Any:
-    """The state that `saved` describes, on the optimizer's mesh. The optimizer is left as it is."""
+def unpack_state(optimizer: Optimizer, saved: OptimizerState[Lazy]) -> tuple[Any, dict[str, int]]:
+    """The optimizer's `state` and `missed` that `saved` describes. The optimizer is left as it is."""
     structure, leaves = optimizer.model.structure, list(_leaves(optimizer))
     remedy = "Use the optimizer and the frozen weights that it was saved with, or load without an optimizer."
     if {"Adam": "AdamW"}.get(saved.kind, saved.kind) != (kind := _kind(optimizer, leaves)):
         ours = "state of its own" if kind == "optax" else f"{kind} state"
         raise EquishardError(f"The checkpoint has {saved.kind} state, but this transform keeps {ours}. {remedy}")
     rest = saved.groups[0].get("optax") if saved.groups else None
-    fresh = rest is None and not any(saved.sharded.values())  # torch makes its state at the first step
     stored = {(name, key) for name, state in saved.sharded.items() for key in state}
-    if not fresh and (odd := sorted(stored ^ {(leaf.name, leaf.key) for leaf in leaves if leaf.name})):
+    # torch makes a parameter's state at its first gradient.
+    listed = {name for group in saved.groups for name in group["params"]} if stored else set(structure.trainable)
+    fresh = {name for name in listed if rest is None and not saved.sharded.get(name)}
+    if odd := sorted(stored ^ {(leaf.name, leaf.key) for leaf in leaves if leaf.name and leaf.name not in fresh}):
         raise EquishardError(f"Only one of checkpoint and optimizer has the {odd[0][1]} of {odd[0][0]}. {remedy}")
 
     def restore(leaf: Leaf) -> Any:
         if leaf.name:
             layout = structure.layouts[leaf.name]
-            read = (lambda box: np.zeros(box.shape)) if fresh else saved.sharded[leaf.name][leaf.key].read
+            read = (lambda box: np.zeros(box.shape)) if leaf.name in fresh else saved.sharded[leaf.name][leaf.key].read
             return layout.place(read, leaf.value.dtype, structure.mesh, True)
-        like = jax.random.key_data(leaf.value) if _is_random_key(leaf.value) else jax.numpy.asarray(leaf.value)
+        like = jax.numpy.asarray(as_numbers(leaf.value))
         if rest and leaf.path in rest and rest[leaf.path].shape == like.shape:
             value = rest[leaf.path]
         elif leaf.path.endswith(".count"):
@@ -135,17 +134,21 @@ def unpack_state(optimizer: Optimizer, saved: OptimizerState[Lazy]) -> Any:
             return leaf.value
         else:
             raise EquishardError(f"The checkpoint lacks the optimizer state {leaf.path}. {remedy}")
-        placed = jax.device_put(np.asarray(value, like.dtype), NamedSharding(structure.mesh, PartitionSpec()))
-        return jax.random.wrap_key_data(placed, dtype=leaf.value.dtype) if _is_random_key(leaf.value) else placed
+        return jax.device_put(from_numbers(value, leaf.value), structure.sharding())
 
-    return jax.tree.unflatten(jax.tree.structure(optimizer.state), map(restore, leaves))
+    state = jax.tree.unflatten(jax.tree.structure(optimizer.state), map(restore, leaves))
+    count, steps = adam_count(state), dict.fromkeys(fresh, 0) | _steps(saved)
+    return state, {name: count - own for name, own in steps.items() if own < count}
+
+
+def _steps(saved: OptimizerState[Lazy]) -> dict[str, int]:
+    return {name: int(state["step"]) for name, state in saved.whole.items() if "step" in state}
 
 
 def _count(saved: OptimizerState[Lazy]) -> int:
-    steps = {int(state["step"]) for state in saved.whole.values() if "step" in state}
-    if len(steps) > 1 or (not steps and saved.kind == "SGD"):
+    if not _steps(saved) and saved.kind == "SGD":
         raise EquishardError(
             "This transform counts steps, but the checkpoint has no single step count. "
             "Use a transform without a schedule, or load without an optimizer."
         )
-    return steps.pop() if steps else 0
+    return max(_steps(saved).values(), default=0)

@@ -17,6 +17,9 @@ from equishard.layout import Box
 from equishard.plan import Plan
 from equishard.records import check_choice
 
+_CONSTANTS = ("rotary_emb.inv_freq", ".attn.bias", ".attn.masked_bias")
+"""Old files also hold RoPE's frequencies, or GPT-2's causal mask."""
+
 
 def from_pretrained(
     name_or_path: str | os.PathLike[str],
@@ -27,6 +30,8 @@ def from_pretrained(
     seed: int = 0,
 ) -> ShardedModel:
     """Load and shard a Hugging Face model. Only the slice that each device holds is read for it.
+
+    As in transformers, the model comes in evaluation mode, so it trains without dropout.
 
     Args:
         name_or_path: a hub name or a folder. A folder with only a config gives random weights and a warning.
@@ -47,16 +52,16 @@ def from_pretrained(
     abstract = {name: jax.ShapeDtypeStruct(t.shape, np.dtype(declared or t.dtype)) for name, t in tensors.items()}
     model = ShardedModel(make_structure(config, abstract, plan, frozen, devices), tensors)
     model.info = contents.model
-    return model
+    return model.eval()
 
 
 def _stored_tensors(config: Config, stored: dict[str, Lazy]) -> dict[str, Lazy]:
-    """Each parameter's tensor in the files, whose names may lack "model.". Old files also hold RoPE's frequencies."""
-    shapes = config.shapes()
+    """Each parameter's tensor in the files, whose names may lack the model's prefix."""
+    shapes, prefix = config.shapes(), config.prefix
     named = {
-        f"model.{name}" if f"model.{name}" in shapes and f"model.{name}" not in stored else name: tensor
+        prefix + name if prefix + name in shapes and prefix + name not in stored else name: tensor
         for name, tensor in stored.items()
-        if not name.endswith("rotary_emb.inv_freq")
+        if not name.endswith(_CONSTANTS)
     }
     return match_weights(named, shapes, config.aliases)
 

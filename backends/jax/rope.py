@@ -30,6 +30,10 @@ class Rope:
         return (jnp.concatenate([jnp.cos(angles), jnp.sin(angles)], -1) * self.gain).astype(dtype)
 
 
+NO_ROPE = Rope(1.0, ())
+"""It rotates no features, for a model with learned positions."""
+
+
 def rotate(x: Array, rotation: Array) -> Array:
     """Apply RoPE to [rows, tokens, heads, dim]. Feature i is paired with feature i + dim / 2."""
     a, b = rearrange(x, "b t h (half d) -> half b t h d", half=2)
@@ -68,6 +72,18 @@ def read_rope(config: Mapping[str, Any], dim: int) -> Rope:
             "Use the torch backend for this model."
         )
     return Rope(theta, tuple((kept + (1 - kept) / factor).tolist()), gain)
+
+
+def read_gemma3_ropes(config: Mapping[str, Any], dim: int) -> tuple[Rope, Rope]:
+    """Gemma 3's RoPE in full attention layers, and in sliding ones."""
+    given = config.get("rope_parameters") or {}
+    full = {"rope_theta": config.get("rope_theta", 1e6)} | (given.get("full_attention") or {})
+    sliding = {"rope_theta": config.get("rope_local_base_freq", 1e4)} | (given.get("sliding_attention") or {})
+    lengths = {"max_position_embeddings": config["max_position_embeddings"]}
+    return (
+        read_rope(lengths | {"rope_parameters": full | (config.get("rope_scaling") or {})}, dim),
+        read_rope(lengths | {"rope_parameters": sliding}, dim),
+    )
 
 
 def _yarn_kept(settings: Mapping[str, Any], trained: int, dim: int) -> np.ndarray:

@@ -9,8 +9,11 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.sharding import PartitionSpec
 
+from equishard.backends.jax import partitioned
+from equishard.backends.jax.batch import check_loss, row_specs
 from equishard.backends.jax.collectives import BATCH
-from equishard.backends.jax.model import ShardedModel, check_model, local_batch, row_specs
+from equishard.backends.jax.graph import Graph
+from equishard.backends.jax.model import ShardedModel, check_model, local_batch
 from equishard.backends.jax.optim import Optimizer, check_optimizer
 from equishard.backends.jax.structure import Structure
 from equishard.errors import EquishardError
@@ -27,6 +30,7 @@ class TrainStep:
 
     def __init__(self, loss_fn: LossFunction) -> None:
         self._differentiate = jax.jit(partial(differentiate, loss_fn), static_argnums=0)
+        self._differentiate_module = jax.jit(partial(partitioned.differentiate, loss_fn), static_argnums=0)
 
     def __call__(self, model: ShardedModel, optimizer: Optimizer, batch: Any) -> Array:
         """`backward`, `optimizer.step()` and `optimizer.zero_grad()`. Returns the loss."""
@@ -38,8 +42,15 @@ class TrainStep:
 
     def backward(self, model: ShardedModel, batch: Any) -> Array:
         """Add the gradients of a global `batch` to the model's. Returns the loss."""
-        loss, gradients = self._differentiate(check_model(model), model.weights, local_batch(model, batch))
-        model.gradients = _add(model.gradients, gradients) if model.gradients else gradients
+        structure, batch = check_model(model), local_batch(model, batch)
+        if isinstance(structure.module, Graph):
+            loss, gradients, changes = self._differentiate_module(structure, model.weights, model.buffers, batch)
+            model.keep(changes)
+        else:
+            model.train(model.training)  # refuses dropout
+            loss, gradients = self._differentiate(structure, model.weights, batch)
+        earlier = {name: model.gradients[name] for name in gradients if name in model.gradients}
+        model.gradients = model.gradients | gradients | (_add(earlier, gradients) if earlier else {})
         return loss
 
 
@@ -47,8 +58,9 @@ def train_step(loss_fn: LossFunction = causal_lm_loss) -> TrainStep:
     """Create a training step, to be called as `step(model, optimizer, batch)`.
 
     Args:
-        loss_fn: `loss_fn(model, batch)` returns a scalar; the default is `model(**batch).loss`. It is traced once and
-            runs on each device's rows. Losses and gradients are averaged over replica × data.
+        loss_fn: `loss_fn(model, batch)` returns a scalar; the default is `model(**batch).loss`. It is traced once.
+            With a decoder it runs on each device's rows, and is averaged over replica × data. With any other module
+            it sees the global batch.
     """
     if not callable(loss_fn) or isinstance(loss_fn, ShardedModel):
         raise EquishardError("train_step takes a function (model, batch) → loss, and returns the step to call.")
@@ -56,17 +68,11 @@ def train_step(loss_fn: LossFunction = causal_lm_loss) -> TrainStep:
 
 
 def differentiate(loss_fn: LossFunction, structure: Structure, weights: dict[str, Array], batch: Any) -> Any:
-    """The loss, and the reduced gradients of the trainable weights."""
+    """A decoder's loss, and the reduced gradients of the trainable weights."""
 
     def on_device(weights: dict[str, Array], batch: Any) -> tuple[Array, dict[str, Array]]:
         def objective(grad_slots: dict[str, Array]) -> Array:
-            loss = loss_fn(structure.local_model(weights, grad_slots), batch)
-            if loss is None:
-                raise EquishardError("The loss is None. Does the batch have labels, and does loss_fn return the loss?")
-            if getattr(loss, "shape", None) != ():
-                got = f"an array of shape {list(loss.shape)}" if hasattr(loss, "shape") else f"a {type(loss).__name__}"
-                raise EquishardError(f"loss_fn must return one scalar and nothing else, not {got}.")
-            return loss
+            return check_loss(loss_fn(structure.local_decoder(weights, grad_slots), batch))
 
         loss, gradients = jax.value_and_grad(objective)(structure.grad_slots(weights, structure.trainable))
         return lax.pmean(loss, BATCH), gradients
@@ -78,4 +84,4 @@ def differentiate(loss_fn: LossFunction, structure: Structure, weights: dict[str
 
 @partial(jax.jit, donate_argnums=0)
 def _add(total: dict[str, Array], gradients: dict[str, Array]) -> dict[str, Array]:
-    return jax.tree.map(jnp.add, total, gradients)
+    return {name: jnp.add(x, gradients[name]) for name, x in total.items()}

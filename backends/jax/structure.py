@@ -9,37 +9,20 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import nnx
 from jax import Array
-from jax.sharding import PartitionSpec
+from jax.sharding import NamedSharding, PartitionSpec
 
 from equishard.backends.jax import zero
 from equishard.backends.jax.arrays import check_dtype
 from equishard.backends.jax.collectives import SHARDS
-from equishard.backends.jax.config import EMBEDDING, Config
-from equishard.backends.jax.decoder import dotted
+from equishard.backends.jax.config import Config
+from equishard.backends.jax.graph import Graph
+from equishard.backends.jax.styles import module_layouts
 from equishard.backends.jax.layout import Layout, decoder_layouts
 from equishard.backends.jax.llama import LocalDecoder
 from equishard.errors import EquishardError, suggest
 from equishard.mesh import AXES
 from equishard.plan import Plan
-
-
-@dataclass(frozen=True)
-class Graph:
-    """An `nnx` module other than `Decoder`, without its values."""
-
-    definition: nnx.GraphDef
-    abstract: nnx.State = field(compare=False)
-
-    @classmethod
-    def of(cls, module: nnx.Module) -> "Graph":
-        definition, state = nnx.split(module)
-        return cls(definition, jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), state))
-
-    def build(self, weights: Mapping[str, Any]) -> Any:
-        state = nnx.map_state(lambda path, variable: variable.replace(weights.get(dotted(path))), self.abstract)
-        return nnx.merge(self.definition, state)
 
 
 @dataclass(frozen=True)
@@ -72,20 +55,23 @@ class Structure:
     def on_devices(self, function: Callable[..., Any], inputs: Any, outputs: Any) -> Callable[..., Any]:
         return jax.shard_map(function, mesh=self.mesh, in_specs=inputs, out_specs=outputs, check_vma=False)
 
+    def sharding(self, spec: PartitionSpec | None = None) -> NamedSharding:
+        """`spec` on this mesh; replicated by default."""
+        return NamedSharding(self.mesh, PartitionSpec() if spec is None else spec)
+
     def grad_slots(self, weights: Mapping[str, Array], names: Iterable[str]) -> dict[str, Array]:
         return {name: zero.make_grad_slot(weights[name], self.layouts[name], self.plan) for name in names}
 
-    def local_model(self, weights: Mapping[str, Array], grad_slots: Mapping[str, Array]) -> Any:
-        """Inside `shard_map`: the model as this device sees it. The gradients of `weights` reach `grad_slots`."""
+    def local_decoder(self, weights: Mapping[str, Array], grad_slots: Mapping[str, Array]) -> LocalDecoder:
+        """Inside `shard_map`: the decoder as this device sees it. The gradients of `weights` reach `grad_slots`."""
+        assert isinstance(self.module, Config)
         grad_slots = self.grad_slots(weights, [name for name in weights if name not in grad_slots]) | dict(grad_slots)
         held = {name: (weight, grad_slots[name]) for name, weight in weights.items()}
 
         def use(name: str, pair: tuple[Array, Array]) -> Array:
             return zero.use(self.layouts[name], self.plan, *pair)
 
-        if isinstance(self.module, Config):
-            return LocalDecoder(self.module, self.plan, self.dtypes[EMBEDDING], held, use)
-        return self.module.build({name: use(name, pair).astype(self.dtypes[name]) for name, pair in held.items()})
+        return LocalDecoder(self.module, self.plan, self.dtypes[self.module.embedding], held, use)
 
 
 def make_structure(
@@ -114,7 +100,7 @@ def make_structure(
                 'Give it floating-point weights, and set precision="bf16" or "fp32".'
             )
     if isinstance(module, Graph):
-        layouts = {name: Layout(tensor.shape, shards if tensor.shape else 1) for name, tensor in tensors.items()}
+        layouts = module_layouts(module, {name: tensor.shape for name, tensor in tensors.items()}, plan, shards)
         return Structure(module, plan, mesh, _match(frozen, list(layouts), {}), layouts, dtypes)
     if len(set(dtypes.values())) > 1:
         raise EquishardError('The decoder\'s weights differ in dtype. Set precision="bf16" or "fp32".')
@@ -143,7 +129,7 @@ def _check_plan(plan: Plan, decoder: bool, device: jax.Device) -> None:
         "offload.optimizer": plan.offload.optimizer,
         "offload.parameters": plan.offload.parameters,
         "sequence_split": plan.sequence_split,
-        "tensor_rules": plan.tensor_rules,
+        "tensor_rules for a Decoder": decoder and plan.tensor_rules,
         "hierarchical_gather": plan.hierarchical_gather,
         "microbatches": (plan.microbatches or 1) > 1,
         "fpdt.device_budget": fpdt and fpdt.offload and fpdt.device_budget,
@@ -152,9 +138,8 @@ def _check_plan(plan: Plan, decoder: bool, device: jax.Device) -> None:
     if not decoder:
         needs = {
             "mesh.sequence": plan.mesh.sequence > 1,
-            "mesh.tensor": plan.mesh.tensor > 1,
             "fpdt": fpdt,
-            "checkpointing": plan.checkpointing,
+            "checkpointing (use nnx.remat)": plan.checkpointing,
         }
         asked |= {f"{name} for a module other than Decoder": value for name, value in needs.items()}
     if refused := [name for name, value in asked.items() if value]:

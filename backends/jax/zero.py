@@ -25,8 +25,8 @@ from equishard.plan import Plan
 
 
 def gather(shard: Array, layout: Layout) -> Array:
-    """Shard → local, with the padding rows."""
-    return all_gather(shard, SHARDS) if layout.shards > 1 else shard
+    """Shard → local, with its padding."""
+    return all_gather(shard, SHARDS, layout.shard_dim) if layout.shards > 1 else shard
 
 
 def sum_copies(gradient: Array, layout: Layout) -> Array:
@@ -48,15 +48,18 @@ def reduce_gradient(gradient: Array, layout: Layout, plan: Plan, dtype: jnp.dtyp
     """One device's local gradient → the sum over all rows and tokens, as a shard from stage 2 on."""
     gradient = average(sum_copies(gradient, layout) if layout.summed else gradient, plan.mesh).astype(dtype)
     if layout.shards > 1:
-        gradient = pad_to(gradient, 0, layout.shard_shape[0] * layout.shards)
+        gradient = pad_to(gradient, layout.shard_dim, layout.shard_shape[layout.shard_dim] * layout.shards)
         if plan.zero >= 2:
-            return all_reduce(reduce_scatter(gradient, SHARDS), axes(plan.mesh, "replica"))
+            return all_reduce(reduce_scatter(gradient, SHARDS, layout.shard_dim), axes(plan.mesh, "replica"))
     return all_reduce(gradient, axes(plan.mesh, "replica", *SHARDS))
 
 
+def gradient_dtype(weight: Array, plan: Plan) -> jnp.dtype:
+    return jnp.dtype({"fp32": jnp.float32, "bf16": jnp.bfloat16}.get(plan.reduce_dtype or "", accumulation_dtype(weight.dtype)))
+
+
 def make_grad_slot(weight: Array, layout: Layout, plan: Plan) -> Array:
-    dtype = {None: accumulation_dtype(weight.dtype), "fp32": jnp.float32, "bf16": jnp.bfloat16}[plan.reduce_dtype]
-    return jnp.zeros(layout.shard_shape if plan.zero >= 2 else weight.shape, dtype)
+    return jnp.zeros(layout.shard_shape if plan.zero >= 2 else weight.shape, gradient_dtype(weight, plan))
 
 
 def use(layout: Layout, plan: Plan, weight: Array, grad_slot: Array) -> Array:

@@ -4,10 +4,11 @@ The Hypothesis strategies are in `equishard.research.equivalence.strategies`, an
 """
 
 from equishard.research.equivalence.cases import Case, Data
+from equishard.research.equivalence.functions import check_function
 from equishard.research.equivalence.harness import Harness
 from equishard.research.equivalence.head_models import Head
 from equishard.research.equivalence.models import Decoder, Network
 from equishard.research.equivalence.report import Report
 from equishard.research.equivalence.verification import verify
 
-__all__ = ["Case", "Data", "Decoder", "Harness", "Head", "Network", "Report", "verify"]
+__all__ = ["Case", "Data", "Decoder", "Harness", "Head", "Network", "Report", "check_function", "verify"]

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from equishard.research.equivalence.exact import Float64
 from equishard.research.equivalence.trial import Batch
 
-JAX_FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
-FAMILIES = (*JAX_FAMILIES, "gpt2", "opt", "mixtral", "gemma2", "phi3")
+FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "gpt2", "opt", "mixtral", "gemma2", "phi3")
+JAX_FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "gpt2", "gemma2", "gemma3_text")
 ROPES: dict[str, dict[str, float]] = {
     "default": {},
     "linear": {"factor": 2.0},
@@ -27,7 +27,7 @@ class Decoder:
     """A tiny transformers causal language model. A family ignores the fields that it has no setting for.
 
     Args:
-        family: a `model_type` in `FAMILIES`.
+        family: a `model_type` in `FAMILIES` or `JAX_FAMILIES`.
         layers: the number of transformer blocks.
         heads: the number of query heads.
         key_value_heads: the number of KV heads.
@@ -78,13 +78,16 @@ class Decoder:
         mistral = rope | {"hidden_size": self.hidden, "sliding_window": self.window}
         qwen = mistral | mixed | {"use_sliding_window": bool(self.window)}
         caps = {"attn_logit_softcapping": 1.5, "final_logit_softcapping": 3.0, "query_pre_attn_scalar": 3}
+        gemma = mixed | caps | {"attention_bias": self.bias, "sliding_window": self.window or 64}
+        ropes = {"full_attention": rope["rope_parameters"], "sliding_attention": {"rope_type": "default", "rope_theta": 9.0}}
         own: dict[str, dict[str, Any]] = {
             "llama": rope | {"attention_bias": self.bias, "mlp_bias": self.bias},
             "mistral": mistral,
             "qwen2": qwen,
             "qwen3": qwen | {"attention_bias": self.bias},
             "mixtral": mistral | {"num_local_experts": 3, "num_experts_per_tok": 2},
-            "gemma2": mixed | caps | {"attention_bias": self.bias, "sliding_window": self.window or 64},
+            "gemma2": gemma,
+            "gemma3_text": gemma | {"attn_logit_softcapping": None, "rope_parameters": ropes},
             "phi3": {"sliding_window": self.window},
         }
         return config | own[family]

@@ -94,13 +94,13 @@ def _compare(expected: Outcome, got: Outcome) -> Iterator[tuple[str, str, float]
     """(quantity, place, error), in the order in which training computes them."""
     for index, gradients in enumerate(expected.gradients):
         step = f"at step {index + 1}"
-        yield "loss", f"the loss {step}", _error(expected.losses[index], got.losses[index])
+        yield "loss", f"the loss {step}", relative_error(expected.losses[index], got.losses[index])
         for name in reversed(gradients | got.gradients[index]):
-            error = _error(gradients.get(name), got.gradients[index].get(name))
+            error = relative_error(gradients.get(name), got.gradients[index].get(name))
             yield "gradients", f"{_owner(name)}: the gradient of {name} {step}", error
-        yield "gradient norm", f"the gradient norm {step}", _error(expected.norms[index], got.norms[index])
+        yield "gradient norm", f"the gradient norm {step}", relative_error(expected.norms[index], got.norms[index])
     for name in expected.weights | got.weights:
-        error = _error(expected.weights.get(name), got.weights.get(name))
+        error = relative_error(expected.weights.get(name), got.weights.get(name))
         yield "weights", f"{_owner(name)}: the final value of {name}", error
 
 
@@ -108,7 +108,7 @@ def _owner(name: str) -> str:
     return f"module {name.rpartition('.')[0]}" if "." in name else "the root module"
 
 
-def _error(expected: Any, got: Any) -> float:
+def relative_error(expected: Any, got: Any) -> float:
     if expected is None or got is None or np.shape(expected) != np.shape(got):
         return math.inf
     expected, got = np.asarray(expected, np.float64), np.asarray(got, np.float64)

@@ -24,6 +24,11 @@ def config(model_type="llama", **changes):
     } | changes
 
 
+def gpt2(**changes):
+    sizes = {"vocab_size": 23, "n_embd": 20, "n_head": 5, "n_layer": 2, "n_inner": 11, "n_positions": 17}
+    return {"model_type": "gpt2", "attn_pdrop": 0, "embd_pdrop": 0, "resid_pdrop": 0} | sizes | changes
+
+
 def plan(replica=1, data=1, sequence=1, tensor=1, chunk=None, **settings):
     mesh = es.Mesh(replica=replica, data=data, sequence=sequence, tensor=tensor)
     return es.Plan(mesh=mesh, **({"fpdt": es.FPDT(chunk=chunk)} if chunk else {}) | settings)
@@ -31,7 +36,7 @@ def plan(replica=1, data=1, sequence=1, tensor=1, chunk=None, **settings):
 
 def weights(source, seed=0, dtype=np.float64):
     rng, shapes = np.random.default_rng(seed), read_config(source).shapes()
-    return {name: rng.normal("norm" in name, 0.3, shape).astype(dtype) for name, shape in shapes.items()}
+    return {name: rng.normal("norm" in name or ".ln_" in name, 0.3, shape).astype(dtype) for name, shape in shapes.items()}
 
 
 def sharded(source, layout, seed=0, dtype=np.float64, **options):
@@ -69,7 +74,9 @@ class Reference:
     def __init__(self, source, values):
         with Float64():
             settings = transformers.AutoConfig.for_model(**copy.deepcopy(source))
-            self.model = transformers.AutoModelForCausalLM.from_config(settings).double()
+            # Only transformers' eager attention applies a soft cap.
+            options = {"attn_implementation": "eager"} if source["model_type"] == "gemma2" else {}
+            self.model = transformers.AutoModelForCausalLM.from_config(settings, dtype=torch.float64, **options).double()
         assert set(values) == set(dict(self.model.named_parameters()))
         self.model.load_state_dict({name: torch.tensor(value) for name, value in values.items()}, strict=False)
 

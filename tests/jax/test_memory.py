@@ -9,8 +9,11 @@ import pytest
 from flax import nnx
 
 from equishard.backends import jax as backend
+from equishard.backends.jax import gathering, partitioned
 from equishard.backends.jax.step import causal_lm_loss, differentiate
-from tests.jax.reference import config, plan, sharded, weights
+from tests.jax.network import BATCH, Network, loss
+from tests.jax.reference import assert_close, config, plan, sharded, weights
+from tests.sampling import slow_except
 
 SOURCE = config(num_hidden_layers=1, vocab_size=255, hidden_size=96, intermediate_size=127, head_dim=16)
 COUNT = sum(value.size for value in weights(SOURCE).values())
@@ -74,6 +77,39 @@ def test_fpdt_makes_nothing_of_tokens_by_tokens_or_vocabulary_and_offloads_its_s
     assert max(math.prod(value.shape) for value in made) < 4096 * 1000 / 2 / 10
     keys = (2, 256, 1, 16, 1, 4)  # layers, chunks, rows, chunk, own KV heads, dim
     assert {value.memory_space for value in made if value.shape == keys} == {jax.memory.Space.Host}
+
+
+def layers(style, count=8):
+    def layer(rngs):
+        return nnx.Linear(128, 128, kernel_init=nnx.initializers.zeros, rngs=rngs)
+
+    if style == "scan":
+        scan = nnx.scan(lambda x, layer: jax.numpy.tanh(layer(x)), in_axes=(nnx.Carry, 0), out_axes=nnx.Carry)
+        return nnx.vmap(layer)(nnx.Rngs(0).split(count)), lambda model, x: scan(x, model).sum()
+    module = nnx.Sequential(*(part for _ in range(count) for part in (layer(nnx.Rngs(0)), jax.numpy.tanh)))
+    call = {"loop": lambda function: function, "jit": nnx.jit, "remat": nnx.remat}[style](nnx.Sequential.__call__)
+    return module, lambda model, x: call(model, x).sum()
+
+
+@pytest.mark.parametrize("style", slow_except(["loop", "scan", "jit", "remat"], "loop"))
+def test_stage_3_gathers_a_modules_layers_one_at_a_time(style):
+    """The compiled step's scratch memory, counted in whole layers. All 16 with their gradients would take 32."""
+    module, loss = layers(style, 16)
+    model = backend.shard(module, plan(data=8, zero=3))
+    x = backend.local_batch(model, np.ones((8, 128), np.float32))
+    step = jax.jit(partitioned.differentiate, static_argnums=(0, 1)).lower(loss, model.structure, model.weights, {}, x)
+    scratch = step.compile().memory_analysis().temp_size_in_bytes / (128 * 128 * 4)
+    print(f"{style}: {scratch:.1f} layers")
+    assert scratch < 6
+
+
+@pytest.mark.slow
+def test_the_barrier_that_accelerators_use_gives_the_same_gradients(monkeypatch):
+    models, original = [backend.shard(Network(), plan(data=3, zero=3)) for _ in range(2)], gathering.when_ready
+    backend.train_step(loss).backward(models[0], BATCH)
+    monkeypatch.setattr(gathering, "when_ready", lambda _, *arguments: original("gpu", *arguments))
+    backend.train_step(loss).backward(models[1], BATCH)
+    assert_close(*map(backend.full_gradients, models))
 
 
 def test_stage_3_never_holds_all_layers_whole():

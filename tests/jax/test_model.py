@@ -8,11 +8,12 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from flax import nnx
 
 import equishard as es
 from equishard.backends import jax as backend
 from equishard.backends.jax.config import read_config
-from tests.jax.reference import Float64, Reference, assert_close, batch, config, plan, sharded, weights
+from tests.jax.reference import Float64, Reference, assert_close, batch, config, gpt2, plan, sharded, weights
 
 ORIGINAL = {"original_max_position_embeddings": 64, "factor": 4.0}
 
@@ -80,11 +81,11 @@ def test_a_plan_that_cannot_be_honoured_is_refused_by_name(message, settings):
 @pytest.mark.parametrize(
     ("message", "changes"),
     [
-        ("gpt2", {"model_type": "gpt2"}),
+        ("opt", {"model_type": "opt"}),
         ("dynamic", {"rope_scaling": {"rope_type": "dynamic", "factor": 2.0}}),
         ("lacks 'factor'", {"rope_scaling": {"rope_type": "linear"}}),
         ("partial_rotary_factor", {"partial_rotary_factor": 0.5}),
-        ("attention_dropout", {"attention_dropout": 0.1}),
+        ("use_bidirectional_attention", {"model_type": "gemma3_text", "use_bidirectional_attention": True}),
         ("hidden_act", {"hidden_act": "mish"}),
         ("must divide", {"num_key_value_heads": 4}),
         ("hidden_size", {"hidden_size": "12"}),
@@ -104,6 +105,7 @@ def test_a_model_that_cannot_be_built_is_refused_by_name(message, changes):
     ("message", "inputs"),
     [
         ("3 rows", batch(rows=3)),
+        (r"'weights'\] has 6 rows", batch() | {"weights": np.ones(6)}),
         ("input_ids holds 23", batch() | {"input_ids": np.full((4, 17), 23)}),
         ("labels holds -1", batch() | {"labels": np.full((4, 17), -1)}),
         ("integers", batch() | {"labels": np.zeros((4, 17))}),
@@ -136,11 +138,32 @@ def test_an_edit_of_a_decoder_is_kept_or_refused():
         whole.config = read_config(config(tie_word_embeddings=True, rms_norm_eps=0.1))
     with pytest.raises(es.EquishardError, match="From torch"):
         model.load_state_dict({"model.norm.weight": torch.ones(12, dtype=torch.bfloat16)})
-    with pytest.raises(es.EquishardError, match="add_decayed_weights"):
-        backend.train_step(lambda model, _: model.weights).backward(model, batch())
+    for read in (lambda model: model.weights, lambda model: nnx.state(model, nnx.Param), nnx.split, jax.tree.leaves):
+        with pytest.raises(es.EquishardError, match="add_decayed_weights"):
+            backend.train_step(lambda model, _, read=read: read(model)).backward(model, batch())
     with backend.gathered(model) as whole:
         whole.weights["model.norm.weight"] = np.arange(12.0)
     assert_close(backend.full_state_dict(model)["model.norm.weight"], np.arange(12.0), 0)
+
+
+def test_dropout_and_positions_beyond_the_table_are_refused():
+    model, step = sharded(gpt2(resid_pdrop=0.1), plan()), backend.train_step()
+    with pytest.raises(es.EquishardError, match=r"resid_pdrop.*model\.eval"):
+        step.backward(model, batch())
+    with pytest.raises(es.EquishardError, match="17 positions, not 18"):
+        step.backward(model.eval(), batch(tokens=18))
+    with pytest.raises(es.EquishardError, match="position_ids holds 17"):
+        model(**batch(), position_ids=np.arange(1, 18)[None])
+
+
+def test_fused_weights_are_saved_and_exported_in_their_order(tmp_path):
+    source = gpt2(n_layer=1)
+    backend.export(tmp_path / "export", sharded(source, plan(data=4, tensor=2, zero=3)))
+    exported = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "export")
+    assert_close({name: x.detach().numpy() for name, x in exported.named_parameters()}, weights(source), 0)
+    backend.save(tmp_path / "run", backend.from_pretrained(tmp_path / "export", plan(tensor=7)))
+    backend.load(tmp_path / "run", model := sharded(source, plan(data=2, tensor=3, zero=3), seed=1))
+    assert_close(backend.full_state_dict(model), Reference(source, weights(source)).weights(), 0)
 
 
 def test_float64_needs_x64():

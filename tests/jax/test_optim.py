@@ -101,13 +101,12 @@ def test_mistakes_are_named():
         "frozen": lambda: backend.optimizer(backend.shard(Network(), plan(), frozen="*"), optax.sgd(0.1)),
         "no gradients": optimizer.step,
         "not this model's": lambda: STEP(split, optimizer, BATCH),
-        r"'weights'\] has 3 rows": lambda: backend.local_batch(split, BATCH | {"weights": np.ones(3)}),
         r"'name'\] holds": lambda: backend.local_batch(model, BATCH | {"name": "text"}),
         "not a tuple": lambda: backend.train_step(lambda m, b: (loss(m, b), 0)).backward(model, BATCH),
         "returned": lambda: backend.optimizer(Network(), optax.sgd(0.1)),
         "is empty": lambda: backend.shard(nnx.Dict(weight=nnx.Param(np.zeros((5, 0)))), plan()),
         "mesh.tensor": lambda: backend.shard(Network(), plan(tensor=2)),
-        "mean is not an nnx.Param": lambda: backend.shard(nnx.BatchNorm(2, rngs=nnx.Rngs(0)), plan()),
+        "mesh.sequence": lambda: backend.shard(Network(), plan(sequence=2)),
     }.items():
         with pytest.raises(es.EquishardError, match=message):
             mistake()

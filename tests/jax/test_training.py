@@ -11,12 +11,13 @@ import torch
 
 import equishard as es
 from equishard.backends import jax as backend
-from tests.jax.reference import Reference, assert_close, batch, config, plan, sharded, weights
+from tests.jax.reference import Reference, assert_close, batch, config, gpt2, plan, sharded, weights
 
 pytestmark = pytest.mark.slow  # in `make test`, tests/equivalence/test_training.py trains a decoder in JAX
 
 BIASED = config(attention_bias=True, mlp_bias=True, pad_token_id=3)
 WINDOWED = {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1}
+SCALED = {"query_pre_attn_scalar": 3, "attention_bias": True}
 CASES = {
     "stage 0, cut KV groups": (BIASED, plan(data=2, tensor=3), "plain", ()),
     "stage 1, Ulysses, 3 KV heads on 2 ranks": (
@@ -42,6 +43,40 @@ CASES = {
         plan(sequence=2, tensor=4, zero=3, fpdt=es.FPDT(chunk=7, offload=False, recompute=True)),
         "padded",
         (),
+    ),
+    "Gemma 2, soft caps in chunks": (
+        config("gemma2", sliding_window=5, attn_logit_softcapping=0.7, final_logit_softcapping=2.0, **SCALED),
+        plan(data=2, sequence=2, tensor=2, zero=3, chunk=5),
+        "packed",
+        (),
+    ),
+    "Gemma 2, defaults": (config("gemma2"), plan(tensor=3), "plain", ()),
+    "Gemma 3, an old config with two RoPEs": (
+        config(
+            "gemma3_text",
+            num_hidden_layers=3,
+            sliding_window=4,
+            sliding_window_pattern=2,
+            rope_local_base_freq=7.0,
+            rope_scaling={"rope_type": "linear", "factor": 3.0},
+            attn_logit_softcapping=0.7,
+            **SCALED,
+        ),
+        plan(sequence=2, tensor=4, zero=2, chunk=6),
+        "both",
+        (),
+    ),
+    "GPT-2, 5 fused heads on 2 ranks": (
+        gpt2(scale_attn_by_inverse_layer_idx=True, pad_token_id=3),
+        plan(data=2, sequence=2, tensor=2, zero=3, chunk=5),
+        "packed",
+        (),
+    ),
+    "GPT-2, more ranks than heads": (
+        gpt2(n_head=2, n_inner=None, scale_attn_weights=False, tie_word_embeddings=False),
+        plan(data=2, tensor=3, zero=1),
+        "padded",
+        ("*.wpe.weight",),
     ),
 }
 

@@ -1,0 +1,1 @@
+from tests.jax.conftest import float64_and_quick_compiles  # noqa: F401
