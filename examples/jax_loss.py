@@ -30,7 +30,9 @@ def focal_loss_in_torch(logits: Tensor, labels: Tensor) -> Tensor:
 
 def train(loss_fn: Callable[[Tensor, Tensor], Tensor]) -> tuple[list[float], dict[str, Tensor]]:
     torch.manual_seed(0)
-    config = LlamaConfig(vocab_size=64, hidden_size=32, intermediate_size=64, num_hidden_layers=2, num_attention_heads=4)
+    config = LlamaConfig(
+        vocab_size=64, hidden_size=32, intermediate_size=64, num_hidden_layers=2, num_attention_heads=4
+    )
     model = backend.shard(LlamaForCausalLM(config), es.Plan(zero=3))
     optimizer = backend.optimizer(model, torch.optim.SGD, lr=0.3, momentum=0.9)
     rows, losses = (torch.arange(17) + 5 * torch.arange(4)[:, None]) % 64, []

@@ -9,7 +9,12 @@ from unittest import mock
 import pytest
 import torch
 
-EXAMPLES = sorted((Path(__file__).parents[1] / "examples").glob("*.py"))
+from tests.sampling import slow
+
+EXAMPLES = [
+    slow(script, id=script.stem) if script.stem == "jax_loss" else script  # each rank has to import JAX and compile
+    for script in sorted((Path(__file__).parents[1] / "examples").glob("*.py"))
+]
 
 
 def losses_of(script, folder):

@@ -75,7 +75,9 @@ def check_tokens(config: Config, batch: Mapping[str, Any]) -> dict[str, Any]:
         if key in batch:
             _check_ids(key, batch[key], config.vocabulary, "the vocabulary of {}. Check the tokenizer.")
     if config.positions and "position_ids" in batch:
-        _check_ids("position_ids", batch["position_ids"], config.positions, "the model's {} positions. Use shorter rows.")
+        _check_ids(
+            "position_ids", batch["position_ids"], config.positions, "the model's {} positions. Use shorter rows."
+        )
     return batch
 
 

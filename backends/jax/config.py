@@ -40,7 +40,13 @@ FAMILIES: dict[str, dict[str, Any]] = {
     "qwen3": _QWEN | {"head_dim": 128},
     "gemma2": _GEMMA | {"max_position_embeddings": 8192, "final_logit_softcapping": 30, "attn_logit_softcapping": 50},
     "gemma3_text": _GEMMA | {"max_position_embeddings": 131072},
-    "gpt2": {"n_positions": 1024, "tie_word_embeddings": True, "attn_pdrop": 0.1, "embd_pdrop": 0.1, "resid_pdrop": 0.1},
+    "gpt2": {
+        "n_positions": 1024,
+        "tie_word_embeddings": True,
+        "attn_pdrop": 0.1,
+        "embd_pdrop": 0.1,
+        "resid_pdrop": 0.1,
+    },
 }
 """Each known `model_type`, and what transformers assumes for the keys that its config leaves out."""
 
@@ -259,7 +265,9 @@ def _read_llama(family: str, config: dict[str, Any]) -> dict[str, Any]:
     if family == "llama" and config.get("mlp_bias"):
         biased |= {"gate_proj", "up_proj", "down_proj"}
     windows = _windows(family, config, _count(config, "num_hidden_layers"))
-    full, sliding = read_gemma3_ropes(config, head_dim) if family == "gemma3_text" else [read_rope(config, head_dim)] * 2
+    full, sliding = (
+        read_gemma3_ropes(config, head_dim) if family == "gemma3_text" else [read_rope(config, head_dim)] * 2
+    )
     return {
         "hidden": hidden,
         "intermediate": _count(config, "intermediate_size"),

@@ -42,7 +42,9 @@ class Decoder(nnx.Module):
         """Takes `labels`, `attention_mask`, `position_ids` and `num_items_in_batch`, as in transformers."""
         batch = check_tokens(self.config, {"input_ids": input_ids, **inputs})
         held = {name: weight[...] for name, weight in self.weights.items()}
-        return LocalDecoder(self.config, Plan(), held[self.config.embedding].dtype, held, lambda _, weight: weight)(**batch)
+        return LocalDecoder(self.config, Plan(), held[self.config.embedding].dtype, held, lambda _, weight: weight)(
+            **batch
+        )
 
 
 def initial_weight(config: Config, name: str, shape: Shape, seed: int) -> np.ndarray:

@@ -104,7 +104,9 @@ def _run(step: JaxprEqn, inputs: list[Any]) -> Sequence[Any]:
     if step.primitive is primitives.remat_p:
         body = partial(evaluate, ClosedJaxpr(params["jaxpr"], ()))
         return jax.checkpoint(body, policy=params["policy"])(*inputs)
-    if step.primitive is primitives.scan_p and any(map(_is_stack, inputs[params["num_consts"] + params["num_carry"] :])):
+    if step.primitive is primitives.scan_p and any(
+        map(_is_stack, inputs[params["num_consts"] + params["num_carry"] :])
+    ):
         return _scan_layers(step, inputs)
     if sum(not isinstance(var, Literal) for var in step.invars) == len(step.outvars) == 1 and not step.effects:
         (index,) = weights

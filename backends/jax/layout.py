@@ -65,7 +65,9 @@ class Layout:
     def indices(self, dim: int) -> np.ndarray:
         """For each stored index of `dim`, its index in the whole tensor; -1 for padding."""
         runs, parts = (self.ranges, self.fused) if dim == self.dim else ((range(self.shape[dim]),), 1)
-        table = np.full((len(runs), self.shard_shape[dim] * (self.shards if dim == self.shard_dim else 1)), -1, np.int32)
+        table = np.full(
+            (len(runs), self.shard_shape[dim] * (self.shards if dim == self.shard_dim else 1)), -1, np.int32
+        )
         for (row, run), part in itertools.product(zip(table, runs, strict=True), range(parts)):
             start = part * self.local_shape[dim] // parts
             row[start : start + len(run)] = np.arange(run.start, run.stop) + part * self.shape[dim] // parts

@@ -16,8 +16,8 @@ import numpy as np
 from jax import Array, lax
 
 from equishard.backends.jax import blocks, tensor
-from equishard.backends.jax.attention import Scoring
 from equishard.backends.jax.arrays import from_chunks, to_chunks
+from equishard.backends.jax.attention import Scoring
 from equishard.backends.jax.collectives import BATCH, all_reduce, axes, gather_from, local_slice, reduce_from
 from equishard.backends.jax.config import HEAD, POSITIONS, Config
 from equishard.backends.jax.fpdt import Block, chunked_block, plain_block

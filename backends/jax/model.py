@@ -90,8 +90,8 @@ class ShardedModel:
             self.structure = dataclasses.replace(self.structure, module=take_apart(plain)[0])
         elif mode and module.dropout:
             raise EquishardError(
-                f"The config sets {', '.join(module.dropout)}, but the JAX decoder has no dropout. Call model.eval() to "
-                "train without it, or use the torch backend."
+                f"The config sets {', '.join(module.dropout)}, but the JAX decoder has no dropout. Call model.eval() "
+                "to train without it, or use the torch backend."
             )
         self.training = mode
         return self
@@ -123,7 +123,9 @@ class ShardedModel:
     def fill(self, tensors: Mapping[str, Lazy]) -> None:
         """Set the weights and buffers that `tensors` names, and the masters. If a read fails, nothing changes."""
         structure, stage, weights, masters = self.structure, self.plan.zero, {}, {}
-        buffers = {name: from_numbers(tensors[name].read(), old) for name, old in self.buffers.items() if name in tensors}
+        buffers = {
+            name: from_numbers(tensors[name].read(), old) for name, old in self.buffers.items() if name in tensors
+        }
         for name, tensor in tensors.items():
             if name in buffers:
                 continue

@@ -69,7 +69,9 @@ class Program:
         placements = {name: Placement(structure.layouts[name], structure.mesh, stage >= 2) for name in weights}
         held = {name: Ungathered(x, grad_slots.get(name), placements[name]) for name, x in weights.items()}
         # Biases and norms are too small to be worth a second gather.
-        outputs = self._evaluate({name: x if stage == 3 and x.stored.ndim > 1 else gather(x) for name, x in held.items()})
+        outputs = self._evaluate(
+            {name: x if stage == 3 and x.stored.ndim > 1 else gather(x) for name, x in held.items()}
+        )
         outputs[len(weights) :] = map(gather, outputs[len(weights) :])
         after, graph, buffers, result = jax.tree.unflatten(self.outputs, outputs)
 
@@ -120,12 +122,7 @@ def differentiate(
     def checked(module: Any, batch: Any) -> Array:
         return check_loss(loss_fn(module, batch))
 
-    try:
-        program = Program(checked, structure, buffers, batch)
-    except NameError as error:
-        if not any(f"unbound axis name: {axis}" in str(error) for axis in AXES):
-            raise
-        program = Program(partial(_on_each_device, checked, structure), structure, buffers, batch)
+    program = _trace(checked, structure, buffers, batch, averaged=True)
     names, plan = program.used(structure.trainable), structure.plan
     slots = {name: jnp.zeros(weights[name].shape, zero.gradient_dtype(weights[name], plan)) for name in names}
     (loss, changes), gradients = jax.value_and_grad(partial(program.run, weights), has_aux=True)(slots)
@@ -133,8 +130,20 @@ def differentiate(
     return loss, lax.with_sharding_constraint(gradients, shardings), changes
 
 
-def _on_each_device(loss_fn: ModuleFunction, structure: Structure, module: Any, batch: Any) -> Array:
-    """A loss that names a mesh axis is written for one device's rows. It runs there, and is averaged."""
+def _trace(function: ModuleFunction, structure: Structure, buffers: Tensors, inputs: Any, averaged: bool) -> Program:
+    try:
+        return Program(function, structure, buffers, inputs)
+    except NameError as error:
+        if not any(f"unbound axis name: {axis}" in str(error) for axis in AXES):
+            raise
+    return Program(partial(_on_each_device, function, structure, averaged), structure, buffers, inputs)
+
+
+def _on_each_device(function: ModuleFunction, structure: Structure, averaged: bool, module: Any, batch: Any) -> Any:
+    """Code that names a mesh axis is written for one device's rows, and runs there.
+
+    Its results are `averaged` over the devices, or else joined by rows.
+    """
     graph, values = take_apart(module)
     if len(values) > len(graph.parameters):
         raise EquishardError(
@@ -143,10 +152,12 @@ def _on_each_device(loss_fn: ModuleFunction, structure: Structure, module: Any, 
         )
     check_rows(batch, structure.plan.mesh.size(*BATCH))
 
-    def on_device(weights: Tensors, batch: Any) -> Array:
-        return lax.pmean(loss_fn(graph.build(weights), batch), AXES)
+    def on_device(weights: Tensors, batch: Any) -> Any:
+        result = function(graph.build(weights), batch)
+        return lax.pmean(result, AXES) if averaged else result
 
-    return structure.on_devices(on_device, (PartitionSpec(), row_specs(batch)), PartitionSpec())(values, batch)
+    outputs = PartitionSpec() if averaged else PartitionSpec(BATCH)
+    return structure.on_devices(on_device, (PartitionSpec(), row_specs(batch)), outputs)(values, batch)
 
 
 @jax.tree_util.register_static
@@ -170,11 +181,15 @@ def call(structure: Structure, weights: Tensors, buffers: Tensors, inputs: Any) 
         )
         return module(*args, **kwargs)
 
-    return Program(forward, structure, buffers, inputs).run(weights, {})
+    return _trace(forward, structure, buffers, inputs, averaged=False).run(weights, {})
 
 
 @partial(jax.jit, static_argnums=0)
 def edit_masters(structure: Structure, masters: Tensors, weights: Tensors) -> Tensors:
     """The masters of `weights` that a forward rewrote. An element that kept its value keeps its low bits."""
-    edited = {name: jnp.where(masters[name].astype(x.dtype) == x, masters[name], x) for name, x in weights.items() if name in masters}
+    edited = {
+        name: jnp.where(masters[name].astype(x.dtype) == x, masters[name], x)
+        for name, x in weights.items()
+        if name in masters
+    }
     return lax.with_sharding_constraint(edited, jax.tree.map(structure.sharding, structure.specs(edited, 1)))

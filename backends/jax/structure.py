@@ -17,9 +17,9 @@ from equishard.backends.jax.arrays import check_dtype
 from equishard.backends.jax.collectives import SHARDS
 from equishard.backends.jax.config import Config
 from equishard.backends.jax.graph import Graph
-from equishard.backends.jax.styles import module_layouts
 from equishard.backends.jax.layout import Layout, decoder_layouts
 from equishard.backends.jax.llama import LocalDecoder
+from equishard.backends.jax.styles import module_layouts
 from equishard.errors import EquishardError, suggest
 from equishard.mesh import AXES
 from equishard.plan import Plan

@@ -54,7 +54,9 @@ def _split_dims(graph: Graph, given: Mapping[str, str]) -> dict[str, int]:
     modules = graph.modules()
     for pattern in given:
         if not any(rules.matches(name, pattern) for name in modules):
-            raise EquishardError(f"tensor_rules: {pattern!r} matches no module. {suggest(pattern, filter(None, modules))}")
+            raise EquishardError(
+                f"tensor_rules: {pattern!r} matches no module. {suggest(pattern, filter(None, modules))}"
+            )
     styles = {
         f"{name}.{child}".lstrip("."): style
         for name, module in modules.items()

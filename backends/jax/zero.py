@@ -55,7 +55,9 @@ def reduce_gradient(gradient: Array, layout: Layout, plan: Plan, dtype: jnp.dtyp
 
 
 def gradient_dtype(weight: Array, plan: Plan) -> jnp.dtype:
-    return jnp.dtype({"fp32": jnp.float32, "bf16": jnp.bfloat16}.get(plan.reduce_dtype or "", accumulation_dtype(weight.dtype)))
+    return jnp.dtype(
+        {"fp32": jnp.float32, "bf16": jnp.bfloat16}.get(plan.reduce_dtype or "", accumulation_dtype(weight.dtype))
+    )
 
 
 def make_grad_slot(weight: Array, layout: Layout, plan: Plan) -> Array:

@@ -28,7 +28,9 @@ def to_jax(tree: Any, *, copy: bool = False) -> Any:
     def convert(leaf: Any) -> Any:
         if not isinstance(leaf, Tensor):
             return leaf
-        return share_with_jax(leaf, copy or isinstance(leaf, torch.nn.Parameter) or (leaf.requires_grad and leaf.is_leaf))
+        return share_with_jax(
+            leaf, copy or isinstance(leaf, torch.nn.Parameter) or (leaf.requires_grad and leaf.is_leaf)
+        )
 
     return map_leaves(convert, tree)
 
@@ -94,5 +96,7 @@ def share_with_torch(array: Array) -> Tensor:
         )
     with jax.enable_x64(True):  # an array may be wider than the present mode allows
         if len(array.devices()) > 1:
-            array = array.addressable_data(0) if array.is_fully_replicated else jax.device_put(np.asarray(array), device)
+            array = (
+                array.addressable_data(0) if array.is_fully_replicated else jax.device_put(np.asarray(array), device)
+            )
         return torch.from_dlpack(array.block_until_ready())

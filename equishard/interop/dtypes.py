@@ -49,7 +49,8 @@ def narrow_indices(tensor: Tensor) -> Tensor:
         return tensor
     if not torch.equal(narrow := tensor.int(), tensor):
         raise EquishardError(
-            f"An int64 tensor holds {tensor[narrow != tensor][0]}, which does not fit JAX's int32. Set JAX_ENABLE_X64=1."
+            f"An int64 tensor holds {tensor[narrow != tensor][0]}, which does not fit JAX's int32. "
+            "Set JAX_ENABLE_X64=1."
         )
     return narrow
 

@@ -42,13 +42,16 @@ class FlaxSide:
             other = counterpart(name, len(tensor.shape), modules, torch_names)
             if other.name not in torch_names:
                 raise EquishardError(
-                    f"The torch model has no {other.name!r} for the JAX model's {name}. {suggest(other.name, torch_names)}"
+                    f"The torch model has no {other.name!r} for the JAX model's {name}. "
+                    f"{suggest(other.name, torch_names)}"
                 )
             self.pairs[name] = other._replace(name=torch_names[other.name])
         paired = {other.name for other in self.pairs.values()}
         for name in torch_names.values():
             if name not in paired and not name.endswith(_TORCH_ONLY):
-                raise EquishardError(f"The JAX model has nothing for the torch model's {name}. Use the same architecture.")
+                raise EquishardError(
+                    f"The JAX model has nothing for the torch model's {name}. Use the same architecture."
+                )
 
     def read(self) -> dict[str, Lazy]:
         """The JAX model's tensors by torch's first names. Several for one name must be equal."""

@@ -48,18 +48,27 @@ def jax_function(torch_fn: Callable[..., Any], *, result_shapes: Any = None) -> 
         for array in arrays:
             if array.dtype != np.int64:
                 jax_dtype(torch_dtype(array.dtype))
+            elif isinstance(array, np.ndarray):
+                narrow_indices(torch.tensor(array.copy()))  # raises if JAX would change a value
 
         def run(*tensors: Tensor) -> tuple[list[Tensor], Template]:
             args, kwargs = inputs.fill([x.clone() for x in tensors])  # it may change them in place
             return take_arrays(torch_fn(*args, **kwargs), Tensor)
 
-        # numpy's arrays are constants, so only JAX's can be traced.
         if not any(isinstance(x, jax.core.Tracer) for x in arrays):
             with torch.no_grad():
                 results, outputs = run(*(tensor_from_bytes(x, x.shape, x.dtype) for x in arrays))
             return outputs.fill([share_with_jax(narrow_indices(x.cpu()), copy=True) for x in results])
-        shapes, outputs = _probe(run, arrays) if result_shapes is None else take_arrays(result_shapes, ShapeDtypeStruct)
-        return outputs.fill(_operation(lambda *tensors: run(*tensors)[0], shapes)(*arrays))
+        if result_shapes is None:
+            shapes, outputs = _probe(run, arrays)
+            return outputs.fill(_operation(lambda *tensors: run(*tensors)[0], shapes)(*arrays))
+        shapes, tree = jax.tree.flatten(result_shapes)
+
+        def as_promised(*tensors: Tensor) -> list[Any]:
+            results, outputs = _without_random_draws(run, *tensors)
+            return tree.flatten_up_to(outputs.fill(results))
+
+        return jax.tree.unflatten(tree, _operation(as_promised, shapes)(*arrays))
 
     return in_jax
 
@@ -77,9 +86,15 @@ def _probe(run: Callable[..., Any], arrays: Sequence[Any]) -> tuple[list[ShapeDt
         raise
     except Exception as error:
         raise EquishardError(
-            f"The torch function failed on zeros, which jax_function passes to learn the shapes of its results: {error}\n"
-            "If the zeros are the cause, give the shapes as jax_function(torch_fn, result_shapes=...)."
+            f"The torch function failed on zeros, which jax_function passes to learn the shapes of its results: "
+            f"{error}\nIf the zeros are the cause, give the shapes as jax_function(torch_fn, result_shapes=...)."
         ) from error
+    # JAX never runs a callback for empty results, so it would not notice that the real ones are not empty.
+    if any(not x.numel() for x in results) and all(x.size for x in arrays):
+        raise EquishardError(
+            "The torch function returned an empty tensor for zeros. Under JAX's transforms, shapes must not depend on "
+            "values: use a mask instead. If it is always empty, say so with jax_function(torch_fn, result_shapes=...)."
+        )
     dtypes = [narrow_indices(torch.zeros((), dtype=x.dtype)).dtype for x in results]
     return [ShapeDtypeStruct(x.shape, jax_dtype(dtype)) for x, dtype in zip(results, dtypes, strict=True)], outputs
 
@@ -103,6 +118,7 @@ def _operation(function: FlatFunction, shapes: Sequence[ShapeDtypeStruct]) -> Ca
         return _call_on_host(function, shapes, arrays)
 
     def backward(arrays: Sequence[Array], cotangents: Sequence[Array]) -> tuple[Array | None, ...]:
+        arrays = [jnp.asarray(x) for x in arrays]
         varied = [index for index, x in enumerate(arrays) if is_differentiable(x)]
         floating = [index for index, x in enumerate(shapes) if is_differentiable(x)]
         pull_back = functools.partial(_pull_back, function, varied, floating)
@@ -118,7 +134,9 @@ def _pull_back(function: FlatFunction, varied: list[int], floating: list[int], *
     """The gradients of the `varied` inputs. `tensors` are the inputs, then a cotangent for each `floating` result."""
     count, nested = len(tensors) - len(floating), any(x.requires_grad for x in tensors)
     with torch.enable_grad():
-        inputs = [x.detach().requires_grad_() if i in varied and not nested else x for i, x in enumerate(tensors[:count])]
+        inputs = [
+            x.detach().requires_grad_() if i in varied and not nested else x for i, x in enumerate(tensors[:count])
+        ]
         results, wanted = function(*inputs), [inputs[index] for index in varied]
         # torch's gradient of a complex number is the conjugate of JAX's.
         pairs = [(results[index], x.conj()) for index, x in zip(floating, tensors[count:], strict=True)]
@@ -145,6 +163,7 @@ def _check_twice_differentiable(gradients: Sequence[Tensor]) -> None:
 
 def _call_on_host(function: FlatFunction, shapes: Sequence[ShapeDtypeStruct], arrays: Sequence[Array]) -> list[Array]:
     """The arrays cross as bytes. The callback's thread does not see `with jax.enable_x64()`, and would narrow them."""
+    arrays = [jnp.asarray(x) for x in arrays]  # JAX may hand over a Python scalar
     inputs = [(x.shape, x.dtype) for x in arrays]
 
     def result_bytes(result: Tensor, expected: ShapeDtypeStruct) -> np.ndarray:

@@ -44,7 +44,9 @@ def transposed(tensor: Lazy, order: tuple[int, ...]) -> Lazy:
     back = inverse(order)
 
     def fill(box: Box, out: np.ndarray) -> None:
-        tensor.fill(Box(tuple(box.offset[dim] for dim in back), tuple(box.shape[dim] for dim in back)), out.transpose(back))
+        tensor.fill(
+            Box(tuple(box.offset[dim] for dim in back), tuple(box.shape[dim] for dim in back)), out.transpose(back)
+        )
 
     return Lazy(tuple(tensor.shape[dim] for dim in order), tensor.dtype, fill)
 

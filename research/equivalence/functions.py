@@ -43,7 +43,9 @@ class _Input:
             return math.prod(int(factor) if factor.isdigit() else lengths[factor] for factor in factors)
 
         shape = tuple(map(product, self.dimensions))
-        return generator.normal(size=shape) if self.bound is None else generator.integers(product(self.bound), size=shape)
+        return (
+            generator.normal(size=shape) if self.bound is None else generator.integers(product(self.bound), size=shape)
+        )
 
 
 def check_function(
@@ -131,7 +133,9 @@ def _compare(
         total = sum(((results[i] * torch.tensor(weight)).sum() for i, weight in weights.items()), torch.zeros(()))
         wanted = [tensors[index] for index in varied]
         differentiable = total.requires_grad and wanted
-        gradients = torch.autograd.grad(total, wanted, materialize_grads=True) if differentiable else [0 * x for x in wanted]
+        gradients = (
+            torch.autograd.grad(total, wanted, materialize_grads=True) if differentiable else [0 * x for x in wanted]
+        )
 
     def weighted(changed: dict[int, Any], arrays: list[Any], weights: dict[int, Any]) -> tuple[Any, list[Any]]:
         theirs = _results(jax_fn(*(changed.get(index, x) for index, x in enumerate(arrays))), jax.Array)
@@ -155,7 +159,9 @@ def _results(tree: Any, kind: type) -> list[Any]:
 
     arrays = take_arrays(jax.tree.leaves(tree), kind)[0]
     if not arrays:
-        raise EquishardError(f"A function returned no {kind.__name__}, so there is nothing to compare. Return its result.")
+        raise EquishardError(
+            f"A function returned no {kind.__name__}, so there is nothing to compare. Return its result."
+        )
     if any("complex" in str(x.dtype) for x in arrays):
         raise EquishardError("A function returned complex numbers. Return their real and imaginary parts.")
     return arrays

@@ -79,7 +79,10 @@ class Decoder:
         qwen = mistral | mixed | {"use_sliding_window": bool(self.window)}
         caps = {"attn_logit_softcapping": 1.5, "final_logit_softcapping": 3.0, "query_pre_attn_scalar": 3}
         gemma = mixed | caps | {"attention_bias": self.bias, "sliding_window": self.window or 64}
-        ropes = {"full_attention": rope["rope_parameters"], "sliding_attention": {"rope_type": "default", "rope_theta": 9.0}}
+        ropes = {
+            "full_attention": rope["rope_parameters"],
+            "sliding_attention": {"rope_type": "default", "rope_theta": 9.0},
+        }
         own: dict[str, dict[str, Any]] = {
             "llama": rope | {"attention_bias": self.bias, "mlp_bias": self.bias},
             "mistral": mistral,

@@ -69,6 +69,7 @@ def head_loss_in_jax(hidden, weight, bias, labels, token_weights):
 
 @torch.no_grad()
 def merged(out, lse, other, other_lse):
+    out, lse = out.detach(), lse.detach()
     merge.merge_(out, lse, other, other_lse, fused=False)
     return out, lse
 
@@ -81,6 +82,7 @@ def merged_in_jax(out, lse, other, other_lse):
 
 @torch.no_grad()
 def stepped(master, grad, mean, root, step):
+    master, mean = master.detach(), mean.detach()
     square, scalar = root.square(), functools.partial(torch.tensor, dtype=torch.float64)
     settings = {"lr": 0.1, "beta1": 0.8, "beta2": 0.9, "eps": 1e-3, "weight_decay": 0.2, "fused": False}
     flags = {"grad_scale": scalar(0.5), "skip": torch.tensor(False)}
@@ -115,7 +117,11 @@ KERNELS = {
     "loss": (head_loss, head_loss_in_jax, "t d", "v d", "v", "t < v", "t"),
     "merge": (merged, merged_in_jax, "b t h d", "b h t", "b t h d", "b h t"),
     "adamw": (stepped, stepped_in_jax, "n", "n", "n", "n", "< 50"),
-    "FPDT": (functools.partial(in_torch.fpdt_attention, **FPDT), functools.partial(in_jax.fpdt_attention, **FPDT), *QKV),
+    "FPDT": (
+        functools.partial(in_torch.fpdt_attention, **FPDT),
+        functools.partial(in_jax.fpdt_attention, **FPDT),
+        *QKV,
+    ),
 }
 
 

@@ -60,7 +60,9 @@ def test_nested_and_integer_results_equal_torchs():
 def test_a_torch_function_passes_jaxs_check_under_jit():
     function = jax.jit(lambda x, w, labels: floats(jax_function(in_torch)({"x": x, "w": [w]}, labels, power=0.5)))
     check_grads(lambda x, w: function(x, w, LABELS), (X, W), order=2, modes=["rev"])
-    for got, expected in zip(function(X, W, LABELS), floats(in_jax({"x": X, "w": [W]}, LABELS, power=0.5)), strict=True):
+    for got, expected in zip(
+        function(X, W, LABELS), floats(in_jax({"x": X, "w": [W]}, LABELS, power=0.5)), strict=True
+    ):
         np.testing.assert_allclose(got, expected, rtol=1e-13)
 
 
@@ -189,8 +191,12 @@ def test_mistakes_are_named():
         with jax.enable_x64(False), pytest.raises(es.EquishardError, match=message):
             mistake()
     assert (jax.jit(jax_function(torch.linalg.cholesky, result_shapes=shape))(4 * square) == 2 * square).all()
+    promised = jax_function(lambda x: {"b": x + 1, "a": x}, result_shapes={"a": shape, "b": shape})
+    assert (jax.jit(promised)(square)["a"] == square).all()
     for message, mistake in {
-        "must not depend on values": lambda: jax.jit(jax_function(torch.nonzero))(square),
+        "random numbers": lambda: jax.jit(jax_function(torch.nn.Dropout(), result_shapes=shape))(square),
+        "empty tensor for zeros": lambda: jax.jit(jax_function(torch.nonzero))(square),
+        "JAX was promised": lambda: jax.jit(jax_function(lambda x: x[x < 1]))(square),
         "only once": lambda: jax.grad(jax.grad(jax_function(Once.apply)))(1.0),
     }.items():
         with pytest.raises(Exception, match=message):  # JAX wraps a callback's error in one of its own

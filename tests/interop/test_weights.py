@@ -53,7 +53,11 @@ def networks():
     ours = torch.nn.ModuleDict({"body": ours, "head": torch.nn.Linear(3, 3)})
     ours.body(torch.randn(4, 2, 5, 5))
     rngs = nnx.Rngs(0)
-    layers = nnx.Conv(2, 3, (2, 4), padding="VALID", rngs=rngs), nnx.BatchNorm(3, rngs=rngs), nnx.Dropout(0.5, rngs=rngs)
+    layers = (
+        nnx.Conv(2, 3, (2, 4), padding="VALID", rngs=rngs),
+        nnx.BatchNorm(3, rngs=rngs),
+        nnx.Dropout(0.5, rngs=rngs),
+    )
     return ours.eval(), nnx.Dict(body=nnx.Sequential(*layers), head=nnx.Linear(3, 3, rngs=rngs))
 
 
@@ -102,7 +106,9 @@ def test_buffers_cross_between_two_sharded_models():
     (ours, theirs), (blank, _) = networks(), networks()
     for tensor in blank.state_dict().values():
         tensor.zero_()
-    expected = {name: x.clone() for name, x in ours.state_dict().items()} | {"body.1.num_batches_tracked": torch.tensor(0)}
+    expected = {name: x.clone() for name, x in ours.state_dict().items()} | {
+        "body.1.num_batches_tracked": torch.tensor(0)
+    }
     theirs = in_jax.shard(theirs, plan(data=2, zero=3))
     copy_weights(in_torch.shard(ours, es.Plan(zero=3)), theirs)
     copy_weights(theirs, in_torch.shard(blank, es.Plan(zero=1)))

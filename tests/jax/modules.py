@@ -49,7 +49,9 @@ def attend(q, k, v, *, mask, dropout_rng, dropout_rate, deterministic, **_):
 class Block(nnx.Module):
     def __init__(self, rngs, dropout=0.0, heads=3):
         self.norm = nnx.LayerNorm(12, **F64, rngs=rngs)
-        self.attention = nnx.MultiHeadAttention(heads, 12, dropout_rate=dropout, attention_fn=attend, deterministic=False, decode=False, **F64, rngs=rngs)
+        self.attention = nnx.MultiHeadAttention(
+            heads, 12, dropout_rate=dropout, attention_fn=attend, deterministic=False, decode=False, **F64, rngs=rngs
+        )
         self.up = nnx.Linear(12, 21, **F64, rngs=rngs)
         self.down = nnx.Linear(21, 12, bias_init=nnx.initializers.normal(1), **F64, rngs=rngs)
         self.dropout = nnx.Dropout(dropout, rngs=rngs)

@@ -36,7 +36,9 @@ def plan(replica=1, data=1, sequence=1, tensor=1, chunk=None, **settings):
 
 def weights(source, seed=0, dtype=np.float64):
     rng, shapes = np.random.default_rng(seed), read_config(source).shapes()
-    return {name: rng.normal("norm" in name or ".ln_" in name, 0.3, shape).astype(dtype) for name, shape in shapes.items()}
+    return {
+        name: rng.normal("norm" in name or ".ln_" in name, 0.3, shape).astype(dtype) for name, shape in shapes.items()
+    }
 
 
 def sharded(source, layout, seed=0, dtype=np.float64, **options):
@@ -76,7 +78,9 @@ class Reference:
             settings = transformers.AutoConfig.for_model(**copy.deepcopy(source))
             # Only transformers' eager attention applies a soft cap.
             options = {"attn_implementation": "eager"} if source["model_type"] == "gemma2" else {}
-            self.model = transformers.AutoModelForCausalLM.from_config(settings, dtype=torch.float64, **options).double()
+            self.model = transformers.AutoModelForCausalLM.from_config(
+                settings, dtype=torch.float64, **options
+            ).double()
         assert set(values) == set(dict(self.model.named_parameters()))
         self.model.load_state_dict({name: torch.tensor(value) for name, value in values.items()}, strict=False)
 

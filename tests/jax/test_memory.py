@@ -87,7 +87,7 @@ def layers(style, count=8):
         scan = nnx.scan(lambda x, layer: jax.numpy.tanh(layer(x)), in_axes=(nnx.Carry, 0), out_axes=nnx.Carry)
         return nnx.vmap(layer)(nnx.Rngs(0).split(count)), lambda model, x: scan(x, model).sum()
     module = nnx.Sequential(*(part for _ in range(count) for part in (layer(nnx.Rngs(0)), jax.numpy.tanh)))
-    call = {"loop": lambda function: function, "jit": nnx.jit, "remat": nnx.remat}[style](nnx.Sequential.__call__)
+    call = {"loop": lambda function: function, "jit": nnx.jit, "remat": nnx.remat}[style](lambda model, x: model(x))
     return module, lambda model, x: call(model, x).sum()
 
 

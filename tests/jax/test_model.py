@@ -32,7 +32,9 @@ def test_scaled_rope_equals_transformers(rope):
     with Float64():
         rotary = Reference(source, weights(source)).model.model.rotary_emb
         cos, sin = rotary(torch.zeros(1, dtype=torch.float64), torch.tensor(positions))
-    assert_close(read_config(source).rope.rotation(positions, np.float64), np.concatenate([cos, sin], -1)[..., 16:48])
+    assert_close(
+        read_config(source).ropes[0].rotation(positions, np.float64), np.concatenate([cos, sin], -1)[..., 16:48]
+    )
 
 
 @pytest.mark.slow

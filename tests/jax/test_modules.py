@@ -15,7 +15,18 @@ from equishard.backends import jax as backend
 from equishard.backends.jax import partitioned
 from equishard.checkpoint import Contents, OptimizerState, Shard, Share, commit, read_checkpoint
 from tests.jax import network
-from tests.jax.modules import F64, RULES, ConvNet, Transformer, arrays, conv_loss, images, text, text_loss, train_plainly
+from tests.jax.modules import (
+    F64,
+    RULES,
+    ConvNet,
+    Transformer,
+    arrays,
+    conv_loss,
+    images,
+    text,
+    text_loss,
+    train_plainly,
+)
 from tests.jax.reference import assert_close, plan
 from tests.sampling import slow
 
@@ -181,6 +192,8 @@ def test_a_loss_written_for_one_device_still_runs_there(stage):
     loss = backend.train_step(on_device).backward(models[0], network.BATCH)
     assert_close(loss, network.STEP.backward(models[1], network.BATCH))
     assert_close(*map(backend.full_gradients, models))
+    centred = backend.shard(nnx.Sequential(lambda x: x - jax.lax.pmean(x.mean(), "data")), plan(data=3, zero=stage))
+    assert_close(centred(np.arange(6.0)), np.arange(6.0) - 2.5)
 
 
 def test_mistakes_are_named():
@@ -245,7 +258,9 @@ def test_an_unused_parameter_is_left_alone_as_in_torch(tmp_path, transform, make
         for key in keys:
             STEPS[key].backward(model, {})
             LOSSES[key](leaves, torch.tanh).backward()
-        assert_close(backend.full_gradients(model), {n: x.grad.numpy() for n, x in leaves.items() if x.grad is not None})
+        assert_close(
+            backend.full_gradients(model), {n: x.grad.numpy() for n, x in leaves.items() if x.grad is not None}
+        )
         optimizer.step(), theirs.step()
         assert_close(backend.full_state_dict(model), {name: leaf.detach().numpy() for name, leaf in leaves.items()})
         backend.save(tmp_path, model, optimizer)
