@@ -193,7 +193,7 @@ def read_config(source: Any) -> Config:
         raise EquishardError(f"The JAX backend does not support the config's {unsupported[0]}. Use the torch backend.")
     try:
         config = FAMILIES[family] | dict(source)
-        common = {
+        common: dict[str, Any] = {
             "family": family,
             "vocabulary": _count(config, "vocab_size"),
             "tied": bool(config.get("tie_word_embeddings")),

@@ -97,5 +97,5 @@ def as_numbers(value: Any) -> Any:
 def from_numbers(numbers: Any, like: Any) -> Any:
     """The inverse of `as_numbers`: an array with the dtype of `like`."""
     if _is_random_key(like):
-        return jax.random.wrap_key_data(np.asarray(numbers, np.uint32), dtype=like.dtype)
+        return jax.random.wrap_key_data(jnp.asarray(numbers, np.uint32), dtype=like.dtype)
     return np.asarray(numbers, jnp.result_type(like))

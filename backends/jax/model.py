@@ -75,7 +75,7 @@ class ShardedModel:
         if isinstance(structure.module, Graph):
             inputs = local_batch(self, partitioned.hide_flags((args, kwargs)))
             result, changes = partitioned.call(structure, self.weights, self.buffers, inputs)
-            self.keep(changes)
+            self.keep(changes, (args, kwargs))
             return result
         inputs = dict(zip(("input_ids",), args, strict=False))
         args, kwargs = local_batch(self, (args[len(inputs) :], local_batch(self, inputs | kwargs)))
@@ -100,8 +100,10 @@ class ShardedModel:
         """Turn off dropout, and use batch norm's running statistics. Returns this model."""
         return self.train(False, **attributes)
 
-    def keep(self, changes: partitioned.Changes) -> None:
-        """Take over what a forward changed in the module."""
+    def keep(self, changes: partitioned.Changes, inputs: Any) -> None:
+        """Take over what a forward changed in the module, and in the caller's `inputs`."""
+        for count, value in zip(partitioned.random_counts(inputs), changes.counts, strict=True):
+            count.set_value(jnp.asarray(np.asarray(value)))
         if changes.graph != self.structure.module:
             self.structure = dataclasses.replace(self.structure, module=changes.graph)
         if masters := {name: self.masters[name] for name in changes.weights if name in self.masters}:

@@ -11,8 +11,9 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from flax import nnx
 from jax import Array, lax
-from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, primitives
+from jax.extend.core import ClosedJaxpr, Jaxpr, primitives
 from jax.sharding import PartitionSpec
 
 from equishard.backends.jax import zero
@@ -29,11 +30,24 @@ ModuleFunction = Callable[[Any, Any], Any]
 
 
 class Changes(NamedTuple):
-    """The module after a forward: its graph, all its buffers, and the stored form of the weights that it rewrote."""
+    """What a forward may change.
+
+    Attributes:
+        graph, buffers: the module's graph and all its buffers.
+        weights: the stored form of the weights that it rewrote.
+        counts: the values of `random_counts(inputs)`.
+    """
 
     graph: Graph
     buffers: Tensors
     weights: Tensors
+    counts: list[Array]
+
+
+def random_counts(inputs: Any) -> list[nnx.RngCount]:
+    """The counters of the random streams among the inputs. They must advance, or every call draws the same numbers."""
+    leaves = jax.tree.leaves(inputs, is_leaf=lambda x: isinstance(x, nnx.RngCount))
+    return [leaf for leaf in leaves if isinstance(leaf, nnx.RngCount)]
 
 
 class Program:
@@ -47,7 +61,8 @@ class Program:
             module = graph.build(weights | buffers)
             result = function(module, inputs)
             after, values = take_apart(module, graph)
-            return {name: values.pop(name) for name in weights}, after, values, result
+            counts = [count[...] for count in random_counts(inputs)]
+            return {name: values.pop(name) for name in weights}, after, values, counts, result
 
         def by_rows(x: Array) -> Array:
             return lax.with_sharding_constraint(x, structure.sharding(row_specs(x))) if x.size else x
@@ -73,14 +88,14 @@ class Program:
             {name: x if stage == 3 and x.stored.ndim > 1 else gather(x) for name, x in held.items()}
         )
         outputs[len(weights) :] = map(gather, outputs[len(weights) :])
-        after, graph, buffers, result = jax.tree.unflatten(self.outputs, outputs)
+        after, graph, buffers, counts, result = jax.tree.unflatten(self.outputs, outputs)
 
         def store(name: str) -> Array:
             whole = gather(after[name]).astype(structure.dtypes[name])
             return placements[name].constrain(structure.layouts[name].store(whole), stage == 3)
 
         buffers = lax.with_sharding_constraint(buffers, structure.sharding())
-        return result, Changes(graph, buffers, {name: store(name) for name in self.rewritten})
+        return result, Changes(graph, buffers, {name: store(name) for name in self.rewritten}, counts)
 
     def used(self, names: Collection[str]) -> list[str]:
         """Those of `names` that the loss, the last output, has a gradient for. In torch, the others' is None."""
@@ -111,7 +126,7 @@ def _passed_on(jaxpr: Jaxpr, output: int) -> int | None:
         if source is None:
             return None
         var = step.invars[source]
-    return None if isinstance(var, Literal) or var not in jaxpr.invars else jaxpr.invars.index(var)
+    return next((index for index, given in enumerate(jaxpr.invars) if given is var), None)
 
 
 def differentiate(

@@ -42,13 +42,13 @@ class TrainStep:
 
     def backward(self, model: ShardedModel, batch: Any) -> Array:
         """Add the gradients of a global `batch` to the model's. Returns the loss."""
-        structure, batch = check_model(model), local_batch(model, batch)
+        structure, placed = check_model(model), local_batch(model, batch)
         if isinstance(structure.module, Graph):
-            loss, gradients, changes = self._differentiate_module(structure, model.weights, model.buffers, batch)
-            model.keep(changes)
+            loss, gradients, changes = self._differentiate_module(structure, model.weights, model.buffers, placed)
+            model.keep(changes, batch)
         else:
             model.train(model.training)  # refuses dropout
-            loss, gradients = self._differentiate(structure, model.weights, batch)
+            loss, gradients = self._differentiate(structure, model.weights, placed)
         earlier = {name: model.gradients[name] for name in gradients if name in model.gradients}
         model.gradients = model.gradients | gradients | (_add(earlier, gradients) if earlier else {})
         return loss

@@ -50,7 +50,10 @@ class BorrowedTensor(Tensor):
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         return copy.deepcopy(self._plain(), memo)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __format__(self, spec: str) -> str:
+        return format(self._plain(), spec)
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return repr(self._plain())
 
 

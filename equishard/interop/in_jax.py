@@ -62,7 +62,8 @@ def jax_function(torch_fn: Callable[..., Any], *, result_shapes: Any = None) -> 
         if result_shapes is None:
             shapes, outputs = _probe(run, arrays)
             return outputs.fill(_operation(lambda *tensors: run(*tensors)[0], shapes)(*arrays))
-        shapes, tree = jax.tree.flatten(result_shapes)
+        shapes = jax.tree.leaves(result_shapes)
+        tree: Any = jax.tree.structure(result_shapes)
 
         def as_promised(*tensors: Tensor) -> list[Any]:
             results, outputs = _without_random_draws(run, *tensors)

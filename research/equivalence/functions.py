@@ -115,7 +115,7 @@ def _choices(names: Sequence[str], sizes: Mapping[str, int | Sequence[int]]) -> 
         lengths = given if isinstance(given, Sequence) and given else [given]
         for length in lengths:
             check_integer(f"sizes[{name!r}]", length, 0)
-        choices[name] = sorted(lengths)  # type: ignore[type-var,arg-type]
+        choices[name] = sorted(lengths)  # type: ignore[arg-type]
     return choices
 
 

@@ -37,8 +37,9 @@ def raw(x):
     return np.asarray(x).tobytes()
 
 
+@pytest.mark.sample(6)
 @pytest.mark.parametrize("name", SHARED)
-@settings(max_examples=15, deadline=None, derandomize=True, database=None)
+@settings(max_examples=25, deadline=None, derandomize=True, database=None)
 @given(layouts())
 def test_every_bit_survives_a_round_trip(name, layout):
     (shape, index, order, repeats), dtype = layout, jnp.dtype(name)
@@ -114,6 +115,7 @@ def test_a_borrowed_tensor_is_an_ordinary_one_in_use():
         assert type(result) is torch.Tensor and result.add_(1).tolist() == [1, 2, 3]
     (weight * tensor).sum().backward()
     assert weight.grad.tolist() == array.tolist() and repr(tensor).startswith("tensor([0.")
+    assert f"{tensor[1]:.1f}" == "1.0"
     assert not tensor.numpy().flags.writeable and not np.asarray(tensor).flags.writeable
 
 

@@ -13,6 +13,7 @@ from equishard.backends import jax as in_jax
 from equishard.backends import torch as in_torch
 from equishard.interop import copy_weights, to_jax, to_torch
 from tests.jax.reference import assert_close, config, gpt2, plan
+from tests.sampling import slow
 
 
 def build(source, seed, dtype=torch.float32):
@@ -27,7 +28,7 @@ def numbers(state):
     return {name: np.asarray(x.double() if isinstance(x, torch.Tensor) else x, np.float64) for name, x in state.items()}
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float64])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, slow(torch.float16), slow(torch.float64)])
 @pytest.mark.parametrize("layout", [None, plan(data=2, tensor=3, zero=3)], ids=["whole", "sharded"])
 def test_a_plain_models_weights_go_there_and_back(layout, dtype):
     source, stored = gpt2(n_layer=1), {torch.bfloat16: jnp.bfloat16, torch.float64: np.float64}.get(dtype, np.float32)

@@ -48,7 +48,7 @@ def assert_trains_as_unsharded(plain, layout, loss_fn, batches):
 @pytest.mark.parametrize(
     ("layout", "dropout", "rows"),
     [
-        (plan(replica=2, data=4, zero=3), 0.3, 16),
+        slow(plan(replica=2, data=4, zero=3), 0.3, 16),
         *(slow(plan(data=8, zero=stage), 0.0, 16) for stage in range(4)),
         slow(plan(data=8, zero=2), 0.3, 11),
         slow(plan(data=2, tensor=4, zero=3, tensor_rules={"first": "column", "second": "row"}), 0.3, 16),
@@ -81,6 +81,7 @@ def test_a_transformer_with_tensor_rules_equals_its_unsharded_self(settings, dro
     assert program.rewritten == []
 
 
+@pytest.mark.slow
 def test_rules_split_the_dimensions_that_megatron_splits():
     model = backend.shard(Transformer(nnx.Rngs(0), layers=1), plan(tensor=3, tensor_rules=RULES))
     held = {name.removeprefix("blocks.0."): x.addressable_shards[0].data.shape for name, x in model.weights.items()}
@@ -89,6 +90,7 @@ def test_rules_split_the_dimensions_that_megatron_splits():
     assert (held["attention.key.kernel"], held["attention.out.kernel"]) == ((12, 1, 4), (1, 4, 12))
 
 
+@pytest.mark.slow
 def test_zero_shards_a_convolution_by_its_channels():
     model = backend.shard(nnx.Conv(16, 32, (3, 3), rngs=nnx.Rngs(0)), plan(data=8, zero=3))
     assert model.weights["kernel"].addressable_shards[0].data.size == 3 * 3 * 16 * 32 // 8
@@ -110,6 +112,31 @@ def test_each_row_and_each_call_draws_its_own_dropout_mask():
     assert len({shard.data.tobytes() for x in (first, second) for shard in x.addressable_shards}) == 16
     assert np.mean(first) == pytest.approx(1, abs=0.1)
     assert (model.eval()(np.ones((8, 200))) == 1).all()
+
+
+@pytest.mark.slow
+def test_random_streams_that_are_passed_in_advance():
+    plain, x = nnx.Sequential(nnx.Linear(5, 9, **F64, rngs=nnx.Rngs(0)), nnx.Dropout(0.5)), network.BATCH["x"]
+    model, ours, theirs = backend.shard(plain, plan(data=3, zero=3)), nnx.Rngs(1), nnx.Rngs(1)
+    step = backend.train_step(lambda model, batch: model(batch["x"], rngs=batch["rngs"]).sum())
+    for _ in range(2):
+        assert_close(model(x, rngs=ours), plain(x, rngs=theirs))
+        assert_close(step.backward(model, {"x": x, "rngs": ours}), plain(x, rngs=theirs).sum())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "loss_fn",
+    [
+        lambda model, x: jnp.square(jax.grad(lambda x: jnp.square(model(x)).sum())(x)).sum(),
+        lambda model, x: nnx.cond(x.sum() > 0, lambda m, x: m(x).sum(), lambda m, x: -m(x).sum(), model, x),
+        lambda model, x: nnx.vmap(network.Network.__call__, in_axes=(None, 0))(model, x).std(),
+        lambda model, x: jax.lax.scan(lambda h, row: (model(row) * h.sum(), None), jnp.ones(2), x)[0].sum(),
+    ],
+    ids=["gradient penalty", "cond", "vmap", "recurrence"],
+)
+def test_jaxs_transforms_work_inside_a_loss_at_stage_3(loss_fn):
+    assert_trains_as_unsharded(network.Network(), plan(data=3, zero=3), loss_fn, [network.BATCH["x"]] * 2)
 
 
 class Stateful(nnx.Module):
@@ -183,7 +210,8 @@ def test_gathered_and_load_state_dict_carry_buffers():
         model.load_state_dict({name: x for name, x in state.items() if "var" not in name})
 
 
-@pytest.mark.parametrize("stage", [slow(0), 3])
+@pytest.mark.slow
+@pytest.mark.parametrize("stage", [0, 3])
 def test_a_loss_written_for_one_device_still_runs_there(stage):
     def on_device(model, batch):
         return backend.all_reduce(jnp.square(model(batch["x"]) - batch["y"]).sum(), ("replica", "data")) / 12
@@ -229,8 +257,8 @@ STEPS = {
 @pytest.mark.parametrize(
     ("transform", "make"),
     [
-        (ADAM, lambda p: torch.optim.AdamW(p, 0.02, eps=1e-3, weight_decay=0.1)),
-        slow(
+        slow(ADAM, lambda p: torch.optim.AdamW(p, 0.02, eps=1e-3, weight_decay=0.1)),
+        (
             optax.chain(optax.add_decayed_weights(0.1), optax.sgd(0.1, momentum=0.9)),
             lambda p: torch.optim.SGD(p, 0.1, momentum=0.9, weight_decay=0.1),
         ),
