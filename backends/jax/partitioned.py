@@ -140,8 +140,9 @@ def differentiate(
     program = _trace(checked, structure, buffers, batch, averaged=True)
     names, plan = program.used(structure.trainable), structure.plan
     slots = {name: jnp.zeros(weights[name].shape, zero.gradient_dtype(weights[name], plan)) for name in names}
-    (loss, changes), gradients = jax.value_and_grad(partial(program.run, weights), has_aux=True)(slots)
     shardings = jax.tree.map(structure.sharding, structure.specs(names, 2))
+    slots = lax.with_sharding_constraint(slots, shardings)  # `jax.checkpoint` can make these zeros exist
+    (loss, changes), gradients = jax.value_and_grad(partial(program.run, weights), has_aux=True)(slots)
     return loss, lax.with_sharding_constraint(gradients, shardings), changes
 
 
@@ -192,7 +193,9 @@ def call(structure: Structure, weights: Tensors, buffers: Tensors, inputs: Any) 
 
     def forward(module: Any, inputs: Any) -> Any:
         args, kwargs = jax.tree.map(
-            lambda x: x.value if isinstance(x, _Flag) else x, inputs, is_leaf=lambda x: isinstance(x, _Flag)
+            lambda x: x.value if isinstance(x, _Flag) else x,
+            inputs,
+            is_leaf=lambda x: isinstance(x, _Flag | nnx.Variable),
         )
         return module(*args, **kwargs)
 
