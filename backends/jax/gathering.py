@@ -23,11 +23,11 @@ from equishard.backends.jax.layout import Layout
 
 @dataclass(frozen=True)
 class Placement:
-    """Where a weight is stored, and whether its gradient is sharded."""
+    """Where a weight is stored, and the ZeRO stage."""
 
     layout: Layout
     mesh: jax.sharding.Mesh
-    shard_gradient: bool
+    stage: int
 
     def constrain(self, stored: Array, sharded: bool) -> Array:
         return lax.with_sharding_constraint(stored, NamedSharding(self.mesh, self.layout.spec(sharded)))
@@ -48,7 +48,8 @@ class Ungathered:
 
 
 def _whole(placement: Placement, stored: Array) -> Array:
-    return placement.layout.whole(placement.constrain(stored, False))
+    # Without the first constraint, XLA may move the gather up to where the weight comes from.
+    return placement.layout.whole(placement.constrain(placement.constrain(stored, placement.stage == 3), False))
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0, 1))
@@ -57,7 +58,7 @@ def _use(placement: Placement, dtype: Any, stored: Array, grad_slot: Array) -> A
 
 
 def _reduce(placement: Placement, dtype: Any, _: None, gradient: Array) -> tuple[None, Array]:
-    return None, placement.constrain(placement.layout.store(gradient.astype(dtype)), placement.shard_gradient)
+    return None, placement.constrain(placement.layout.store(gradient.astype(dtype)), placement.stage >= 2)
 
 
 _use.defvjp(lambda *arguments: (_use(*arguments), None), _reduce)

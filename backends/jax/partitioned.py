@@ -81,7 +81,7 @@ class Program:
     def run(self, weights: Tensors, grad_slots: Tensors) -> tuple[Any, Changes]:
         """The function's result on the stored `weights`, whose gradients reach `grad_slots`."""
         structure, stage = self.structure, self.structure.plan.zero
-        placements = {name: Placement(structure.layouts[name], structure.mesh, stage >= 2) for name in weights}
+        placements = {name: Placement(structure.layouts[name], structure.mesh, stage) for name in weights}
         held = {name: Ungathered(x, grad_slots.get(name), placements[name]) for name, x in weights.items()}
         # Biases and norms are too small to be worth a second gather.
         outputs = self._evaluate(
@@ -141,7 +141,6 @@ def differentiate(
     names, plan = program.used(structure.trainable), structure.plan
     slots = {name: jnp.zeros(weights[name].shape, zero.gradient_dtype(weights[name], plan)) for name in names}
     shardings = jax.tree.map(structure.sharding, structure.specs(names, 2))
-    slots = lax.with_sharding_constraint(slots, shardings)  # `jax.checkpoint` can make these zeros exist
     (loss, changes), gradients = jax.value_and_grad(partial(program.run, weights), has_aux=True)(slots)
     return loss, lax.with_sharding_constraint(gradients, shardings), changes
 
