@@ -29,7 +29,7 @@ def numbers(state):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, slow(torch.float16), slow(torch.float64)])
-@pytest.mark.parametrize("layout", [None, plan(data=2, tensor=3, zero=3)], ids=["whole", "sharded"])
+@pytest.mark.parametrize("layout", [slow(None), plan(data=2, tensor=3, zero=3)], ids=["whole", "sharded"])
 def test_a_plain_models_weights_go_there_and_back(layout, dtype):
     source, stored = gpt2(n_layer=1), {torch.bfloat16: jnp.bfloat16, torch.float64: np.float64}.get(dtype, np.float32)
     first, second, model = build(source, 0, dtype), build(source, 1, dtype), in_jax.Decoder(source)
@@ -116,6 +116,7 @@ def test_buffers_cross_between_two_sharded_models():
     torch.testing.assert_close(in_torch.full_state_dict(blank), expected, rtol=0, atol=0)
 
 
+@pytest.mark.slow
 def test_a_mismatch_is_named_and_changes_nothing():
     source, tied = config(), config(tie_word_embeddings=True)
     ours, theirs = build(source, 0), in_jax.Decoder(source)
