@@ -122,7 +122,9 @@ def _passed_on(jaxpr: Jaxpr, output: int) -> int | None:
         if step.primitive not in (primitives.jit_p, primitives.remat_p):
             return None
         inner = step.params["jaxpr"]
-        source = _passed_on(inner.jaxpr if isinstance(inner, ClosedJaxpr) else inner, step.outvars.index(var))
+        source = _passed_on(
+            inner.jaxpr if isinstance(inner, ClosedJaxpr) else inner, list(map(id, step.outvars)).index(id(var))
+        )
         if source is None:
             return None
         var = step.invars[source]
