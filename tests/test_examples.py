@@ -8,8 +8,14 @@ import pytest
 
 from tests.integrations.support import as_under_torchrun
 
+
+def marks_of(script):
+    downloads = "HuggingFaceTB/" in script.read_text("utf-8")
+    return [pytest.mark.hub] * downloads + [pytest.mark.slow] * (downloads or script.stem == "jax_loss")
+
+
 EXAMPLES = [
-    pytest.param(script, marks=[pytest.mark.hub, pytest.mark.slow] * ("HuggingFaceTB/" in script.read_text("utf-8")))
+    pytest.param(script, marks=marks_of(script))
     for script in sorted((Path(__file__).parents[1] / "examples").glob("*.py"))
 ]
 
