@@ -14,14 +14,18 @@ from equishard.backends.jax import tensor
 from equishard.backends.jax.arrays import accumulation_dtype
 from equishard.backends.jax.collectives import copy_to
 from equishard.backends.jax.config import ACTIVATIONS, Config
+from equishard.backends.jax.experts import mixture
 from equishard.backends.jax.rope import rotate
 from equishard.backends.jax.ulysses import UlyssesExchange
+from equishard.mesh import Mesh
 
 Weights = Mapping[str, Array]
 QKV = tuple[Array, Array, Array]
 
 LAYER_NUMBER = "layer_number"
 """The key, beside a block's weights, of the number that GPT-2 can divide its scores by."""
+COMPUTE_DTYPE = "compute_dtype"
+"""The key of a zero in the dtype of the hidden states, which travel in a wider one beside the routing's sums."""
 
 
 def norm(config: Config, weights: Weights, name: str, x: Array) -> Array:
@@ -76,6 +80,26 @@ def llama_after(config: Config, exchange: UlyssesExchange, weights: Weights, x: 
         return x + norm(config, weights, "post_feedforward_layernorm", feed_forward("pre_feedforward_layernorm", x))
     x += out
     return x + feed_forward("post_attention_layernorm", x)
+
+
+def mixture_before(config: Config, exchange: UlyssesExchange, weights: Weights, x: Array, rotation: Array) -> QKV:
+    return llama_before(config, exchange, weights, _hidden(config, weights, x), rotation)
+
+
+def mixture_after(
+    mesh: Mesh, config: Config, exchange: UlyssesExchange, weights: Weights, x: Array, out: Array
+) -> Array:
+    """For a balancing loss, `x` has each token's picks and probabilities so far as features after the hidden ones."""
+    hidden, routing = _hidden(config, weights, x), x[..., config.hidden :]
+    hidden += tensor.row_linear(
+        _to_features(exchange, out), *_linear(weights, "self_attn.o_proj"), axis=exchange.tensor
+    )
+    y, own = mixture(config, mesh, exchange.tensor, weights, norm(config, weights, "post_attention_layernorm", hidden))
+    return jnp.concatenate([hidden + y, routing + own], -1) if routing.size else hidden + y
+
+
+def _hidden(config: Config, weights: Weights, x: Array) -> Array:
+    return x[..., : config.hidden].astype(weights[COMPUTE_DTYPE].dtype)
 
 
 def gpt2_before(config: Config, exchange: UlyssesExchange, weights: Weights, x: Array, rotation: Array) -> QKV:

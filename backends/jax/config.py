@@ -13,6 +13,7 @@ from equishard.layout import Shape
 from equishard.records import check_choice, check_integer
 
 HEAD, POSITIONS = "lm_head.weight", "transformer.wpe.weight"
+ROUTER, GATE_UP, DOWN = "mlp.gate.weight", "mlp.experts.gate_up_proj", "mlp.experts.down_proj"
 
 ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "silu": jax.nn.silu,
@@ -38,6 +39,17 @@ FAMILIES: dict[str, dict[str, Any]] = {
     "mistral": {"num_key_value_heads": 8, "max_position_embeddings": 131072, "sliding_window": 4096},
     "qwen2": _QWEN,
     "qwen3": _QWEN | {"head_dim": 128},
+    "mixtral": {
+        "num_key_value_heads": 8,
+        "max_position_embeddings": 131072,
+        "sliding_window": None,
+        "rms_norm_eps": 1e-5,
+        "rope_theta": 1e6,
+        "num_experts": 8,
+        "num_experts_per_tok": 2,
+    },
+    "qwen3_moe": _QWEN
+    | {"num_key_value_heads": 4, "moe_intermediate_size": 768, "num_experts": 128, "num_experts_per_tok": 8},
     "gemma2": _GEMMA | {"max_position_embeddings": 8192, "final_logit_softcapping": 30, "attn_logit_softcapping": 50},
     "gemma3_text": _GEMMA | {"max_position_embeddings": 131072},
     "gpt2": {
@@ -58,8 +70,27 @@ _GPT2_KEYS = {
     "max_position_embeddings": "n_positions",
 }
 """GPT-2's own names for the usual keys. transformers takes either."""
-_UNSUPPORTED = ("quantization_config", "per_layer_config", "use_bidirectional_attention", "add_cross_attention")
-_DROPOUTS = ("attention_dropout", "attn_pdrop", "embd_pdrop", "resid_pdrop")
+_UNSUPPORTED = (
+    "quantization_config",
+    "per_layer_config",
+    "use_bidirectional_attention",
+    "add_cross_attention",
+    "mlp_only_layers",
+)
+_DROPOUTS = ("attention_dropout", "attn_pdrop", "embd_pdrop", "resid_pdrop", "router_jitter_noise")
+
+
+@dataclass(frozen=True)
+class Experts:
+    """A token goes to `chosen` of `count` experts, whose weights add up to 1 with `normalise`.
+
+    `balancing` is the coefficient of the balancing loss, or None if the loss has no such term.
+    """
+
+    count: int
+    chosen: int
+    normalise: bool
+    balancing: float | None
 
 
 @dataclass(frozen=True)
@@ -96,6 +127,7 @@ class Config:
     scale_by_layer: bool = False
     attention_softcap: float | None = None
     logit_softcap: float | None = None
+    experts: Experts | None = None
 
     @property
     def gpt2(self) -> bool:
@@ -155,7 +187,15 @@ class Config:
         if self.head_norms:
             modules |= {"self_attn.q_norm": (self.head_dim,), "self_attn.k_norm": (self.head_dim,)}
         biases = {f"{name}.bias": shape[:1] for name, shape in modules.items() if name.split(".")[-1] in self.biased}
-        return {f"{name}.weight": shape for name, shape in modules.items()} | biases
+        shapes = {f"{name}.weight": shape for name, shape in modules.items()} | biases
+        if self.experts is None:
+            return shapes
+        count = self.experts.count
+        return {name: shape for name, shape in shapes.items() if not name.startswith("mlp.")} | {
+            ROUTER: (count, self.hidden),
+            GATE_UP: (count, 2 * self.intermediate, self.hidden),
+            DOWN: (count, self.hidden, self.intermediate),
+        }
 
     def outer_shapes(self) -> dict[str, Shape]:
         """The parameters outside the blocks; a tied one appears once."""
@@ -260,7 +300,7 @@ def _read_llama(family: str, config: dict[str, Any]) -> dict[str, Any]:
     if padding is not None and not -vocabulary <= padding < vocabulary:
         raise EquishardError(f"The config's pad_token_id ({padding}) must be below its vocab_size ({vocabulary}).")
     biased = {"q_proj", "k_proj", "v_proj"} if family == "qwen2" else set()
-    if family not in ("mistral", "qwen2") and config.get("attention_bias"):
+    if family not in ("mistral", "mixtral", "qwen2") and config.get("attention_bias"):
         biased |= {"q_proj", "k_proj", "v_proj", "o_proj"}
     if family == "llama" and config.get("mlp_bias"):
         biased |= {"gate_proj", "up_proj", "down_proj"}
@@ -270,14 +310,15 @@ def _read_llama(family: str, config: dict[str, Any]) -> dict[str, Any]:
     )
     return {
         "hidden": hidden,
-        "intermediate": _count(config, "intermediate_size"),
+        "intermediate": _count(config, "moe_intermediate_size" if family == "qwen3_moe" else "intermediate_size"),
+        "experts": _read_experts(family, config) if family in ("mixtral", "qwen3_moe") else None,
         "heads": heads,
         "key_value_heads": key_value_heads,
         "head_dim": head_dim,
         "windows": windows,
         "ropes": tuple(sliding if window else full for window in windows),
         "biased": frozenset(biased),
-        "head_norms": family in ("qwen3", "gemma3_text"),
+        "head_norms": family in ("qwen3", "qwen3_moe", "gemma3_text"),
         "padding_idx": None if padding is None else padding % vocabulary,
         "epsilon": _positive(config, "rms_norm_eps", 1e-6),
         "activation": _activation(config, "hidden_activation" if gemma else "hidden_act", "silu"),
@@ -286,6 +327,16 @@ def _read_llama(family: str, config: dict[str, Any]) -> dict[str, Any]:
         "attention_softcap": _softcap(config, "attn_logit_softcapping") if family == "gemma2" else None,
         "logit_softcap": _softcap(config, "final_logit_softcapping") if gemma else None,
     }
+
+
+def _read_experts(family: str, config: Mapping[str, Any]) -> Experts:
+    count, chosen = _count(config, "num_local_experts", config["num_experts"]), _count(config, "num_experts_per_tok")
+    if chosen > count:
+        raise EquishardError(f"The config's num_experts_per_tok ({chosen}) exceeds its {count} experts.")
+    if config.get("decoder_sparse_step", 1) != 1:
+        raise EquishardError("The JAX backend needs experts in every layer of a mixture. Use the torch backend.")
+    balancing = float(config.get("router_aux_loss_coef", 0.001)) if config.get("output_router_logits") else None
+    return Experts(count, chosen, family == "mixtral" or bool(config.get("norm_topk_prob")), balancing)
 
 
 def _windows(family: str, config: Mapping[str, Any], layers: int) -> tuple[int | None, ...]:
@@ -300,7 +351,10 @@ def _windows(family: str, config: Mapping[str, Any], layers: int) -> tuple[int |
         period = 2 if family == "gemma2" else _count(config, "sliding_window_pattern", 6)
         kinds = ["sliding_attention" if (i + 1) % period else "full_attention" for i in range(layers)]
     if kinds is None:
-        return tuple(window if not qwen or i >= config["max_window_layers"] else None for i in range(layers))
+        return tuple(
+            window if family not in ("qwen2", "qwen3") or i >= config["max_window_layers"] else None
+            for i in range(layers)
+        )
     known = {"full_attention": None} | ({"sliding_attention": window} if window else {})
     if len(kinds) != layers or not set(kinds) <= set(known):
         raise EquishardError(f"layer_types must give each of the {layers} layers one of {list(known)}, not {kinds}.")

@@ -18,7 +18,7 @@ from equishard.plan import Plan
 
 
 class Decoder(nnx.Module):
-    """Llama, Mistral, Qwen2, Qwen3, Gemma 2, Gemma 3 or GPT-2, without dropout.
+    """Llama, Mistral, Mixtral, Qwen2, Qwen3, Qwen3-MoE, Gemma 2, Gemma 3 or GPT-2, without dropout.
 
     `decoder.weights[name]` is the `nnx.Param` of that Hugging Face name.
 

@@ -13,7 +13,7 @@ overlap where a KV head is replicated.
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -24,10 +24,11 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from equishard.backends.jax.arrays import pad_to
 from equishard.backends.jax.collectives import SHARDS, local_slice
-from equishard.backends.jax.config import HEAD, Config
+from equishard.backends.jax.config import DOWN, GATE_UP, HEAD, Config
 from equishard.checkpoint import Lazy, Share
 from equishard.checkpoint.lazy import in_memory
 from equishard.layout import Box, Shape, split_heads
+from equishard.mesh import Mesh
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,8 @@ class Layout:
 
     `summed` is True if tensor ranks hold copies but use them differently, so their gradients must be summed.
     `fused` counts the equal parts of `dim`, such as Q, K and V. `ranges` then index each part.
+    `experts` is the expert degree of a stack of experts. Of the `shards` ranks, number i works with run i % `experts`
+    of dimension 0, and holds a shard of that run at every ZeRO stage: a `PartitionSpec` cannot say less.
     """
 
     shape: Shape
@@ -45,18 +48,27 @@ class Layout:
     summed: bool = False
     fused: int = 1
     shard_dim: int = 0
+    experts: int = 1
 
     @property
     def local_shape(self) -> Shape:
         width = self.fused * max(map(len, self.ranges), default=0)
-        return tuple(width if dim == self.dim else n for dim, n in enumerate(self.shape))
+        shape = (-(-self.shape[0] // self.experts), *self.shape[1:]) if self.experts > 1 else self.shape
+        return tuple(width if dim == self.dim else n for dim, n in enumerate(shape))
+
+    @property
+    def holders(self) -> list[list[int]] | None:
+        """Among data × sequence, the groups that work with the same experts. None if all work with all of them."""
+        return [list(range(i, self.shards, self.experts)) for i in range(self.experts)] if self.experts > 1 else None
 
     @property
     def shard_shape(self) -> Shape:
-        return tuple(-(-n // self.shards) if dim == self.shard_dim else n for dim, n in enumerate(self.local_shape))
+        pieces = self.shards // self.experts
+        return tuple(-(-n // pieces) if dim == self.shard_dim else n for dim, n in enumerate(self.local_shape))
 
     def axes(self, dim: int, sharded: bool = True) -> tuple[str, ...]:
         """The mesh axes that split dimension `dim` of the stored tensor, with or without ZeRO's."""
+        sharded |= self.experts > 1
         return ("tensor",) * (dim == self.dim) + SHARDS * (sharded and dim == self.shard_dim and self.shards > 1)
 
     def spec(self, sharded: bool = True) -> PartitionSpec:
@@ -64,6 +76,10 @@ class Layout:
 
     def indices(self, dim: int) -> np.ndarray:
         """For each stored index of `dim`, its index in the whole tensor; -1 for padding."""
+        if self.experts > 1 and dim == 0:
+            width, groups = self.shard_shape[0], even_split(self.shape[0], self.experts)
+            held = (groups[i % self.experts][i // self.experts * width :][:width] for i in range(self.shards))
+            return np.array([[*run, *[-1] * (width - len(run))] for run in held], np.int32).ravel()
         runs, parts = (self.ranges, self.fused) if dim == self.dim else ((range(self.shape[dim]),), 1)
         table = np.full(
             (len(runs), self.shard_shape[dim] * (self.shards if dim == self.shard_dim else 1)), -1, np.int32
@@ -163,8 +179,9 @@ def even_split(count: int, ranks: int) -> tuple[range, ...]:
     return tuple(range(count)[rank * width : (rank + 1) * width] for rank in range(ranks))
 
 
-def decoder_layouts(config: Config, ranks: int, shards: int) -> dict[str, Layout]:
-    """The layout of each of a decoder's parameters on `ranks` tensor ranks and `shards` ZeRO ranks."""
+def decoder_layouts(config: Config, mesh: Mesh, shards: int) -> dict[str, Layout]:
+    """The layout of each of a decoder's parameters on `mesh`, with `shards` ZeRO ranks."""
+    ranks = mesh.tensor
 
     def features(heads: range) -> range:
         return range(heads.start * config.head_dim, heads.stop * config.head_dim)
@@ -188,6 +205,10 @@ def decoder_layouts(config: Config, ranks: int, shards: int) -> dict[str, Layout
         path = name.split(".")[:-1]
         layer, within = path[-1], ".".join(path[-2:])
         outputs = len(shape) - 1 if config.gpt2 else 0  # GPT-2's weights are [inputs, outputs]
+        if name.endswith((GATE_UP, DOWN)):
+            dim, fused = (1, 2) if name.endswith(GATE_UP) else (2, 1)
+            own = Layout(shape, shards) if ranks == 1 else Layout(shape, shards, dim, units, fused=fused)
+            return replace(own, shards=mesh.size(*SHARDS), experts=mesh.expert) if mesh.expert > 1 else own
         if ranks == 1:
             return Layout(shape, shards)
         if name in (config.embedding, HEAD):

@@ -16,10 +16,11 @@ import numpy as np
 from jax import Array, lax
 
 from equishard.backends.jax import blocks, tensor
-from equishard.backends.jax.arrays import from_chunks, to_chunks
+from equishard.backends.jax.arrays import accumulation_dtype, from_chunks, pad_to, to_chunks
 from equishard.backends.jax.attention import Scoring
 from equishard.backends.jax.collectives import BATCH, all_reduce, axes, gather_from, local_slice, reduce_from
 from equishard.backends.jax.config import HEAD, POSITIONS, Config
+from equishard.backends.jax.experts import balancing_loss
 from equishard.backends.jax.fpdt import Block, chunked_block, plain_block
 from equishard.backends.jax.mask import Mask, make_mask
 from equishard.backends.jax.tensor import IGNORE
@@ -118,7 +119,12 @@ class LocalDecoder:
             return tensor.vocab_cross_entropy(project(pair[0]), pair[1], axis=split, vocabulary=config.vocabulary).sum()
 
         x = embed(local_chunks(input_ids), local_chunks(positions))
-        x = self._blocks(x * jnp.where(known, 1, jnp.nan).astype(x.dtype)[:, None, None], local_chunks(positions), mask)
+        x *= jnp.where(known, 1, jnp.nan).astype(x.dtype)[:, None, None]
+        balancing = config.experts.balancing if config.experts and labels is not None else None
+        if config.experts and balancing is not None:
+            x = pad_to(x.astype(accumulation_dtype(x.dtype)), 3, config.hidden + 2 * config.experts.count)
+        x = self._blocks(x, local_chunks(positions), mask)
+        x, routing = x[..., : config.hidden].astype(self.dtype), x[..., config.hidden :]
         if labels is None:
             logits = gather_from(gather_from(project(x), split, 3), sequence, 2)
             return Output(logits=from_chunks(logits, tokens)[..., : config.vocabulary])
@@ -128,7 +134,14 @@ class LocalDecoder:
         if num_items_in_batch is None:
             num_items_in_batch = all_reduce((targets != IGNORE).sum(), axes(mesh, *BATCH))
         count = jnp.asarray(num_items_in_batch).astype(total.dtype)
-        return Output(loss=total / jnp.where(count == 0, 1, count))
+        loss = total / jnp.where(count == 0, 1, count)
+        if balancing is not None:
+            real = jnp.ones(input_ids.shape, bool) if attention_mask is None else attention_mask != 0
+            own = jnp.where(local_chunks(real)[..., None], routing, 0).sum((0, 1, 2))
+            sums = all_reduce(reduce_from(own, sequence), axes(mesh, *BATCH))
+            rows = all_reduce(real.sum(), axes(mesh, *BATCH)).astype(sums.dtype) * len(config.windows)
+            loss += balancing * balancing_loss(sums, rows)
+        return Output(loss=loss)
 
     def _blocks(self, x: Array, positions: Array, mask: Mask) -> Array:
         """All layers, as one traced block scanned over their stacked weights."""
@@ -139,6 +152,8 @@ class LocalDecoder:
         before, after = (
             (blocks.gpt2_before, blocks.gpt2_after) if config.gpt2 else (blocks.llama_before, blocks.llama_after)
         )
+        if config.experts:
+            before, after = blocks.mixture_before, partial(blocks.mixture_after, plan.mesh)  # type: ignore[assignment]
 
         def gather(held: Mapping[str, Any]) -> dict[str, Array]:
             return dict(held) | {name: use(config.layer_name(0, name), held[name]) for name in config.block_shapes()}
@@ -156,6 +171,7 @@ class LocalDecoder:
         layers = [
             {name: self.held[config.layer_name(layer, name)] for name in config.block_shapes()}
             | ({blocks.LAYER_NUMBER: np.float32(layer + 1)} if config.scale_by_layer else {})
+            | ({blocks.COMPUTE_DTYPE: np.zeros((), self.dtype)} if config.experts else {})
             for layer in range(len(config.windows))
         ]
         slots = mask.start.shape[0] * mask.start.shape[2]

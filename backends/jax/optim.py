@@ -193,7 +193,7 @@ def update(
         new = {name: layouts[name].select(x, layouts[name].real) for name, x in new.items()}
         cast = {name: x.astype(structure.dtypes[name]) for name, x in new.items()}
         if structure.plan.zero < 3:
-            cast = {name: zero.gather(x, layouts[name]) for name, x in cast.items()}
+            cast = {name: x if layouts[name].holders else zero.gather(x, layouts[name]) for name, x in cast.items()}
         return cast, {name: new[name] for name in masters}
 
     state_layouts = elementwise.find_layouts(structure, whole_state(structure, transform))

@@ -86,6 +86,11 @@ def make_structure(
         raise EquishardError(f"plan must be an equishard.Plan(...), not {plan!r}.")
     plan, mesh = _make_mesh(plan, list(jax.devices() if devices is None else devices))
     _check_plan(plan, isinstance(module, Config), mesh.devices.flat[0])
+    if plan.mesh.expert > (most := module.experts.count if isinstance(module, Config) and module.experts else 1):
+        raise EquishardError(
+            f"expert={plan.mesh.expert} needs a Decoder with at least that many experts in a layer. "
+            f"Use {plan.mesh.with_experts_up_to(most)}."
+        )
     shards = plan.mesh.size(*SHARDS) if plan.zero else 1
     chosen = {None: None, "fp32": jnp.float32, "bf16": jnp.bfloat16}[plan.precision]
     dtypes = {name: check_dtype(chosen or tensor.dtype) for name, tensor in tensors.items()}
@@ -104,7 +109,7 @@ def make_structure(
         return Structure(module, plan, mesh, _match(frozen, list(layouts), {}), layouts, dtypes)
     if len(set(dtypes.values())) > 1:
         raise EquishardError('The decoder\'s weights differ in dtype. Set precision="bf16" or "fp32".')
-    layouts = decoder_layouts(module, plan.mesh.tensor, shards)
+    layouts = decoder_layouts(module, plan.mesh, shards)
     return Structure(module, plan, mesh, _match(frozen, list(layouts), module.aliases), layouts, dtypes)
 
 

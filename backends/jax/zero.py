@@ -15,7 +15,7 @@ from functools import partial
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from equishard.backends.jax.arrays import accumulation_dtype, pad_to
 from equishard.backends.jax.collectives import BATCH, SHARDS, all_gather, all_reduce, axes, rank, reduce_scatter
@@ -26,6 +26,8 @@ from equishard.plan import Plan
 
 def gather(shard: Array, layout: Layout) -> Array:
     """Shard → local, with its padding."""
+    if layout.holders:
+        return lax.all_gather(shard, SHARDS, axis_index_groups=layout.holders, tiled=True)
     return all_gather(shard, SHARDS, layout.shard_dim) if layout.shards > 1 else shard
 
 
@@ -47,6 +49,10 @@ def average(gradient: Array, mesh: Mesh) -> Array:
 def reduce_gradient(gradient: Array, layout: Layout, plan: Plan, dtype: jnp.dtype) -> Array:
     """One device's local gradient → the sum over all rows and tokens, as a shard from stage 2 on."""
     gradient = average(sum_copies(gradient, layout) if layout.summed else gradient, plan.mesh).astype(dtype)
+    if layout.holders:
+        gradient = pad_to(gradient, 0, layout.shard_shape[0] * len(layout.holders[0]))
+        shard = lax.psum_scatter(gradient, SHARDS, axis_index_groups=layout.holders, tiled=True)
+        return all_reduce(shard, axes(plan.mesh, "replica"))
     if layout.shards > 1:
         gradient = pad_to(gradient, layout.shard_dim, layout.shard_shape[layout.shard_dim] * layout.shards)
         if plan.zero >= 2:
@@ -71,7 +77,7 @@ def use(layout: Layout, plan: Plan, weight: Array, grad_slot: Array) -> Array:
 
 @partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2))
 def _use(layout: Layout, plan: Plan, dtype: jnp.dtype, weight: Array, grad_slot: Array) -> Array:
-    local = gather(weight, layout) if plan.zero == 3 else weight
+    local = gather(weight, layout) if plan.zero == 3 or layout.holders else weight
     return local[tuple(map(slice, layout.local_shape))].astype(accumulation_dtype(weight.dtype))
 
 

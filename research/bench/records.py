@@ -28,6 +28,7 @@ class Size:
     chunk: int = 16384
     window: int = 4096  # also the length of a packed document
     precision: str = "bf16"
+    experts: int = 0  # in each layer, of the width `mlp`; a token goes to two. With any, the model is a Mixtral.
 
     @property
     def dim(self) -> int:

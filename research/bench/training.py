@@ -1,6 +1,7 @@
 """A whole training step of a random Llama: forward, backward, clipping and fp32 AdamW, always on the same batch."""
 
 import functools
+import tempfile
 from collections.abc import Callable
 from typing import Any
 
@@ -12,9 +13,10 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 
 from equishard.backends import torch as backend
 from equishard.backends.torch.utils.torch_compat import ATTENTION_OPERATORS
+from equishard.mesh import Mesh
 from equishard.plan import FPDT, Offload, Plan
 from equishard.research.bench.peers import start_deepspeed
-from equishard.research.bench.records import Size, Trial
+from equishard.research.bench.records import Size, Trial, Unavailable
 
 ADAMW: dict[str, Any] = {"lr": 1e-4, "betas": (0.9, 0.95), "eps": 1e-8, "weight_decay": 0.1}
 CLIP = 1.0
@@ -24,10 +26,16 @@ Step = Callable[[dict[str, Any]], tuple[Tensor, Any]]
 
 
 def ours(
-    size: Size, device: torch.device, fpdt: bool = False, offload: bool = False, fp32_gradients: bool = True
+    size: Size,
+    device: torch.device,
+    fpdt: bool = False,
+    offload: bool = False,
+    fp32_gradients: bool = True,
+    divide_experts: bool = False,
 ) -> Trial:
     """Without `fp32_gradients`, gradients add up in the compute precision, as FSDP2's do on one rank."""
     plan = Plan(
+        mesh=Mesh(expert=size.ranks if divide_experts else 1),
         zero=3,
         precision=size.precision,
         reduce_dtype=None if fp32_gradients else size.precision,
@@ -87,6 +95,40 @@ def fsdp2(
     return training_trial(_plain_step(model), size, device, note)
 
 
+def transformers_experts(size: Size, device: torch.device) -> Trial:
+    """transformers' own expert parallelism, with FSDP2 for the other weights. It loads only from a folder."""
+    from transformers import AutoModelForCausalLM
+    from transformers.distributed import DistributedConfig
+
+    if not hasattr(DistributedConfig, "ep_size"):
+        raise Unavailable("this transformers has no DistributedConfig.ep_size")
+    with tempfile.TemporaryDirectory() as own:
+        dist.broadcast_object_list(folder := [own])
+        llama(size, device).save_pretrained(folder[0])
+        dist.barrier()
+        split = DistributedConfig(fsdp_size=size.ranks, ep_size=size.ranks)
+        model = AutoModelForCausalLM.from_pretrained(folder[0], distributed_config=split).train()
+        dist.barrier()
+    # Its experts and its other weights are on different device meshes, which one fused call cannot mix.
+    meshes: dict[Any, list[Tensor]] = {}
+    for parameter in model.parameters():
+        meshes.setdefault(getattr(parameter, "device_mesh", None), []).append(parameter)
+    optimizer = torch.optim.AdamW([{"params": group} for group in meshes.values()], fused=True, **ADAMW)
+
+    def step(batch: dict[str, Any]) -> tuple[Tensor, Any]:
+        loss = model(**batch).loss
+        loss.backward()
+        norms = [torch.nn.utils.get_total_norm([p.grad for p in group]) for group in meshes.values()]  # type: ignore[misc]
+        norm = torch.stack([getattr(one, "full_tensor", one.clone)() for one in norms]).norm()
+        for group in meshes.values():
+            torch.nn.utils.clip_grads_with_norm_(group, CLIP, norm)
+        optimizer.step()
+        optimizer.zero_grad()
+        return loss, norm
+
+    return training_trial(step, size, device)
+
+
 def deepspeed(
     size: Size, device: torch.device, stage: int = 3, liger: bool = False, long: bool = False, offload: bool = False
 ) -> Trial:
@@ -125,9 +167,10 @@ def deepspeed(
 
 
 def llama_config(size: Size) -> Any:
-    from transformers import LlamaConfig
+    from transformers import LlamaConfig, MixtralConfig
 
-    return LlamaConfig(
+    config = functools.partial(MixtralConfig, num_local_experts=size.experts) if size.experts else LlamaConfig
+    return config(
         hidden_size=size.hidden,
         intermediate_size=size.mlp,
         num_hidden_layers=size.layers,
@@ -143,11 +186,11 @@ def llama_config(size: Size) -> Any:
 
 def llama(size: Size, device: torch.device) -> Any:
     """In fp32, with weights that `size.dtype` holds exactly, so that every contender starts from the same."""
-    from transformers import LlamaForCausalLM
+    from transformers import AutoModelForCausalLM
 
     torch.manual_seed(0)
     with device:
-        model = LlamaForCausalLM(llama_config(size))
+        model = AutoModelForCausalLM.from_config(llama_config(size))
     for parameter in model.parameters():
         parameter.data.copy_(parameter.data.to(size.dtype))
     return model.train()
@@ -211,7 +254,9 @@ def training_trial(step: Step, size: Size, device: torch.device, note: str = "")
         loss, norm = step({"input_ids": tokens, "labels": tokens})
         return {"loss": loss.detach(), "grad_norm": torch.as_tensor(norm)}
 
-    blocks = size.layers * size.hidden * (2 * size.hidden + 2 * size.kv_heads * size.dim + 3 * size.mlp)
+    blocks = size.layers * size.hidden * (2 * size.hidden + 2 * size.kv_heads * size.dim + size.experts)
+    feed_forward = size.layers * size.hidden * 3 * size.mlp
+    used, held = blocks + feed_forward * (2 if size.experts else 1), blocks + feed_forward * max(size.experts, 1)
     head, norms = size.vocabulary * size.hidden, (2 * size.layers + 1) * size.hidden
-    flops = 6 * tokens.numel() * (blocks + head + size.layers * size.hidden * (size.tokens + 1))
-    return Trial(run, ("loss",), flops=flops, parameters=blocks + norms + head * (2 - size.tied), note=note)
+    flops = 6 * tokens.numel() * (used + head + size.layers * size.hidden * (size.tokens + 1))
+    return Trial(run, ("loss",), flops=flops, parameters=held + norms + head * (2 - size.tied), note=note)

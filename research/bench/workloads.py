@@ -278,6 +278,20 @@ WORKLOADS = {
         steps=6,
         rounds=2,
     ),
+    "cpu-experts": Workload(
+        summary="A 53M-parameter Mixtral, 94% of it in experts, on 2 CPU ranks with 256 tokens and one thread each",
+        full=replace(_SMALL_LLAMA, hidden=256, mlp=512, layers=4, experts=32, vocabulary=4096),
+        tiny=replace(TINY, ranks=2, tokens=16, tied=False, experts=4),
+        contenders=(
+            Contender(OURS, partial(training.ours, divide_experts=True)),
+            Contender("our ZeRO-3", training.ours),
+            Contender("transformers", training.transformers_experts),
+        ),
+        targets=(_faster("our ZeRO-3", 1.5), _faster("transformers", 1)),
+        gpu=False,
+        steps=6,
+        rounds=2,
+    ),
     "host-overhead": Workload(
         summary="The CPU time of a stage-3 step on one rank, with 64 layers so small that only overhead counts",
         full=replace(TINY, tokens=16, hidden=32, mlp=64, layers=64),

@@ -11,8 +11,9 @@ from torch import Tensor, nn
 from equishard.research.equivalence.exact import Float64
 from equishard.research.equivalence.trial import Batch
 
-FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "gpt2", "opt", "mixtral", "gemma2", "phi3")
-JAX_FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "gpt2", "gemma2", "gemma3_text")
+FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "gpt2", "opt", "mixtral", "gemma2", "phi3", "qwen3_moe")
+JAX_FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "gpt2", "gemma2", "gemma3_text", "mixtral", "qwen3_moe")
+MIXTURES = ("mixtral", "qwen3_moe")
 ROPES: dict[str, dict[str, float]] = {
     "default": {},
     "linear": {"factor": 2.0},
@@ -40,6 +41,8 @@ class Decoder:
         window: the size of a sliding window. Families that can mix layer types use it on every other layer.
         rope: the RoPE scaling, a key of `ROPES`.
         lora: the rank of peft adapters on every linear layer, or 0 for none.
+        experts: the experts in each layer, of which a token goes to two.
+        balancing: the coefficient of the balancing loss, or 0 for none.
     """
 
     family: str = "llama"
@@ -55,6 +58,8 @@ class Decoder:
     window: int | None = None
     rope: str = "default"
     lora: int = 0
+    experts: int = 3
+    balancing: float = 0.0
 
     def config(self) -> dict[str, Any]:
         family, divisible = self.family, self.hidden + -self.hidden % self.heads
@@ -83,12 +88,17 @@ class Decoder:
             "full_attention": rope["rope_parameters"],
             "sliding_attention": {"rope_type": "default", "rope_theta": 9.0},
         }
+        routing = {"num_experts_per_tok": 2, "router_aux_loss_coef": self.balancing}
+        routing |= {"num_local_experts": self.experts, "output_router_logits": bool(self.balancing)}
         own: dict[str, dict[str, Any]] = {
             "llama": rope | {"attention_bias": self.bias, "mlp_bias": self.bias},
             "mistral": mistral,
             "qwen2": qwen,
             "qwen3": qwen | {"attention_bias": self.bias},
-            "mixtral": mistral | {"num_local_experts": 3, "num_experts_per_tok": 2},
+            "mixtral": mistral | routing,
+            "qwen3_moe": mistral
+            | routing
+            | {"use_sliding_window": bool(self.window), "moe_intermediate_size": self.intermediate},
             "gemma2": gemma,
             "gemma3_text": gemma | {"attn_logit_softcapping": None, "rope_parameters": ropes},
             "phi3": {"sliding_window": self.window},
@@ -102,7 +112,7 @@ class Decoder:
         if self.lora:
             import peft
 
-            targets = {"gpt2": "all-linear", "mixtral": ["q_proj", "v_proj", "o_proj"]}.get(self.family, "all-linear")
+            targets = ["q_proj", "v_proj", "o_proj"] if self.family in MIXTURES else "all-linear"
             settings = peft.LoraConfig(r=self.lora, target_modules=targets, fan_in_fan_out=self.family == "gpt2")
             model = peft.get_peft_model(model, settings).double()
         return model

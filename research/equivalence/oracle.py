@@ -16,9 +16,12 @@ def loss_of(trial: Trial, model: nn.Module, batch: Batch, step: list[Batch]) -> 
     if trial.loss is not None:
         return trial.loss(model, batch) / len(step)
     inputs = {key: value for key, value in batch.items() if key != "labels"}
-    logits = model(**inputs, use_cache=False).logits  # with a cache, transformers does not separate documents
-    total = F.cross_entropy(logits[:, :-1].flatten(0, 1), batch["labels"][:, 1:].flatten(), reduction="sum")
-    return total / max(count_labels(step), 1)
+    result = model(**inputs, use_cache=False)  # with a cache, transformers does not separate documents
+    total = F.cross_entropy(result.logits[:, :-1].flatten(0, 1), batch["labels"][:, 1:].flatten(), reduction="sum")
+    loss, config = total / max(count_labels(step), 1), model.config.get_text_config()  # type: ignore[operator,union-attr]
+    if isinstance(result.get("aux_loss"), Tensor) and batch.get("attention_mask", torch.ones(1)).any():
+        loss = loss + getattr(config, "router_aux_loss_coef", 0) * result.aux_loss
+    return loss
 
 
 def train(trial: Trial) -> Outcome:

@@ -107,13 +107,15 @@ def _narrow_rope(config: dict[str, Any], head_dim: int) -> int:
 
 def local_plan(plan: Plan, tokens: int | None) -> Plan:
     """`plan` in float64 on at most 16 ranks, with several chunks in a row of `tokens`. Every axis stays in use."""
-    mesh = dataclasses.replace(plan.mesh, data=plan.mesh.data or (2 if plan.mesh.size() <= 4 else 1))
+    mesh = dataclasses.replace(
+        plan.mesh, expert=1, data=plan.mesh.data or max(plan.mesh.size("data"), 2 if plan.mesh.size() <= 4 else 1)
+    )
     if mesh.size() > 8:
         mesh = dataclasses.replace(mesh, replica=min(mesh.replica, 2), data=min(mesh.size("data"), 2))
     while mesh.size() > 16:
         axis = max(("sequence", "tensor"), key=mesh.size)
         mesh = dataclasses.replace(mesh, **{axis: max(mesh.size(axis) // 2, 2)})
-    fpdt = plan.fpdt
+    mesh, fpdt = mesh.with_experts_up_to(plan.mesh.expert), plan.fpdt
     if fpdt and tokens and fpdt.chunk >= tokens:
         fpdt = dataclasses.replace(
             fpdt, chunk=max(tokens * CHUNK // TOKENS, 1), device_budget=min(fpdt.device_budget, 2**16)

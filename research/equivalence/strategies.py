@@ -16,7 +16,7 @@ from equishard.mesh import AXES, Mesh
 from equishard.plan import FPDT, Offload, Plan
 from equishard.research.equivalence.cases import MASKS, Case, Data
 from equishard.research.equivalence.head_models import HEAD_FAMILIES, Head
-from equishard.research.equivalence.models import FAMILIES, JAX_FAMILIES, ROPES, Decoder, Network
+from equishard.research.equivalence.models import FAMILIES, JAX_FAMILIES, MIXTURES, ROPES, Decoder, Network
 from equishard.research.equivalence.optimizers import IN_JAX, OPTIMIZERS, WHOLE_TENSOR
 
 __all__ = ["batches", "cases", "decoders", "heads", "meshes", "networks", "plans"]
@@ -83,17 +83,18 @@ def plans(draw: st.DrawFn, mesh: Mesh, *, jax: bool = False, decoder: bool = Tru
 
 
 @st.composite
-def decoders(draw: st.DrawFn, tensor: int = 1, *, jax: bool = False) -> Decoder:
+def decoders(draw: st.DrawFn, tensor: int = 1, *, jax: bool = False, expert: int = 1) -> Decoder:
     """A strategy for decoders. Their sizes need not divide by the number of ranks.
 
     Args:
         draw: supplied by Hypothesis; do not pass it.
         tensor: the number of tensor-parallel ranks. Each gets at least one query head.
         jax: draw only models that the JAX backend supports.
+        expert: the expert degree. Above 1, the model is a mixture with at least that many experts.
     """
     heads, group = draw(st.sampled_from([pair for pair in _HEADS if pair[0] >= tensor] or [(tensor, 1)]))
     return Decoder(
-        family=draw(st.sampled_from(JAX_FAMILIES if jax else FAMILIES)),
+        family=draw(st.sampled_from(MIXTURES if expert > 1 else JAX_FAMILIES if jax else FAMILIES)),
         layers=draw(st.integers(1, 2)),
         heads=heads,
         key_value_heads=heads // group,
@@ -106,6 +107,8 @@ def decoders(draw: st.DrawFn, tensor: int = 1, *, jax: bool = False) -> Decoder:
         window=draw(st.none() | st.integers(1, 9)),
         rope=draw(st.just("default") | st.sampled_from([name for name in ROPES if not jax or name != "dynamic"])),
         lora=0 if jax else 2 * draw(_SOMETIMES),
+        experts=max(expert, 2) + draw(st.integers(0, 3)),
+        balancing=draw(st.sampled_from([0.5, 0.0])),
     )
 
 
@@ -177,12 +180,15 @@ def cases(draw: st.DrawFn, *, jax: bool = False, max_ranks: int = 8, mesh: Mesh 
         mesh: the mesh of every case. None draws one.
     """
     # Hypothesis repeats its choices in runs, which would leave out some heads. A generator spreads them evenly.
-    only_decoders = jax or (mesh is not None and mesh.sequence > 1)
+    only_decoders = jax or (mesh is not None and mesh.sequence * mesh.expert > 1)
     kind = "decoder" if only_decoders else random.Random(draw(st.binary(min_size=4, max_size=4))).choice(_KINDS)
-    mesh = mesh or draw(meshes(max_ranks, sequence=kind == "decoder"))
+    if mesh is None:
+        mesh = draw(meshes(max_ranks, sequence=kind == "decoder"))
+        if kind == "decoder" and draw(_SOMETIMES):
+            mesh = mesh.with_experts_up_to(draw(st.sampled_from([2, 3, 8])))
     optimizer = draw(st.sampled_from(IN_JAX if jax else tuple(OPTIMIZERS)))
     if kind == "decoder":
-        model: Any = draw(decoders(mesh.tensor, jax=jax))
+        model: Any = draw(decoders(mesh.tensor, jax=jax, expert=mesh.expert))
     else:
         model = draw(networks(mesh.tensor) if kind == "network" else heads(mesh.tensor, kind))
     freezes = not getattr(model, "lora", 0) and draw(st.booleans())

@@ -133,6 +133,7 @@ def _notes(
     rows = {
         "model": f"{type(model).__name__}, {'scaled down to ' * scaled}{size:,} parameters",
         "plan": f"{mesh}{f' (for your {given.mesh.size()} ranks)' * lowered}, ZeRO {plan.zero}"
+        + f", experts over {plan.mesh.expert} ranks" * (plan.mesh.expert > 1)
         + (f", chunks of {plan.fpdt.chunk}" if plan.fpdt else "")
         + (f", {plan.microbatches} micro-batches" if plan.microbatches else ""),
         "data": inputs,

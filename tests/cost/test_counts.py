@@ -49,6 +49,25 @@ def test_state_and_traffic_are_exact_at_length(ranks, case):
     check(ranks, *case)
 
 
+@pytest.mark.parametrize(
+    "plan",
+    [
+        Plan(mesh=Mesh(data=4, expert=2), zero=3, checkpointing=True),
+        Plan(mesh=Mesh(data=2, expert=2), zero=3, precision="bf16"),
+        Plan(mesh=Mesh(data=2, tensor=2, expert=2), zero=1),
+        Plan(mesh=Mesh(replica=2, data=2, expert=2)),
+        Plan(mesh=Mesh(data=1, sequence=3, expert=3), zero=2, fpdt=FPDT(chunk=6, recompute=True)),
+    ],
+)
+@pytest.mark.sample(1)
+def test_divided_experts(ranks, plan):
+    """Every token takes all three experts, so the routing is even. Only rows cross the expert group, never weights."""
+    config, workload = config_of("mixtral", num_experts_per_tok=3), Workload(seq_len=12)
+    check(ranks, config, plan, workload)
+    traffic = predict(Architecture.from_config(config), plan, workload, Hardware(devices=plan.mesh.size())).traffic
+    assert [collective for collective, group in traffic.bytes if group == "expert"] == ["all_to_all"]
+
+
 @pytest.mark.parametrize("zero", [1, 3])
 def test_later_steps_and_the_hierarchical_gather(ranks, zero):
     """From the third step on, reductions start during backward."""

@@ -24,6 +24,13 @@ PINNED = {
         data=Data(steps=2, micro_batches=2, mask="left"),
         frozen=("*embed*",),
     ),
+    "five experts on two of four shards, with a balancing loss": Case(
+        plan=es.Plan(mesh=es.Mesh(data=2, sequence=2, tensor=2, expert=2), zero=1, fpdt=es.FPDT(chunk=6)),
+        model=Decoder(family="mixtral", experts=5, balancing=0.5),
+        data=Data(steps=2, mask="right"),
+        optimizer="adamw",
+        max_grad_norm=0.1,
+    ),
 }
 FOUND = {
     "a window that hides every key from a padding token": Case(

@@ -11,7 +11,7 @@ from torch import nn
 
 from equishard import FPDT, EquishardError, Mesh, Offload, Plan
 from equishard.backends import torch as backend
-from equishard.research.equivalence.exact import Float64
+from equishard.research.equivalence.exact import remove_casts
 from tests.torch.support import assert_same, build, compare, make_batch, plain_gradients, randomise
 
 COEFFICIENT = 0.7
@@ -24,6 +24,7 @@ def mixture(family="mixtral", dtype=torch.float64, experts=5, balancing=True, **
     model = build(family, dtype, output_router_logits=balancing, router_aux_loss_coef=COEFFICIENT, **(sizes | changes))
     if dtype == torch.float64:
         model.set_experts_implementation("eager")
+        remove_casts(model, lambda twin: twin(**make_batch(), output_router_logits=True, use_cache=False))
     return model
 
 
@@ -33,7 +34,7 @@ def own_loss(model, batch):
 
 def three_steps(family, plan, rows=4, **options):
     batches = [make_batch(rows, 13, kind, seed) for seed, kind in enumerate(("left", "plain", "right"))]
-    compare(mixture(family), plan, batches, 2e-5, loss_of=own_loss, **options)
+    compare(mixture(family), plan, batches, 1e-10, loss_of=own_loss, **options)
 
 
 PLANS = {
@@ -85,7 +86,9 @@ def idle_experts(dtype):
         plain.model.embed_tokens.weight[:, 0] = 30
         for layer in plain.model.layers:
             layer.mlp.gate.weight[2:, 0] = -20
-    model = compare(plain, Plan(mesh=TWO, zero=2), [make_batch()], 1e-4, loss_of=own_loss)
+    model = compare(
+        plain, Plan(mesh=TWO, zero=2), [make_batch()], 1e-10 if dtype == torch.float64 else 1e-4, loss_of=own_loss
+    )
     with backend.expert_load(model) as load:
         backend.evaluate(model, make_batch())
     assert [counts.tolist() for counts in load.tokens.values()] == [[34, 34, 0, 0, 0]] * 2 and load.imbalance == 2.5
@@ -99,14 +102,13 @@ def test_a_rank_whose_experts_get_no_token(ranks, dtype):
 def exact_in_parts(plan):
     plain, batch = mixture(), make_batch(5, 13, "right")
     model = backend.shard(copy.deepcopy(plain), plan)
-    with Float64():
-        expected = plain(**batch, use_cache=False)
-        expected.loss.backward()
-        with backend.expert_load(model) as load:
-            loss = backend.forward_backward(model, batch)
-        torch.testing.assert_close(backend.evaluate(model, batch), loss, rtol=1e-10, atol=0)
-        with torch.no_grad():
-            aux_loss = model(**backend.local_batch(model, {k: v for k, v in batch.items() if k != "labels"})).aux_loss
+    expected = plain(**batch, use_cache=False)
+    expected.loss.backward()
+    with backend.expert_load(model) as load:
+        loss = backend.forward_backward(model, batch)
+    torch.testing.assert_close(backend.evaluate(model, batch), loss, rtol=1e-10, atol=0)
+    with torch.no_grad():
+        aux_loss = model(**backend.local_batch(model, {k: v for k, v in batch.items() if k != "labels"})).aux_loss
     assert_same(backend.full_gradients(model), plain_gradients(plain), 1e-10)
     torch.testing.assert_close([loss, aux_loss], [expected.loss, expected.aux_loss], rtol=1e-10, atol=0)
     assert load.balancing_loss == pytest.approx(expected.aux_loss.item(), rel=1e-10)
@@ -129,7 +131,7 @@ def only_the_balancing_loss(plan):
     model = backend.shard(copy.deepcopy(plain), plan)
     loss(plain, batch).backward(), loss(model, backend.local_batch(model, batch)).backward()
     expected = plain_gradients(plain)
-    assert_same({name: backend.full_gradients(model)[name] for name in expected}, expected, 1e-5)
+    assert_same({name: backend.full_gradients(model)[name] for name in expected}, expected, 1e-10)
 
 
 @pytest.mark.parametrize("fpdt", [None, FPDT(chunk=6)])
@@ -148,10 +150,10 @@ def lengths_by_rank():
     batch["attention_mask"][1, 5:], batch["labels"][1, 5:] = 0, -100
     expected = plain(**batch, use_cache=False)
     expected.loss.backward()
-    assert_same(backend.full_gradients(model) | {"": loss}, plain_gradients(plain) | {"": expected.loss}, 2e-5)
+    assert_same(backend.full_gradients(model) | {"": loss}, plain_gradients(plain) | {"": expected.loss}, 1e-10)
     with torch.no_grad():
         logits = model(input_ids=own["input_ids"]).logits
-    assert_same({"": logits[0]}, {"": expected.logits[dist.get_rank(), :length]}, 2e-5)
+    assert_same({"": logits[0]}, {"": expected.logits[dist.get_rank(), :length]}, 1e-10)
 
 
 def test_ranks_with_different_numbers_of_chunks(ranks):
@@ -166,7 +168,7 @@ def adapters_on_experts(zero):
     model = backend.shard(copy.deepcopy(plain), Plan(mesh=TWO, zero=zero))
     backend.forward_backward(model, batch := make_batch(3))
     own_loss(plain, batch).backward()
-    assert_same(*(dict(sorted(g.items())) for g in (backend.full_gradients(model), plain_gradients(plain))), 2e-5)
+    assert_same(*(dict(sorted(g.items())) for g in (backend.full_gradients(model), plain_gradients(plain))), 1e-10)
 
 
 @pytest.mark.parametrize("zero", [0, 3])
@@ -183,7 +185,7 @@ def penalty_outside():
             + model(batch["input_ids"]).logits.mean()
         )
 
-    compare(mixture(balancing=False), Plan(mesh=TWO, zero=1), [make_batch(3)], 2e-5, loss_of=loss, sharded_loss=loss)
+    compare(mixture(balancing=False), Plan(mesh=TWO, zero=1), [make_batch(3)], 1e-10, loss_of=loss, sharded_loss=loss)
 
 
 def test_a_loss_that_reads_the_experts_weights(ranks):
@@ -280,7 +282,7 @@ def another_formula():
     plain.__class__ = LayerByLayer
     with pytest.raises(EquishardError, match="not the Switch Transformer's"):
         backend.shard(copy.deepcopy(plain), Plan(mesh=TWO))
-    compare(plain, Plan(mesh=Mesh(tensor=2)), [make_batch()], 2e-5, loss_of=own_loss)
+    compare(plain, Plan(mesh=Mesh(tensor=2)), [make_batch()], 1e-10, loss_of=own_loss)
 
 
 def test_another_balancing_formula_is_refused_where_it_would_change(ranks):
