@@ -21,12 +21,13 @@ from equishard.tables import format_table
 PLANS = {
     "Tokens": Plan(mesh=Mesh(sequence=2), zero=3, fpdt=FPDT(chunk=8)),
     "Tensors": Plan(mesh=Mesh(tensor=2)),
+    "Experts": Plan(mesh=Mesh(data=2, expert=2), zero=3),
 }
 TOLERANCE = 1e-3  # of a gradient's norm; many families compute in float32 whatever their dtype
 
 
 class Outcome(NamedTuple):
-    """`verdict` is "split", "partly whole", "refused", "wrong" or "crashed"."""
+    """`verdict` is "split", "partly whole", "refused", "wrong" or "crashed"; for a model without experts, "dense"."""
 
     verdict: str
     why: str = ""
@@ -46,18 +47,34 @@ def judge_family(family: str, plans: Mapping[str, Plan]) -> dict[str, Outcome] |
     import transformers
 
     transformers.logging.set_verbosity_error()
-    batch = awkward_batch()
+    batch, outcomes = awkward_batch(), dict[str, Outcome]()
     with warnings.catch_warnings(action="ignore"):
-        try:
-            plain = tiny_model(family)
-            untouched, loss = copy.deepcopy(plain), plain(**batch).loss
-            loss.backward()
-            finite = all(p.grad.isfinite().all() for p in plain.parameters() if p.grad is not None)
-            if not (finite and torch.allclose(loss, plain(**batch).loss)):
-                return None
-        except Exception:  # configs and models check themselves, each with errors of its own
+        if (reference := _reference(family, batch, balancing=False)) is None:
             return None
-        return {name: _judge(copy.deepcopy(untouched), plan, batch, plain, loss) for name, plan in plans.items()}
+        for name, plan in plans.items():
+            if plan.mesh.expert == 1:
+                outcomes[name] = _judge(plan, batch, *reference)
+            elif any("expert" in key or "moe" in key for key, _ in reference[0].named_parameters()):
+                outcomes[name] = _judge(plan, batch, *(_reference(family, batch, balancing=True) or reference))
+            else:
+                outcomes[name] = Outcome("dense")
+    return outcomes
+
+
+def _reference(family: str, batch: dict[str, Tensor], balancing: bool) -> tuple[nn.Module, nn.Module, Tensor] | None:
+    """The model as it was built, a copy with its gradients, and its loss."""
+    try:
+        plain: Any = tiny_model(family)
+        if balancing and hasattr(config := plain.config.get_text_config(), "output_router_logits"):
+            config.output_router_logits = True
+            for owner in (plain, config):
+                vars(owner).update({name: 0.5 for name in vars(owner) if "aux_loss_coef" in name})
+        untouched, loss = copy.deepcopy(plain), plain(**batch).loss
+        loss.backward()
+        finite = all(p.grad.isfinite().all() for p in plain.parameters() if p.grad is not None)
+        return (untouched, plain, loss) if finite and torch.allclose(loss, plain(**batch).loss) else None
+    except Exception:  # configs and models check themselves, each with errors of its own
+        return None
 
 
 def sweep(families: Sequence[str], plans: Mapping[str, Plan] = PLANS) -> Iterator[tuple[str, dict[str, Outcome]]]:
@@ -80,9 +97,9 @@ def markdown(outcomes: Mapping[str, Mapping[str, Outcome]]) -> str:
     return re.sub("-{4,}", "---", re.sub(" {2,}", " ", table))
 
 
-def _judge(model: nn.Module, plan: Plan, batch: dict[str, Tensor], plain: nn.Module, expected: Tensor) -> Outcome:
+def _judge(plan: Plan, batch: dict[str, Tensor], untouched: nn.Module, plain: nn.Module, expected: Tensor) -> Outcome:
     try:
-        backend.shard(model, plan)
+        model = backend.shard(copy.deepcopy(untouched), plan)
         loss = model(**backend.local_batch(model, batch)).loss
         loss.backward()
     except EquishardError as refusal:
@@ -105,6 +122,7 @@ def _reason(message: str) -> str:
     for noise in (
         r"^\w+'s tokens cannot be split: ",
         r"^This model cannot be split over \d+ tensor ranks: ",
+        r"^expert=\d+ needs a mixture of experts, and ",
         ", on every sequence rank",
         r", \d+% of the parameters",
     ):

@@ -4,6 +4,7 @@ Without a GPU the same tests run on the simulated one, where a race or a mixed d
 """
 
 import contextlib
+import warnings
 
 import pytest
 import torch
@@ -15,7 +16,7 @@ from equishard.backends.torch.comm.group import Group
 from equishard.backends.torch.comm.launch import start
 from equishard.backends.torch.utils.streams import SideStream
 from tests.sampling import diagonal, slow, slow_except
-from tests.torch.support import dense_attention, make_batch, plain_gradients, plain_loss
+from tests.torch.support import build, dense_attention, make_batch, plain_gradients, plain_loss
 
 
 def on_a_gpu(test):
@@ -189,6 +190,47 @@ def never_waits(options):
 @pytest.mark.parametrize("name", slow_except(["alone", "checkpointing", "fpdt", "stage 3"], "alone", "fpdt"))
 def test_a_step_never_makes_the_host_wait(gpu_ranks, name):
     assert not any(gpu_ranks.run(PLANS[name][0], never_waits, PLANS[name][1]))
+
+
+def mixture():
+    """Every token takes all four experts, so rounding cannot change a route."""
+    sizes = {"hidden_size": 256, "head_dim": 64, "intermediate_size": 64, "num_attention_heads": 4}
+    model = build(
+        "mixtral", torch.float32, num_local_experts=4, num_experts_per_tok=4, output_router_logits=True, **sizes
+    )
+    for p in model.parameters():
+        p.data = (p.data * (0.2 if p.ndim > 1 else 1)).bfloat16().float()
+    return model
+
+
+def divided_experts(options):
+    device, batch = start(), make_batch(2, 333)
+    exact, rounded = mixture().to(device), mixture().to(device)
+    for p in rounded.parameters():
+        p.data = p.data.bfloat16()
+    for plain in (exact, rounded):
+        plain(**{key: value.to(device) for key, value in batch.items()}, use_cache=False).loss.backward()
+    model = backend.shard(mixture(), Plan(mesh=Mesh(expert=2), precision="bf16", **options))
+    optimizer, local = backend.optimizer(model, torch.optim.AdamW), backend.local_batch(model, batch)
+    model(**local).loss.backward()
+    reference = plain_gradients(exact)
+    assert error(backend.full_gradients(model), reference) <= 1.5 * error(plain_gradients(rounded), reference)
+    optimizer.step(), optimizer.zero_grad()
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            model(**local).loss.backward()
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    return sum("synchroniz" in str(warning.message) and "debug mode" not in str(warning.message) for warning in caught)
+
+
+@on_a_gpu
+@pytest.mark.parametrize(("options", "forwards"), [({"zero": 3}, 1), slow({"zero": 1, "fpdt": CHUNKS}, 6)])
+def test_divided_experts_make_the_host_wait_once_a_layer(gpu_ranks, options, forwards):
+    """FPDT runs each of its three chunks twice. Only some GPUs have grouped products that do not wait themselves."""
+    waits = gpu_ranks.run(2, divided_experts, options)
+    assert waits == [2 * forwards] * 2 or not gpu_ranks.run(1, suits_cudnn)[0]
 
 
 def equals_dense_attention(tokens, dim, cudnn):
