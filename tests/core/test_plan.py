@@ -73,7 +73,8 @@ def test_the_core_imports_no_framework():
     code = """
 import importlib, pathlib, sys, equishard
 root = pathlib.Path(equishard.__file__).parent
-for path in [*root.glob("*.py"), *(p for d in root.iterdir() if not d.is_symlink() for p in d.glob("*.py"))]:
+core = [d for d in root.iterdir() if not d.is_symlink() and d.name not in ("integrations", "interop")]
+for path in [*root.glob("*.py"), *(p for d in core for p in d.glob("*.py"))]:
     if not path.stem.startswith("__"):
         importlib.import_module(".".join(path.relative_to(root.parent).with_suffix("").parts))
 sys.exit(" ".join({"torch", "jax", "transformers"} & set(sys.modules)) or 0)

@@ -189,3 +189,18 @@ def test_auto_in_a_schedule_takes_the_runs_values():
     )
     for step in range(1, 12):
         assert auto.learning_rate(step, lr=0.5, steps=9, warmup=3) == given.learning_rate(step, lr=7, steps=1)
+
+
+def test_expert_parallelism():
+    section = {
+        "enabled": True,
+        "autoep_size": 4,
+        "preset_model": "mixtral",
+        "load_balance_coeff": None,
+        "route_scale": 1,
+    }
+    assert Plan.from_deepspeed({"expert_parallel": section}).mesh == Mesh(expert=4)
+    assert Plan.from_deepspeed({"expert_parallel": section | {"enabled": False}}).mesh == Mesh()
+    for key, value in {"load_balance_coeff": 0.01, "route_scale": 2, "score_func": "sigmoid"}.items():
+        with pytest.raises(EquishardError, match=f"expert_parallel.{key}.*own router"):
+            Plan.from_deepspeed({"expert_parallel": section | {key: value}})

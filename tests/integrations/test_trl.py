@@ -113,6 +113,19 @@ def _compare(make, folder, plan, options):
         assert f"ZeRO stage {plan.zero}" in backend.describe(ours.ref_model)
 
 
+def _mixture(make, folder, plan):
+    sizes = {"hidden_size": 24, "intermediate_size": 32, "num_local_experts": 5}
+    saved_model(folder, "mixtral", output_router_logits=True, router_aux_loss_coef=0.5, **sizes)
+    _compare(make, folder, plan, {"family": "mixtral"})
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("make", [sft, dpo])
+@pytest.mark.parametrize("fpdt", [None, es.FPDT(chunk=6)])
+def test_divided_experts_with_a_balancing_loss(ranks, tmp_path, make, fpdt):
+    ranks.run(2, _mixture, make, tmp_path, es.Plan(mesh=es.Mesh(expert=2), zero=3, fpdt=fpdt))
+
+
 @pytest.mark.parametrize(("make", "plan"), diagonal([sft, dpo, grpo], ["fpdt", "zero3", "tensor"]))
 def test_weights_and_logs_are_the_lone_scripts(ranks, tmp_path, make, plan):
     ranks.run(2, _compare, make, tmp_path, PLANS[plan], {})

@@ -168,7 +168,7 @@ def test_kernels_equal_reference(target, kind, heads, dim, extras):
     """With the least tiles, so that a short block has whole, cut, ragged and empty ones."""
     mask = block(make_mask(kind, 72, target.device, **extras), slice(15, 66), slice(3, 53))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(attention_launch, "tilings", lambda q: [attention_launch.Tiling(16, 16, 4, 2)] * 3)
+        patch.setattr(attention_launch, "tilings", lambda *_: [attention_launch.Tiling(16, 16, 4, 2)] * 3)
         kernels_equal_reference(target, mask, 50, *heads, dim, batch=1 if kind == "window" else 2)
 
 

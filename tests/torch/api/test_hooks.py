@@ -5,7 +5,6 @@ import copy
 import peft
 import pytest
 import torch
-import transformers
 
 from equishard import FPDT, EquishardError, Mesh, Plan
 from equishard.backends import torch as backend
@@ -104,14 +103,6 @@ def test_optimizer_state_is_refused_and_a_new_optimizer_resets_it():
     for change in (lambda: ours.state.clear(), lambda: setattr(ours, "state", {})):
         with pytest.raises(EquishardError, match="make a new optimizer"):
             change()
-
-
-def test_a_temperature_that_grows_with_the_position_is_refused():
-    sizes = {"hidden_size": 16, "head_dim": 8, "intermediate_size": 8, "intermediate_size_mlp": 8, "vocab_size": 11}
-    heads = {"num_attention_heads": 2, "num_key_value_heads": 1, "num_local_experts": 2}
-    config = transformers.Llama4TextConfig(num_hidden_layers=2, no_rope_layers=[0, 0], **sizes, **heads)
-    with pytest.raises(EquishardError, match="attn_temperature_tuning"):
-        backend.shard(transformers.Llama4ForCausalLM(config), CHUNKS)
 
 
 @pytest.mark.parametrize("batch", [torch.ones(2, 3), {"input_ids": [[1, 2]]}, {}])

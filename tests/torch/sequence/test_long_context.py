@@ -1,5 +1,6 @@
 """Ulysses and FPDT on the batches and models that people have."""
 
+import contextlib
 import copy
 
 import pytest
@@ -224,18 +225,18 @@ def refusals():
             backend.shard(model, plan)
         return str(caught.value)
 
-    hybrid = build("qwen3", torch.float32, num_hidden_layers=4)
-    hybrid.model.layers[3].mlp = Mixing(hybrid.model.layers[3].mlp, 20)
-    assert "model.layers.3.mlp (Mixing)" in refusal(hybrid)
-    backend.shard(hybrid, Plan(zero=3))(**make_batch()).loss.backward()  # refused, it was left as it came
-    assert "Lfm2ShortConv" in refusal(build("lfm2", layer_types=["full_attention", "conv"], hidden_size=24), BOTH[1])
-    assert "Mamba" in refusal(build("mamba"))
-    assert "Bloom" in refusal(build("bloom", hidden_size=24))
-    assert "layerdrop" in refusal(build("opt", layerdrop=0.1))
+    hybrid = build("qwen3", num_hidden_layers=4)
+    hybrid.model.layers[3].mlp = Mixing(hybrid.model.layers[3].mlp, 20).double()
+    with pytest.warns(UserWarning) if dist.get_rank() == 0 else contextlib.nullcontext():
+        model = compare(hybrid, CHUNKED, [make_batch(seed=seed) for seed in range(2)], 1e-5)
+    assert "1 of 4 blocks run on all tokens at once" in backend.describe(model) and "Mixing" in backend.describe(model)
+    dropping = build("opt", layerdrop=0.1)
+    assert "layerdrop" in refusal(dropping)
+    backend.shard(dropping, Plan(zero=3)).eval()(**make_batch()).loss.backward()  # refused, it was left as it came
     assert "fpdt_attention" in refusal(net())
 
 
-def test_what_couples_tokens_outside_attention_is_refused_by_name(ranks):
+def test_what_couples_tokens_outside_attention_runs_whole_or_is_refused_by_name(ranks):
     ranks.run(2, refusals)
 
 

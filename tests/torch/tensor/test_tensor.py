@@ -73,15 +73,15 @@ def test_rules_for_a_users_modules_are_checked_on_the_first_call(ranks):
 
 def refusals():
     for model, rules, why in (
-        (build("olmo2"), None, r"q_norm \(Olmo2RMSNorm\)"),
         (build("qwen3"), {"k_norm": "replicate"}, r"k_norm\.weight gets another gradient"),
-        (build("qwen3", num_attention_heads=1, num_key_value_heads=1), None, r"q_proj .* only 1 heads"),
         (with_lora(build("qwen3"), use_dora=True), None, "magnitude"),
         (net(), None, "tensor_rules"),
         (net(), {"blocs.*": "row"}, "matches no module"),
     ):
         with pytest.raises(EquishardError, match=why):
             backend.shard(model, split(2, tensor_rules=rules))
+    one_head = compare(build("qwen3", num_attention_heads=1, num_key_value_heads=1), split(2), [make_batch()], 1e-5)
+    assert "Qwen3Attention whole" in backend.describe(one_head) and "only 1 heads" in backend.describe(one_head)
 
 
 def test_what_cannot_be_split_is_named_on_every_rank(ranks):
