@@ -8,12 +8,14 @@ import transformers
 from equishard import EquishardError, Mesh, Plan
 from equishard.backends import jax as backend
 from equishard.research.equivalence import Decoder
+from equishard.research.equivalence.models import randomise
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("family", "zero"), [("mixtral", 0), ("qwen3_moe", 3)])
 def test_a_folder_loads_gives_the_plain_loss_and_exports(tmp_path, family, zero):
     plain = Decoder(family=family, experts=5, balancing=0.5).build().float()
+    randomise(plain, 0)  # the padding token's zero embedding would tie the experts
     plain.save_pretrained(tmp_path / "model")
     model = backend.from_pretrained(tmp_path / "model", Plan(mesh=Mesh(data=4, expert=2), zero=zero))
     ids = torch.randint(29, (4, 9), generator=torch.Generator().manual_seed(0))
