@@ -194,7 +194,7 @@ def _sample_with_summary(random: Random, _: int, fused: bool) -> list[Tensor]:
     hidden, weight = random(5, 8), random(8200, 8)
     labels, summary = torch.arange(5, device=hidden.device) * 2049, hidden.new_empty(4, 5, dtype=torch.float32)
     terms: dict[str, Any] = {"token_weights": random(5).float(), "entropy_terms": random(5, 2).float()}
-    _, grad_hidden = linear_cross_entropy(hidden, weight, None, labels, summary=summary, fused=fused, **terms)
+    grad_hidden = linear_cross_entropy(hidden, weight, None, labels, summary=summary, fused=fused, **terms)[1]
     assert grad_hidden is not None
     return [summary[0], summary[2], summary[3], grad_hidden]
 

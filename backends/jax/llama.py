@@ -153,7 +153,7 @@ class LocalDecoder:
             (blocks.gpt2_before, blocks.gpt2_after) if config.gpt2 else (blocks.llama_before, blocks.llama_after)
         )
         if config.experts:
-            before, after = blocks.mixture_before, partial(blocks.mixture_after, plan.mesh)  # type: ignore[assignment]
+            before, after = blocks.mixture_before, partial(blocks.mixture_after, plan.mesh)
 
         def gather(held: Mapping[str, Any]) -> dict[str, Array]:
             return dict(held) | {name: use(config.layer_name(0, name), held[name]) for name in config.block_shapes()}

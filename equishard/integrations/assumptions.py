@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Mapping
 from importlib import metadata
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from equishard.errors import EquishardError
 
@@ -15,7 +15,7 @@ Assumptions = Mapping[str, tuple[str, ...]]
 
 def check_assumptions(library: str, cls: type, assumptions: Assumptions) -> None:
     for method, names in assumptions.items():
-        found = inspect.getattr_static(cls, method, None)
+        found: Any = inspect.getattr_static(cls, method, None)
         if found is None:
             refuse_version(library, f"{cls.__name__} has no {method}")
         code = inspect.unwrap(found.fget if isinstance(found, property) else found).__code__

@@ -140,8 +140,9 @@ class Strategy(ParallelStrategy):
     def setup_optimizers(self, trainer: pl.Trainer) -> None:
         super().setup_optimizers(trainer)
         module_hooks = sharded(self.lightning_module).module_hooks
-        ours = {plain: adopt(module_hooks, plain) for plain in self.optimizers if plain.param_groups}
-        self.optimizers = [ours.get(plain, plain) for plain in self.optimizers]
+        given = list(trainer.optimizers)
+        ours = {plain: adopt(module_hooks, plain) for plain in given if plain.param_groups}
+        self.optimizers = [ours.get(plain, plain) for plain in given]
         for config in self.lr_scheduler_configs:
             config.scheduler.optimizer = ours.get(config.scheduler.optimizer, config.scheduler.optimizer)
 

@@ -31,7 +31,7 @@ def whole_state_dict(
     """`full_state_dict` with only the `wanted` parameters. A rank that does not `keep` it only sends its shards."""
     state.world.control.meet("full_state_dict()")
     state.engine.absorb_edits()
-    wholes = {}
+    wholes: dict[ShardedParam, Tensor] = {}
     for param in filter(wanted, state.engine.params.values()):
         whole = assemble(param, param.piece(param.bucket.master))
         wholes |= {param: whole.cpu()} if keep else {}

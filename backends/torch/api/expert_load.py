@@ -66,7 +66,7 @@ def expert_load(model: nn.Module) -> Iterator[ExpertLoad]:
 
 @torch.compiler.disable(recursive=False)
 def _count(state: Sharded, counts: Tensor, inner: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    world, tokens = state.world, state.lm and state.lm.routers.tokens
+    world, tokens = state.world, state.lm.routers.tokens if state.lm else None
     if torch_compat.backward_pass() is None and not state.rehearsing and world.rows.current.weight:
         index = next(tensor for tensor in tensors_in((args, kwargs)) if not tensor.is_floating_point())
         index = index.reshape(-1, index.shape[-1]).long()

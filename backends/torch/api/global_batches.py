@@ -139,9 +139,9 @@ class GlobalBatches:
         result = run(**{"return_logits": True} if wanted else {})
         if not isinstance(result, Mapping) or (part is None and not hides_logits):
             return join(result)
-        fields = {name: functools.partial(join, value) for name, value in result.items()}
+        fields: dict[str, Forward] = {name: functools.partial(join, value) for name, value in result.items()}
         if hides_logits and "logits" not in fields:
-            return LazyOutput({"loss": fields.pop("loss"), "logits": logits} | fields, result)
+            return LazyOutput({"loss": fields.pop("loss"), "logits": logits, **fields}, result)
         return LazyOutput(fields, result)
 
     @contextlib.contextmanager

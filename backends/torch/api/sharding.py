@@ -158,7 +158,7 @@ def shard_from(model: Model, plan: Plan, read: Reader | None) -> Model:
     except BaseException:
         patches.undo()  # a refused model is left as it came
         raise
-    fallbacks = list_fallbacks(model, plan, chunks, tensor and tensor.placing)
+    fallbacks = list_fallbacks(model, plan, chunks, tensor.placing if tensor else None)
     for line in fallbacks if world.rank == 0 else ():
         warnings.warn(line, stacklevel=3)
     move_buffers(model, world)

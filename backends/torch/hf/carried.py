@@ -73,7 +73,7 @@ class ChunkCache:
 
     def _state(self, name: Hashable) -> Tensor | None:
         if name not in self._states:
-            self._states[name] = self.step and self.step.state(name)
+            self._states[name] = self.step.state(name) if self.step else None
         return self._states[name]
 
     def _carry(self, name: Hashable, state: Tensor) -> None:
@@ -92,7 +92,7 @@ def with_cache(module: nn.Module, cache: Any, args: Any, kwargs: dict[str, Any])
     names = list(inspect.signature(type(module).forward).parameters)[2:]
     named = dict(zip(names, args[1:], strict=False)) | kwargs
     named = {name: value for name, value in named.items() if name not in hf_compat.CACHE_PARAMETERS}
-    return args[:1], named | {hf_compat.cache_parameter(module): cache}
+    return args[:1], named | {str(hf_compat.cache_parameter(module)): cache}
 
 
 class Carriers:

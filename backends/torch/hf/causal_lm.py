@@ -79,7 +79,7 @@ class CausalLM:
         self.keeps_own_loss = decoder.multimodal and chunks is None
         self.by_pieces = False  # True during a call that splits the tokens
         self.routers = Routers(model, traits.balancing, world)
-        self.pieces = chunks and Pieces(decoder, plan, world, patches, chunks, self.routers, offset)
+        self.pieces = Pieces(decoder, plan, world, patches, chunks, self.routers, offset) if chunks else None
         if chunks is not None and model.base_model is not model:
             patches.wrap(model.base_model, self._announce_whole_tokens)
         if traits.known_head:
@@ -110,36 +110,44 @@ class CausalLM:
         )
         decoding = not labelled and (cached or inputs.get("use_cache") or "logits_to_keep" in inputs)
         tallies = list[Tensor]() if balancing and (torch.is_grad_enabled() or not decoding) else None
-        sequence = by_token = Group()
         targets, count = (None, None) if own_loss else self._take_targets(inputs)
         from_logits = targets is not None and (with_logits or not self.traits.known_head)
-        if splits_tokens(self.plan) and not (cached or inputs["use_cache"]):
+        if self.pieces and not (cached or inputs["use_cache"]):
             with temporarily([(self, "by_pieces", True)]):
                 result = self._by_pieces(inputs, targets, count, request, from_logits, tallies)
-            sequence, by_token = self.world.sequence, self.pieces.by_token  # type: ignore[union-attr]
+            by_token = self.pieces.by_token
             if result.logits is not None and self.world.sequence.size > 1:
                 autograd_grad.refuse_through(result.logits, self.decoder.model)
         else:
-            inputs = map_tensors(lambda tensor: to_device(tensor, self.world.device), inputs)
-            tokens = Tokens(functools.partial(_kinds, inputs), self.world.sequence.size, Group())
-            positions = self.decoder.positions_up_to(self._last_position(inputs, targets))
-            with self._whole_tokens(), positions, temporarily([(self.routers, "tokens", tokens)]):
-                result = self._at_once(inputs, None if from_logits else targets, count, request)
-            if (
-                tallies is not None
-                and (tally := self.routers.tally(result.get("router_logits") or (), tokens)) is not None
-            ):
-                tallies, sequence = [tally], self.world.sequence
+            result, by_token = self._unsplit(inputs, targets, count, request, from_logits, tallies), Group()
         if from_logits and targets is not None:
             result = self._from_logits(result, targets, count, request)
         if tallies:  # a caller that asks for the tokens' statistics adds the balancing loss itself
             loss = None if request else result.get("loss")
-            result = _with(result, **self.routers.finish(tallies[0], loss, sequence, by_token))
+            result = _with(result, **self.routers.finish(tallies[0], loss, by_token))
         elif balancing and self.world.batch.size > 1:  # ranks decode on their own, so it would be of this rank's rows
             result = _with(result, aux_loss=None)
         if labelled and not (request or with_logits):
             result = _with(result, logits=None)
         return result.to_tuple() if as_tuple else result
+
+    def _unsplit(
+        self,
+        inputs: dict[str, Any],
+        targets: Tensor | None,
+        count: Any,
+        request: PerToken | None,
+        only_logits: bool,
+        tallies: list[Tensor] | None,
+    ) -> Any:
+        inputs = map_tensors(lambda tensor: to_device(tensor, self.world.device), inputs)
+        tokens = Tokens(functools.partial(_kinds, inputs), self.world.sequence.size, Group())
+        positions = self.decoder.positions_up_to(self._last_position(inputs, targets))
+        with self._whole_tokens(), positions, temporarily([(self.routers, "tokens", tokens)]):
+            result = self._at_once(inputs, None if only_logits else targets, count, request)
+        if tallies is not None and (tally := self.routers.tally(result.get("router_logits") or (), tokens)) is not None:
+            tallies.append(tally)
+        return result
 
     def _take_targets(self, inputs: dict[str, Any]) -> tuple[Any, Any]:
         """Removes the loss's arguments from `inputs`. Returns each token's target, and the caller's count of them."""
@@ -315,7 +323,9 @@ def _kinds(inputs: dict[str, Any]) -> Tensor:
     """Of the tokens of a call that is not split. With a cache, its mask begins with the earlier tokens."""
     given = inputs["input_ids"] if "input_ids" in inputs else inputs["inputs_embeds"][..., 0]
     kinds, mask = torch.full_like(given, REAL, dtype=torch.int8), inputs.get("attention_mask")
-    return kinds.masked_fill(mask[:, -given.shape[1] :] == 0, PADDING) if getattr(mask, "ndim", 0) == 2 else kinds
+    if isinstance(mask, Tensor) and mask.ndim == 2:
+        return kinds.masked_fill(mask[:, -given.shape[1] :] == 0, PADDING)
+    return kinds
 
 
 def _with(result: Any, **changes: Any) -> Any:

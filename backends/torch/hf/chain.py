@@ -86,7 +86,7 @@ class Chain:
                 raise _Reached
             if not returned:
                 returned.append(torch.zeros_like(first[0]).requires_grad_() if with_media else first[0])
-            return self._result(len(calls) - 1, returned[0], lambda *place: _Returned(*place, self._returned))
+            return self._result(len(calls) - 1, returned[0], lambda *at: _Returned(at[0], at[1], self._returned))
 
         def head(hidden: Tensor) -> Tensor:
             if not torch.equal(hidden, hidden[:1, :1].expand_as(hidden)):
@@ -126,7 +126,7 @@ class Chain:
         args, kwargs, addend = map_tensors(fill, call, (Slot, _Shared, _Returned))
         args, kwargs = first_tensor(lambda _: hidden if addend is None else hidden + addend, args, kwargs)
         result = block(*args, **kwargs)
-        if shared is not None:
+        if shared is not None and table is not None:
             shared.entries[layer] = {key: written(v) for key, v in table.items() if v is not found.get(key)}
         for item in range(1, self.results[layer]):
             if (layer, item) in self._passed_on:

@@ -64,7 +64,9 @@ def probe_chunks(model: Any, stand_in: Any, plan: Plan, traits: ModelTraits) -> 
     chunks = probe.search()
     kinds = [block_kind(block) for block in Decoder(model).blocks]
     firsts = [kinds.index(kind) for kind in kinds]
-    by_block = {name: [getattr(chunks, name)[at] for at in firsts] for name in ("results", "attention", "why_whole")}
+    by_block: dict[str, Any] = {
+        name: [getattr(chunks, name)[at] for at in firsts] for name in ("results", "attention", "why_whole")
+    }
     chunks = dataclasses.replace(chunks, **by_block)
     offloads = plan.fpdt is not None and (plan.fpdt.offload or plan.mesh.sequence > 1)
     if all(chunks.why_whole) and not offloads:
@@ -170,7 +172,8 @@ class _Probe:
             if (why := self.compare(trial, chunks)) is not None:
                 if trial.convention is None:
                     return why
-                chunks = dataclasses.replace(chunks, **{trial.convention: not getattr(chunks, trial.convention)})
+                flipped: dict[str, Any] = {trial.convention: not getattr(chunks, trial.convention)}
+                chunks = dataclasses.replace(chunks, **flipped)
                 if self.compare(trial, chunks) is not None:
                     return why
         return dataclasses.replace(chunks, attention=self._attention)

@@ -84,8 +84,8 @@ class Pieces:
         if traits.carriers and inputs.keys() & FOR_FLASH_ONLY:
             self._refuse_documents_in_kernels()
         given = {key: value for key, value in inputs.items() if not (multimodal and key in _TOKEN_TYPES)}
-        if multimodal and getattr(positions := given.get("position_ids"), "ndim", 0) == 3:
-            del given["position_ids"]  # [axes, rows, tokens]. If there are four, the first is the text's.
+        if multimodal and getattr(given.get("position_ids"), "ndim", 0) == 3:
+            positions = given.pop("position_ids")  # [axes, rows, tokens]. If there are four, the first is the text's.
             given |= {"axes": positions} | ({"position_ids": positions[0]} if len(positions) == 4 else {})
         multiple = self.world.tensor.size if self.plan.sequence_split else 1
         batch = Batch(given, self.world, self.fpdt.chunk, multiple, traits.counts_positions, traits.reads_documents)

@@ -86,9 +86,9 @@ class Routers:
         tallies = [tally(one, tokens.weights(len(one), traits.counts_padding), traits.top_k) for one in flat]
         return torch.stack(tallies).sum(0)
 
-    def finish(self, own: Tensor, loss: Tensor | None, sequence: Group, by_token: Group) -> dict[str, Tensor]:
+    def finish(self, own: Tensor, loss: Tensor | None, by_token: Group) -> dict[str, Tensor]:
         """The result's `aux_loss`, and its `loss` if there is one, from this rank's tally. Collective."""
-        world, trace = self.world, LossTrace.active()
+        world, sequence, trace = self.world, self.world.sequence, LossTrace.active()
         assert self.traits is not None
         coefficient = operator.attrgetter(self.traits.coefficient)(self.model)
         precise = torch.promote_types(self.model.get_input_embeddings().weight.dtype, torch.float32)

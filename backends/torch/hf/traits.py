@@ -1,6 +1,6 @@
 """What the probes found out about a model. All of it travels between the ranks as JSON."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 
@@ -34,7 +34,7 @@ class ModelTraits:
 
     @staticmethod
     def from_json(fields: dict[str, Any]) -> "ModelTraits":
-        return ModelTraits(**(fields | {"balancing": fields["balancing"] and BalancingTraits(**fields["balancing"])}))
+        return replace(ModelTraits(**fields), balancing=fields["balancing"] and BalancingTraits(**fields["balancing"]))
 
 
 @dataclass(frozen=True)

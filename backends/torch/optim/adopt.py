@@ -39,7 +39,7 @@ def _constructor_arguments(plain: optim.Optimizer) -> dict[str, Any]:
             break
     settings = {name: known[name] for name in names if name in known}
     try:
-        rebuilt = vars(kind([torch.zeros(1, 1, requires_grad=True)], **settings | _on_cpu(settings)))  # type: ignore[call-arg]
+        rebuilt = vars(kind([torch.zeros(1, 1, requires_grad=True)], **settings | _on_cpu(settings)))
         simple = [name for name, value in rebuilt.items() if isinstance(value, int | float | str | tuple | None)]
         why = next((f"its {name} differs" for name in simple if rebuilt[name] != vars(plain).get(name)), None)
     except (TypeError, ValueError, AttributeError, LookupError, AssertionError) as error:

@@ -145,4 +145,11 @@ class _Attention(torch.autograd.Function):
         store.flush()
         for key in ctx.held:
             store.drop(key)
-        return dq, dk, dv, None if ctx.sinks is None else sum(dsinks), None, None
+        return (
+            dq,
+            dk,
+            dv,
+            None if ctx.sinks is None else torch.stack([d for d in dsinks if d is not None]).sum(0),
+            None,
+            None,
+        )

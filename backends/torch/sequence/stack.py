@@ -184,7 +184,8 @@ class Stack:
             pieces = {id(t): self.batch.cut(t, index) for t in tensors_in([self.embedded[0], chunked])}
             hidden, arguments = map_tensors(lambda tensor: pieces[id(tensor)], (self.embedded[0], chunked))
         uses = collections.Counter(id(t) for one in arguments for t in {id(t): t for t in tensors_in(one)}.values())
-        made, names = {(0, "in", index): hidden}, {key: number for number, key in enumerate(uses)}
+        made: dict[Key, Tensor] = {(0, "in", index): hidden}
+        names = {key: number for number, key in enumerate(uses)}
 
         def stash(tensor: Tensor) -> Any:
             if not tensor.requires_grad and (2 * uses[id(tensor)] > self.top or tensor.device != hidden.device):

@@ -11,6 +11,7 @@ from torch import nn
 
 from equishard import FPDT, EquishardError, Mesh, Offload, Plan
 from equishard.backends import torch as backend
+from equishard.checkpoint import Lazy
 from equishard.research.equivalence.exact import remove_casts
 from tests.torch.support import assert_same, build, compare, make_batch, plain_gradients, randomise
 
@@ -287,3 +288,20 @@ def another_formula():
 
 def test_another_balancing_formula_is_refused_where_it_would_change(ranks):
     ranks.run(2, another_formula)
+
+
+def bytes_read(folder):
+    plain, read = mixture(dtype=torch.float32, experts=4), []
+    if dist.get_rank() == 0:
+        plain.save_pretrained(folder)
+    dist.barrier()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Lazy, "read", lambda self, *box, inner=Lazy.read: read.append(inner(self, *box)) or read[-1])
+        model = backend.from_pretrained(folder, Plan(mesh=TWO))
+    assert_same(backend.full_state_dict(model), plain.state_dict(), 0)
+    held = sum(p.numel() for p in model.parameters())
+    assert sum(array.size for array in read) == held < 0.75 * plain.num_parameters()
+
+
+def test_from_pretrained_reads_only_a_ranks_experts(ranks, tmp_path):
+    ranks.run(2, bytes_read, tmp_path)
