@@ -105,7 +105,7 @@ class Prediction:
         """What plans are ranked by: the seconds for each token, plus `MARGIN` for each technique beyond ZeRO."""
         plan = self.plan
         extras = (plan.offload.optimizer, plan.offload.parameters, plan.fpdt, plan.fpdt and plan.fpdt.offload)
-        count = sum(map(bool, extras)) + (plan.mesh.sequence > 1) + (plan.mesh.tensor > 1)
+        count = sum(map(bool, extras)) + sum(plan.mesh.size(axis) > 1 for axis in ("sequence", "tensor", "expert"))
         return (1 + MARGIN * count) / self.tokens_per_second
 
     @property

@@ -15,10 +15,11 @@ Assumptions = Mapping[str, tuple[str, ...]]
 
 def check_assumptions(library: str, cls: type, assumptions: Assumptions) -> None:
     for method, names in assumptions.items():
-        found: Any = inspect.getattr_static(cls, method, None)
+        found = inspect.getattr_static(cls, method, None)
         if found is None:
             refuse_version(library, f"{cls.__name__} has no {method}")
-        code = inspect.unwrap(found.fget if isinstance(found, property) else found).__code__
+        function: Any = found.fget if isinstance(found, property) else found
+        code = inspect.unwrap(function).__code__
         if missing := [name for name in names if name not in (*code.co_names, *code.co_varnames)]:
             refuse_version(library, f"{cls.__name__}.{method} does not use {missing[0]}")
 

@@ -113,7 +113,7 @@ class Chain:
             else {}
         )
         found = map_tensors(links.read, earlier, Slot)
-        table = shared and shared.kind(found)
+        table = shared.kind(found) if shared else None
 
         def fill(item: Any) -> Any:
             if isinstance(item, _Shared):

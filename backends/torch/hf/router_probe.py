@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from equishard.backends.torch.expert.balancing import balancing_loss, tally
+from equishard.backends.torch.expert.layers import find_experts
 from equishard.backends.torch.hf.traits import BalancingTraits, ModelTraits
 from equishard.backends.torch.utils import hf_compat
 from equishard.backends.torch.utils.module_state import ModuleState
@@ -20,7 +21,8 @@ from equishard.backends.torch.utils.patches import temporarily
 @torch.no_grad()
 def probe_balancing(stand_in: Any, ids: Tensor, traits: ModelTraits) -> ModelTraits:
     """`traits`, with what `output_router_logits=True` does to the loss."""
-    if not traits.plain_loss or not hasattr(stand_in.config.get_text_config(), "output_router_logits"):
+    routes = hasattr(stand_in.config.get_text_config(), "output_router_logits") or find_experts(stand_in)
+    if not (traits.plain_loss and routes):
         return traits
     found = []
     for training in (False, True):
