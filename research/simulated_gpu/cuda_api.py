@@ -83,7 +83,9 @@ def _patch_device_queries(gpu: SimulatedGPU, gpus: int) -> None:
     def properties(device: Any = None) -> Any:
         major, minor = profile.capability
         identity = {"name": profile.name, "uuid": f"simulated-{gpu.device.index}", "gcnArchName": profile.rocm}
-        return types.SimpleNamespace(major=major, minor=minor, total_memory=profile.memory, **identity)
+        # transformers chooses how to run experts by the memory's bandwidth. These are an H100's, in kHz and bits.
+        memory = {"total_memory": profile.memory, "memory_clock_rate": 2_619_000, "memory_bus_width": 5120}
+        return types.SimpleNamespace(major=major, minor=minor, **memory, **identity)
 
     def reset_peak(device: Any = None) -> None:
         gpu.most_used = gpu.used["gpu"]

@@ -129,6 +129,8 @@ class Operators(TorchDispatchMode):
         if kind.name in _PRODUCTS and "out_dtype" in given:  # the CPU lacks these
             factors = [tensor.to(given["out_dtype"]) for tensor in tensors_in(args)]
             return getattr(torch, kind.name)(*factors, **{k: v for k, v in kwargs.items() if k != "out_dtype"})
+        if kind.name == "histc" and not args[0].is_floating_point():  # the CPU takes only floats
+            return operator(args[0].double(), *args[1:], **kwargs).to(args[0].dtype)
         with self._gpu_generator() if kind.random and given.get("generator") is None else contextlib.nullcontext():
             return operator(*args, **kwargs)
 

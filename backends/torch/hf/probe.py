@@ -11,6 +11,7 @@ from torch import Tensor
 from equishard.backends.torch.checks import hooks
 from equishard.backends.torch.checks.stand_in import differs, make_stand_in
 from equishard.backends.torch.comm.world import World
+from equishard.backends.torch.expert.layers import find_experts
 from equishard.backends.torch.hf.causal_lm import splits_tokens
 from equishard.backends.torch.hf.chunk_probe import probe_chunks, probe_ids, refusal
 from equishard.backends.torch.hf.decoder import Decoder
@@ -18,6 +19,8 @@ from equishard.backends.torch.hf.empty_cache import takes_empty_cache
 from equishard.backends.torch.hf.router_probe import probe_balancing
 from equishard.backends.torch.hf.traits import ChunkTraits, ModelTraits
 from equishard.backends.torch.utils.module_state import ModuleState
+from equishard.backends.torch.utils.patches import temporarily
+from equishard.backends.torch.utils.trees import tensors_in
 from equishard.plan import Plan
 
 
@@ -27,10 +30,12 @@ def probe_causal_lm(model: Any, plan: Plan, world: World) -> tuple[ModelTraits, 
         stand_in = make_stand_in(model)
         hooks.drop_users_hooks(stand_in.get_input_embeddings())  # they will see all tokens at once
         ids = probe_ids(stand_in)
-        traits = _probe_head(stand_in, ids)
-        with ModuleState(stand_in).restored():  # a term of the loss may exist only in training
-            traits = traits if _probe_head(stand_in.train(), ids).plain_loss else ModelTraits()
-        traits = probe_balancing(stand_in, ids, traits)
+        # What experts compute has no bearing on the loss's form, and large ones would take a CPU minutes.
+        with temporarily([(layer.module, "forward", _passing_through) for layer in find_experts(stand_in)]):
+            traits = _probe_head(stand_in, ids)
+            with ModuleState(stand_in).restored():  # a term of the loss may exist only in training
+                traits = traits if _probe_head(stand_in.train(), ids).plain_loss else ModelTraits()
+            traits = probe_balancing(stand_in, ids, traits)
     except Exception as error:  # it may need a GPU, say; its own loss still serves where the tokens stay together
         if splits_tokens(plan):
             why = f"a copy of it does not run on the CPU, so it cannot be checked ({error!r})"
@@ -48,6 +53,10 @@ def probe_causal_lm(model: Any, plan: Plan, world: World) -> tuple[ModelTraits, 
     traits = dataclasses.replace(traits, takes_embeddings=_takes_embeddings(stand_in, ids))
     with torch.enable_grad():
         return traits, probe_chunks(model, stand_in, plan, traits)
+
+
+def _passing_through(*args: Any, **kwargs: Any) -> Tensor:
+    return next(tensor for tensor in tensors_in((args, kwargs)) if tensor.is_floating_point())
 
 
 @torch.no_grad()

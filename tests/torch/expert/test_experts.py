@@ -11,7 +11,7 @@ from torch import nn
 
 from equishard import FPDT, EquishardError, Mesh, Offload, Plan
 from equishard.backends import torch as backend
-from equishard.checkpoint import Lazy
+from equishard.checkpoint import lazy
 from equishard.research.equivalence.exact import remove_casts
 from tests.torch.support import assert_same, build, compare, make_batch, plain_gradients, randomise
 
@@ -295,12 +295,16 @@ def bytes_read(folder):
     if dist.get_rank() == 0:
         plain.save_pretrained(folder)
     dist.barrier()
+
+    def counted(array, inner=lazy.as_bytes):
+        read.append(array.size)
+        return inner(array)
+
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Lazy, "read", lambda self, *box, inner=Lazy.read: read.append(inner(self, *box)) or read[-1])
+        patch.setattr(lazy, "as_bytes", counted)  # every buffer that a file is read into
         model = backend.from_pretrained(folder, Plan(mesh=TWO))
     assert_same(backend.full_state_dict(model), plain.state_dict(), 0)
-    held = sum(p.numel() for p in model.parameters())
-    assert sum(array.size for array in read) == held < 0.75 * plain.num_parameters()
+    assert sum(read) == sum(p.numel() for p in model.parameters()) < 0.75 * plain.num_parameters()
 
 
 def test_from_pretrained_reads_only_a_ranks_experts(ranks, tmp_path):

@@ -73,15 +73,18 @@ def test_rules_for_a_users_modules_are_checked_on_the_first_call(ranks):
 
 def refusals():
     for model, rules, why in (
-        (build("qwen3"), {"k_norm": "replicate"}, r"k_norm\.weight gets another gradient"),
         (with_lora(build("qwen3"), use_dora=True), None, "magnitude"),
         (net(), None, "tensor_rules"),
         (net(), {"blocs.*": "row"}, "matches no module"),
     ):
         with pytest.raises(EquishardError, match=why):
             backend.shard(model, split(2, tensor_rules=rules))
-    one_head = compare(build("qwen3", num_attention_heads=1, num_key_value_heads=1), split(2), [make_batch()], 1e-5)
-    assert "Qwen3Attention whole" in backend.describe(one_head) and "only 1 heads" in backend.describe(one_head)
+    for model, rules, why in (
+        (build("qwen3", num_attention_heads=1, num_key_value_heads=1), None, "only 1 heads"),
+        (build("qwen3"), {"k_norm": "replicate"}, "k_norm.weight gets another gradient"),
+    ):
+        described = backend.describe(compare(model, split(2, tensor_rules=rules), [make_batch()], 1e-5))
+        assert "Qwen3Attention whole" in described and why in described
 
 
 def test_what_cannot_be_split_is_named_on_every_rank(ranks):
