@@ -21,6 +21,7 @@ def run(args: argparse.Namespace) -> int:
     if args.model is not None and not args.model.strip():
         raise EquishardError("--model is empty. Give a Hugging Face model's folder, or its name on the hub.")
 
+    print("Training the plain model and the sharded one for three steps. This takes about a minute.", file=sys.stderr)
     from equishard.research.equivalence import Decoder, verify
     from equishard.research.ranks import RankFailure
 

@@ -155,6 +155,8 @@ def shard_from(model: Model, plan: Plan, read: Reader | None) -> Model:
         loss = ModelLoss(
             model, world, patches, handled=lm if causal and traits.plain_loss and not causal.keeps_own_loss else None
         )
+        if causal:
+            loss.prepare = causal.routers.imitate
     except BaseException:
         patches.undo()  # a refused model is left as it came
         raise

@@ -171,10 +171,10 @@ class LossTrace(TorchFunctionMode):
         self._nodes[id(result)] = result, Reduction(total, count, 0, standard=True)
         return result
 
-    def sum(self, total: Tensor) -> Tensor:
-        """The same for a sum."""
+    def sum(self, total: Tensor, shown: Tensor | None = None) -> Tensor:
+        """The same for a sum. If its value over all parts is known already, that can be `shown` in its place."""
         with self.paused():
-            result = total.clone()
+            result = (total if shown is None else shown).clone()
         self._nodes[id(result)] = result, Reduction(total, None, 0, standard=True)
         return result
 

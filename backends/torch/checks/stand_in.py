@@ -39,11 +39,13 @@ def make_stand_in(model: nn.Module, shape_of: Callable[[Tensor], Sequence[int]] 
             if type(value) is Tensor and not value.is_leaf:  # such as a pruned weight, which deepcopy refuses
                 memo[id(value)] = on_cpu(value)
         stand_in = copy.deepcopy(model, memo)
+    causal = any(map(hf_compat.is_causal_lm, stand_in.modules()))
     for module in stand_in.modules():
         config: Any = vars(module).get("config")
         if hasattr(config, hf_compat.ATTENTION_SETTING):
             hf_compat.make_eager(config)
-            config.output_router_logits = False
+            if causal:  # a language model's balancing loss has a probe of its own
+                config.output_router_logits = False
         if type(module) is nn.Linear and module.weight.numel() > _SMALL:
             vars(module)["forward"] = functools.partial(_tiled_linear, module)
     return stand_in.eval()

@@ -39,12 +39,14 @@ class ModelLoss:
     Attributes:
         finish: while it is set, a call of `model` returns `finish(the formula of this rank's loss)` instead.
         also_global: a user's module, `model` or a child of it, whose loss is to be made global too.
+        prepare: is called on each stand-in before its probe.
     """
 
     def __init__(self, model: nn.Module, world: World, patches: Patches, handled: nn.Module | None) -> None:
         self.model, self.world = model, world
         self.finish: Callable[[Any], Tensor] | None = None
         self.also_global: nn.Module | None = None
+        self.prepare: Callable[[nn.Module], None] = lambda _: None
         self._roles: dict[tuple[nn.Module, str], Roles] = {}  # of each formula that has passed the probe
         self._no_loss: set[tuple[Any, ...]] = set()
         for module in hf_compat.outermost_models(model):
@@ -139,14 +141,14 @@ class ModelLoss:
             formula = trace.formula(loss)
             if (module, formula.structure) not in self._roles:
                 inputs = dict(zip(inspect.signature(module.forward).parameters, args, strict=False)) | kwargs
-                self._roles[module, formula.structure] = _probe(module, formula, inputs)
+                self._roles[module, formula.structure] = _probe(module, formula, inputs, self.prepare)
         except NotSeparable as why:
             return why
         formula.assign(self._roles[module, formula.structure])
         return formula
 
 
-def _probe(module: nn.Module, formula: Formula, inputs: dict[str, Any]) -> Roles:
+def _probe(module: nn.Module, formula: Formula, inputs: dict[str, Any], prepare: Callable[[nn.Module], None]) -> Roles:
     """The formula's roles, from a stand-in on two of the rows.
 
     One of torch's losses on the caller's labels needs no probe, which for a large vocabulary would take minutes.
@@ -166,6 +168,7 @@ def _probe(module: nn.Module, formula: Formula, inputs: dict[str, Any]) -> Roles
 
     try:
         stand_in, batches = make_stand_in(module, whole_shape), on_cpu(BatchRows(module, inputs).pair())
+        prepare(stand_in)
         for training in (False, True):  # without dropout if it can, but some terms exist only in training
             stand_in.train(training)
             structure, roles = find_roles(run, batches, tolerance=1e-4)

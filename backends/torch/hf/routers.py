@@ -2,7 +2,7 @@
 
 import contextlib
 import operator
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from typing import Any
 
 import torch
@@ -18,6 +18,7 @@ from equishard.backends.torch.comm.world import World
 from equishard.backends.torch.expert.balancing import balancing_loss, tally
 from equishard.backends.torch.hf.traits import BalancingTraits
 from equishard.backends.torch.sequence.batch import PADDING, REAL
+from equishard.backends.torch.utils.patches import Patches
 
 
 class Tokens:
@@ -101,7 +102,25 @@ class Routers:
             whole = total if self.whole_batch is None else self.whole_batch
             aux_loss = balancing_loss(total, whole).to(precise)
             # Under a trace, the ranks' terms are added up later.
-            term = coefficient * (balancing_loss(rows, whole).to(precise) if trace else aux_loss)
+            own_term = balancing_loss(rows, whole).to(precise) if trace else aux_loss
+            term = coefficient * own_term
         if world.batch.size * sequence.size > 1:
             autograd_grad.refuse_through(aux_loss, self.model)
-        return {"aux_loss": aux_loss} | ({} if loss is None else {"loss": loss + (trace.sum(term) if trace else term)})
+        if trace:
+            aux_loss, term = trace.sum(own_term, shown=aux_loss), trace.sum(term)
+        return {"aux_loss": aux_loss} | ({} if loss is None else {"loss": loss + term})
+
+    def imitate(self, stand_in: nn.Module) -> None:
+        """Give the copy of the model in `stand_in` a traced loss of the form that `finish` makes."""
+
+        def forward(inner: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+            result = inner(*args, **(kwargs | {"output_router_logits": False}))
+            if self.wanted(kwargs) and isinstance(result, MutableMapping) and (trace := LossTrace.active()):
+                result["aux_loss"], term = (trace.sum(torch.zeros((), device="cpu")) for _ in range(2))
+                if result.get("loss") is not None:
+                    result["loss"] = result["loss"] + term
+            return result
+
+        for module in stand_in.modules():
+            if self.traits is not None and type(module) is type(self.model):
+                Patches().wrap(module, forward)

@@ -258,3 +258,11 @@ def require(condition: Tensor, message: str) -> None:
 def mark_stepped(optimizer: Any) -> None:
     """Keeps its schedulers from warning that it has not stepped, when another steps in its place."""
     optimizer._opt_called = True
+
+
+def forget_gradient_node(parameter: Tensor) -> None:
+    """A graph that is still alive keeps a parameter's gradient node, and with it the old shape.
+
+    torch makes a new node when `.data` changes its dtype. The parameter is left without values.
+    """
+    parameter.data = parameter.new_empty(0, dtype=torch.float64 if parameter.dtype != torch.float64 else torch.float32)

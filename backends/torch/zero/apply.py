@@ -126,6 +126,9 @@ def _first_weights(
 
 
 def _connect(param: ShardedParam, unit: Unit, module_hooks: ModuleHooks, patches: Patches) -> None:
+    if param.sliced and param.dtype.is_floating_point:
+        torch_compat.forget_gradient_node(param.parameter)
+        param.forget_data()
     param.unshard()
     # The garbage collector cannot see through this hook, so a strong reference would keep the model for ever.
     hook = functools.partial(_take_gradient, weakref.ref(module_hooks), param.name, unit.index)

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import functools
 
 import pytest
 import torch
@@ -309,3 +310,55 @@ def bytes_read(folder):
 
 def test_from_pretrained_reads_only_a_ranks_experts(ranks, tmp_path):
     ranks.run(2, bytes_read, tmp_path)
+
+
+class Wrapper(nn.Module):
+    def __init__(self, lm):
+        super().__init__()
+        self.lm = lm
+
+    def forward(self, input_ids, attention_mask, labels):
+        result = self.lm(input_ids=input_ids, attention_mask=attention_mask, labels=labels, use_cache=False)
+        return 2 * result.loss + 0.25 * result.aux_loss
+
+
+def wrapped(plan):
+    plain, batch = Wrapper(mixture()), make_batch(5, 13, "right")
+    model, expected = backend.shard(copy.deepcopy(plain), plan), plain(**batch)
+    expected.backward()
+    loss = backend.forward_backward(model, batch)
+    assert_same(backend.full_gradients(model) | {"": loss}, plain_gradients(plain) | {"": expected}, 1e-10)
+
+
+@pytest.mark.parametrize("options", [{"microbatches": 2}, {"zero": 3, "fpdt": FPDT(chunk=6)}])
+@pytest.mark.sample(1)
+def test_a_mixture_inside_a_users_module(ranks, options):
+    ranks.run(2, wrapped, Plan(mesh=TWO, **options))
+
+
+def own_balancing():
+    def loss(model, batch, gather=lambda logits, _: logits):
+        layers = tuple(gather(logits, 0) for logits in model(batch["input_ids"], use_cache=False).router_logits)
+        return transformers.models.mixtral.modeling_mixtral.load_balancing_loss_func(layers, 5, 2)
+
+    gathering = functools.partial(loss, gather=backend.collectives.all_gather)
+    compare(mixture().model, Plan(mesh=TWO, zero=3), [make_batch()], 1e-6, loss_of=loss, sharded_loss=gathering)
+
+
+def test_a_balancing_loss_of_ones_own_from_gathered_logits(ranks):
+    ranks.run(2, own_balancing)
+
+
+def after_a_plain_forward(mesh):
+    plain, batch = mixture(), make_batch()
+    model = copy.deepcopy(plain)
+    earlier = own_loss(model, batch)
+    loss = backend.forward_backward(backend.shard(model, Plan(mesh=mesh)), batch)
+    own_loss(plain, batch).backward()
+    assert_same(backend.full_gradients(model) | {"": loss}, plain_gradients(plain) | {"": earlier}, 1e-10)
+
+
+@pytest.mark.parametrize("mesh", [TWO, Mesh(tensor=2)])
+@pytest.mark.sample(1)
+def test_a_graph_from_before_shard_is_still_alive(ranks, mesh):
+    ranks.run(2, after_a_plain_forward, mesh)
