@@ -2,11 +2,11 @@
 
 import dataclasses
 import json
-import tomllib
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 from equishard.errors import EquishardError, suggest
+from equishard.text import parse_toml
 
 
 def check_integer(name: str, value: object, least: int) -> None:
@@ -63,6 +63,6 @@ class Record:
     @classmethod
     def from_toml(cls, text: str) -> Self:
         try:
-            return cls.from_dict(tomllib.loads(text))
+            return cls.from_dict(parse_toml(text))
         except (ValueError, RecursionError) as error:
             raise EquishardError(f"This {cls.__name__} is not valid TOML: {error}.") from None

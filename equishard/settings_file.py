@@ -2,15 +2,15 @@
 
 import json
 import os
-import tomllib
 from collections import Counter
 from pathlib import Path
 from typing import Any
 
 from equishard.errors import EquishardError
-from equishard.text import read_text
+from equishard.text import nests_deeper, parse_toml, read_text
 
 MAX_MIB = 1
+MAX_DEPTH = 100
 
 
 def _table(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -40,12 +40,15 @@ def read_settings(path: str | os.PathLike[str]) -> dict[str, Any]:
     if first is None:
         raise EquishardError(f"{path} is empty. Write the settings into it, or leave it out.")
     is_json = first.startswith(("{", "//", "/*")) or path.suffix.lower() in (".json", ".hjson")
+    too_deep = EquishardError(f"{path} nests too deeply: settings have at most {MAX_DEPTH} levels.")
     try:
-        data = _json(text) if is_json else tomllib.loads(text)
+        data = _json(text) if is_json else parse_toml(text)
     except RecursionError:
-        raise EquishardError(f"{path} nests too deeply: settings have at most a few levels.") from None
+        raise too_deep from None
     except ValueError as error:
         raise EquishardError(f"{path} is not valid {'JSON' if is_json else 'TOML'}: {error}.") from None
+    if nests_deeper(data, MAX_DEPTH):
+        raise too_deep
     if not isinstance(data, dict):
         raise EquishardError(f"{path} must hold a table of settings, not a {type(data).__name__}.")
     return data

@@ -5,6 +5,7 @@ import io
 import json
 import os
 import re
+import tomllib
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,6 +13,13 @@ from typing import Any
 
 from equishard.errors import EquishardError
 
+MAX_BLANK = 2**20
+"""Characters of blank lines in a row. Without a limit, a small gzip file of newlines would take hours to read."""
+
+MAX_KEY_PARTS = 32
+"""Parts of a dotted key in TOML. tomllib's time and memory grow with the square of their number."""
+
+_KEY_DOT = re.compile(r"""\.[ \t]*[\w"'-]""")
 _GZIP_MAGIC = b"\x1f\x8b"
 # Signs of a wrong encoding: NUL, an undecodable byte, or a newline in the wrong byte order (U+0A00 is unassigned).
 _NOT_TEXT = re.compile("[\x00\ud800-\udfff\u0a00]")
@@ -27,7 +35,7 @@ def read_lines(path: Path, limit: int) -> Iterator[tuple[int, str]]:
     Yields:
         The line number, from 1, and the line. Every kind of line ending becomes "\\n".
     """
-    number = 1
+    number, blank = 1, 0
     try:
         with path.open("rb") as file:
             binary: Any = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(_GZIP_MAGIC) else file
@@ -42,7 +50,14 @@ def read_lines(path: Path, limit: int) -> Iterator[tuple[int, str]]:
                             "byte-order mark or an ASCII character. Save the file as UTF-8 (for example, from "
                             "Windows' encoding: iconv -f cp1252 -t utf-8)."
                         )
-                    yield number, line.removeprefix("\ufeff")  # files joined by `cat` keep each one's byte-order mark
+                    size, line = len(line), line.removeprefix("\ufeff")  # files joined by `cat` keep each one's mark
+                    blank = 0 if line.strip() else blank + size
+                    if blank > MAX_BLANK:
+                        raise EquishardError(
+                            f"{path}, line {number}: more than {MAX_BLANK:,} blank characters in a row. "
+                            "Check that it is the right file, and remove them."
+                        )
+                    yield number, line
                     number += line.endswith("\n")
     except (EOFError, UnicodeDecodeError, gzip.BadGzipFile, zlib.error) as error:
         raise EquishardError(
@@ -71,3 +86,21 @@ def read_text(path: Path, limit_mib: int) -> str:
         if text.tell() > limit:
             raise too_large
     return text.getvalue()
+
+
+def parse_toml(text: str) -> dict[str, Any]:
+    """`tomllib.loads`, which here also raises `ValueError` for a key of very many parts."""
+    for number, line in enumerate(text.split("\n"), 1):
+        if not line.lstrip().startswith("#") and len(_KEY_DOT.findall(line)) >= MAX_KEY_PARTS:
+            raise ValueError(f"line {number} nests too deeply: a key may have at most {MAX_KEY_PARTS} dotted parts")
+    return tomllib.loads(text)
+
+
+def nests_deeper(data: object, limit: int) -> bool:
+    """Whether parsed data has more than `limit` levels of lists and dicts."""
+    level = [data]
+    for _ in range(limit + 1):
+        if not (holders := [item for item in level if isinstance(item, list | dict)]):
+            return False
+        level = [item for holder in holders for item in (holder.values() if isinstance(holder, dict) else holder)]
+    return True

@@ -1,6 +1,8 @@
 """The contents of a checkpoint. Each tensor is a `Share` when it is written, and a `Lazy` when it is read."""
 
-from collections.abc import Sequence
+import json
+import zlib
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
@@ -12,6 +14,12 @@ from equishard.layout import Box, Shape
 FORMAT = "equishard-checkpoint"
 VERSION = 1
 MANIFEST = "manifest.json"
+
+
+def manifest_checksum(manifest: Mapping[str, Any]) -> int:
+    """The CRC-32 of every field but "crc32". The layout of the file does not count."""
+    fields = {key: value for key, value in manifest.items() if key != "crc32"}
+    return zlib.crc32(json.dumps(fields, sort_keys=True, separators=(",", ":")).encode())
 
 
 def piece_name(key: str, offset: Sequence[int]) -> str:

@@ -30,6 +30,7 @@ EXPERT_NAMES = {
 }
 """For models whose files store each expert separately: the files' names for the MoE block, gate, up and down."""
 _ADAPTER = "adapter_model.safetensors"
+_DRAFT = ".export-"
 _MODEL_FILE = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
 
 
@@ -71,7 +72,9 @@ def export_folder(
         old = {name for name in os.listdir(folder) if name == _ADAPTER or _MODEL_FILE.fullmatch(name)}
         if other := sorted(name for name in old if (name == _ADAPTER) != alone):
             raise EquishardError(f"{folder} holds {other[0]}; a model and an adapter need a folder each.")
-        with tempfile.TemporaryDirectory(prefix=".export-", dir=folder) as scratch:
+        for stale in folder.glob(f"{_DRAFT}*"):  # of an export that was killed
+            shutil.rmtree(stale, ignore_errors=True)
+        with tempfile.TemporaryDirectory(prefix=_DRAFT, dir=folder) as scratch:
             draft = Path(scratch)
             for name, tensors in files.items():
                 write_safetensors(draft / name, tensors, {"format": "pt"})

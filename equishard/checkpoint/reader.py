@@ -7,7 +7,16 @@ from typing import Any
 
 import numpy as np
 
-from equishard.checkpoint.contents import FORMAT, MANIFEST, VERSION, Contents, ModelInfo, OptimizerState, piece_name
+from equishard.checkpoint.contents import (
+    FORMAT,
+    MANIFEST,
+    VERSION,
+    Contents,
+    ModelInfo,
+    OptimizerState,
+    manifest_checksum,
+    piece_name,
+)
 from equishard.checkpoint.files import DTYPES, checksum, inside, read_json, read_safetensors
 from equishard.checkpoint.lazy import Lazy, assemble, tiles
 from equishard.checkpoint.values import decode
@@ -55,9 +64,18 @@ def read_checkpoint(
             f"{VERSION}. Upgrade equishard."
         )
     try:
-        return _contents(manifest, _tensors(folder, manifest, optimizers, rank, ranks), optimizers, to_tensor)
+        contents = _contents(manifest, _tensors(folder, manifest, optimizers, rank, ranks), optimizers, to_tensor)
+        altered = "crc32" in manifest and manifest["crc32"] != manifest_checksum(manifest)
     except (LookupError, TypeError, ValueError, AttributeError, RecursionError) as error:
         raise EquishardError(f"{folder / MANIFEST} is damaged ({type(error).__name__}: {error}). {_REMEDY}") from error
+    if altered:
+        raise EquishardError(f"{folder / MANIFEST} was altered: it fails its checksum. {_REMEDY}")
+    return contents
+
+
+def peek_checkpoint(path: str | os.PathLike[str]) -> Contents[Lazy]:
+    """`read_checkpoint` without optimizer state, and without reading the tensors to verify their checksums."""
+    return read_checkpoint(path, optimizers=False, rank=-1)  # no tensor is that rank's to verify
 
 
 def _why_not_a_checkpoint(folder: Path) -> str:

@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from equishard.checkpoint.contents import FORMAT, MANIFEST, VERSION, Contents, Share, piece_name
+from equishard.checkpoint.contents import FORMAT, MANIFEST, VERSION, Contents, Share, manifest_checksum, piece_name
 from equishard.checkpoint.files import dtype_code, read_json, reporting, sync_folder, write_json, write_safetensors
 from equishard.checkpoint.lazy import Lazy, in_memory, tiles
 from equishard.checkpoint.values import encode
@@ -151,7 +151,7 @@ def commit(path: str | os.PathLike[str], records: Sequence[dict[str, Any]]) -> N
         if MANIFEST in present and _is_foreign(folder / MANIFEST):
             raise EquishardError(f"{folder / MANIFEST} belongs to another program. Save to another folder.")
         draft = folder / f"manifest-{secrets.token_hex(4)}.tmp"
-        write_json(draft, manifest, indent=None)
+        write_json(draft, manifest | {"crc32": manifest_checksum(manifest)}, indent=None)
         draft.replace(folder / MANIFEST)
     sync_folder(folder)
     sync_folder(folder.parent)
@@ -159,6 +159,11 @@ def commit(path: str | os.PathLike[str], records: Sequence[dict[str, Any]]) -> N
         if _OWN_FILE.fullmatch(name):
             with contextlib.suppress(OSError):
                 (folder / name).unlink()
+
+
+def is_unfinished(folder: Path) -> bool:
+    """Whether the folder holds nothing but the files of a save that was never committed."""
+    return folder.is_dir() and all(map(_OWN_FILE.fullmatch, os.listdir(folder)))
 
 
 def _is_foreign(path: Path) -> bool:

@@ -19,7 +19,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("out", type=Path, metavar="OUT", help="the folder that gets config, tokenizer and safetensors")
     add("--dtype", choices=("fp32", "bf16", "fp16", "fp64"), help="the dtype of the weights (default fp32)")
     add("--merge", action="store_true", help="add a LoRA adapter to the base weights, rather than write it alone")
-    add("--model", metavar="NAME|DIR", help="where to find the tokenizer, and the config if the checkpoint has none")
+    add(
+        "--model",
+        metavar="NAME|DIR",
+        help="where to find the tokenizer, and any config or base weights that are absent",
+    )
     add("--file-size", type=byte_count, default="5GB", metavar="SIZE", help="the maximum size of a file (default 5GB)")
 
 
@@ -52,6 +56,10 @@ def run(args: argparse.Namespace) -> int:
     from equishard.checkpoint import export_folder
 
     contents = _read(args.checkpoint, args.model)
+    if args.merge and contents.omitted and contents.model.adapter:
+        from equishard.research.train.lora_base import with_base_weights
+
+        contents = with_base_weights(contents, args.model)
     with warnings.catch_warnings(record=True) as caught:
         export_folder(args.out, contents, dtype=args.dtype, merge=args.merge, file_size=args.file_size)
     notes = [str(warning.message) for warning in caught]

@@ -34,3 +34,28 @@ def expanded_path(text: str) -> Path:
 def name_or_path(text: str) -> str:
     """Return an absolute path if `text` exists on disk. Otherwise return it unchanged, as a hub name."""
     return str(path.resolve()) if (path := expanded_path(text)).exists() else text
+
+
+def names(text: str) -> list[str]:
+    """Parse `a,b,c`."""
+    return [non_empty(name).strip() for name in text.split(",")]
+
+
+def name_pairs(text: str) -> dict[str, str]:
+    """Parse `a=x,b=y`."""
+    pairs = [[part.strip() for part in item.split("=", 1)] for item in text.split(",")]
+    if not all(len(pair) == 2 and all(pair) for pair in pairs) or len(dict(pairs)) < len(pairs):
+        raise argparse.ArgumentTypeError(f"{text!r} is not of the form FIELD=COLUMN,..., with each field once")
+    return dict(pairs)
+
+
+def fraction(text: str) -> float:
+    if not 0 <= float(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number from 0 to below 1")
+    return float(text)
+
+
+def positive_number(text: str) -> float:
+    if not 0 < float(text) < math.inf:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a finite number above 0")
+    return float(text)

@@ -1,13 +1,13 @@
 """Finds a part of a reply that a chat template leaves out: changing that part does not change the rendered text."""
 
 import copy
+import itertools
 import json
 import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from equishard.errors import EquishardError
-from equishard.research.data.records import Chat
+from equishard.research.data.records import BrokenRecord, Chat
 
 Messages = list[dict[str, Any]]
 Render = Callable[[Messages], str]
@@ -17,8 +17,9 @@ _SAID = re.compile("content|text|call|reasoning|think|thought|analysis|plan|refu
 """Matches the keys of a message that hold what the assistant says. Others, such as a name or a weight, are notes."""
 _BOOKKEEPING = re.compile("(.*_)?(ids?|type|index|signature|format)")
 _ARGUMENTS = {"arguments", "parameters", "args", "input"}
-_TAG = re.compile(r"(<[^<>\s]+>|\[/?[A-Z_]+\])")
-_MARK = re.compile(r"qZ(\d+)Zq")  # letters, which no escaping changes
+TAG = re.compile(r"(<[^<>\s]+>|\[/?[A-Z_]+\])")
+MARK = re.compile(r"qZ(\d+)Zq", re.IGNORECASE)
+"""A numbered mark, to find where a template writes a piece of text. It has only letters, which no escaping changes."""
 
 
 class _Place(NamedTuple):
@@ -28,21 +29,28 @@ class _Place(NamedTuple):
     offset: int | None
 
 
+def mark(number: int) -> str:
+    return f"qZ{number}Zq"
+
+
 def refuse_lost_parts(chat: Chat, text: str, render: Render) -> None:
     """Raise if `text`, the rendered chat, lacks a tool call or any part of a reply that is learnt."""
+    replies = set(chat.replies())
     places = [
         place
         for index, message in enumerate(chat.messages)
         for key, value in message.items()
-        if message["role"] == "assistant" and _SAID.search(key) and (index >= chat.first or "call" in key)
+        if message["role"] == "assistant" and _SAID.search(key) and (index in replies or "call" in key)
         for place in _places((index, key), value)
     ]
     # One rendering with a mark in every place clears most of them.
-    marked = _try(render, _changed(chat.messages, places)) or ""
-    shown = set(map(int, _MARK.findall(marked))) - set(map(int, _MARK.findall(text)))
+    marked = try_render(render, _changed(chat.messages, places, marks_only=True))
+    if marked is None:  # the template needs its numbers to be numbers
+        marked = try_render(render, _changed(chat.messages, places)) or ""
+    shown = set(map(int, MARK.findall(marked))) - set(map(int, MARK.findall(text)))
     for number, place in enumerate(places):
-        if number not in shown and _try(render, _changed(chat.messages, [place])) == text:
-            raise EquishardError(f"{chat.where}: {_explain(chat, place, render)}")
+        if number not in shown and try_render(render, _changed(chat.messages, [place])) == text:
+            raise BrokenRecord(f"{chat.where}: {_explain(chat, place, render)}")
 
 
 def _places(path: Path, value: Any) -> Iterator[_Place]:
@@ -56,7 +64,7 @@ def _places(path: Path, value: Any) -> Iterator[_Place]:
         if value is not None and len(path) > 2:  # a flag or a count on the message itself is a note
             yield _Place(path, None)
     elif path[-1] not in _ARGUMENTS or value.strip() != "{}":
-        pieces, start = _TAG.split(value), 0
+        pieces, start = TAG.split(value), 0
         for index, piece in enumerate(pieces if "".join(pieces[::2]).strip() else [value]):
             if index % 2 == 0 and piece.strip():
                 yield _Place(path, start + len(piece) - len(piece.lstrip()))
@@ -64,25 +72,31 @@ def _places(path: Path, value: Any) -> Iterator[_Place]:
             start += len(piece)
 
 
-def _changed(messages: Messages, places: Sequence[_Place]) -> Messages:
+def _changed(messages: Messages, places: Sequence[_Place], marks_only: bool = False) -> Messages:
+    """A copy with a mark at each place in a string. A number or a flag gets another value, or becomes a mark."""
     changed = copy.deepcopy(messages)
-    for number, (path, offset) in reversed(list(enumerate(places))):
+    for path, group in itertools.groupby(enumerate(places), lambda numbered: numbered[1].path):
         holder: Any = changed
         for key in path[:-1]:
             holder = holder[key]
-        value = holder[path[-1]]
-        if offset is not None:
-            holder[path[-1]] = f"{value[:offset]}qZ{number}Zq{value[offset:]}"
+        value, pieces, start = holder[path[-1]], [], 0
+        if isinstance(value, str):
+            for number, place in group:
+                pieces += [value[start : place.offset], mark(number)]
+                start = place.offset or 0
+            holder[path[-1]] = "".join(pieces) + value[start:]
+        elif marks_only:
+            holder[path[-1]] = mark(next(group)[0])
         else:
             holder[path[-1]] = not value if isinstance(value, bool) else int(not value)
     return changed
 
 
-def _try(render: Render, messages: Messages) -> str | None:
+def try_render(render: Render, messages: Messages) -> str | None:
     """None if the template refuses the changed messages, which shows that it reads what was changed."""
     try:
         return render(messages)
-    except EquishardError:
+    except BrokenRecord:
         return None
 
 
@@ -94,7 +108,7 @@ def _explain(chat: Chat, place: _Place, render: Render) -> str:
         field += f" (near {json.dumps(near, ensure_ascii=False)})"
     problem = f"the chat template leaves out {field} of message {index + 1}, so the model would not learn it."
     until = chat.messages[: index + 1]
-    if index >= chat.first and _try(render, until) != _try(render, _changed(until, [place])):
+    if index >= chat.first and try_render(render, until) != try_render(render, _changed(until, [place])):
         return (
             f"{problem} It writes this only for the last reply. Give each reply a record of its own, "
             '{"prompt": [the messages before it], "completion": [the reply]}.'

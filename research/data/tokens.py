@@ -1,6 +1,8 @@
 """Turns records into tokens, and marks the tokens that count in the loss."""
 
 import functools
+import hashlib
+import json
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,8 +11,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from equishard.errors import EquishardError
-from equishard.research.data.records import Chat, Completion, Record, Text
+from equishard.research.data import long_text
+from equishard.research.data.records import BrokenRecord, Chat, Completion, Record, Text, Tokenised
 from equishard.research.data.reply_parts import refuse_lost_parts
+from equishard.research.data.reply_spans import Span, reply_spans
 
 BYTE_VOCABULARY = 257
 PLAIN_TEMPLATE = (
@@ -19,8 +23,6 @@ PLAIN_TEMPLATE = (
     "{% if add_generation_prompt %}assistant:\n{% endif %}"
 )
 """The chat template for tokenizers that have none."""
-
-_PLACEHOLDER = "\ue000"  # a private-use character, which no template holds
 
 
 def byte_tokenizer() -> Any:
@@ -38,19 +40,20 @@ def byte_tokenizer() -> Any:
     return PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<|end|>")
 
 
-def _common_prefix_length(text: str, other: str) -> int:
-    """The number of leading characters that the two strings share."""
-    if text.startswith(other):
-        return len(other)
-    return next((index for index, (a, b) in enumerate(zip(text, other, strict=False)) if a != b), len(text))
-
-
 @dataclass(frozen=True)
 class Tokens:
     """A record's token ids. `learnt` is True for those that count in the loss."""
 
     ids: NDArray[np.int64]
     learnt: NDArray[np.bool_]
+
+
+def _all_learnt(ids: Any) -> Tokens:
+    return Tokens(np.asarray(ids, np.int64), np.ones(len(ids), np.bool_))
+
+
+def _join(parts: list[Tokens]) -> Tokens:
+    return Tokens(np.concatenate([part.ids for part in parts]), np.concatenate([part.learnt for part in parts]))
 
 
 class Encoder:
@@ -72,82 +75,100 @@ class Encoder:
     def has_plain_template(self) -> bool:
         return self.tokenizer.chat_template == PLAIN_TEMPLATE
 
+    def use_plain_template(self) -> None:
+        """Give the tokenizer the plain template if it has none. It stays, so that the export chats as trained."""
+        if not self.tokenizer.chat_template:
+            self.tokenizer.chat_template = PLAIN_TEMPLATE
+
+    def digest(self) -> str:
+        """A hash of the vocabulary, the tokens around a document and the tokenizer's own chat template."""
+        template = None if self.has_plain_template else self.tokenizer.chat_template or None
+        parts = [self.tokenizer.get_vocab(), self._begin, self._end, template]
+        return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
+
     def __call__(self, record: Record) -> Tokens:
+        if not record.learnt:
+            return _all_learnt([])
+        if isinstance(record, Tokenised):
+            return self._given(record)
         if isinstance(record, Text):
-            ids = self._text(record)
-            trained = [True] * len(ids)
+            tokens = self._text(record)
         elif isinstance(record, Completion):
             text = record.prompt + record.completion
-            ids, trained = self._with_spans(text, [(len(record.prompt), len(text))], record.where)
-            ids, trained = self._begin + ids + self._end, [False] * len(self._begin) + trained + [True] * len(self._end)
+            begin = Tokens(np.array(self._begin, np.int64), np.zeros(len(self._begin), np.bool_))
+            body = self._with_spans(text, [(len(record.prompt), len(text))], record.where)
+            tokens = _join([begin, *body, _all_learnt(self._end)])
         else:
-            ids, trained = self._with_spans(*self._chat(record), record.where)
-        array = np.array(ids, dtype=np.int64)
-        if not self.fold and (largest := array.max(initial=0)) >= self.vocabulary:
+            text, render = self._render(record, record.messages), functools.partial(self._render, record)
+            refuse_lost_parts(record, text, render)
+            tokens = _join(self._with_spans(text, reply_spans(record, text, render), record.where))
+        if self.fold:
+            np.remainder(tokens.ids, self.vocabulary, out=tokens.ids)
+        elif (largest := tokens.ids.max(initial=0)) >= self.vocabulary:
             raise EquishardError(
                 f"The tokenizer gave token {largest}, and the model has only {self.vocabulary}. "
                 "Pass the model's own --tokenizer."
             )
-        return Tokens(array % self.vocabulary, np.array(trained, dtype=np.bool_))
+        return tokens
+
+    def _given(self, record: Tokenised) -> Tokens:
+        tokens = _all_learnt(record.ids)
+        if (largest := tokens.ids.max(initial=0)) >= self.vocabulary:
+            raise BrokenRecord(
+                f"{record.where}: input_ids holds token {largest}, and the model has only {self.vocabulary}. "
+                "Tokenise the data with this model's tokenizer."
+            )
+        return tokens if record.mask is None else Tokens(tokens.ids, np.array(record.mask, np.bool_))
 
     def _plain(self, text: str) -> list[int]:
         return self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
 
-    def _text(self, record: Text) -> list[int]:
+    def _text(self, record: Text) -> Tokens:
+        parts: list[Any]
         if record.context:  # some tokenizers put a space before any text, so a piece is read after its context
             before, ids = self._plain(record.context), self._plain(record.context + record.text)
-            ids = ids[len(before) :] if ids[: len(before)] == before else self._plain(record.text)
+            parts = [ids[len(before) :] if ids[: len(before)] == before else self._plain(record.text)]
+        elif len(record.text) > 2 * long_text.WINDOW and self.tokenizer.is_fast:
+            parts = [
+                self._begin,
+                *(found[:, 0].copy() for found in long_text.locate_tokens(self.tokenizer, record.text)),
+            ]
         else:
-            ids = self._begin + self._plain(record.text)
-        return ids + self._end if record.last else ids
+            parts = [self._begin, self._plain(record.text)]
+        return _join([_all_learnt(part) for part in (*parts, self._end if record.last else [])])
 
-    def _with_spans(self, text: str, spans: list[tuple[int, int]], where: str) -> tuple[list[int], list[bool]]:
-        """Tokenise `text` in one piece, as at inference. Tokens that overlap a span count in the loss."""
+    def _with_spans(self, text: str, spans: list[Span], where: str) -> list[Tokens]:
+        """Tokenise `text` as one piece, as at inference. Tokens that overlap a span count in the loss."""
         if not self.tokenizer.is_fast:
             raise EquishardError(
                 f"{where}: {type(self.tokenizer).__name__} cannot say where its tokens lie, so replies cannot be told "
                 'from prompts. Use a tokenizer with a tokenizer.json, or records with "text".'
             )
-        found = self.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
-        starts, stops = np.array(found["offset_mapping"], dtype=np.int64).reshape(-1, 2).T
-        trained = np.zeros(len(starts), dtype=np.bool_)
-        for start, stop in spans:
-            trained |= (stops > start) & (starts < stop)
-        return found["input_ids"], trained.tolist()
+        starts, stops = np.array([(-1, -1), *sorted(spans)], dtype=np.int64).T
+        reach, parts = np.maximum.accumulate(stops), []
+        for found in long_text.locate_tokens(self.tokenizer, text):
+            latest = np.searchsorted(starts, found[:, 2]) - 1  # the last span that starts before each token stops
+            parts.append(Tokens(found[:, 0].copy(), found[:, 1] < reach[latest]))
+        return parts
 
     def _render(self, chat: Chat, messages: list[dict[str, Any]]) -> str:
-        if not self.tokenizer.chat_template:
-            self.tokenizer.chat_template = PLAIN_TEMPLATE  # kept, so that the exported model chats as it was trained
+        self.use_plain_template()
         if self.has_plain_template and any(message.get("tool_calls") for message in messages):
-            raise EquishardError(
+            raise BrokenRecord(
                 f"{chat.where}: tool calls need a tokenizer with a chat template that writes tool_calls. "
                 'Pass --tokenizer, or remove "tool_calls" and write the calls into "content".'
             )
         try:
-            return self.tokenizer.apply_chat_template(messages, tools=chat.tools, tokenize=False)
-        except (jinja2.TemplateError, TypeError, ValueError) as error:
+            text = self.tokenizer.apply_chat_template(messages, tools=chat.tools, tokenize=False)
+            text.encode()  # a tokenizer cannot take half of a surrogate pair, as from a tool call
+        except jinja2.TemplateSyntaxError as error:
             raise EquishardError(
-                f"{chat.where}: the tokenizer's chat template refuses this record ({error}). Fix or remove the line."
+                f"The tokenizer's chat template is broken at its line {error.lineno}: {error.message} "
+                "Fix it, or pass another --tokenizer."
             ) from None
-
-    def _chat(self, chat: Chat) -> tuple[str, list[tuple[int, int]]]:
-        """Render the chat. Also return the character span of each reply, including its end-of-turn marker."""
-        text, spans = self._render(chat, chat.messages), []
-        refuse_lost_parts(chat, text, functools.partial(self._render, chat))
-        for index, message in enumerate(chat.messages):
-            if message["role"] != "assistant" or index < chat.first:
-                continue
-            # The template itself shows where a reply lies: the text changes there when the reply is replaced.
-            replaced = [
-                *chat.messages[:index],
-                {"role": "assistant", "content": _PLACEHOLDER},
-                *chat.messages[index + 1 :],
-            ]
-            before, found, after = self._render(chat, replaced).partition(_PLACEHOLDER)
-            if not found:
-                raise EquishardError(f"{chat.where}: the chat template drops a reply. Pass another --tokenizer.")
-            start = _common_prefix_length(text, before)
-            stop = len(text) - _common_prefix_length(text[start:][::-1], after[::-1])
-            closing = self._render(chat, replaced[: index + 1]).partition(_PLACEHOLDER)[2]
-            spans.append((start, stop + _common_prefix_length(text[stop:], closing)))
-        return text, spans
+        except Exception as error:  # a template is a program, and can raise anything
+            raise BrokenRecord(
+                f"{chat.where}: the tokenizer's chat template refuses this record ({type(error).__name__}: "
+                f"{str(error)[:300]}). Fix the record, or pass another --tokenizer."
+            ) from None
+        return text

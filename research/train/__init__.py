@@ -1,4 +1,5 @@
 """The trainer behind `equishard train`. See docs/train.md.
 
-`job` holds the run's settings, `local` starts ranks, and each rank runs `loop` with the engine of one backend.
+`job` holds the run's settings, `local` starts ranks, and each rank goes through `setup` and `loop` with the engine
+of one backend. `checkpoints` and `health` keep the run's work safe, and `inherit` and `resume` continue it.
 """

@@ -21,8 +21,8 @@ class Engine(Protocol):
     def on_rank_zero(self, action: Callable[[], Any]) -> Any:
         """Run `action` on rank 0. Every rank gets its result, which is JSON data, or its `EquishardError`."""
 
-    def max_over_ranks(self, values: Sequence[float]) -> list[float]:
-        """The largest of each value over the ranks."""
+    def gather(self, value: Any) -> list[Any]:
+        """Every rank's `value`, which is JSON data."""
 
     def build(self, source: Source, recipe: Recipe, plan: Plan) -> str:
         """Load and shard the model, and create its optimizer. Returns a description of the setup for the user."""
@@ -41,12 +41,14 @@ class Engine(Protocol):
 
     def is_out_of_memory(self, error: Exception) -> bool: ...
 
-    def set_tokenizer_source(self, path: Path) -> None:
-        """Set the folder from which exports copy the tokenizer. Checkpoints record it too."""
+    def set_tokenizer_source(self, name: str) -> None:
+        """Set the folder or hub name from which exports copy the tokenizer. Checkpoints record it too."""
 
-    def save(self, path: Path, extra: dict[str, Any]) -> None: ...
+    def largest_weight(self) -> float:
+        """The largest magnitude among this process's trained weights. Infinite if one is NaN."""
 
-    def load(self, path: Path) -> dict[str, Any]:
-        """Returns `extra`."""
+    def save(self, path: Path, extra: dict[str, Any], optimizer: bool, frozen: bool) -> None:
+        """Write a checkpoint, with or without the optimizer's state and the frozen weights."""
 
-    def export(self, path: Path) -> None: ...
+    def load(self, path: Path, optimizer: bool) -> None:
+        """Verify and restore a checkpoint."""

@@ -1,7 +1,6 @@
 """The training loop's engine for the JAX backend: one process, which drives every device."""
 
 import contextlib
-import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,11 +15,9 @@ from equishard.errors import EquishardError
 from equishard.plan import Plan
 from equishard.research.data import Batch
 from equishard.research.train.job import Recipe
-from equishard.research.train.local import count_ranks
+from equishard.research.train.local import count_ranks, fit_mesh, under_launcher
 from equishard.research.train.memory import peak_resident
 from equishard.research.train.source import Source
-
-_RANK_COUNTS = ("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
 
 
 class _Rate(NamedTuple):
@@ -55,21 +52,22 @@ class JaxEngine:
 
     rank = 0
 
-    def __init__(self, plan: Plan) -> None:
-        if any(os.environ.get(name, "1") != "1" for name in _RANK_COUNTS):
+    def __init__(self, plan: Plan, inherits_mesh: bool = False) -> None:
+        if under_launcher():
             raise EquishardError("--backend jax drives all devices from one process. Run it without a launcher.")
-        virtual = count_ranks(plan.mesh, 0)
+        virtual = count_ranks(fit_mesh(plan.mesh, 0) if inherits_mesh else plan.mesh, 0)
         with contextlib.suppress(RuntimeError):  # JAX has started already, and keeps its devices
             jax.config.update("jax_num_cpu_devices", virtual)
         accelerators = 0 if jax.default_backend() == "cpu" else jax.device_count()
-        self.mesh = plan.mesh.resolve(count_ranks(plan.mesh, accelerators))
+        self.asked_mesh = fit_mesh(plan.mesh, accelerators) if inherits_mesh else plan.mesh
+        self.mesh = self.asked_mesh.resolve(count_ranks(self.asked_mesh, accelerators))
         self.devices = jax.devices()[: self.mesh.size()]
 
     def on_rank_zero(self, action: Callable[[], Any]) -> Any:
         return action()
 
-    def max_over_ranks(self, values: Sequence[float]) -> list[float]:
-        return list(values)
+    def gather(self, value: Any) -> list[Any]:
+        return [value]
 
     def build(self, source: Source, recipe: Recipe, plan: Plan) -> str:
         if recipe.lora or (recipe.dropout and source.has_dropout):
@@ -108,17 +106,18 @@ class JaxEngine:
     def is_out_of_memory(self, error: Exception) -> bool:
         return "RESOURCE_EXHAUSTED" in str(error)
 
-    def set_tokenizer_source(self, path: Path) -> None:
-        self.model.info.source = str(path)
+    def set_tokenizer_source(self, name: str) -> None:
+        self.model.info.source = name
 
-    def save(self, path: Path, extra: dict[str, Any]) -> None:
-        backend.save(path, self.model, self.optimizer, extra)
+    def largest_weight(self) -> float:
+        peaks = [jnp.abs(weight).max() for weight in (self.model.weights | self.model.masters).values() if weight.size]
+        return float(np.nan_to_num(np.max([float(peak) for peak in peaks]), nan=np.inf, posinf=np.inf))
 
-    def load(self, path: Path) -> dict[str, Any]:
-        return backend.load(path, self.model, self.optimizer)
+    def save(self, path: Path, extra: dict[str, Any], optimizer: bool, frozen: bool) -> None:
+        backend.save(path, self.model, self.optimizer if optimizer else None, extra, frozen=frozen)
 
-    def export(self, path: Path) -> None:
-        backend.export(path, self.model)
+    def load(self, path: Path, optimizer: bool) -> None:
+        backend.load(path, self.model, self.optimizer if optimizer else None)
 
 
 def _inputs(batch: Batch) -> dict[str, Any]:

@@ -5,6 +5,7 @@ ranks take as a request to finish the step and save.
 """
 
 import contextlib
+import dataclasses
 import multiprocessing
 import os
 import signal
@@ -23,6 +24,30 @@ from equishard.research.ranks import share_cores
 
 MAX_CPU_RANKS = 256
 LOOPBACK = "127.0.0.1"
+_INHERITED_CPU_RANKS = 8  # or one for each core, if that is more
+_RANK_COUNTS = ("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
+
+
+def under_launcher() -> bool:
+    """Whether this is one of several processes that a launcher started."""
+    return any(os.environ.get(name, "1") != "1" for name in _RANK_COUNTS)
+
+
+def fit_mesh(mesh: Mesh, gpus: int, launched: int | None = None) -> Mesh:
+    """An earlier run's mesh if it fits the ranks at hand; else with `data` left open; else the default mesh.
+
+    Args:
+        mesh: the earlier run's.
+        gpus: on this machine.
+        launched: the number of ranks that a launcher started, if one did.
+    """
+    for candidate in mesh, dataclasses.replace(mesh, data=None):
+        with contextlib.suppress(EquishardError):
+            ranks = launched or count_ranks(candidate, gpus)
+            candidate.resolve(ranks)
+            if launched or gpus or ranks <= max(os.cpu_count() or 1, _INHERITED_CPU_RANKS):
+                return candidate
+    return Mesh()
 
 
 def count_ranks(mesh: Mesh, gpus: int) -> int:

@@ -1,29 +1,33 @@
 """The training loop, which every rank runs."""
 
-import collections
 import contextlib
+import csv
 import dataclasses
+import math
 import signal
-import tempfile
 import threading
 import time
 import warnings
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, NoReturn
 
 from equishard.errors import EquishardError
-from equishard.research.data import Dataset, Position
-from equishard.research.train import builtin, report
+from equishard.research.data import Batch, Dataset, Position
+from equishard.research.data.records import MAX_RECORD, BrokenRecord
+from equishard.research.train import report
+from equishard.research.train.checkpoints import Checkpoints
 from equishard.research.train.engine import Engine
-from equishard.research.train.folder import RunFolder, latest_folder, new_folder
-from equishard.research.train.job import Job, Recipe
+from equishard.research.train.folder import RunFolder, new_folder
+from equishard.research.train.health import MAX_WEIGHT, Diverged, Health
+from equishard.research.train.identity import check_same_weights, identify
+from equishard.research.train.job import BUILTIN_LR, Job
 from equishard.research.train.local import on_sigterm
 from equishard.research.train.memory import watch_memory
-from equishard.research.train.source import open_source
-
-T = TypeVar("T")
+from equishard.research.train.record import changes, run_record
+from equishard.research.train.resume import load_checkpoint
+from equishard.research.train.scratch import scratch_folder
+from equishard.research.train.setup import Setup
+from equishard.research.train.trackers import Trackers
 
 
 def train(job: Job, engine: Engine) -> int:
@@ -34,201 +38,271 @@ def train(job: Job, engine: Engine) -> int:
             None if engine.rank else report.print_message(f"Warning: {message}")
         )
         warnings.filterwarnings("ignore", ".* has only a config")  # the run's first lines say so
-        run = Run(job, engine, Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="equishard-"))))
-        cleanup.enter_context(watch_memory(engine, run.source, run.recipe, run.plan, run.rows))
-        run.start(cleanup)
-        stop = threading.Event()
-        cleanup.enter_context(on_sigterm(stop.set))
-        return run.finish(run.steps(stop))
-
-
-def _prefetch(items: Iterator[T]) -> Iterator[T]:
-    """Compute the next item of an endless iterator in a thread while the current one is in use."""
-    with ThreadPoolExecutor(1) as pool:
-        coming = pool.submit(next, items)
-        while True:
-            item, coming = coming.result(), pool.submit(next, items)
-            yield item
+        cleanup.callback(csv.field_size_limit, csv.field_size_limit(MAX_RECORD))
+        setup = Setup(job, engine, cleanup.enter_context(scratch_folder()), cleanup)
+        cleanup.enter_context(watch_memory(engine, setup.source, setup.recipe, setup.plan, setup.rows))
+        run = Run(setup, cleanup)
+        cleanup.enter_context(on_sigterm(run.stop.set))
+        try:
+            return run.finish() if run.steps() else run.pause()
+        except Diverged as error:
+            run.refuse_diverged(f"{error}. Nothing was exported")
 
 
 class Run:
-    """One training run. The constructor checks all that it can without weights, and writes only to `scratch`."""
+    """One start of a run. The constructor loads the model, and changes the folder only once nothing can be refused."""
 
-    def __init__(self, job: Job, engine: Engine, scratch: Path) -> None:
-        self.job, self.engine = job, engine
-        self.plan = dataclasses.replace(job.plan, mesh=engine.mesh)
-        self.data_ranks = engine.mesh.size("replica", "data")
-        self.out = job.out
-        if job.resume:
-            self.out = job.out or Path(engine.on_rank_zero(latest_folder))
-            record = engine.on_rank_zero(RunFolder(self.out).read_record)
-            recipe = job.recipe(self.data_ranks, Recipe.from_dict(record.get("recipe", "none")))
-            if self.plan.precision is None:
-                self.plan = dataclasses.replace(self.plan, precision=record.get("plan", {}).get("precision"))
-        else:
-            if job.out:
-                engine.on_rank_zero(RunFolder(job.out).check_unused)
-            recipe = job.recipe(self.data_ranks)
-        self.source = open_source(recipe.model or str(builtin.write_model(scratch, recipe.seed)), recipe.tokenizer)
-        if not job.resume and "seq_len" not in job.given:
-            recipe = dataclasses.replace(recipe, seq_len=min(recipe.seq_len, self.source.positions or recipe.seq_len))
-        self.recipe = recipe
-        self.micro_steps = job.micro_steps(recipe.batch, self.data_ranks)
-        self.rows = -(-recipe.batch // (self.data_ranks * self.micro_steps))
-        self.notes = [*self.source.notes, *self.source.check_length(recipe.seq_len)]
-        self.data = self._dataset(recipe.data or builtin.write_text(scratch / "topics.txt"), training=True)
-        self.eval_data = self._dataset(job.eval_data, training=False) if job.eval_data else None
-        self._check_plan_independence()
-        self.step, self.saved, self.position = 0, 0, Position()
+    def __init__(self, setup: Setup, cleanup: contextlib.ExitStack) -> None:
+        self.setup, self.engine, self.recipe, self.options = setup, setup.engine, setup.recipe, setup.options
+        engine, resumed, source = setup.engine, setup.resumed, setup.source
+        self.stop, self.trackers = threading.Event(), Trackers()
+        cleanup.push(lambda kind, *_: self.trackers.close(failed=kind is not None))
+        self.step, self.position = resumed.step if resumed else 0, setup.feed.start
+        extra = resumed.extra if resumed else {}
+        self.row: dict[str, float] | None = extra.get("row")
+        self.health = Health(source.encoder.vocabulary, setup.plan.precision == "fp16", extra.get("first_loss"))
+        self._last_batch: Batch | None = None
+        self._log_failure: str | None = None
+        self._doubt: str | None = None
 
-    def _dataset(self, path: str | Path, training: bool) -> Dataset:
-        seed = self.recipe.seed if training and self.recipe.shuffle else None
-        data = Dataset(path, self.source.encoder, self.recipe.seq_len, seed)
-        data.check(self.recipe.seq_len if training else 1)
-        if not training:  # all of it, so that no evaluation can fail
-            collections.deque(data.batches(1, repeat=False), maxlen=0)
-        if data.left_out:
-            self.notes.append(f"Left out {len(data.left_out)} other files in {path}, such as {data.left_out[0].name}.")
-        return data
+        devices = engine.build(source, self.recipe, setup.plan)
+        self._limits_weights = self._largest_weight() <= MAX_WEIGHT  # unless the model has such weights by design
+        self.identity = engine.on_rank_zero(lambda: identify(source))
+        folder = self.folder = setup.folder or RunFolder(Path(engine.on_rank_zero(new_folder)))
+        cleanup.callback(folder.close)
+        self.checkpoints = Checkpoints(engine, folder, self.options, source, builtin=not self.recipe.model)
+        if self.recipe.lora and self.recipe.model and self.identity["weights"]:  # else the base cannot be read again
+            self.checkpoints.frozen = bool(resumed and resumed.has_frozen)
+        if resumed:
+            if not resumed.has_frozen and "model" in extra:
+                check_same_weights(source.name, self.identity["weights"], extra["model"])
+            load_checkpoint(engine, folder, resumed)
+        self._begin(devices)
 
-    def _check_plan_independence(self) -> None:
-        """Refuse, or tell the user about, any setting under which the plan would change the result."""
-        filler = -self.recipe.batch % self.data_ranks
-        if getattr(self.source.config, "output_router_logits", False) and (filler or self.micro_steps > 1):
-            raise EquishardError(
-                "The router's balancing loss reads the whole batch, so padding or accumulation would change it. "
-                f"Use a --batch that divides by {self.data_ranks}, without --accumulate."
+    def _begin(self, devices: str) -> None:
+        setup, engine, folder, resumed = self.setup, self.engine, self.folder, self.setup.resumed
+        job, notes = setup.job, list(setup.notes)
+        model = {"name": self.recipe.model} | {key: self.identity[key] for key in ("revision", "weights", "tokenizer")}
+        used = {"devices": devices.splitlines(), "model": model, **setup.feed.describe()}
+        record = engine.on_rank_zero(lambda: run_record(job, self.recipe, setup.plan, self.options, self.step, used))
+        in_folder = resumed is not None and resumed.path == folder.checkpoint(self.step)
+
+        def write() -> str | None:
+            folder.open(resume=job.saved is not None)
+            if "wandb" in self.options.report_to:  # first, because it may refuse
+                self.trackers.start("wandb", folder.path, record, self.step)
+            folder.remove_leftovers()
+            moved = None
+            if job.resume_from is not None and (not in_folder or self.step < max(folder.saved_steps())):
+                moved = folder.set_aside(self.step if in_folder else self.step - 1)
+            folder.begin(record, self.step, self.row)
+            if "tensorboard" in self.options.report_to:
+                self.trackers.start("tensorboard", folder.path, record, self.step)
+            return moved
+
+        if moved := engine.on_rank_zero(write):
+            notes.append(
+                f"What came after step {self.step} was moved to {moved}. Delete it when you no longer need it."
             )
-        if filler:
-            self.notes.append(
-                f"--batch {self.recipe.batch} does not divide by {self.data_ranks} data ranks, so {filler} unlabelled "
-                "rows fill it: the result is the same, but their time is lost."
+        if resumed:
+            self.checkpoints.saved, self.checkpoints.good = self.step * in_folder, resumed.extra.get("good", 0)
+            if not in_folder and resumed.has_optimizer:  # so that a plain --resume finds it
+                self.checkpoints.save(self._extra())
+        if job.saved:
+            changed = changes(job.saved, record)
+            notes.append(
+                f"Changed since the last start: {'; '.join(changed)}." if changed else "No setting has changed."
             )
-        if self.source.has_dropout and self.recipe.dropout:
-            self.notes.append("Dropout is on, and its masks differ from plan to plan.")
-        elif self.source.has_dropout:
-            self.notes.append("The model's dropout is off, so that every plan gives one result. --dropout keeps it.")
+        self.print_message(devices, *setup.summary(folder), *notes)
 
     def print_message(self, *lines: str) -> None:
         if not self.engine.rank:
             report.print_message("\n".join(lines))
 
-    def start(self, cleanup: contextlib.ExitStack) -> None:
-        """Load the model or the last checkpoint, and lock the run's folder."""
-        job, engine, recipe = self.job, self.engine, self.recipe
-        paths = engine.build(self.source, recipe, self.plan)
-        folder = self.folder = RunFolder(self.out or Path(engine.on_rank_zero(new_folder)))
-        cleanup.callback(folder.close)
-        engine.on_rank_zero(lambda: folder.open(job.resume))
-        if job.resume:
-            self._resume()
-        record = {"recipe": recipe.to_dict(), "plan": self.plan.to_dict(), "backend": job.backend}
-        engine.on_rank_zero(lambda: folder.begin(record, self.step))
-        if job.deepspeed and job.deepspeed.ignored:
-            self.notes.append(
-                f"DeepSpeed settings ignored, as they have no effect here: {', '.join(job.deepspeed.ignored)}"
-            )
-        warmup = f" after {recipe.warmup} warm-up steps" if recipe.warmup else ""
-        decay = recipe.schedule["kind"] if recipe.schedule else recipe.decay + warmup
-        self.print_message(
-            paths,
-            f"model: {recipe.model or 'a small built-in Llama over bytes'}"
-            + (f", with LoRA of rank {recipe.lora}" if recipe.lora else ""),
-            f"data: {recipe.data or 'the help topics of Python'}, {recipe.batch} × {recipe.seq_len} tokens a step"
-            + (f" in {self.micro_steps} passes" if self.micro_steps > 1 else ""),
-            f"optimizer: {recipe.optimizer}, lr {recipe.lr:g} ({decay}), weight decay {recipe.weight_decay:g}, "
-            + (f"clipped at {recipe.max_grad_norm:g}" if recipe.max_grad_norm else "not clipped"),
-            f"folder: {folder.path}",
-            *self.notes,
-        )
-
-    def _resume(self) -> None:
-        if not (saved := self.engine.on_rank_zero(self.folder.saved_steps)):
-            self.notes.append("The run stopped before its first checkpoint, so it starts again from step 1.")
-            return
-        self.step = self.saved = saved[-1]
-        if self.step > self.recipe.steps:
-            raise EquishardError(f"{self.folder.path} is already at step {self.step}. Raise --steps to continue.")
-        self.position = Position(**self.engine.load(self.folder.checkpoint(self.step))["position"])
-        self.notes.append(f"Resumed from {self.folder.checkpoint(self.step)}.")
-
-    def steps(self, stop: threading.Event) -> bool:
+    def steps(self) -> bool:
         """Train until the last step, or until any rank's `stop` is set. Returns whether the last was reached."""
-        job, engine, recipe = self.job, self.engine, self.recipe
-        batches = _prefetch(self.data.batches(recipe.batch, self.position))
+        engine, recipe, options = self.engine, self.recipe, self.options
         with report.progress_bar(self.step, recipe.steps, hidden=engine.rank > 0) as bar:
             while self.step < recipe.steps:
                 began = time.perf_counter()
-                batch, position = self._next(batches)
-                lr = recipe.learning_rate(self.step + 1)
-                loss, grad_norm = engine.step(batch.split(self.micro_steps, self.data_ranks), lr)
+                batch, position = self._next_batch()
+                lr, parts = recipe.learning_rate(self.step + 1), self._split(batch)
+                loss, grad_norm = engine.step(parts, lr)
                 self.step, self.position = self.step + 1, position
-                memory, stopping = engine.max_over_ranks([engine.peak_memory(), stop.is_set()])
-                speed = recipe.batch * recipe.seq_len / (time.perf_counter() - began)
-                row = {"step": self.step, "loss": loss, "grad_norm": grad_norm, "tokens_per_second": speed}
-                row |= {"peak_memory": int(memory), "lr": lr}
-                if self.eval_data and self._due(job.eval_every) and (self.step == recipe.steps or not stopping):
-                    row["eval_loss"] = self._evaluate(self.eval_data)
+                memory, stopping = map(
+                    max, zip(*engine.gather([engine.peak_memory(), self.stop.is_set()]), strict=True)
+                )
+                speed = len(batch.rows) * recipe.seq_len / (time.perf_counter() - began)
+                self.row = {"step": self.step, "loss": loss, "grad_norm": grad_norm, "tokens_per_second": speed}
+                self.row |= {"peak_memory": int(memory), "lr": lr}
+                last = self.step == recipe.steps
+                if (data := self.setup.feed.eval_data) and (last or (self._due(options.eval_every) and not stopping)):
+                    self.row["eval_loss"] = self._evaluate(data)
                 if not engine.rank:
-                    self.folder.log(row)
-                    report.advance(bar, row)
-                if stopping or ((job.save_every or self.saved) and self._due(job.save_every)):
+                    self._log(self.row)
+                    report.advance(bar, self.row)
+                if math.isfinite(loss):
+                    self._last_batch = next(part for part in parts if part.labelled)
+                if self.health.observe(loss, grad_norm):
+                    self.checkpoints.confirm()
+                self.health.check()
+                if stopping and not last:
+                    return False
+                if self._due(options.save_every) and not last and (self.health.fp16 or not self.health.bad_steps):
                     self._save()
-                if stopping:
-                    break
-        return self.step == recipe.steps
+        return True
+
+    def _split(self, batch: Batch) -> list[Batch]:
+        return batch.split(self.setup.micro_steps, self.setup.data_ranks)
 
     def _due(self, every: int | None) -> bool:
-        return self.step == self.recipe.steps or (every is not None and self.step % every == 0)
+        return every is not None and self.step % every == 0
 
-    def _next(self, batches: Iterator[T]) -> T:
-        """Every rank reads the same records, so all meet a broken one at the same step, and can still save."""
+    def _log(self, row: dict[str, float]) -> None:
+        """On rank 0. The other ranks hear of a failure before the next step."""
+        self.trackers.log(row)
         try:
-            return next(batches)
+            self.folder.log(row)
         except EquishardError as error:
-            if not self.step:
-                raise
+            self._log_failure = f"{error} Free space."
+
+    def _next_batch(self) -> tuple[Batch, Position]:
+        """If any rank cannot read it, or rank 0 could not write the metrics, all ranks save and stop."""
+        found, problem = None, self._log_failure
+        try:
+            found = next(self.setup.feed.batches, None)
+            if found is None:
+                problem = "The data ended before the steps that were counted for it: it has changed during the run."
+        except BrokenRecord as error:
+            fix = "Fixing the record" if self.recipe.shuffle else "Fixing or removing the record"
+            problem = f"{error} {fix} lets the run go on, and so does adding --skip-broken."
+        except EquishardError as error:
+            problem = str(error)
+        if problem := next(filter(None, self.engine.gather(problem)), None):
+            self._save_and_refuse(problem)
+        assert found is not None
+        return found
+
+    def _save_and_refuse(self, problem: str) -> NoReturn:
+        if not self.step:
+            raise EquishardError(problem)
+        try:
             self._save()
-            raise EquishardError(f"{error} Step {self.step} is saved; continue with --resume.") from error
+        except EquishardError as error:
+            raise EquishardError(f"{problem} {error}") from error
+        raise EquishardError(f"{problem} Step {self.step} is saved. Continue with: {self.folder.resume_command()}")
 
     def _evaluate(self, data: Dataset) -> float:
-        total, count = 0.0, 0
-        for batch, _ in data.batches(self.recipe.batch, repeat=False):
-            total += sum(self.engine.evaluate(b) * b.labelled for b in batch.split(self.micro_steps, self.data_ranks))
-            count += batch.labelled
+        """NaN, with a warning, if a rank can no longer read the data. That must not end the run."""
+        total, count, batches = 0.0, 0, data.batches(self.recipe.batch, repeat=False)
+        while True:
+            found = problem = None
+            try:
+                found = next(batches, None)
+            except EquishardError as error:
+                problem = str(error)
+            if problem := next(filter(None, self.engine.gather(problem)), None):
+                warnings.warn(f"Step {self.step} is not evaluated. {problem}", stacklevel=1)
+                return math.nan
+            if found is None:
+                break
+            total += sum(self.engine.evaluate(part) * part.labelled for part in self._split(found[0]))
+            count += found[0].labelled
         self.print_message(f"step {self.step}: evaluation loss {total / count:.4f}")
         return total / count
 
-    def _keep_tokenizer(self) -> None:
-        """Save the tokenizer in the run's folder if it differs from the model's, so that exports copy this one."""
-        encoder = self.source.encoder
-        changed = not (self.recipe.model and self.source.own_tokenizer) or encoder.has_plain_template
-        if self.engine.on_rank_zero(lambda: changed and not encoder.fold):  # ranks read ahead at their own pace
-            self.engine.on_rank_zero(lambda: self.folder.save_tokenizer(encoder.tokenizer))
-            self.engine.set_tokenizer_source(self.folder.tokenizer.resolve())
+    def _largest_weight(self) -> float:
+        return max(self.engine.gather(self.engine.largest_weight()))
 
-    def _save(self) -> None:
-        if self.saved != self.step:
-            self._keep_tokenizer()
-            extra = {"step": self.step, "position": dataclasses.asdict(self.position)}
-            self.engine.save(self.folder.checkpoint(self.step), extra)
-            self.saved = self.step
-            self.engine.on_rank_zero(lambda: self.folder.prune(self.job.keep))
+    def _check_weights(self) -> None:
+        if self._limits_weights and (largest := self._largest_weight()) > MAX_WEIGHT:
+            raise Diverged(f"a weight has reached {largest:g}" if largest < math.inf else "a weight is not finite")
+
+    def _extra(self) -> dict[str, Any]:
+        return {
+            "step": self.step,
+            "position": dataclasses.asdict(self.position),
+            "row": self.row,
+            "first_loss": self.health.first_loss,
+            "doubt": self._doubt,
+            "recipe": self.recipe.to_dict(),
+            "model": self.identity,
+            "data": self.setup.feed.fingerprint,
+        }
+
+    def _save(self, weights_only: bool = False) -> None:
+        if self.checkpoints.saved != self.step:
+            self._check_weights()
+            patience = self.setup.plan.timeout if self.step == self.recipe.steps else 0
+            self.checkpoints.save_or_rescue(self._extra() | {"weights_only": weights_only}, patience, self.stop)
 
     def _plot(self) -> None:
         title = Path(self.recipe.model or "built-in Llama").name
-        report.plot_loss(self.folder.plot, self.folder.read_metrics(), title)
+        try:
+            self.engine.on_rank_zero(lambda: report.plot_loss(self.folder.plot, self.folder.read_metrics(), title))
+        except EquishardError as error:
+            warnings.warn(str(error), stacklevel=1)
 
-    def finish(self, complete: bool) -> int:
-        folder = self.folder
+    def pause(self) -> int:
+        self._save()
+        self._plot()
+        saved = self.folder.checkpoint(self.step)
+        self.print_message(f"Stopped by SIGTERM and saved {saved}. Continue with: {self.folder.resume_command()}")
+        return 128 + signal.SIGTERM
+
+    def _judge_last_weights(self) -> str | None:
+        """No step follows to show whether they are good, so run a batch again. Returns the reason for any doubt."""
+        self._check_weights()
+        if self._last_batch is None:
+            if self.health.bad_steps:
+                raise Diverged("no step had a finite loss")
+            return self.setup.resumed.extra.get("doubt") if self.setup.resumed else None
+        if not math.isfinite(loss := self.engine.evaluate(self._last_batch)):
+            raise Diverged("the loss of the last weights is not finite")
+        if not self.health.is_sound(loss):
+            return f"the loss has risen from {self.health.first_loss:.4g} to {loss:.4g}"
+        if self.health.bad_steps and not self.health.fp16:
+            return f"the last {self.health.bad_steps} steps were skipped, as their loss or gradients were not finite"
+        return None
+
+    def finish(self) -> int:
+        """Save the last step, and export from that checkpoint, so that a failed export loses nothing."""
+        folder, checkpoints, resumed = self.folder, self.checkpoints, self.setup.resumed
+        self._doubt = self._judge_last_weights()
+        if resumed and not resumed.has_optimizer:
+            weights, temporary = resumed.path, resumed.path == folder.checkpoint(self.step)
+        else:
+            weights, temporary = folder.checkpoint(self.step), not (self.options.save_every or checkpoints.saved)
+            if self.options.export or not temporary:
+                self._save(weights_only=temporary)
+        if not self._doubt and not temporary:
+            checkpoints.confirm()
         written = [folder.metrics, folder.plot]
-        if complete and self.job.export:
-            self._keep_tokenizer()
-            self.engine.export(folder.model)
+        if self.options.export:
+            checkpoints.export(weights)
             written.append(folder.model)
-        self.engine.on_rank_zero(self._plot)
-        if not complete:
-            self.print_message(f"Stopped by SIGTERM and saved {folder.checkpoint(self.step)}. Continue with --resume.")
-            return 128 + signal.SIGTERM
+            if temporary:
+                self.engine.on_rank_zero(lambda: folder.remove_checkpoints([self.step]))
+        if self._doubt:
+            kept = f"The last weights are in {folder.model}" if self.options.export else "Nothing was exported"
+            self.refuse_diverged(f"{self._doubt}. {kept}")
+        self._plot()
+        if failure := self.engine.gather(self._log_failure)[0]:
+            warnings.warn(f"The metrics lack the last step. {failure}", stacklevel=1)
         self.print_message(f"Finished {self.step} steps. Wrote {', '.join(map(str, written))}.")
         return 0
+
+    def refuse_diverged(self, cause: str) -> NoReturn:
+        self._plot()
+        folder, good = self.folder, self.checkpoints.good
+        good = good if good in self.engine.on_rank_zero(folder.saved_steps) else 0
+        kept = (
+            f"The last good checkpoint is {folder.checkpoint(good)}." if good else "No checkpoint is known to be good."
+        )
+        if self.recipe.follows_lr:
+            lower = f"{min(self.recipe.lr / 10, BUILTIN_LR):g}"
+            command = folder.resume_command("--resume-from", good, "--lr", lower)
+            remedy = f"{'Go on from it' if good else 'Start again'} at a lower rate with: {command}"
+        else:
+            remedy = "Lower the rate in the DeepSpeed config's scheduler, and start a new run."
+        raise EquishardError(f"The run has diverged by step {self.step}: {cause}. {kept} {remedy}")

@@ -18,7 +18,7 @@ from equishard.research.train.engine import Engine
 from equishard.research.train.job import Recipe
 from equishard.research.train.source import Source
 
-_OPTIMIZER_MOMENTS = {"Adam": 2, "AdamW": 2, "Adagrad": 1}
+_OPTIMIZER_MOMENTS = {"Adam": 2, "AdamW": 2, "Adagrad": 1, "RMSprop": 1}
 _RETRY_MEMORY_FRACTION = 0.8  # a suggested plan needs at most this share of the memory of the plan that ran out
 
 
@@ -78,7 +78,10 @@ def _advice(model: Architecture, cost: Prediction, ran_out: bool) -> str:
     if not found:
         return "No other plan is predicted to fit. Use more devices, a shorter --seq-len, or --offload optimizer=disk."
     flags = shlex.join([*plan_flags(found[0].plan), "--accumulate", str(found[0].passes)])
-    return f"This plan is predicted to fit, and gives the same result; use it in place of yours: {flags}"
+    return (
+        "This plan is predicted to fit, and gives the same result; with --resume, add --reset-plan, and "
+        f"use it in place of yours: {flags}"
+    )
 
 
 def _remedies(recipe: Recipe, plan: Plan, rows: int) -> list[str]:

@@ -16,9 +16,10 @@ _VOCABULARIES = ("tokenizer.json", "vocab.json", "vocab.txt", "*.model", "*.spm"
 
 @dataclass(frozen=True)
 class Source:
-    """`name` is a folder or a hub name, and `config` a transformers config."""
+    """`name` is a folder or a hub name, `folder` holds its files, and `config` is a transformers config."""
 
     name: str
+    folder: Path
     config: Any
     encoder: Encoder
     own_tokenizer: bool
@@ -98,10 +99,10 @@ def open_source(name: str, tokenizer_name: str | None) -> Source:
         tokenizer_name or name, locate(tokenizer_name, TOKENIZER_FILES) if tokenizer_name else folder
     )
     if tokenizer is not None:
-        return Source(name, config, Encoder(tokenizer, vocabulary), not tokenizer_name, notes)
+        return Source(name, folder, config, Encoder(tokenizer, vocabulary), not tokenizer_name, notes)
     if tokenizer_name:
         raise EquishardError(f"{tokenizer_name} has no tokenizer files. Give --tokenizer a folder with tokenizer.json.")
     fold = vocabulary < BYTE_VOCABULARY
     folded = f", modulo its vocabulary of {vocabulary}" if fold else ""
     notes.append(f"{name} has no tokenizer, so text is read as bytes{folded}. --tokenizer names another.")
-    return Source(name, config, Encoder(byte_tokenizer(), vocabulary, fold), False, notes)
+    return Source(name, folder, config, Encoder(byte_tokenizer(), vocabulary, fold), False, notes)

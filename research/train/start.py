@@ -1,19 +1,19 @@
 """From a job to the processes that run it."""
 
+import dataclasses
 import functools
-import importlib.util
 import sys
 
 import psutil
 
 from equishard.errors import EquishardError
+from equishard.research.extras import require
 from equishard.research.ranks import import_before_forking
 from equishard.research.train.job import Job
+from equishard.research.train.scratch import remove_abandoned
 
-
-def _require(packages: tuple[str, ...], flag: str, extra: str) -> None:
-    if missing := [name for name in packages if importlib.util.find_spec(name) is None]:
-        raise EquishardError(f"{flag} needs {missing[0]}. Install it with: pip install 'equishard[{extra}]'")
+MAX_TIMEOUT = 10**9
+"""Seconds. torch counts them in 64-bit nanoseconds."""
 
 
 def _torch_rank(job: Job) -> int:
@@ -26,25 +26,36 @@ def _torch_rank(job: Job) -> int:
 
 def run_job(job: Job) -> int:
     """Train in this process, or in as many as the plan needs if no launcher has started them."""
-    if "lora" in job.given and job.backend == "torch":
-        _require(("peft",), "--lora", "lora")
+    if job.plan.timeout > MAX_TIMEOUT:
+        raise EquishardError(f"--timeout may be at most {MAX_TIMEOUT:,} seconds, not {job.plan.timeout:g}.")
+    for tracker in job.options.report_to:
+        require((tracker,), f"--report-to {tracker}", tracker)
+    if ("lora" in job.given or (job.saved and job.saved.recipe.lora)) and job.backend == "torch":
+        require(("peft",), "--lora", "lora")
     if job.backend == "jax":
-        _require(("jax", "flax", "optax"), "--backend jax", "jax")
+        require(("jax", "flax", "optax"), "--backend jax", "jax")
         from equishard.research.train.jax_engine import JaxEngine
         from equishard.research.train.loop import train
 
-        return train(job, JaxEngine(job.plan))
+        engine = JaxEngine(job.plan, job.inherits_mesh)
+        return train(dataclasses.replace(job, plan=dataclasses.replace(job.plan, mesh=engine.asked_mesh)), engine)
 
     single_threaded = sys.platform == "linux" and psutil.Process().num_threads() == 1  # asked before torch is imported
 
     import torch
 
-    from equishard.backends.torch.comm.launch import launched
-    from equishard.research.train.local import count_ranks, run_ranks
+    from equishard.backends.torch.comm.launch import find_launch
+    from equishard.research.train.local import count_ranks, fit_mesh, run_ranks
 
-    gpus = torch.cuda.device_count()
-    if launched() or (ranks := count_ranks(job.plan.mesh, gpus)) == 1:
+    gpus, launch = torch.cuda.device_count(), find_launch()
+    if job.inherits_mesh:
+        mesh = fit_mesh(job.plan.mesh, gpus, launch.ranks if launch else None)
+        job = dataclasses.replace(job, plan=dataclasses.replace(job.plan, mesh=mesh))
+    if launch or (ranks := count_ranks(job.plan.mesh, gpus)) == 1:
         return _torch_rank(job)
     if fork := single_threaded and not gpus:
         import_before_forking(f"{__package__}.loop", f"{__package__}.torch_engine")
-    return run_ranks(functools.partial(_torch_rank, job), ranks, fork, max(job.plan.timeout, 60))
+    try:
+        return run_ranks(functools.partial(_torch_rank, job), ranks, fork, max(job.plan.timeout, 60))
+    finally:
+        remove_abandoned()  # of ranks that were killed

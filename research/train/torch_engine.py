@@ -1,6 +1,7 @@
 """The training loop's engine for the torch backend."""
 
 import contextlib
+import math
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -14,10 +15,10 @@ from equishard.backends.torch.comm.launch import find_launch, start
 from equishard.backends.torch.comm.world import World, find_process_groups
 from equishard.backends.torch.sequence.host_memory import available
 from equishard.cost import Hardware
-from equishard.errors import EquishardError
+from equishard.errors import EquishardError, suggest
 from equishard.plan import Plan
 from equishard.research.data import Batch
-from equishard.research.train.job import Recipe
+from equishard.research.train.job import Recipe, show
 from equishard.research.train.memory import peak_resident
 from equishard.research.train.source import Source
 
@@ -31,10 +32,25 @@ def started(plan: Plan) -> Iterator["TorchEngine"]:
         dist.destroy_process_group()
 
 
-def _lora(rank: int) -> Any:
+def load_model(source: Source, recipe: Recipe, plan: Plan) -> Any:
+    """The sharded model, with a new adapter if the recipe has LoRA."""
+    torch.manual_seed(recipe.seed)
+    lora = _lora_config(recipe) if recipe.lora else None
+    model = backend.from_pretrained(source.name, plan, model_class=AutoModelForCausalLM, lora=lora)
+    for target in recipe.lora_targets or ():  # peft objects only if none of them matches
+        if not any(f".{name}".endswith(f".{target}") for name in model.targeted_module_names):
+            layers = {name.rpartition(".")[2] for name, module in model.named_modules() if hasattr(module, "weight")}
+            known = sorted(name for name in layers - {"base_layer", "default"} if not name.isdigit())
+            raise EquishardError(f"--lora-targets: the model has no layer named {target!r}. {suggest(target, known)}")
+    return model
+
+
+def _lora_config(recipe: Recipe) -> Any:
     import peft
 
-    return peft.LoraConfig(task_type="CAUSAL_LM", r=rank, lora_alpha=2 * rank, target_modules="all-linear")
+    targets = list(recipe.lora_targets or ()) or "all-linear"
+    alpha = recipe.settings()["lora_alpha"]
+    return peft.LoraConfig(task_type="CAUSAL_LM", r=recipe.lora, lora_alpha=alpha, target_modules=targets)
 
 
 class TorchEngine:
@@ -55,14 +71,12 @@ class TorchEngine:
             raise EquishardError(failure)
         return result
 
-    def max_over_ranks(self, values: Sequence[float]) -> list[float]:
-        return [max(column) for column in zip(*self.world.all.exchange(list(values)), strict=True)]
+    def gather(self, value: Any) -> list[Any]:
+        return self.world.all.exchange(value)
 
     def build(self, source: Source, recipe: Recipe, plan: Plan) -> str:
-        torch.manual_seed(recipe.seed)
-        lora = _lora(recipe.lora) if recipe.lora else None
-        self.model = backend.from_pretrained(source.name, plan, model_class=AutoModelForCausalLM, lora=lora)
-        self.base = self.model.get_base_model() if lora else self.model
+        self.model = load_model(source, recipe, plan)
+        self.base = self.model.get_base_model() if recipe.lora else self.model
         self.training = recipe.dropout or not source.has_dropout
         settings = {"lr": recipe.lr, "weight_decay": recipe.weight_decay, **recipe.optimizer_settings}
         kind, limit = getattr(torch.optim, recipe.optimizer), recipe.max_grad_norm or None
@@ -82,7 +96,12 @@ class TorchEngine:
             losses.append(loss.detach())
         for group in self.optimizer.param_groups:
             group["lr"] = lr
-        self.optimizer.step()
+        try:
+            self.optimizer.step()
+        except RuntimeError as error:
+            if "without overflow" not in str(error):
+                raise
+            raise EquishardError(f"A rate of {lr:g} overflows {self.optimizer.cls.__name__}. Lower --lr.") from error
         self.optimizer.zero_grad()
         if self.world.device.type == "cuda":
             torch.cuda.synchronize()  # so that the step's time includes its update
@@ -109,14 +128,25 @@ class TorchEngine:
     def is_out_of_memory(self, error: Exception) -> bool:
         return isinstance(error, torch.OutOfMemoryError) or "can't allocate memory" in str(error)
 
-    def set_tokenizer_source(self, path: Path) -> None:
-        self.base.name_or_path = str(path)
+    def set_tokenizer_source(self, name: str) -> None:
+        self.base.name_or_path = name
 
-    def save(self, path: Path, extra: dict[str, Any]) -> None:
-        backend.save(path, self.model, self.optimizer, extra)
+    @torch.no_grad()
+    def largest_weight(self) -> float:
+        pieces = [param.piece(param.bucket.master) for param in self.optimizer.update_of]
+        peaks = [torch.linalg.vector_norm(piece, math.inf).double() for piece in pieces if piece.numel()]
+        return torch.stack(peaks).max().nan_to_num(math.inf, math.inf).item() if peaks else 0.0
 
-    def load(self, path: Path) -> dict[str, Any]:
-        return backend.load(path, self.model, self.optimizer)
+    def save(self, path: Path, extra: dict[str, Any], optimizer: bool, frozen: bool) -> None:
+        backend.save(path, self.model, self.optimizer if optimizer else None, extra, frozen=frozen)
 
-    def export(self, path: Path) -> None:
-        backend.export(path, self.model)
+    def load(self, path: Path, optimizer: bool) -> None:
+        (group,) = self.optimizer.param_groups
+        built = {name: value for name, value in group.items() if name not in ("params", "lr")}
+        backend.load(path, self.model, self.optimizer if optimizer else None)
+        for name, value in built.items():  # a load replaces the settings with the checkpoint's
+            if show(group[name]) != show(value) and group[name] != value:
+                raise EquishardError(
+                    f"{path} was saved with the optimizer's {name} at {show(group[name])}, but run.json gives "
+                    f"{show(value)}. Undo the change to its manifest or to run.json."
+                )

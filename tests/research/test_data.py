@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from equishard import EquishardError
-from equishard.research.data import IGNORED, Dataset, Encoder, byte_tokenizer, records
+from equishard.research.data import IGNORED, Dataset, Encoder, byte_tokenizer, reading, records, text_files
 
 END = 256
 CHAT = [
@@ -158,7 +158,7 @@ def test_a_broken_record_is_named(tmp_path, encoder, line, cause):
         ("a.txt", b"\xef\xbb\xbf\n \n", "is empty"),
         ("a.txt", b"short", "too short: it has 6 tokens"),
         ("a.txt.gz", gzip.compress(b"some text" * 500)[:-12], "cut short"),
-        ("a.csv", b"text\nsome text", "Convert it"),
+        ("a.xlsx", b"PK", "CSV UTF-8"),
         ("a.txt", None, "does not exist"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -173,7 +173,7 @@ def test_unusable_data_is_refused(tmp_path, encoder, name, content, cause):
 @pytest.mark.filterwarnings("ignore:.*more than a row")
 @pytest.mark.parametrize("seed", range(6))
 def test_the_stream_goes_on_from_any_position(tmp_path, encoder, monkeypatch, seed):
-    monkeypatch.setattr(records, "PIECE", 16)
+    monkeypatch.setattr(text_files, "PIECE", 16)
     rng = random.Random(seed)
 
     def words(most):
@@ -229,7 +229,7 @@ def test_a_long_text_is_tokenised_as_if_whole(tmp_path, monkeypatch, kind):
     inner.train_from_iterator([text], trainers.BpeTrainer(vocab_size=400, special_tokens=["<s>", "</s>"]))
     inner.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 0)])
     encoder = Encoder(PreTrainedTokenizerFast(tokenizer_object=inner, eos_token="</s>"))
-    monkeypatch.setattr(records, "PIECE", 200)
+    monkeypatch.setattr(text_files, "PIECE", 200)
     expected = [*inner.encode(text).ids, 1]
     ((ids, _, positions),) = one_pass(write(tmp_path / "a.txt", text), encoder, len(expected)).tolist()
     assert (ids, positions) == (expected, list(range(len(expected))))
@@ -242,7 +242,7 @@ def test_memory_does_not_grow_with_the_file(tmp_path, line):
     path = write(tmp_path / "a.gz", gzip.compress(line.encode() * (8_000_000 // len(line)), 1))
     tracemalloc.start()
     try:
-        assert sum(len(record.text) for record in records.read_records([path])) > 7_800_000
+        assert sum(len(record.text) for record in reading.read_records([path])) > 7_800_000
         assert tracemalloc.get_traced_memory()[1] < 1_500_000
     finally:
         tracemalloc.stop()

@@ -6,7 +6,7 @@ import re
 import pytest
 
 from equishard import EquishardError
-from equishard.research.data import Encoder, byte_tokenizer, records
+from equishard.research.data import Encoder, byte_tokenizer, reading
 
 USER = {"role": "user", "content": "Too dark."}
 FUNCTION = {"name": "lamp", "arguments": {"id": "é", "level": 7, "on": True}}
@@ -30,7 +30,7 @@ def learnt(tmp_path):
         encoder, path = Encoder(byte_tokenizer()), tmp_path / "a.jsonl"
         encoder.tokenizer.chat_template = body and "{% for m in messages %}{{ m.role }}: " + body + "|{% endfor %}"
         path.write_text(json.dumps({"messages": record} if isinstance(record, list) else record))
-        tokens = encoder(next(records.read_records([path])))
+        tokens = encoder(next(reading.read_records([path])))
         return encoder.tokenizer.decode(tokens.ids[tokens.learnt])
 
     return text

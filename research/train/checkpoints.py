@@ -1,0 +1,174 @@
+"""Saves, prunes and exports. Nothing is removed until something that replaces it is on disk and known to be good."""
+
+import errno
+import os
+import shlex
+import shutil
+import socket
+import tempfile
+import threading
+import time
+from pathlib import Path
+from typing import Any
+
+from equishard.checkpoint import export_folder, read_checkpoint
+from equishard.checkpoint.files import reporting, sync_folder
+from equishard.checkpoint.hub import source_name
+from equishard.errors import EquishardError
+from equishard.research.train import report
+from equishard.research.train.engine import Engine
+from equishard.research.train.folder import RunFolder
+from equishard.research.train.job import Options
+from equishard.research.train.source import Source
+
+MAX_WAIT = 600
+"""Seconds for which the last step's weights stay in memory while there is no room for them anywhere."""
+_RETRY = 5
+_NO_ROOM = tuple(map(os.strerror, (errno.ENOSPC, errno.EDQUOT)))
+
+
+class Checkpoints:
+    """Every rank makes the same calls.
+
+    Attributes:
+        saved: the step of the newest checkpoint in the folder, or 0.
+        good: the step of the newest one after which training went on well, or 0. It is never pruned.
+        frozen: whether checkpoints hold the frozen weights.
+    """
+
+    def __init__(self, engine: Engine, folder: RunFolder, options: Options, source: Source, builtin: bool) -> None:
+        self.engine, self.folder, self.options, self.source = engine, folder, options, source
+        self.saved = self.good = 0
+        self.frozen, self._builtin = True, builtin
+        self._tokenizer_saved: tuple[Path, bool] | None = None
+
+    def save(self, extra: dict[str, Any]) -> None:
+        """Write the checkpoint of `extra["step"]` into the run's folder."""
+        try:
+            self._write(self.folder, extra)
+        except EquishardError as error:
+            if _is_write_error(error):
+                self.engine.on_rank_zero(self.folder.remove_leftovers)
+            raise
+        self.saved = extra["step"]
+        self._prune()
+
+    def save_or_rescue(self, extra: dict[str, Any], patience: float, stop: threading.Event) -> None:
+        """`save`. If that fails, save to the temporary folder and raise; if that fails too, try again for a while."""
+        deadline, told = time.monotonic() + min(patience, MAX_WAIT), False
+        while True:
+            try:
+                return self.save(extra)
+            except EquishardError as error:
+                if not _is_write_error(error):
+                    raise
+                failure = error
+            if rescued := self._rescue(extra):
+                raise EquishardError(
+                    f"{failure} Step {extra['step']} is saved in {rescued} instead. Write its weights elsewhere with "
+                    f"`{_export_command(rescued)}`, or free space and continue with: "
+                    f"{self.folder.resume_command('--resume-from', rescued)}"
+                )
+            may_wait = any(text in str(failure) for text in _NO_ROOM) and time.monotonic() < deadline
+            if not all(self.engine.gather(may_wait and not stop.is_set())):
+                earlier = f"step {self.saved}" if self.saved else "the first step"
+                raise EquishardError(
+                    f"{failure} Free space, and continue from {earlier} with: {self.folder.resume_command()}"
+                )
+            if not told and not self.engine.rank:
+                report.print_message(
+                    f"{failure} The weights are kept in memory. Free space in {self.folder.path} within "
+                    f"{min(patience, MAX_WAIT):g} s, and they will be saved."
+                )
+            told = True
+            stop.wait(min(_RETRY, patience))
+
+    def confirm(self) -> None:
+        """Training has gone on well since the newest checkpoint, so it can replace older ones."""
+        if self.good != self.saved:
+            self.good = self.saved
+            self._prune()
+
+    def export(self, checkpoint: Path) -> None:
+        """Write the model's folder from a checkpoint, which stays whatever happens."""
+        try:
+            tokenizer = self._keep_tokenizer(self.folder)
+            self.engine.on_rank_zero(lambda: self._export(checkpoint, tokenizer))
+        except EquishardError as error:
+            raise EquishardError(
+                f"{error} The weights are safe in {checkpoint}. Write them elsewhere with "
+                f"`{_export_command(checkpoint)}`, or free space and finish with: "
+                f"{self.folder.resume_command(*(() if self.saved else ('--resume-from', checkpoint)))}"
+            ) from error
+
+    def _export(self, checkpoint: Path, tokenizer: str) -> None:
+        folder, contents = self.folder, read_checkpoint(checkpoint, optimizers=False)
+        contents.model.source = tokenizer
+        if contents.model.adapter and not self._builtin:  # the base may have moved since that checkpoint
+            contents.model.adapter["config"]["base_model_name_or_path"] = source_name(self.source.name)
+        try:
+            export_folder(folder.model if folder.model.exists() else folder.draft, contents)
+            if not folder.model.exists():  # so that there is never a part of a model under that name
+                with reporting(f"export to {folder.model}"):
+                    folder.draft.rename(folder.model)
+                sync_folder(folder.path)
+        except EquishardError as error:
+            raise EquishardError(str(error).replace(str(folder.draft), str(folder.model))) from error
+        finally:
+            folder.remove_leftovers()
+        for shards in folder.model.glob(".shards-*"):  # from an export of version 0.1 that was killed
+            shutil.rmtree(shards, ignore_errors=True)
+
+    def _write(self, folder: RunFolder, extra: dict[str, Any]) -> None:
+        self.engine.set_tokenizer_source(self._keep_tokenizer(folder))
+        folder.sync_metrics()
+        extra = extra | {"good": self.good, "plain_template": self.source.encoder.has_plain_template}
+        self.engine.save(folder.checkpoint(extra["step"]), extra, not extra.get("weights_only"), self.frozen)
+
+    def _rescue(self, extra: dict[str, Any]) -> Path | None:
+        """Save to the system's temporary folder, which is often on another disk. Machines do not share theirs."""
+        if len(set(self.engine.gather(socket.gethostname()))) > 1:
+            return None
+
+        def make() -> str:
+            with reporting("create a temporary folder"):
+                return tempfile.mkdtemp(prefix="equishard-rescued-")
+
+        folder = None
+        try:
+            folder = RunFolder(Path(self.engine.on_rank_zero(make)))
+            self._write(folder, extra)
+        except EquishardError:
+            if folder:
+                self.engine.on_rank_zero(lambda: shutil.rmtree(folder.path, ignore_errors=True))
+            return None
+        return folder.checkpoint(extra["step"])
+
+    def _keep_tokenizer(self, folder: RunFolder) -> str:
+        """Returns where exports find the tokenizer: in `folder`, if it differs from the model's."""
+        encoder = self.source.encoder
+        plain = self.engine.gather(encoder.has_plain_template)[0]  # ranks read ahead at their own pace
+        if encoder.fold or (self.source.own_tokenizer and not self._builtin and not plain):
+            return source_name(self.source.name)
+        if self._tokenizer_saved != (folder.path, plain):
+            self.engine.on_rank_zero(lambda: folder.save_tokenizer(encoder.tokenizer))
+            self._tokenizer_saved = folder.path, plain
+        return str(folder.tokenizer.resolve())
+
+    def _prune(self) -> None:
+        def prune() -> None:
+            older = self.folder.saved_steps()[: -self.options.keep]
+            protected = self.options.keep_through or 0
+            if self.good:  # until then, it is not known which of them is the last good one
+                self.folder.remove_checkpoints([step for step in older if protected < step != self.good])
+
+        self.engine.on_rank_zero(prune)
+
+
+def _is_write_error(error: EquishardError) -> bool:
+    """As `reporting` words it. After any other failure the ranks may be out of step, and cannot save."""
+    return str(error).startswith(("Cannot write", "Cannot commit"))
+
+
+def _export_command(checkpoint: Path) -> str:
+    return shlex.join(["equishard", "export", str(checkpoint), "DIR"])
