@@ -12,13 +12,13 @@ from typing import Any
 from equishard.errors import EquishardError
 from equishard.research.data.forms import CONTENT, Columns, wanted
 from equishard.research.data.records import MAX_RECORD
-from equishard.research.data.text_files import Item
+from equishard.research.data.text_files import Item, whole_lines
 from equishard.research.extras import require
-from equishard.text import read_lines
 
 _DELIMITERS = ",;\t|"
 _MESSAGES = re.compile(r"""\[\s*\{\s*["'](role|content|from|value)["']""")
 _ROWS_AT_ONCE = 64
+_MAX_EMPTY_ROWS = 2**20  # a whole sheet of Excel's
 
 
 def csv_header(line: str, columns: Columns) -> tuple[str, list[str]] | None:
@@ -33,8 +33,9 @@ def csv_header(line: str, columns: Columns) -> tuple[str, list[str]] | None:
 
 def csv_items(path: Path, columns: Columns) -> Iterator[Item]:
     """Python's reader, not pyarrow's, because it reports a stray quote instead of joining the rows after it."""
-    lines = read_lines(path, MAX_RECORD + 1)
-    offset, first = next((pair for pair in lines if not re.fullmatch(r"[\s,;|]*|sep=.\s*", pair[1])), (0, ""))
+    lines = whole_lines(path)
+    before_header = itertools.islice(lines, _MAX_EMPTY_ROWS)
+    offset, first = next((pair for pair in before_header if not re.fullmatch(r"[\s,;|]*|sep=.\s*", pair[1])), (0, ""))
     if not first:
         return
     if not (header := csv_header(first[: 2**16], columns)):
@@ -48,6 +49,7 @@ def csv_items(path: Path, columns: Columns) -> Iterator[Item]:
     if doubled := [name for name in used if name and names.count(name) > 1]:
         raise EquishardError(f"{path} has two columns named {doubled[0]!r}. Rename or remove one.")
     reader = csv.reader((line for _, line in lines), delimiter=delimiter, strict=True)
+    empty = 0
     while True:
         place = f"line {offset + reader.line_num + 1}"
         try:
@@ -59,13 +61,25 @@ def csv_items(path: Path, columns: Columns) -> Iterator[Item]:
             ) from None
         if cells is None:
             return
-        repeats_header = [cell.strip().casefold() for cell in cells] == [name.casefold() for name in names]
-        if any(map(str.strip, cells)) and not repeats_header:
-            try:
-                row: Any = _csv_row(cells, names, used, columns)
-            except (ValueError, RecursionError) as error:
-                row = error
-            yield place, row
+        if not any(map(str.strip, cells)) or _repeats(cells, names):
+            if (empty := empty + 1) > _MAX_EMPTY_ROWS:
+                raise EquishardError(
+                    f"{path}, {place}: more than {_MAX_EMPTY_ROWS:,} empty rows in a row. Remove them."
+                )
+            continue
+        empty = 0
+        try:
+            row: Any = _csv_row(cells, names, used, columns)
+        except (ValueError, RecursionError) as error:
+            row = error
+        yield place, row
+
+
+def _repeats(cells: list[str], names: list[str]) -> bool:
+    """Whether a row is the header again, as in files that were joined."""
+    return len(cells) == len(names) and all(
+        cell.strip().casefold() == name.casefold() for cell, name in zip(cells, names, strict=True)
+    )
 
 
 def _csv_row(cells: list[str], names: list[str], used: list[str], columns: Columns) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from typing import Any
 from equishard.errors import EquishardError
 from equishard.research.data.files import JSON_SUFFIXES, suffix
 from equishard.research.data.records import MAX_RECORD, Text
-from equishard.text import read_lines
+from equishard.text import MAX_BLANK, read_lines
 
 PIECE = 2**16
 """A text file is tokenised this many characters at a time."""
@@ -60,15 +60,15 @@ def json_items(path: Path) -> Iterator[Item]:
     start = opening(path)
     if start.startswith("[") or start.partition("\n")[0].strip() == "{":
         return _JsonValues(path).items()
-    return _json_lines(path)
+    return ((f"line {number}", line) for number, line in whole_lines(path) if line.strip())
 
 
-def _json_lines(path: Path) -> Iterator[Item]:
+def whole_lines(path: Path) -> Iterator[tuple[int, str]]:
+    """`read_lines`, but a line that is too long for a record is refused."""
     for number, line in read_lines(path, MAX_RECORD + 1):
         if len(line) > MAX_RECORD:
             raise _too_long(path, number)
-        if line.strip():
-            yield f"line {number}", line
+        yield number, line
 
 
 def _too_long(path: Path, line: int) -> EquishardError:
@@ -91,6 +91,7 @@ class _JsonValues:
     def __init__(self, path: Path) -> None:
         self.path, self.lines = path, read_lines(path, PIECE)
         self.buffer, self.at, self.line = "", 0, 1
+        self.gap = 0  # characters since the last record
 
     def items(self) -> Iterator[Item]:
         count, in_array = 0, False
@@ -106,6 +107,7 @@ class _JsonValues:
             raise EquishardError(f'{self.path} is cut short: its array has no closing "]". Copy it again.')
 
     def _advance(self, to: int) -> None:
+        self.gap += to - self.at
         self.line, self.at = self.line + self.buffer.count("\n", self.at, to), to
 
     def _read_more(self) -> bool:
@@ -124,6 +126,10 @@ class _JsonValues:
         while True:
             between = _BETWEEN.match(self.buffer, self.at)
             self._advance(between.end() if between else self.at)
+            if self.gap > MAX_BLANK:
+                raise EquishardError(
+                    f"{self.path}, line {self.line}: more than {MAX_BLANK:,} characters without a record. Remove them."
+                )
             if self.at < len(self.buffer) or not self._read_more():
                 return self.buffer[self.at : self.at + 1]
 
@@ -145,5 +151,6 @@ class _JsonValues:
                 problem = f"line {self.line}: {error}"
             else:
                 self._advance(end)
+                self.gap = 0
                 return value
             raise EquishardError(f"{self.path}, {problem}. Fix or remove the record.")

@@ -163,8 +163,14 @@ class RunFolder:
         assert self._log
         line = json.dumps({key: value if math.isfinite(value) else None for key, value in row.items()}).encode() + b"\n"
         with reporting(f"write {self.metrics}"):
-            while line:
-                line = line[self._log.write(line) :]
+            size = os.fstat(self._log.fileno()).st_size
+            try:
+                while line:
+                    line = line[self._log.write(line) :]
+            except OSError:
+                with contextlib.suppress(OSError):
+                    self._log.truncate(size)  # leave no half of a row
+                raise
 
     def sync_metrics(self) -> None:
         if self._log:

@@ -42,9 +42,13 @@ def _flat(settings: Mapping[str, Any], ignored: set[str], prefix: str = "") -> d
 
 def _config_change(source: Source, saved: Mapping[str, Any], ignored: set[str]) -> str | None:
     """Both configs are read by transformers, so that one that only spells out defaults is the same."""
-    if (kind := saved.get("model_type")) != source.config.model_type:
-        return f"its model_type was {kind}, and is now {source.config.model_type}"
-    before, now = (_flat(config.to_dict(), ignored) for config in (type(source.config).from_dict(saved), source.config))
+    from transformers import CONFIG_MAPPING
+
+    kind = CONFIG_MAPPING[name] if (name := saved.get("model_type")) in CONFIG_MAPPING else None
+    current = next((one for one in (source.config, source.config.get_text_config()) if type(one) is kind), None)
+    if current is None:
+        return f"its model_type was {name}, and is now {source.config.model_type}"
+    before, now = (_flat(config.to_dict(), ignored) for config in (type(current).from_dict(dict(saved)), current))
     if odd := [key for key in (*before, *now) if before.get(key) != now.get(key)]:
         return f"its config had {odd[0]} {show(before.get(odd[0]))}, and now has {show(now.get(odd[0]))}"
     return None

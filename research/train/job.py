@@ -205,8 +205,8 @@ class Job:
             asked["optimizer_settings"] = {**asked.get("optimizer_settings", base.optimizer_settings), **flags}
         if "steps" in asked:
             asked["epochs"] = None
-        if saved and "data" in asked and "split" not in asked and Path(asked["data"]).is_file():
-            asked["split"] = None
+        if saved and "data" in asked and (data := Path(asked["data"])).exists():  # it may have been downloaded
+            asked = {"subset": None} | ({"split": None} if data.is_file() else {}) | asked
         recipe = dataclasses.replace(base, **asked)
         if saved:
             self._check_unchanged(saved, recipe)

@@ -92,6 +92,8 @@ class Setup:
                 "Resume without --steps and --epochs to export them."
             )
         self.notes.append(f"Resumed from {resumed.path}.")
+        if resumed.path != folder.checkpoint(resumed.step):
+            self.notes.append("That checkpoint is outside the run's folder. Delete it once this run has finished.")
         if through := self.options.keep_through:
             self.notes.append(f"The run's first --keep is unknown, so checkpoints up to step {through} all stay.")
 

@@ -1,7 +1,6 @@
 import json
 import math
 import os
-import random
 import shutil
 import signal
 import socket
@@ -14,58 +13,10 @@ from pydoc_data.topics import topics
 import psutil
 import pytest
 
-from tests.cli.train_runner import metrics, server, train, until  # noqa: F401
+from tests.cli.train_runner import SMALL, metrics, until, write_config
 from tests.sampling import slow, slow_except
 
-# ruff: noqa: F811
-
-CONFIG = {
-    "model_type": "llama",
-    "vocab_size": 259,
-    "hidden_size": 24,
-    "intermediate_size": 37,
-    "num_hidden_layers": 1,
-    "num_attention_heads": 3,
-    "num_key_value_heads": 1,
-    "attention_bias": True,
-    "initializer_range": 0.2,
-}
-SMALL = ("--seq-len", 41, "--batch", 5, "--lr", 0.01)
 LONG = ("--seq-len", 16, "--steps", 2000, "--mesh", "data=2", "--zero", 3, "--out", "run")
-
-
-def write_config(folder, **changes):
-    folder.mkdir()
-    (folder / "config.json").write_text(json.dumps(CONFIG | changes))
-    return folder
-
-
-@pytest.fixture(scope="module")
-def model(tmp_path_factory):
-    """Weights with non-zero biases, and no tokenizer."""
-    import torch
-    from transformers import AutoConfig, AutoModelForCausalLM
-
-    folder = write_config(tmp_path_factory.mktemp("model") / "tiny")
-    torch.manual_seed(0)
-    plain = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder))
-    for parameter in plain.parameters():
-        parameter.data += 0.1 * torch.randn_like(parameter)
-    plain.save_pretrained(folder)
-    return folder
-
-
-@pytest.fixture(scope="module")
-def data(tmp_path_factory):
-    rng, words = random.Random(0), topics["types"].split()
-
-    def text():
-        return " ".join(rng.sample(words, 3))[: rng.randint(3, 17)]
-
-    path = tmp_path_factory.mktemp("data") / "data.jsonl"
-    records = [{"prompt": text(), "completion": text()} if index % 3 else {"text": text()} for index in range(30)]
-    path.write_text("\n".join(map(json.dumps, records)))
-    return path
 
 
 def documents(batch):
@@ -153,7 +104,7 @@ def test_a_deepspeed_config_sets_batch_clipping_optimizer_and_schedule(train, tm
 
 
 def test_the_built_in_run_learns_and_reports(train, tmp_path):
-    run = train("--steps", 8, "--seq-len", 64)
+    run = train("--steps", 8, "--seq-len", 64, plot=True)
     folder = tmp_path / "runs/train-1"
     rows = metrics(folder)
     assert [row["step"] for row in rows] == list(range(1, 9))

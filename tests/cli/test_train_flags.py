@@ -1,6 +1,7 @@
 import argparse
 import dataclasses
 import json
+import resource
 
 import pytest
 
@@ -104,3 +105,17 @@ def test_one_run_writes_to_a_folder_and_a_torn_line_is_dropped(tmp_path):
     assert first.read_metrics() == [{"step": 1}, {"step": 2, "grad_norm": None}]
     first.close()
     second.close()
+
+
+def test_a_row_that_does_not_fit_leaves_no_half(tmp_path):
+    folder, limits = RunFolder(tmp_path), resource.getrlimit(resource.RLIMIT_FSIZE)
+    folder.open(resume=False)
+    folder.log({"step": 1})
+    resource.setrlimit(resource.RLIMIT_FSIZE, (16, limits[1]))
+    try:
+        with pytest.raises(EquishardError, match="Cannot write"):
+            folder.log({"step": 2})
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+        folder.close()
+    assert folder.metrics.read_text() == '{"step": 1}\n'

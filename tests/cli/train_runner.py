@@ -3,23 +3,37 @@
 import contextlib
 import json
 import os
+import shlex
 import signal
-import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
 
 import psutil
-import pytest
+
+from tests.cli import train_faults
+
+CONFIG = {
+    "model_type": "llama",
+    "vocab_size": 259,
+    "hidden_size": 24,
+    "intermediate_size": 37,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 3,
+    "num_key_value_heads": 1,
+    "attention_bias": True,
+    "initializer_range": 0.2,
+}
+SMALL = ("--seq-len", 41, "--batch", 5, "--lr", 0.01)
 
 
 class Run:
     """A running command, alone in its session."""
 
-    def __init__(self, server, args, cwd, logs):
+    def __init__(self, server, args, cwd, logs, faults):
         self.server, self.logs = server, logs
-        print(json.dumps([["train", *map(str, args)], str(cwd), str(logs)]), file=server.stdin, flush=True)
+        print(json.dumps([list(map(str, args)), str(cwd), str(logs), faults]), file=server.stdin, flush=True)
         self.pid, self.status = int(server.stdout.readline()), None
 
     def wait(self):
@@ -45,19 +59,23 @@ class Run:
 class Runner:
     def __init__(self, server, folder):
         self.server, self.folder, self.runs = server, folder, []
+        self.temporary = folder / ".tmp"
+        self.temporary.mkdir()
 
-    def start(self, *args):
-        self.runs.append(Run(self.server, args, self.folder, Path(tempfile.mkdtemp(dir=self.folder, prefix=".logs"))))
+    def start(self, *args, command="train", **faults):
+        """`faults` are the arguments of `train_faults.install`."""
+        logs = Path(tempfile.mkdtemp(dir=self.folder, prefix=".logs"))
+        self.runs.append(Run(self.server, (command, *args), self.folder, logs, faults))
         return self.runs[-1]
 
-    def __call__(self, *args):
-        run = self.start(*args).wait()
+    def __call__(self, *args, **settings):
+        run = self.start(*args, **settings).wait()
         assert run.status == 0, run.err
         return run
 
-    def refuse(self, *args):
+    def refuse(self, *args, **settings):
         """The one message of a run that exits 2."""
-        run = self.start(*args).wait()
+        run = self.start(*args, **settings).wait()
         assert run.status == 2 and run.err.count("equishard: error") == 1 and "Traceback" not in run.err, run.err
         return run.err
 
@@ -75,22 +93,24 @@ def until(condition):
         time.sleep(0.02)
 
 
-@pytest.fixture(scope="module")
-def server():
-    environment = os.environ | {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": "", "JAX_PLATFORMS": "cpu"}
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    with subprocess.Popen(
-        [sys.executable, "-m", __name__], cwd=Path(__file__).parents[2], env=environment, **pipes
-    ) as process:
-        yield process
+def write_config(folder, **changes):
+    folder.mkdir(exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(CONFIG | changes))
+    return folder
 
 
-@pytest.fixture
-def train(server, tmp_path):
-    runner = Runner(server, tmp_path)
-    yield runner
-    for run in runner.runs:
-        run.end()
+def files(folder):
+    """The bytes of every file under a folder, and None for each subfolder."""
+    return {path: path.read_bytes() if path.is_file() else None for path in folder.rglob("*")}
+
+
+def checkpoints(folder):
+    return sorted(int(path.parent.name.removeprefix("step-")) for path in folder.glob("step-*/manifest.json"))
+
+
+def advised(message):
+    """The arguments of the `equishard train` command that ends a message."""
+    return shlex.split(message.rpartition(": equishard train ")[2])
 
 
 def serve():
@@ -103,18 +123,22 @@ def serve():
         "matplotlib.backends.backend_agg",
         "matplotlib.figure",
         "peft",
+        "equishard.research.train.start",
+        "equishard.cli.train",
     )
     for line in sys.stdin:
-        args, cwd, logs = json.loads(line)
+        args, cwd, logs, faults = json.loads(line)
         if pid := os.fork():
             print(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]), flush=True)
             continue
         os.setsid()
         print(os.getpid(), flush=True)
         os.chdir(cwd)
+        tempfile.tempdir = f"{cwd}/.tmp"
         signal.signal(signal.SIGINT, signal.default_int_handler)
         for stream in 1, 2:
             os.dup2(os.open(f"{logs}/{stream}", os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600), stream)
+        train_faults.install(**faults)
         status = main(args)
         sys.stdout.flush()
         os._exit(status)

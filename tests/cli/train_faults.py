@@ -1,0 +1,79 @@
+"""Faults for one run of `equishard train`. They are installed in its own process, and its ranks inherit them."""
+
+import errno
+import os
+import re
+import resource
+import signal
+import sys
+from pathlib import Path
+from unittest import mock
+
+import psutil
+
+_CHANGES = ("os.rename", "os.remove", "os.rmdir", "os.mkdir", "os.truncate", "shutil.rmtree")
+
+
+def install(
+    kill=None, full=None, after=0, fills=("run",), room_after=None, rates=None, stop_at=None, memory=None, plot=False
+):
+    """Arrange the faults.
+
+    Args:
+        kill: a pattern. All processes are killed just before a change to a path in run/ that matches it.
+        full: a pattern. From such a change on, the disk is full.
+        after: how many matching changes pass first.
+        fills: the folders on that disk.
+        room_after: the number of failed writes after which there is room again.
+        rates: learning rates by step, in place of the schedule's.
+        stop_at: the step during which SIGTERM arrives.
+        memory: the bytes by which the address space may grow.
+        plot: draw the loss, which takes longer than a small run.
+    """
+    from equishard.research.train import checkpoints, job, report
+
+    if kill or full:
+        sys.addaudithook(_Disk(kill or full, bool(kill), after, fills, room_after))
+    if memory:
+        limit = psutil.Process().memory_info().vms + memory
+        resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
+    scheduled = job.Recipe.learning_rate
+
+    def learning_rate(recipe, step):
+        if step == stop_at:
+            signal.raise_signal(signal.SIGTERM)
+        return (rates or {}).get(str(step), scheduled(recipe, step))
+
+    job.Recipe.learning_rate = learning_rate
+    checkpoints._RETRY = 0.01
+    if not plot:
+        report.plot_loss = mock.Mock(return_value=None)
+
+
+class _Disk:
+    def __init__(self, pattern, kills, after, fills, room_after):
+        self.pattern, self.kills, self.after, self.room_after = pattern, kills, after, room_after
+        self.fills, self.full = [Path(folder).absolute() for folder in fills], False
+
+    def __call__(self, event, arguments):
+        writes = event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR)
+        if not (writes or event in _CHANGES) or isinstance(arguments[0], int):
+            return
+        path = Path(os.fsdecode(arguments[0])).absolute()
+        if not self.full and path.is_relative_to(self.fills[0]) and re.search(self.pattern, f"{event} {path}"):
+            self.after -= 1
+            if self.after == -1:
+                self.strike()
+        if self.full and writes and any(map(path.is_relative_to, self.fills)):
+            if self.room_after is not None:
+                self.room_after -= 1
+                self.full = self.room_after > 0
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    def strike(self):
+        if self.kills:
+            os.killpg(0, signal.SIGKILL)  # the run is alone in its session
+        for file in psutil.Process().open_files():
+            if file.path.endswith("metrics.jsonl") and file.mode == "a" and self.room_after is None:
+                os.dup2(os.open("/dev/full", os.O_WRONLY), file.fd)
+        self.full = True
