@@ -5,6 +5,7 @@ its help, and it imports torch or jax only inside `run`.
 """
 
 import argparse
+import contextlib
 import importlib
 import signal
 import sys
@@ -48,7 +49,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         args = parse(sys.argv[1:] if argv is None else argv)
         return args.run(args)
     except EquishardError as error:
-        print(f"equishard: error: {error}", file=sys.stderr)
+        with contextlib.suppress(OSError):  # the log may be on the disk that is full
+            print(f"equishard: error: {error}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         print("equishard: interrupted", file=sys.stderr)

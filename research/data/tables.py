@@ -25,7 +25,9 @@ def csv_header(line: str, columns: Columns) -> tuple[str, list[str]] | None:
     """The delimiter under which `line` names columns that hold content, and the names. Case and blanks are ignored."""
     content = {name.casefold(): name for name in (*CONTENT, *columns.values())}
     for delimiter in _DELIMITERS:
-        cells = [cell.strip().casefold() for cell in next(csv.reader([line], delimiter=delimiter), [])]
+        cells = [
+            cell.strip().casefold() for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+        ]
         if not content.keys().isdisjoint(cells):
             return delimiter, [content.get(cell, cell) for cell in cells]
     return None
@@ -48,7 +50,8 @@ def csv_items(path: Path, columns: Columns) -> Iterator[Item]:
     used = wanted(names, columns)
     if doubled := [name for name in used if name and names.count(name) > 1]:
         raise EquishardError(f"{path} has two columns named {doubled[0]!r}. Rename or remove one.")
-    reader = csv.reader((line for _, line in lines), delimiter=delimiter, strict=True)
+    spaced = first.count(delimiter) == first.count(f"{delimiter} ") > 0  # otherwise a leading space is part of the text
+    reader = csv.reader((line for _, line in lines), delimiter=delimiter, skipinitialspace=spaced, strict=True)
     empty = 0
     while True:
         place = f"line {offset + reader.line_num + 1}"

@@ -34,12 +34,13 @@ class Checkpoints:
         saved: the step of the newest checkpoint in the folder, or 0.
         good: the step of the newest one after which training went on well, or 0. It is never pruned.
         frozen: whether checkpoints hold the frozen weights.
+        rescue_prefix: the start of the name of a folder for a checkpoint that does not fit in the run's.
     """
 
     def __init__(self, engine: Engine, folder: RunFolder, options: Options, source: Source, builtin: bool) -> None:
         self.engine, self.folder, self.options, self.source = engine, folder, options, source
         self.saved = self.good = 0
-        self.frozen, self._builtin = True, builtin
+        self.frozen, self.rescue_prefix, self._builtin = True, "", builtin
         self._tokenizer_saved: tuple[Path, bool] | None = None
 
     def save(self, extra: dict[str, Any]) -> None:
@@ -132,7 +133,7 @@ class Checkpoints:
 
         def make() -> str:
             with reporting("create a temporary folder"):
-                return tempfile.mkdtemp(prefix="equishard-rescued-")
+                return tempfile.mkdtemp(prefix=self.rescue_prefix)
 
         folder = None
         try:

@@ -106,7 +106,8 @@ def _rank(work: Callable[[], int], environment: dict[str, str], threads: int, re
         outcome = True, str(error)
     except Exception:
         outcome = False, traceback.format_exc()
-    sys.stdout.flush()
+    with contextlib.suppress(OSError):
+        sys.stdout.flush()
     report.send(outcome)
     with contextlib.suppress(EOFError):
         report.recv()

@@ -25,7 +25,7 @@ from equishard.research.train.local import on_sigterm
 from equishard.research.train.memory import watch_memory
 from equishard.research.train.record import changes, run_record
 from equishard.research.train.resume import load_checkpoint
-from equishard.research.train.scratch import scratch_folder
+from equishard.research.train.scratch import rescue_prefix, scratch_folder
 from equishard.research.train.setup import Setup
 from equishard.research.train.trackers import Trackers
 
@@ -85,6 +85,7 @@ class Run:
         model = {"name": self.recipe.model} | {key: self.identity[key] for key in ("revision", "weights", "tokenizer")}
         used = {"devices": devices.splitlines(), "model": model, **setup.feed.describe()}
         record = engine.on_rank_zero(lambda: run_record(job, self.recipe, setup.plan, self.options, self.step, used))
+        self.checkpoints.rescue_prefix = rescue_prefix(record)
         in_folder = resumed is not None and resumed.path == folder.checkpoint(self.step)
 
         def write() -> str | None:
@@ -256,6 +257,8 @@ class Run:
         if self._last_batch is None:
             if self.health.bad_steps:
                 raise Diverged("no step had a finite loss")
+            if self.row and not self.health.is_sound(self.row["loss"]):  # a resume that had no step left to run
+                return f"the last loss was {self.row['loss']:.4g}"
             return self.setup.resumed.extra.get("doubt") if self.setup.resumed else None
         if not math.isfinite(loss := self.engine.evaluate(self._last_batch)):
             raise Diverged("the loss of the last weights is not finite")

@@ -1,23 +1,47 @@
 """What a run shows: the progress bar and the loss plot."""
 
+import contextlib
 import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 from tqdm import tqdm
 
 from equishard.checkpoint.files import reporting
 
 
+class _Log:
+    """A standard stream whose failures are ignored. It is often a file on the disk that has just filled."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Log) and other._stream is self._stream  # tqdm finds its bars by their stream
+
+    def write(self, text: str) -> None:
+        encoding = getattr(self._stream, "encoding", None) or "utf-8"
+        with contextlib.suppress(OSError):
+            self._stream.write(text.encode(encoding, "replace").decode(encoding))
+
+    def flush(self) -> None:
+        with contextlib.suppress(OSError):
+            self._stream.flush()
+
+
 def print_message(text: str) -> None:
     """Print a line above the progress bar."""
-    tqdm.write(text, file=sys.stdout)
-    sys.stdout.flush()
+    with tqdm.external_write_mode(_Log(sys.stderr)):  # type: ignore[arg-type]
+        print(text, file=_Log(sys.stdout), flush=True)
 
 
 def progress_bar(done: int, steps: int, hidden: bool) -> tqdm:
     return tqdm(
+        file=_Log(sys.stderr),
         disable=hidden,
         initial=done,
         total=steps,

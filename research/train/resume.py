@@ -13,6 +13,7 @@ from equishard.research.data import Position
 from equishard.research.train.engine import Engine
 from equishard.research.train.folder import RunFolder
 from equishard.research.train.job import MAY_CHANGE, MAY_CHANGE_ON_REWIND, Recipe, SavedRun, flag, show
+from equishard.research.train.scratch import find_rescued
 
 
 @dataclass(frozen=True)
@@ -73,6 +74,8 @@ def earlier_checkpoint(folder: RunFolder, before: int) -> str:
 
 def _describe(folder: RunFolder, saved: SavedRun, wish: int | Path | None) -> dict[str, Any] | None:
     steps = folder.saved_steps()
+    if wish is None and (rescued := find_rescued(saved.record)):
+        wish = rescued
     if wish is None and not steps and folder.model.exists():
         raise EquishardError(_finished(folder, saved))
     if wish == 0 or (wish is None and not steps):

@@ -155,6 +155,14 @@ def test_weights_that_do_not_fit_the_disk_go_to_another(train, run, recipe, unbr
 
 
 @pytest.mark.slow
+def test_a_bare_resume_finds_rescued_weights_whose_message_was_lost(train, run, recipe, unbroken):
+    flags = ("--eval-data", recipe[3], "--eval-every", 1)  # so that it prints
+    assert train.start(*recipe, *flags, full=r"run\.json|os\.rename .*run\.tmp", log_too=True).wait().status
+    assert "rescued" in train(*RESUME).out
+    assert_same_run(run, unbroken)
+
+
+@pytest.mark.slow
 def test_the_last_weights_wait_for_room_if_no_disk_has_any(train, run, recipe, unbroken):
     out = train(*recipe, full="step-8/rank", fills=("run", ".tmp"), room_after=6).out
     assert out.count("kept in memory") == 1 and not leftovers(train, run)
@@ -206,6 +214,18 @@ def test_the_last_good_checkpoint_outlives_a_divergence(train, run, recipe, unbr
         )
     train(*advised(message), "--steps", 4, "--keep", 5)
     assert metrics(run, "lr")[3:] == [0.001] and metrics(run, "loss") == metrics(unbroken, "loss")[:4]
+
+
+@pytest.mark.slow
+def test_ending_a_run_early_does_not_make_its_last_checkpoint_good(train, run, recipe):
+    assert train.start(*recipe, "--save-every", 1, "--keep", 1, rates={4: 1e3}, stop_at=6).wait().status == 143
+    assert "has diverged" in train.refuse(*RESUME, "--steps", 6) and checkpoints(run) == [3, 6]
+
+
+@pytest.mark.slow
+def test_steps_that_fp16_skips_are_no_divergence(train, run, recipe):
+    train(*recipe, "--precision", "fp16", "--save-every", 1, "--keep", 1, "--seq-len", 4, "--batch", 1)
+    assert None in metrics(run, "grad_norm") and checkpoints(run) == [STEPS]
 
 
 def flip_a_byte(folder):

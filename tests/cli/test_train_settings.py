@@ -12,7 +12,7 @@ from equishard.cli.train import run
 from equishard.research.train import start
 from equishard.research.train.local import fit_mesh
 from tests.cli.test_train import plain_run
-from tests.cli.train_runner import SMALL, metrics
+from tests.cli.train_runner import SMALL, metrics, write_config
 from tests.research.conversations import json_lines, write_format
 
 
@@ -118,6 +118,26 @@ def test_wandb_gets_one_run_across_a_resume(train, tmp_path, model, data):
 def test_a_misspelt_lora_target_is_named(train, model):
     message = train.refuse("--model", model, "--lora", "--lora-targets", "q_proj", "v_prj")
     assert "no layer named 'v_prj'. Did you mean 'v_proj'?" in message
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("family", "targets"), [("gpt2", "c_attn"), ("llama", "embed_tokens,lm_head,up_proj")])
+def test_a_lora_checkpoint_merges_with_a_base_that_is_tied_or_stored_under_other_names(
+    train, tmp_path, family, targets
+):
+    import peft
+    import torch
+    from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
+
+    config = write_config(tmp_path / "base", model_type=family, tie_word_embeddings=True)
+    AutoModel.from_config(AutoConfig.from_pretrained(config)).save_pretrained(config)  # without the usual prefix
+    lora = ("--lora", 2, "--lora-targets", targets, "--mesh", "data=2", "--zero", 3)
+    train("--model", "base", *SMALL, *lora, "--steps", 1, "--save-every", 1, "--out", "run")
+    train("--resume", "--out", "run", "--steps", 2)
+    train("run/step-2", "merged", "--merge", command="export")
+    adapted = peft.PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(config), tmp_path / "run/model")
+    merged, ids = AutoModelForCausalLM.from_pretrained(tmp_path / "merged"), torch.arange(20)[None]
+    torch.testing.assert_close(merged(ids).logits, adapted(ids).logits, atol=1e-5, rtol=1e-5)
 
 
 @pytest.fixture

@@ -15,7 +15,16 @@ _CHANGES = ("os.rename", "os.remove", "os.rmdir", "os.mkdir", "os.truncate", "sh
 
 
 def install(
-    kill=None, full=None, after=0, fills=("run",), room_after=None, rates=None, stop_at=None, memory=None, plot=False
+    kill=None,
+    full=None,
+    after=0,
+    fills=("run",),
+    room_after=None,
+    log_too=False,
+    rates=None,
+    stop_at=None,
+    memory=None,
+    plot=False,
 ):
     """Arrange the faults.
 
@@ -25,6 +34,7 @@ def install(
         after: how many matching changes pass first.
         fills: the folders on that disk.
         room_after: the number of failed writes after which there is room again.
+        log_too: the standard streams go to that disk.
         rates: learning rates by step, in place of the schedule's.
         stop_at: the step during which SIGTERM arrives.
         memory: the bytes by which the address space may grow.
@@ -33,7 +43,7 @@ def install(
     from equishard.research.train import checkpoints, job, report
 
     if kill or full:
-        sys.addaudithook(_Disk(kill or full, bool(kill), after, fills, room_after))
+        sys.addaudithook(_Disk(kill or full, bool(kill), after, fills, room_after, log_too))
     if memory:
         limit = psutil.Process().memory_info().vms + memory
         resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
@@ -51,8 +61,9 @@ def install(
 
 
 class _Disk:
-    def __init__(self, pattern, kills, after, fills, room_after):
+    def __init__(self, pattern, kills, after, fills, room_after, log_too):
         self.pattern, self.kills, self.after, self.room_after = pattern, kills, after, room_after
+        self.log_too = log_too
         self.fills, self.full = [Path(folder).absolute() for folder in fills], False
 
     def __call__(self, event, arguments):
@@ -76,4 +87,7 @@ class _Disk:
         for file in psutil.Process().open_files():
             if file.path.endswith("metrics.jsonl") and file.mode == "a" and self.room_after is None:
                 os.dup2(os.open("/dev/full", os.O_WRONLY), file.fd)
+        if self.log_too:
+            for stream in 1, 2:
+                os.dup2(os.open("/dev/full", os.O_WRONLY), stream)
         self.full = True

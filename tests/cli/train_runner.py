@@ -8,6 +8,7 @@ import signal
 import sys
 import tempfile
 import time
+import traceback
 from pathlib import Path
 
 import psutil
@@ -139,8 +140,14 @@ def serve():
         for stream in 1, 2:
             os.dup2(os.open(f"{logs}/{stream}", os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600), stream)
         train_faults.install(**faults)
-        status = main(args)
-        sys.stdout.flush()
+        status = 1
+        try:
+            status = main(args)
+        except BaseException:  # this process must never return to the server's loop
+            with contextlib.suppress(OSError):
+                traceback.print_exc()
+        with contextlib.suppress(OSError):
+            sys.stdout.flush()
         os._exit(status)
 
 

@@ -126,6 +126,12 @@ def test_a_file_that_cannot_be_read_names_the_cause(tmp_path, encoder, name, con
         Dataset(tmp_path / name, encoder, 2).check(2)
 
 
+def test_a_space_after_the_delimiter_is_text_unless_the_header_has_one_too(tmp_path):
+    for header, completion in ("prompt,completion", " b"), ("prompt, completion", "b"):
+        (tmp_path / "a.csv").write_text(f"{header}\na, b")
+        assert records(tmp_path / "a.csv")[0].completion == completion
+
+
 def test_what_is_marked_as_not_to_be_learnt_is_not(write, encoder):
     turns = [
         {"from": "human", "value": "Q"},
