@@ -26,7 +26,8 @@ _TOLERANCE = 1e-3  # of a tensor's largest value; fp32 rounding is a thousand ti
 def make_stand_in(model: nn.Module, shape_of: Callable[[Tensor], Sequence[int]] = Tensor.size) -> Any:
     """`shape_of` gives a parameter's whole shape."""
     generator, memo = torch.Generator().manual_seed(0), dict[int, Any]()
-    lists = [module for module in model.modules() if isinstance(module, nn.ModuleList) and hasattr(model, "config")]
+    models = [model] if hasattr(model, "config") else hf_compat.outermost_models(model)
+    lists = [module for outer in models for module in outer.modules() if isinstance(module, nn.ModuleList)]
     with temporarily([(blocks, torch_compat.CHILDREN, _one_of_each_kind(blocks)) for blocks in lists]):
         for p in model.parameters():
             memo[id(p)] = (
@@ -53,11 +54,12 @@ def _one_of_each_kind(blocks: nn.ModuleList) -> dict[str, nn.Module]:
     members = torch_compat.children(blocks)
     if not all(hasattr(type(block), "gradient_checkpointing") for block in blocks):
         return members
-    kinds = [_kind(block) for block in blocks]
+    kinds = [block_kind(block) for block in blocks]
     return dict(list(members.items())[: max([2, *(kinds.index(kind) + 1 for kind in kinds)])])
 
 
-def _kind(block: nn.Module) -> str:
+def block_kind(block: nn.Module) -> str:
+    """Equal for blocks that have the same modules, settings and shapes."""
     settings = [
         (name, type(module).__name__, key, value)
         for name, module in block.named_modules()

@@ -2,6 +2,7 @@
 
 import ast
 import inspect
+import warnings
 from pathlib import Path
 
 import peft
@@ -160,6 +161,44 @@ def kinds_of_module(name):
     assert list(map(hf_compat.is_stock, (adapted, nn.Linear(1, 1)))) == [True, False]
     assert hf_compat.is_peft_model(adapted) and hf_compat.unwrap_adapters(adapted) is model
     assert hf_compat.is_lora_layer(attention.q_proj) and not hf_compat.is_lora_layer(attention.k_proj)
+
+
+@checks("outermost_models", "uses_hub_kernels")
+def pretrained_models(name):
+    holder = nn.Sequential(model := build("llama"))
+    assert list(hf_compat.outermost_models(holder)) == [model] and not hf_compat.uses_hub_kernels(model)
+    assert "_use_kernels" in inspect.getsource(type(model).use_kernels.fget)
+
+
+@checks("is_multimodal_lm", "cache_parameter", "CACHE_PARAMETERS")
+def signatures(name):
+    from equishard.research.equivalence.head_models import Head
+
+    models = Head(kind="vision-language", family="llava").build(), build("t5"), build("llama")
+    assert list(map(hf_compat.is_multimodal_lm, models)) == [True, False, False]
+    block = models[2].model.layers[0]
+    assert hf_compat.cache_parameter(block.self_attn) and not hf_compat.cache_parameter(block.mlp)
+
+
+@checks("mask_overlays")
+def masks(name):
+    from transformers import masking_utils as masks
+
+    ids = torch.zeros(1, 4, dtype=torch.long)
+    assert hf_compat.mask_overlays(masks.sliding_window_causal_mask_function(3)) == set()
+    assert hf_compat.mask_overlays(masks.chunked_causal_mask_function(3, ids[0])) == {"chunked"}
+    both = masks.or_masks(masks.packed_sequence_mask_function(ids), masks.blockwise_overlay(ids))
+    assert hf_compat.mask_overlays(both) == {"packed", "blockwise"}
+    assert hf_compat.mask_overlays(masks.and_masks(both, masks.padding_mask_function(ids))) is None
+
+
+@checks("mark_stepped")
+def schedulers(name):
+    optimizer = torch.optim.SGD([torch.ones(1)])
+    scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1)
+    torch_compat.mark_stepped(optimizer)
+    with warnings.catch_warnings(action="error"):
+        scheduler.step()
 
 
 @checks("ATTENTION_SETTING", "attention_name", "make_eager", "eager_attention")
