@@ -45,9 +45,10 @@ def _padding(tokens: int) -> Row:
 
 
 class Packer:
-    """The row being filled."""
+    """The row being filled. Without `pack`, its padding continues its one document, so that no position restarts."""
 
-    def __init__(self, length: int) -> None:
+    def __init__(self, length: int, pack: bool = True) -> None:
+        self.pack = pack
         self.row, self.used, self.document = _padding(length), 0, 0
 
     @property
@@ -63,9 +64,10 @@ class Packer:
         self.document = self.used
 
     def finish(self) -> Iterator[Row]:
-        """Yield the row if it has any label, and start a new one. Padding is a separate document."""
+        """Yield the row if it has any label, and start a new one. Packed, padding is a separate document."""
         row = self.row
-        row[:, self.used :] = _padding(self.free)
+        if self.pack:
+            row[:, self.used :] = _padding(self.free)
         self.row, self.used, self.document = _padding(row.shape[1]), 0, 0
         if (row[1] != IGNORED).any():
             yield row

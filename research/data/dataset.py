@@ -47,6 +47,7 @@ class Dataset:
         revision: which commit of a data set on the hub. By default the newest.
         skip_broken: pass over a record that cannot be used, with a warning, instead of raising.
         exclude: says which files and subfolders of a folder are not data.
+        pack: False starts each document in a new row, for a model that cannot keep packed documents apart.
     """
 
     def __init__(
@@ -63,9 +64,10 @@ class Dataset:
         revision: str | None = None,
         skip_broken: bool = False,
         exclude: Exclude | None = None,
+        pack: bool = True,
     ) -> None:
         self.path, self.encoder, self.length, self.seed = Path(path), encoder, length, seed
-        self.columns, self.skip_broken = dict(columns or {}), skip_broken
+        self.columns, self.skip_broken, self.pack = dict(columns or {}), skip_broken, pack
         if unknown := [field for field in self.columns if field not in FIELDS]:
             raise EquishardError(
                 f"--columns takes FIELD=COLUMN, and there is no field {unknown[0]!r}. {suggest(unknown[0], FIELDS)}"
@@ -205,11 +207,13 @@ class Dataset:
         return tally.next_epoch(start)
 
     def _pack(self, start: Position, tally: Tally) -> Iterator[tuple[Row, Position]]:
-        packer, done, used = Packer(self.length), start, 0
+        packer, done, used = Packer(self.length, self.pack), start, 0
         for record, position in self._records(start, tally):
             if (tokens := self._encode(record)) is None:
                 continue
             ids, first = tokens.ids, position.token + used
+            if not self.pack and packer.document:  # a document has ended in this row
+                yield from ((row, done) for row in packer.finish())
             if has_prompt(record) and len(ids) - first > packer.free:
                 yield from ((row, done) for row in packer.finish())
                 self._warn_if_cut(record.where, len(ids))

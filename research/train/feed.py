@@ -68,6 +68,7 @@ class Feed:
     def _dataset(self, path: str | Path, **choices: Any) -> Dataset:
         recipe, skip = self.recipe, self.job.options.skip_broken
         choices |= {"columns": recipe.columns, "skip_broken": skip, "exclude": is_run_output}
+        choices |= {"pack": self.source.packs}
         choices |= {"subset": recipe.subset} if path == recipe.data else {}
         data = Dataset(path, self.source.encoder, recipe.seq_len, **choices)
         self.notes += [note for note in data.notes() if note not in self.notes]

@@ -16,7 +16,14 @@ _VOCABULARIES = ("tokenizer.json", "vocab.json", "vocab.txt", "*.model", "*.spm"
 
 @dataclass(frozen=True)
 class Source:
-    """`name` is a folder or a hub name, `folder` holds its files, and `config` is a transformers config."""
+    """The model before its weights are loaded.
+
+    Attributes:
+        name: a folder or a hub name.
+        folder: holds its files.
+        config: a transformers config.
+        packs: whether documents may share a row.
+    """
 
     name: str
     folder: Path
@@ -24,6 +31,7 @@ class Source:
     encoder: Encoder
     own_tokenizer: bool
     notes: list[str]
+    packs: bool = True
 
     @property
     def positions(self) -> int | None:

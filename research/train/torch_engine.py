@@ -50,6 +50,7 @@ def _lora_config(recipe: Recipe) -> Any:
 
     targets = list(recipe.lora_targets or ()) or "all-linear"
     alpha = recipe.settings()["lora_alpha"]
+    alpha = int(alpha) if alpha == int(alpha) else alpha  # as other programs expect it in adapter_config.json
     return peft.LoraConfig(task_type="CAUSAL_LM", r=recipe.lora, lora_alpha=alpha, target_modules=targets)
 
 

@@ -63,6 +63,17 @@ def test_documents_pack_with_restarting_positions(tmp_path, encoder):
     ]
 
 
+def test_without_packing_each_document_starts_a_row(tmp_path, encoder):
+    data = Dataset(
+        write(tmp_path / "a.jsonl", [{"text": "ab"}, {"text": "cdefg"}, {"text": "h"}]), encoder, 4, pack=False
+    )
+    found = list(data.batches(1, repeat=False))
+    expected = [[*b"ab", END, 0], [*b"cdef"], [*b"g", END, 0, 0], [*b"h", END, 0, 0]]
+    assert [batch.rows[0, 0].tolist() for batch, _ in found] == expected
+    assert not any("position_ids" in batch.inputs() for batch, _ in found)
+    assert [next(data.batches(1, position))[0].rows[0, 0].tolist() for _, position in found[:3]] == expected[1:]
+
+
 def test_positions_are_left_out_without_a_boundary(tmp_path, encoder):
     batches = Dataset(write(tmp_path / "a.txt", "x" * 20), encoder, 8).batches(2)
     assert set(next(batches)[0].inputs()) == {"input_ids", "labels"}
