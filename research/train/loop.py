@@ -165,7 +165,7 @@ class Run:
         try:
             self.folder.log(row)
         except EquishardError as error:
-            self._log_failure = f"{error} Free space."
+            self._log_failure = str(error)
 
     def _next_batch(self) -> tuple[Batch, Position]:
         """If any rank cannot read it, or rank 0 could not write the metrics, all ranks save and stop."""
@@ -191,7 +191,8 @@ class Run:
             self._save()
         except EquishardError as error:
             raise EquishardError(f"{problem} {error}") from error
-        raise EquishardError(f"{problem} Step {self.step} is saved. Continue with: {self.folder.resume_command()}")
+        command = self.folder.resume_command()
+        raise EquishardError(f"{problem} Step {self.step} is saved. Remove the cause, and continue with: {command}")
 
     def _evaluate(self, data: Dataset) -> float:
         """NaN, with a warning, if a rank can no longer read the data. That must not end the run."""

@@ -35,7 +35,7 @@ class _Log:
 
 def print_message(text: str) -> None:
     """Print a line above the progress bar."""
-    with tqdm.external_write_mode(_Log(sys.stderr)):  # type: ignore[arg-type]
+    with tqdm.external_write_mode(_Log(sys.stderr)):
         print(text, file=_Log(sys.stdout), flush=True)
 
 

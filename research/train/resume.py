@@ -95,9 +95,7 @@ def _describe(folder: RunFolder, saved: SavedRun, wish: int | Path | None) -> di
         if not isinstance(found, int) or found != (step or found):
             raise EquishardError(f"{path} holds step {found}. Undo the renaming, or the change to its manifest.")
     except EquishardError as error:
-        if step is None:
-            raise
-        raise EquishardError(f"{error} {earlier_checkpoint(folder, step)}") from error
+        raise EquishardError(f"{error} {earlier_checkpoint(folder, step or max(steps, default=0) + 1)}") from error
     own = folder.checkpoint(found)
     return {
         "path": str(own if own.resolve() == path.resolve() else path),

@@ -3,6 +3,7 @@
 import contextlib
 import math
 import os
+import time
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
@@ -12,15 +13,26 @@ from equishard.errors import EquishardError
 
 
 class _TensorBoard:
-    def __init__(self, folder: Path, record: Mapping[str, Any], step: int) -> None:
-        from torch.utils.tensorboard import SummaryWriter
+    """Writes the events itself. `SummaryWriter` writes in a thread, which dies with a traceback on a full disk."""
 
-        self.writer = SummaryWriter(str(folder / "tensorboard"), purge_step=step + 1, flush_secs=10)
+    def __init__(self, folder: Path, record: Mapping[str, Any], step: int) -> None:
+        from tensorboard.compat.proto.event_pb2 import SessionLog
+        from tensorboard.summary.writer.record_writer import RecordWriter
+
+        (folder / "tensorboard").mkdir(exist_ok=True)
+        name = f"events.out.tfevents.{int(time.time())}.{len(record['launches']):05}"
+        self.writer = RecordWriter((folder / "tensorboard" / name).open("wb", buffering=0))
+        self._write(file_version="brain.Event:2")
+        self._write(step=step + 1, session_log={"status": SessionLog.START})  # hides earlier events from this step on
+
+    def _write(self, **fields: Any) -> None:
+        from tensorboard.compat.proto.event_pb2 import Event
+
+        self.writer.write(Event(wall_time=time.time(), **fields).SerializeToString())
 
     def log(self, row: Mapping[str, float]) -> None:
-        for name, value in row.items():
-            if name != "step":
-                self.writer.add_scalar(name, value, row["step"])
+        values = [{"tag": name, "simple_value": value} for name, value in row.items() if name != "step"]
+        self._write(step=row["step"], summary={"value": values})
 
     def close(self, failed: bool) -> None:
         self.writer.close()
@@ -68,7 +80,8 @@ class Trackers:
             try:
                 tracker.log(row)
             except Exception as error:
-                del self._open[name]
+                with contextlib.suppress(Exception):
+                    self._open.pop(name).close(failed=True)
                 warnings.warn(f"{name} failed, and gets no more metrics: {error}", stacklevel=1)
 
     def close(self, failed: bool) -> None:

@@ -201,3 +201,11 @@ def test_export_imports_neither_torch_nor_jax(tmp_path):
     code = "import sys, equishard.cli as c; c.main(sys.argv[1:]); assert not {'torch', 'jax'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", code, "export", save(tmp_path / "c"), tmp_path / "out"], check=True)
     assert np.array_equal(load_file(tmp_path / "out/model.safetensors")["w"], WEIGHT)
+
+
+def test_an_edited_setting_fails_the_manifests_checksum_and_an_edited_layout_does_not(tmp_path):
+    edit_manifest(save(tmp_path), lambda manifest: None)
+    assert np.array_equal(read_checkpoint(tmp_path).weights["w"].read(), WEIGHT)
+    edit_manifest(tmp_path, lambda manifest: manifest.update(extra={"step": 9}))
+    with pytest.raises(EquishardError, match=r"manifest\.json was altered"):
+        read_checkpoint(tmp_path)

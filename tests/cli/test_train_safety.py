@@ -8,6 +8,8 @@ import re
 import shlex
 import shutil
 import signal
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -146,7 +148,8 @@ def test_the_weights_survive_a_failed_export(train, run, recipe, unbroken, fault
     assert not checkpoints(run) and not leftovers(train, run)
 
 
-@pytest.mark.parametrize("flags", slow_except(["", "--mesh data=2 --zero 3", "--save-every 3"], ""))
+@pytest.mark.slow
+@pytest.mark.parametrize("flags", ["", "--mesh data=2 --zero 3", "--save-every 3"])
 def test_weights_that_do_not_fit_the_disk_go_to_another(train, run, recipe, unbroken, flags):
     message = train.refuse(*recipe, *flags.split(), full="step-(6|8)/rank-00000")
     assert "No space left" in message and "equishard-rescued" in message and not leftovers(train, run)
@@ -172,7 +175,8 @@ def test_the_last_weights_wait_for_room_if_no_disk_has_any(train, run, recipe, u
     assert "continue from the first step" in message
 
 
-@pytest.mark.parametrize("flags", slow_except(["", "--mesh data=2"], ""))
+@pytest.mark.slow
+@pytest.mark.parametrize("flags", ["", "--mesh data=2"])
 def test_a_full_disk_under_the_metrics_is_a_refusal(train, run, recipe, flags):
     run.mkdir()
     (run / "metrics.jsonl").symlink_to("/dev/full")
@@ -183,18 +187,16 @@ def test_a_full_disk_under_the_metrics_is_a_refusal(train, run, recipe, flags):
     assert metrics(run, "step") == [1, 2]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "flags",
-    slow_except(
-        [
-            "--steps 6",
-            "--steps 1 --no-export",
-            "--steps 40 --mesh data=2 --zero 3",
-            "--steps 6 --optimizer sgd --max-grad-norm 0",
-            "--steps 6 --backend jax",
-        ],
+    [
         "--steps 6",
-    ),
+        "--steps 1 --no-export",
+        "--steps 40 --mesh data=2 --zero 3",
+        "--steps 6 --optimizer sgd --max-grad-norm 0",
+        "--steps 6 --backend jax",
+    ],
 )
 def test_a_diverged_run_exports_nothing(train, run, flags):
     message = train.refuse("--lr", 1e38, "--seq-len", 8, "--out", "run", *flags.split())
@@ -416,7 +418,7 @@ def test_a_run_inside_its_data_is_not_data(train, tmp_path, model, data, unbroke
         ("--batch 2000000000", "too large"),
     ],
 )
-@pytest.mark.sample(2)
+@pytest.mark.sample(1)
 def test_each_limit_is_a_refusal_under_a_memory_cap(train, tmp_path, flags, message):
     from equishard.research.data import byte_tokenizer
 
@@ -468,9 +470,6 @@ def test_no_temporary_folder_outlives_the_next_run(train, run, how):
 
 def train_beside(train, *flags):
     """The messages of a second run, while the first keeps the server busy."""
-    import subprocess
-    import sys
-
     environment = os.environ | {"TMPDIR": str(train.temporary), "PYTHONPATH": str(Path(__file__).parents[2])}
     command = [sys.executable, "-m", "equishard", "train", *flags, "--mesh", "data=1"]
     return subprocess.run(command, cwd=train.folder, env=environment, capture_output=True, text=True).stderr

@@ -51,7 +51,7 @@ def test_each_optimizer_follows_torchs_through_a_resume(train, tmp_path, model, 
 
 
 @pytest.mark.parametrize("flags", ["--shuffle --mesh data=2", "--shuffle", ""])
-@pytest.mark.sample(1)
+@pytest.mark.slow
 def test_epochs_learn_each_record_that_many_times(train, tmp_path, model, data, flags):
     from equishard.checkpoint import read_checkpoint
     from equishard.research.data import Dataset, Encoder, byte_tokenizer
