@@ -1,7 +1,6 @@
 """The plan: how a model is split. It changes memory and speed, never the result."""
 
 import dataclasses
-import math
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -111,8 +110,10 @@ class Plan(Record):
         check_choice("Plan.reduce_dtype", self.reduce_dtype, PRECISIONS)
         for name in ("checkpointing", "sequence_split", "hierarchical_gather", "kernels"):
             check_choice(f"Plan.{name}", getattr(self, name), (True, False))
-        if type(self.timeout) not in (int, float) or not 0 < self.timeout < math.inf:
-            raise EquishardError(f"Plan.timeout must be a positive number of seconds, not {self.timeout!r}.")
+        if type(self.timeout) not in (int, float) or not 0 < self.timeout <= 1e9:
+            raise EquishardError(
+                f"Plan.timeout must be a positive number of seconds, at most 1e9, not {self.timeout!r}."
+            )
         if self.microbatches is not None:
             check_integer("Plan.microbatches", self.microbatches, 1)
         if self.offload.parameters and self.zero != 3:

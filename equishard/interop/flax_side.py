@@ -43,7 +43,8 @@ class FlaxSide:
             if other.name not in torch_names:
                 raise EquishardError(
                     f"The torch model has no {other.name!r} for the JAX model's {name}. "
-                    f"{suggest(other.name, torch_names)}"
+                    f"{suggest(other.name, torch_names)} Of flax's layers, only those in docs/interop.md are renamed; "
+                    "copy the weights of others with to_torch and to_jax."
                 )
             self.pairs[name] = other._replace(name=torch_names[other.name])
         paired = {other.name for other in self.pairs.values()}

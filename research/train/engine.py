@@ -13,10 +13,15 @@ from equishard.research.train.source import Source
 
 
 class Engine(Protocol):
-    """Every process makes the same calls, in the same order. Batches are global."""
+    """Every process makes the same calls, in the same order. Batches are global.
+
+    Attributes:
+        cuts_mixtures_batches: it takes a mixture of experts' batch whole, and cuts it into `Plan.microbatches` itself.
+    """
 
     rank: int
     mesh: Mesh
+    cuts_mixtures_batches: bool
 
     def on_rank_zero(self, action: Callable[[], Any]) -> Any:
         """Run `action` on rank 0. Every rank gets its result, which is JSON data, or its `EquishardError`."""
@@ -24,11 +29,14 @@ class Engine(Protocol):
     def gather(self, value: Any) -> list[Any]:
         """Every rank's `value`, which is JSON data."""
 
+    def separates_documents(self, source: Source) -> bool:
+        """Whether the model treats each document of a packed row as if it were alone."""
+
     def build(self, source: Source, recipe: Recipe, plan: Plan) -> str:
         """Load and shard the model, and create its optimizer. Returns a description of the setup for the user."""
 
-    def step(self, batches: Sequence[Batch], lr: float) -> tuple[float, float]:
-        """One update from all of `batches`. Returns the mean loss, and the gradient norm before clipping."""
+    def step(self, batches: Sequence[Batch], lr: float) -> dict[str, float]:
+        """One update from all of `batches`. Returns its metrics: `loss`, `grad_norm` before clipping, and any more."""
 
     def evaluate(self, batch: Batch) -> float:
         """The mean loss."""

@@ -50,7 +50,7 @@ def _transform(recipe: Recipe) -> optax.GradientTransformation:
 class JaxEngine:
     """See `Engine`."""
 
-    rank = 0
+    rank, cuts_mixtures_batches = 0, False
 
     def __init__(self, plan: Plan, inherits_mesh: bool = False) -> None:
         if under_launcher():
@@ -69,6 +69,9 @@ class JaxEngine:
     def gather(self, value: Any) -> list[Any]:
         return [value]
 
+    def separates_documents(self, source: Source) -> bool:
+        return True
+
     def build(self, source: Source, recipe: Recipe, plan: Plan) -> str:
         if recipe.lora or (recipe.dropout and source.has_dropout):
             raise EquishardError(f"--{'lora' if recipe.lora else 'dropout'} needs --backend torch.")
@@ -83,7 +86,7 @@ class JaxEngine:
             f"attention: {attention}, compiled by XLA"
         )
 
-    def step(self, batches: Sequence[Batch], lr: float) -> tuple[float, float]:
+    def step(self, batches: Sequence[Batch], lr: float) -> dict[str, float]:
         labelled = {"num_items_in_batch": sum(batch.labelled for batch in batches)}
         losses = [self.train_step.backward(self.model, _inputs(batch) | labelled) for batch in batches]
         *others, rate = self.optimizer.state
@@ -91,7 +94,7 @@ class JaxEngine:
         self.optimizer.state = (*others, _Rate({"lr": jax.device_put(np.asarray(lr, old.dtype), old.sharding)}))
         self.optimizer.step()
         self.optimizer.zero_grad()
-        return sum(map(float, losses)), float(np.asarray(self.optimizer.grad_norm))
+        return {"loss": sum(map(float, losses)), "grad_norm": float(np.asarray(self.optimizer.grad_norm))}
 
     def evaluate(self, batch: Batch) -> float:
         return float(self.model(**_inputs(batch)).loss)

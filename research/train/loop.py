@@ -65,7 +65,8 @@ class Run:
         self._log_failure: str | None = None
         self._doubt: str | None = None
 
-        devices = engine.build(source, self.recipe, setup.plan)
+        plan = dataclasses.replace(setup.plan, microbatches=setup.micro_steps) if setup.whole_batches else setup.plan
+        devices = engine.build(source, self.recipe, plan)
         self._limits_weights = self._largest_weight() <= MAX_WEIGHT  # unless the model has such weights by design
         self.identity = engine.on_rank_zero(lambda: identify(source))
         folder = self.folder = setup.folder or RunFolder(Path(engine.on_rank_zero(new_folder)))
@@ -128,13 +129,14 @@ class Run:
                 began = time.perf_counter()
                 batch, position = self._next_batch()
                 lr, parts = recipe.learning_rate(self.step + 1), self._split(batch)
-                loss, grad_norm = engine.step(parts, lr)
+                metrics = engine.step(parts, lr)
+                loss, grad_norm = metrics["loss"], metrics["grad_norm"]
                 self.step, self.position = self.step + 1, position
                 memory, stopping = map(
                     max, zip(*engine.gather([engine.peak_memory(), self.stop.is_set()]), strict=True)
                 )
                 speed = len(batch.rows) * recipe.seq_len / (time.perf_counter() - began)
-                self.row = {"step": self.step, "loss": loss, "grad_norm": grad_norm, "tokens_per_second": speed}
+                self.row = {"step": self.step, **metrics, "tokens_per_second": speed}
                 self.row |= {"peak_memory": int(memory), "lr": lr}
                 last = self.step == recipe.steps
                 if (data := self.setup.feed.eval_data) and (last or (self._due(options.eval_every) and not stopping)):
@@ -154,7 +156,7 @@ class Run:
         return True
 
     def _split(self, batch: Batch) -> list[Batch]:
-        return batch.split(self.setup.micro_steps, self.setup.data_ranks)
+        return [batch] if self.setup.whole_batches else batch.split(self.setup.micro_steps, self.setup.data_ranks)
 
     def _due(self, every: int | None) -> bool:
         return every is not None and self.step % every == 0
@@ -227,6 +229,7 @@ class Run:
             "row": self.row,
             "first_loss": self.health.first_loss,
             "doubt": self._doubt,
+            "packs": self.setup.source.packs,
             "recipe": self.recipe.to_dict(),
             "model": self.identity,
             "data": self.setup.feed.fingerprint,

@@ -22,6 +22,7 @@ class Setup:
     Attributes:
         folder: None if a new numbered one is to be made. That of a resumed run is locked.
         rows: of one rank in one forward pass.
+        whole_batches: the engine cuts each batch into passes itself.
         notes: what the user should know.
     """
 
@@ -44,6 +45,7 @@ class Setup:
         self.notes = [*self.source.notes, *self.source.check_length(recipe.seq_len)]
         self.micro_steps = job.micro_steps(recipe.batch, self.data_ranks)
         self.rows = -(-recipe.batch // (self.data_ranks * self.micro_steps))
+        self.whole_batches = self.source.has_experts and engine.cuts_mixtures_batches
         self.options = job.options
         if job.options.accumulate is None and self.micro_steps > 1:  # so that a resume needs no DeepSpeed config
             self.options = dataclasses.replace(job.options, accumulate=self.micro_steps)
@@ -76,7 +78,11 @@ class Setup:
             check_same_model(source, resumed.extra.get("model"), resumed.config)
             if resumed.extra.get("plain_template"):
                 source.encoder.use_plain_template()
-        return source
+        # A resumed run keeps its batches. Checkpoints without this entry are of runs that packed.
+        if resumed.extra.get("packs", True) if resumed else not recipe.model or self.engine.separates_documents(source):
+            return source
+        note = "In this model the documents of a packed row would see each other, so each row has only one."
+        return dataclasses.replace(source, packs=False, notes=[*source.notes, note])
 
     def _check_resume(self, folder: RunFolder) -> None:
         resumed, steps = self.resumed, self.recipe.steps
@@ -99,8 +105,11 @@ class Setup:
 
     def _check_plan_independence(self) -> None:
         """Refuse, or tell the user about, any setting under which the plan would change the result."""
-        filler = -self.recipe.batch % self.data_ranks
-        if getattr(self.source.config, "output_router_logits", False):
+        filler = 0 if self.whole_batches else -self.recipe.batch % self.data_ranks
+        balances = getattr(self.source.config.get_text_config(), "output_router_logits", False)
+        if balances and self.whole_batches and self.micro_steps > 1:
+            self.notes.append("The balancing loss is that of the whole batch, which takes one more forward of it.")
+        elif balances and not self.whole_batches:
             remedy = None
             if filler or self.micro_steps > 1:
                 remedy = f"Use a --batch that divides by {self.data_ranks}, and --accumulate 1."
@@ -109,7 +118,7 @@ class Setup:
             if remedy:
                 raise EquishardError(
                     "The router's balancing loss reads the whole batch, so padding or accumulation would change it. "
-                    + remedy
+                    f"{remedy} --backend torch has no such limit."
                 )
         if filler:
             self.notes.append(

@@ -13,11 +13,13 @@ from transformers import AutoModelForCausalLM
 from equishard.backends import torch as backend
 from equishard.backends.torch.comm.launch import find_launch, start
 from equishard.backends.torch.comm.world import World, find_process_groups
+from equishard.backends.torch.hf.row_probe import separates_documents
 from equishard.backends.torch.sequence.host_memory import available
 from equishard.cost import Hardware
 from equishard.errors import EquishardError, suggest
 from equishard.plan import Plan
 from equishard.research.data import Batch
+from equishard.research.measuring import models
 from equishard.research.train.job import Recipe, show
 from equishard.research.train.memory import peak_resident
 from equishard.research.train.source import Source
@@ -45,6 +47,18 @@ def load_model(source: Source, recipe: Recipe, plan: Plan) -> Any:
     return model
 
 
+def _inputs(batch: Batch) -> dict[str, Any]:
+    arrays = {key: torch.from_numpy(array) for key, array in batch.inputs().items()}
+    return arrays | {"use_cache": False, "return_logits": False}
+
+
+def _separates_documents(source: Source) -> bool:
+    try:
+        return separates_documents(models.build(source.config, "fp32"))
+    except EquishardError:  # loading the model will say why
+        return True
+
+
 def _lora_config(recipe: Recipe) -> Any:
     import peft
 
@@ -56,6 +70,8 @@ def _lora_config(recipe: Recipe) -> Any:
 
 class TorchEngine:
     """See `Engine`."""
+
+    cuts_mixtures_batches = True
 
     def __init__(self, world: World) -> None:
         self.world, self.rank, self.mesh = world, world.rank, world.mesh
@@ -75,8 +91,11 @@ class TorchEngine:
     def gather(self, value: Any) -> list[Any]:
         return self.world.all.exchange(value)
 
+    def separates_documents(self, source: Source) -> bool:
+        return self.on_rank_zero(lambda: _separates_documents(source))
+
     def build(self, source: Source, recipe: Recipe, plan: Plan) -> str:
-        self.model = load_model(source, recipe, plan)
+        self.model, self.mixture = load_model(source, recipe, plan), source.has_experts
         self.base = self.model.get_base_model() if recipe.lora else self.model
         self.training = recipe.dropout or not source.has_dropout
         settings = {"lr": recipe.lr, "weight_decay": recipe.weight_decay, **recipe.optimizer_settings}
@@ -85,16 +104,20 @@ class TorchEngine:
         return backend.describe(self.model)
 
     def _loss(self, batch: Batch, labelled: int) -> torch.Tensor:
-        inputs = backend.local_batch(self.model, {key: torch.from_numpy(x) for key, x in batch.inputs().items()})
-        return self.model(**inputs, num_items_in_batch=labelled, use_cache=False).loss
+        return self.model(**backend.local_batch(self.model, _inputs(batch)), num_items_in_batch=labelled).loss
 
-    def step(self, batches: Sequence[Batch], lr: float) -> tuple[float, float]:
+    def _backward(self, batch: Batch, labelled: int) -> torch.Tensor:
+        if self.mixture:  # a balancing loss needs the whole batch, and no filler rows
+            return backend.forward_backward(self.model, _inputs(batch))
+        loss = self._loss(batch, labelled)
+        loss.backward()
+        return loss.detach()
+
+    def step(self, batches: Sequence[Batch], lr: float) -> dict[str, float]:
         self.model.train(self.training)
-        labelled, losses = sum(batch.labelled for batch in batches), []
-        for batch in batches:
-            loss = self._loss(batch, labelled)
-            loss.backward()
-            losses.append(loss.detach())
+        labelled = sum(batch.labelled for batch in batches)
+        with backend.expert_load(self.model) as load:
+            losses = [self._backward(batch, labelled) for batch in batches]
         for group in self.optimizer.param_groups:
             group["lr"] = lr
         try:
@@ -107,12 +130,16 @@ class TorchEngine:
         if self.world.device.type == "cuda":
             torch.cuda.synchronize()  # so that the step's time includes its update
         assert self.optimizer.grad_norm is not None
-        return sum(loss.item() for loss in losses), self.optimizer.grad_norm.item()
+        routing = {"balancing_loss": load.balancing_loss, "expert_imbalance": load.imbalance}
+        metrics = {"loss": sum(loss.item() for loss in losses), "grad_norm": self.optimizer.grad_norm.item()}
+        return metrics | {name: value for name, value in routing.items() if value is not None}
 
     @torch.no_grad()
     def evaluate(self, batch: Batch) -> float:
         self.model.eval()
-        return self._loss(batch, batch.labelled).item()
+        return (
+            backend.evaluate(self.model, _inputs(batch)) if self.mixture else self._loss(batch, batch.labelled)
+        ).item()
 
     def hardware(self) -> Hardware:
         device, launch = self.world.device, find_launch()
