@@ -110,7 +110,7 @@ class Plan(Record):
         check_choice("Plan.reduce_dtype", self.reduce_dtype, PRECISIONS)
         for name in ("checkpointing", "sequence_split", "hierarchical_gather", "kernels"):
             check_choice(f"Plan.{name}", getattr(self, name), (True, False))
-        if type(self.timeout) not in (int, float) or not 0 < self.timeout <= 1e9:
+        if type(self.timeout) not in (int, float) or not 0 < self.timeout <= 1e9:  # torch counts nanoseconds in 64 bits
             raise EquishardError(
                 f"Plan.timeout must be a positive number of seconds, at most 1e9, not {self.timeout!r}."
             )

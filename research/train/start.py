@@ -6,14 +6,10 @@ import sys
 
 import psutil
 
-from equishard.errors import EquishardError
 from equishard.research.extras import require
 from equishard.research.ranks import import_before_forking
 from equishard.research.train.job import Job
 from equishard.research.train.scratch import remove_abandoned
-
-MAX_TIMEOUT = 10**9
-"""Seconds. torch counts them in 64-bit nanoseconds."""
 
 
 def _torch_rank(job: Job) -> int:
@@ -26,8 +22,6 @@ def _torch_rank(job: Job) -> int:
 
 def run_job(job: Job) -> int:
     """Train in this process, or in as many as the plan needs if no launcher has started them."""
-    if job.plan.timeout > MAX_TIMEOUT:
-        raise EquishardError(f"--timeout may be at most {MAX_TIMEOUT:,} seconds, not {job.plan.timeout:g}.")
     for tracker in job.options.report_to:
         require((tracker,), f"--report-to {tracker}", tracker)
     if ("lora" in job.given or (job.saved and job.saved.recipe.lora)) and job.backend == "torch":

@@ -11,7 +11,7 @@ from tests.cli.train_runner import metrics
 from tests.torch.expert.test_experts import mixture
 from tests.torch.hf.test_hybrids import wrapper
 
-ROWS, TOKENS, STEPS = 3, 24, 2
+ROWS, TOKENS, STEPS = 3, 41, 2
 RECIPE = (
     *("--batch", ROWS, "--seq-len", TOKENS, "--steps", STEPS, "--optimizer", "sgd", "--lr", 0.1, "--decay", "constant"),
     *("--warmup", 0, "--weight-decay", 0, "--max-grad-norm", 0, "--out", "run"),

@@ -412,7 +412,7 @@ def test_a_run_inside_its_data_is_not_data(train, tmp_path, model, data, unbroke
         ("--data deep.jsonl", "nested too deeply"),
         ("--data chat.jsonl --tokenizer raises", "ZeroDivisionError"),
         ("--plan dots.toml", "at most 32 dotted parts"),
-        ("--timeout 1e300 --mesh data=2", "--timeout may be at most"),
+        ("--timeout 1e300 --mesh data=2", "seconds, at most 1e9"),
         ("--lora 2000000000", "from 1 to 16384"),
         ("--seq-len 2000000000", "too large"),
         ("--batch 2000000000", "too large"),

@@ -226,7 +226,8 @@ def divided_experts(options):
 
 
 @on_a_gpu
-@pytest.mark.parametrize(("options", "forwards"), [({"zero": 3}, 1), slow({"zero": 1, "fpdt": CHUNKS}, 6)])
+@pytest.mark.parametrize(("options", "forwards"), [({"zero": 3}, 1), ({"zero": 1, "fpdt": CHUNKS}, 6)])
+@pytest.mark.slow
 def test_divided_experts_make_the_host_wait_once_a_layer(gpu_ranks, options, forwards):
     """FPDT runs each of its three chunks twice. Only some GPUs have grouped products that do not wait themselves."""
     waits = gpu_ranks.run(2, divided_experts, options)

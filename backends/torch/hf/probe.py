@@ -90,6 +90,6 @@ def _probe_head(stand_in: Any, ids: Tensor) -> ModelTraits:
 def _takes_embeddings(stand_in: Any, ids: Tensor) -> bool:
     try:
         embedded = stand_in(inputs_embeds=stand_in.get_input_embeddings()(ids), use_cache=False).logits
-    except (RuntimeError, ValueError, TypeError, AttributeError):
+    except (RuntimeError, ValueError, TypeError, AttributeError, IndexError):
         return False
     return not differs(stand_in(input_ids=ids, use_cache=False).logits, embedded)
