@@ -186,11 +186,12 @@ def test_lora_exports_as_an_adapter_and_merged(ranks, tmp_path, family, options)
     (tmp_path / "base/tokenizer.json").write_text("{}")
     before, after = ranks.run(4, train_lora, tmp_path, options)[0]
     assert before == pytest.approx(loss(base), rel=1e-5) and after < before - 0.01
-    assert main(["export", str(tmp_path / "small"), str(tmp_path / "no"), "--merge"]) == 2
+    assert main(["export", str(tmp_path / "small"), str(tmp_path / "from-base"), "--merge"]) == 0
     assert main(["export", str(tmp_path / "small"), str(tmp_path / "adapter")]) == 0
     for model in (
         peft.PeftModel.from_pretrained(base, tmp_path / "adapter"),
         type(base).from_pretrained(tmp_path / "merged"),
+        type(base).from_pretrained(tmp_path / "from-base"),
     ):
         assert loss(model) == pytest.approx(after, rel=1e-5)
     assert (tmp_path / "merged/tokenizer.json").exists()

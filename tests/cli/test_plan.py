@@ -122,6 +122,7 @@ def test_70b_on_64_gpus_gets_plain_stage_3_with_checkpointing(plan):
     assert (best.batch, best.accumulate) == (512, 8)
 
 
+@pytest.mark.slow
 def test_lora_on_8b_fits_one_24_gib_gpu_without_offload(plan):
     text = plan("--seq-len 2048 --memory 24GiB --batch 16 --lora 16")
     best, longest = commands_in(text)

@@ -240,7 +240,7 @@ def test_the_function_refuses(model, options, message):
         (LARGE, ["--head", "masked-lm"], "llama has no masked-lm head"),
         (LARGE, ["--head", "tokens"], "token-classification"),
         (LARGE | {"vocab_size": 10**7, "num_hidden_layers": 1}, ["--full"], "Leave out --full"),
-        (LARGE | {"num_attention_heads": 1, "num_key_value_heads": 1}, ["--mesh", "data=1,tensor=2"], "heads"),
+        (LARGE, ["--mesh", "expert=2"], "needs a mixture of experts"),
     ],
 )
 def test_a_mistake_exits_2_with_one_message(tmp_path, capsys, config, flags, message):

@@ -121,12 +121,12 @@ def shard_with(fault, model, plan):
         patch.stop()
         found.append(original(*args))
         patch.start()
-        return found[0]
+        return found[-1]
 
     mock.patch.stopall()
     patch = fault(plan)
     patch.start()
-    with around(sharding, "_probe", probe):
+    with around(sharding, "probe_tokens", probe), around(sharding, "probe_tensors", probe):
         backend.shard(model, plan)
     assert found
     return model

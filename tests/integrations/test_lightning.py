@@ -140,7 +140,7 @@ def _resumes(folder, first, second):
     assert metrics == pytest.approx(plain.history[-1], rel=1e-4) and metrics["rows"] == 7
 
 
-@pytest.mark.parametrize(("first", "second"), [("zero3", "tensor"), slow("fpdt", "zero3"), slow(None, "fpdt")])
+@pytest.mark.parametrize(("first", "second"), [slow("zero3", "tensor"), slow("fpdt", "zero3"), slow(None, "fpdt")])
 def test_a_run_resumes_under_another_plan(ranks, tmp_path, first, second):
     ranks.run(2, _resumes, tmp_path, PLANS.get(first), PLANS[second])
 

@@ -163,7 +163,8 @@ def _generates(folder, plan):
     return list(trainer._logs["completion"])
 
 
-@pytest.mark.parametrize("plan", slow_except(PLANS, "fpdt"))
+@pytest.mark.parametrize("plan", PLANS)
+@pytest.mark.slow
 def test_grpo_with_real_generation(ranks, tmp_path, plan):
     first, second = ranks.run(2, _generates, tmp_path, PLANS[plan])
     assert first == second

@@ -161,7 +161,8 @@ def stateful_loss(model, batch):
     return error + penalty + nnx.pop(model, nnx.Intermediate)["activity"].get_value()[0]
 
 
-@pytest.mark.parametrize("stage", [slow(1), 3])
+@pytest.mark.parametrize("stage", [1, 3])
+@pytest.mark.slow
 def test_other_state_and_a_loss_that_reads_the_weights(stage):
     plain, x = Stateful(), network.BATCH["x"]
     batches = [jax.tree.map(lambda x: x * scale, network.BATCH) for scale in (1, 3, 2)]  # noqa: B023

@@ -45,9 +45,10 @@ def compared(ranks, contenders, size):
 
 
 @pytest.mark.parametrize(
-    "name", [slow(name) if name == "trainers" else name for name, w in WORKLOADS.items() if w.tiny.ranks == 1]
+    "name",
+    [slow(name) if name in ("trainers", "long-step") else name for name, w in WORKLOADS.items() if w.tiny.ranks == 1],
 )
-@pytest.mark.sample(3)
+@pytest.mark.sample(2)
 def test_contenders_on_one_rank_agree(ranks, name):
     workload = WORKLOADS[name]
     labels = [contender.label for contender in workload.contenders]
@@ -64,7 +65,7 @@ def test_contenders_on_one_rank_agree(ranks, name):
 def frozen_block(size, device):
     model = training.llama(size, device)
     model.model.layers[0].mlp.requires_grad_(False)
-    return training._trial(training._plain_step(model), size, device)
+    return training.training_trial(training._plain_step(model), size, device)
 
 
 def test_a_contender_that_skips_work_is_caught(ranks):

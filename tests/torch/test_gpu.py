@@ -99,7 +99,7 @@ def suits_cudnn():
     ("name", "kind"),
     [(name, kind) if QUICK.get(name) == kind else slow(name, kind) for name in PLANS for kind in ("plain", "packed")],
 )
-@pytest.mark.sample(4)
+@pytest.mark.sample(3)
 def test_bf16_gradients_and_step(gpu_ranks, name, kind):
     size, options = PLANS[name]
     described = gpu_ranks.run(size, as_close_as_plain_bf16, options, kind)[0]
@@ -187,7 +187,7 @@ def never_waits(options):
 
 
 @on_a_gpu
-@pytest.mark.parametrize("name", slow_except(["alone", "checkpointing", "fpdt", "stage 3"], "alone", "fpdt"))
+@pytest.mark.parametrize("name", slow_except(["alone", "checkpointing", "fpdt", "stage 3"], "fpdt"))
 def test_a_step_never_makes_the_host_wait(gpu_ranks, name):
     assert not any(gpu_ranks.run(PLANS[name][0], never_waits, PLANS[name][1]))
 

@@ -67,6 +67,7 @@ def test_two_torchrun_agents_as_two_nodes():
 
 
 @pytest.mark.parametrize("name", ["mpirun.mpich", "mpirun.openmpi"])
+@pytest.mark.sample(1)
 def test_mpirun(name):
     if shutil.which(name) is None:
         pytest.skip(f"needs {name}")

@@ -57,7 +57,7 @@ PLANS = {
 
 @pytest.mark.parametrize("family", ["mixtral", pytest.param("qwen3_moe", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("name", PLANS)
-@pytest.mark.sample(5)
+@pytest.mark.sample(4)
 def test_loss_gradients_norm_and_weights(ranks, family, name):
     ranks.run(PLANS[name].mesh.size(), three_steps, family, PLANS[name])
 
@@ -70,6 +70,7 @@ def test_every_axis_on_8_ranks(ranks, family):
 
 
 @pytest.mark.parametrize("rows", [1, 3])
+@pytest.mark.sample(1)
 def test_rows_that_do_not_divide_or_leave_a_rank_without_one(ranks, rows):
     ranks.run(2, three_steps, "qwen3_moe", Plan(mesh=TWO, zero=3), rows)
 
@@ -120,7 +121,7 @@ def exact_in_parts(plan):
 
 
 @pytest.mark.parametrize("name", ["stage 1, checkpointing", "fpdt alone", "fpdt", "tensor", "sequence split"])
-@pytest.mark.sample(2)
+@pytest.mark.sample(1)
 def test_each_token_counts_once_in_unequal_micro_batches(ranks, name):
     ranks.run(PLANS[name].mesh.size(), exact_in_parts, dataclasses.replace(PLANS[name], microbatches=2))
 

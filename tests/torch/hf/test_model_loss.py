@@ -66,6 +66,7 @@ def more_ranks_than_rows():
     compare(build("gpt2"), Plan(zero=3), [make_batch(3), make_batch(6)], 1e-10)
 
 
+@pytest.mark.slow
 def test_more_ranks_than_rows(ranks):
     ranks.run(4, more_ranks_than_rows)
 

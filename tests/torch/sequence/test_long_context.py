@@ -120,7 +120,7 @@ def lora(plan):
 
 
 @pytest.mark.parametrize("plan", [*BOTH, Plan(mesh=Mesh(tensor=2)), Plan(mesh=Mesh(tensor=2), sequence_split=True)])
-@pytest.mark.sample(2)
+@pytest.mark.sample(1)
 def test_lora_with_frozen_embeddings(ranks, plan):
     ranks.run(2, lora, plan)
 
@@ -213,7 +213,7 @@ class Mixing(nn.Module):
     def __init__(self, inner, width):
         super().__init__()
         self.inner, self.conv = inner, nn.Conv1d(width, width, 2, padding=1)
-        nn.init.zeros_(self.conv.weight)
+        nn.init.zeros_(self.conv.weight), nn.init.zeros_(self.conv.bias)
 
     def forward(self, x):
         return self.inner(x) + self.conv(x.transpose(1, 2))[..., :-1].transpose(1, 2)

@@ -54,7 +54,7 @@ def test_any_chain_of_blocks_runs_in_chunks(recompute):
         hidden = block(hidden, whole_attention)
     expected = torch.autograd.grad(hidden.sin().sum(), list(decoder.parameters()))
     batch, store = Batch({"input_ids": ids}, world, 4, 1, False, True), Store(CopyStreams(world.device), offload=True)
-    pieces = Stack(decoder, batch, Tail(lambda hidden, _: hidden.sin()), store, recompute=recompute).run()
+    pieces, _ = Stack(decoder, batch, Tail(lambda hidden, _: hidden.sin()), store, recompute=recompute).run()
     batch.join(pieces).sum().backward()
     torch.testing.assert_close([p.grad for p in decoder.parameters()], list(expected))
     assert not store.entries

@@ -239,6 +239,16 @@ def library_hooks(name):
     assert "def make_inputs_require_grad(" in inspect.getsource(peft.PeftModel)
 
 
+@checks("forget_gradient_node")
+def gradient_node(name):
+    parameter = torch.nn.Parameter(torch.ones(3))
+    earlier = parameter.sum()
+    torch_compat.forget_gradient_node(parameter)
+    parameter.data = torch.ones(2)
+    parameter.sum().backward()
+    assert parameter.grad.tolist() == [1, 1] and earlier.requires_grad
+
+
 def on_ranks():
     part, whole = torch.full((1,), dist.get_rank() + 1.0), torch.zeros(2)
     torch_compat.all_gather_single(whole, part)

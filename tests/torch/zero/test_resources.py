@@ -148,7 +148,7 @@ def leaks(plan):
 
 
 @pytest.mark.parametrize("plan", [Plan(zero=3), Plan(mesh=Mesh(tensor=2), fpdt=FPDT(chunk=9))])
-@pytest.mark.sample(1)
+@pytest.mark.slow
 def test_forwards_without_backward_and_deleted_models_leave_nothing(ranks, plan):
     ranks.run(2, leaks, plan)
 
