@@ -11,7 +11,7 @@ import equishard as es
 from equishard.research.equivalence import Case, Data, Decoder, Head, Network, exact, optimizers, oracle, trial
 from equishard.research.equivalence.cases import MASKS
 from equishard.research.equivalence.head_models import HEAD_FAMILIES
-from equishard.research.equivalence.models import FAMILIES
+from equishard.research.equivalence.models import FAMILIES, MIXTURES
 from equishard.research.equivalence.strategies import cases
 from tests.equivalence.search import CASES, EVERYTHING, ROUNDS, SCALE, explore, torch_cases
 
@@ -131,6 +131,14 @@ def test_torch_and_jax_equal_the_plain_model(harness, number):
     explore(cases(jax=True), 3, number, lambda case: three_ways(harness, case))
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("jax", [False, True])
+@pytest.mark.parametrize("axes", [{"data": 3, "expert": 3}, {"data": 2, "sequence": 2, "expert": 2}], ids=str)
+def test_drawn_cases_with_divided_experts(harness, axes, jax):
+    count = (2 if jax else 8) * SCALE
+    explore(cases(jax=jax, mesh=es.Mesh(**axes)), count, 0, lambda case: harness.check(case, jax=jax))
+
+
 def features(case):
     plan, mesh, model, data = case.plan, case.plan.mesh, case.model, case.data
     ranks = mesh.size("replica", "data")
@@ -170,6 +178,8 @@ def features(case):
         }
     found |= {name: model.family == name for name in FAMILIES} | {name: data.mask == name for name in MASKS}
     return found | {
+        "divided experts": mesh.expert > 1,
+        "a balancing loss on a split batch": model.family in MIXTURES and model.balancing and ranks > 1,
         "no labels": data.ignored == 1,
         "odd heads": model.heads % mesh.size("sequence", "tensor"),
         "more ranks than KV heads": model.key_value_heads < mesh.size("sequence", "tensor"),
