@@ -70,8 +70,9 @@ def reward_model(folder, plan):
     import transformers
     import trl
 
+    path = saved_model(folder)
     torch.manual_seed(0)
-    model = transformers.AutoModelForSequenceClassification.from_pretrained(saved_model(folder), num_labels=1)
+    model = transformers.AutoModelForSequenceClassification.from_pretrained(path, num_labels=1)
     args = trl.RewardConfig(**settings(folder, plan, center_rewards_coefficient=0.1))
     return planned(trl.RewardTrainer, plan)(model, args, train_dataset=dataset(13, 0, chosen=(1, 9), rejected=(1, 9)))
 

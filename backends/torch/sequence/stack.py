@@ -292,8 +292,10 @@ class Stack:
 
 
 def _versions(model: nn.Module) -> dict[int, int]:
-    """By identity, since peft's adapters on stacked experts change the parameters' order when they run."""
-    return {id(parameter): torch_compat.version(parameter) for parameter in model.parameters()}
+    """By identity. peft's adapters on stacked experts reorder and touch the frozen stacks whenever they run."""
+    wrappers: list[Any] = [module for module in model.modules() if hasattr(type(module), "get_param")]
+    stacks = {id(wrapper.get_param()) for wrapper in wrappers}
+    return {id(p): torch_compat.version(p) for p in model.parameters() if id(p) not in stacks}
 
 
 def _is_state(key: Key) -> bool:

@@ -1,5 +1,7 @@
 """What the backend does on a GPU, by the simulator's counts."""
 
+import functools
+
 import pytest
 import torch
 
@@ -118,11 +120,12 @@ def test_other_peaks_are_predicted(simulated, settings):
     peak_and_prediction(simulated, LLAMA_1B | {"num_hidden_layers": 4}, 1, 16384, **settings)
 
 
+@functools.cache
 def growth(family):
-    """Device bytes for each further token of an FPDT step."""
+    """Device bytes for each further token of an FPDT step. Interpreting the Triton kernels would take minutes."""
     from equishard.research.families.models import tiny_model
 
-    model, peaks = backend.shard(tiny_model(family), Plan(precision="bf16", fpdt=FPDT(chunk=32))), []
+    model, peaks = backend.shard(tiny_model(family), Plan(precision="bf16", fpdt=FPDT(chunk=32), kernels=False)), []
     for tokens in (32, 128, 192):  # the first runs the safety net
         ids = torch.full((1, tokens), 5)
         model.zero_grad()

@@ -10,6 +10,7 @@ import transformers
 from equishard import FPDT, EquishardError, Mesh, Plan
 from equishard.backends import torch as backend
 from equishard.backends.torch.utils.blocks import largest_block_list
+from equishard.research.equivalence.exact import remove_casts
 from equishard.research.equivalence.head_inputs import _with_images
 from equishard.research.equivalence.head_models import Head
 from equishard.research.families.models import tiny_config, tiny_model
@@ -23,10 +24,12 @@ CURRENT = (
 TOLERANCE = 1e-5  # in float64, but norms, scans and RoPE cast to float32
 
 
-def check(family, plan, kinds=("left", "packed"), lora=False, **changes):
+def check(family, plan, kinds=("left", "packed"), lora=False, exact=False, **changes):
     """17 tokens leave one for the last chunk of 4 or 8. Returns the lines on what was left whole, and the model."""
     plain = tiny_model(family, torch.float64, **changes)
     plain = with_lora(plain) if lora else plain
+    if exact:  # adapters and several steps magnify the rounding of those casts
+        remove_casts(plain, lambda twin: plain_loss(twin, make_batch()))
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         batches = [make_batch(2, 17, kind, seed) for seed, kind in enumerate(kinds)]
@@ -66,7 +69,7 @@ PLANS = {
 @pytest.mark.slow
 def test_under_other_plans(ranks, family, plan):
     size, plan = PLANS[plan]
-    ranks.run(size, fallbacks, family, plan, ("holes", "packed"))
+    ranks.run(size, fallbacks, family, plan, ("holes", "packed"), exact=family == "gemma4_text")
 
 
 @pytest.mark.parametrize("plan", slow_except(PLANS, "checkpointing"))
@@ -77,7 +80,7 @@ def test_keys_shared_between_layers_survive_recomputation(ranks, plan):
 @pytest.mark.slow
 @pytest.mark.parametrize("family", ["qwen3_5_text", "gemma4_text", "qwen3_moe"])
 def test_with_lora(ranks, family):
-    ranks.run(2, fallbacks, family, Plan(mesh=Mesh(sequence=2), zero=3, fpdt=FPDT(chunk=4)), lora=True)
+    ranks.run(2, fallbacks, family, Plan(mesh=Mesh(sequence=2), zero=3, fpdt=FPDT(chunk=4)), lora=True, exact=True)
 
 
 @pytest.mark.parametrize("size", [slow(1), 2])
