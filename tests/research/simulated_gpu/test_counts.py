@@ -126,7 +126,7 @@ def growth(family):
     from equishard.research.families.models import tiny_model
 
     model, peaks = backend.shard(tiny_model(family), Plan(precision="bf16", fpdt=FPDT(chunk=32), kernels=False)), []
-    for tokens in (32, 128, 192):  # the first runs the safety net
+    for tokens in (32, 256, 320):  # the first runs the safety net; the store's copies in flight level off at 8 chunks
         ids = torch.full((1, tokens), 5)
         model.zero_grad()
         current().take_report()
