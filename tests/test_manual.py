@@ -49,8 +49,9 @@ def test_examples_run(page, tmp_path):
 
 
 @pytest.mark.slow
-def test_the_trainers_examples_run_on_two_ranks(ranks, tmp_path):
-    for code in blocks("docs/trainers.md"):
+@pytest.mark.parametrize("page", ["trainers", "experts"])
+def test_examples_run_on_two_ranks(ranks, tmp_path, page):
+    for code in blocks(f"docs/{page}.md"):
         ranks.run(2, execute, code, tmp_path)
 
 
