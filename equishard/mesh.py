@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from equishard.errors import EquishardError
 from equishard.records import Record, check_integer
 
-AXES = ("replica", "data", "sequence", "tensor")
+AXES = ("replica", "pipeline", "data", "sequence", "tensor")
 """Outermost first: consecutive ranks differ along the last axis."""
 
 
@@ -23,6 +23,8 @@ class Mesh(Record):
         sequence: sequence-parallel (Ulysses) ranks.
         tensor: tensor-parallel ranks.
         expert: ranks over which each layer's experts are divided. It adds no ranks: it divides data × sequence.
+        pipeline: ranks over which the blocks are divided into stages. Each stage has its own data × sequence × tensor
+            ranks.
     """
 
     replica: int = 1
@@ -30,6 +32,7 @@ class Mesh(Record):
     sequence: int = 1
     tensor: int = 1
     expert: int = 1
+    pipeline: int = 1
 
     def __post_init__(self) -> None:
         for axis in (*AXES, "expert"):
@@ -53,7 +56,7 @@ class Mesh(Record):
 
     def resolve(self, ranks: int) -> "Mesh":
         """This mesh on `ranks` ranks, with `data` filled in."""
-        data, left_over = divmod(ranks, self.size("replica", "sequence", "tensor"))
+        data, left_over = divmod(ranks, self.size("replica", "pipeline", "sequence", "tensor"))
         if self.data is None and data and not left_over:
             return dataclasses.replace(self, data=data)
         if ranks % self.size() or (self.data is not None and ranks != self.size()):

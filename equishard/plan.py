@@ -9,6 +9,7 @@ from typing import Any
 from equishard.deepspeed_settings.reader import open_config, translate
 from equishard.errors import EquishardError
 from equishard.mesh import Mesh
+from equishard.pipeline import SCHEDULES
 from equishard.records import Record, check_choice, check_integer
 from equishard.rules import check_rules
 
@@ -83,7 +84,8 @@ class Plan(Record):
         kernels: on a GPU, use Triton kernels for norms, RoPE, gated activations and AdamW.
         timeout: how many seconds a rank waits for the others before it raises an error that names them.
         microbatches: into how many parts `forward_backward` and `evaluate` cut a batch's rows. None makes parts of up
-            to 16,384 tokens for each data rank.
+            to 16,384 tokens for each data rank, and in a pipeline at least 4 for each of its ranks.
+        schedule: the order in which a pipeline runs micro-batches: "gpipe", "1f1b" or "interleaved".
     """
 
     mesh: Mesh = field(default=Mesh(), metadata={"record": Mesh})
@@ -99,6 +101,7 @@ class Plan(Record):
     kernels: bool = True
     timeout: float = 1800.0
     microbatches: int | None = None
+    schedule: str = "1f1b"
 
     def __post_init__(self) -> None:
         for entry in dataclasses.fields(self):
@@ -106,6 +109,7 @@ class Plan(Record):
             if kind and not isinstance(value, kind) and value is not entry.default:
                 raise EquishardError(f"Plan.{entry.name} must be an equishard.{kind.__name__}(...), not {value!r}.")
         check_choice("Plan.zero", self.zero, (0, 1, 2, 3))
+        check_choice("Plan.schedule", self.schedule, SCHEDULES)
         check_choice("Plan.precision", self.precision, PRECISIONS)
         check_choice("Plan.reduce_dtype", self.reduce_dtype, PRECISIONS)
         for name in ("checkpointing", "sequence_split", "hierarchical_gather", "kernels"):

@@ -8,6 +8,7 @@ from typing import Any
 
 from equishard.errors import EquishardError
 from equishard.flags import FPDT_FLAGS, PLAN_FLAGS, plan_flags
+from equishard.pipeline import SCHEDULES
 from equishard.plan import PRECISIONS, Plan
 
 __all__ = ["add_plan_flags", "byte_count", "plan_flags", "plan_from_args", "plan_given", "take_microbatches"]
@@ -62,7 +63,7 @@ def add_plan_flags(parser: argparse.ArgumentParser) -> None:
         "--mesh",
         type=_pairs("data=2,sequence=2", int),
         metavar="AXIS=N,...",
-        help="ranks along replica, data, sequence, tensor and expert; data defaults to the remaining ranks",
+        help="ranks along replica, pipeline, data, sequence, tensor and expert; data defaults to the remaining ranks",
     )
     add("--zero", type=int, choices=range(4), help="the ZeRO stage (default 0)")
     add("--precision", choices=PRECISIONS[1:], help="default: the model's own dtypes")
@@ -94,6 +95,7 @@ def add_plan_flags(parser: argparse.ArgumentParser) -> None:
     add("--kernels", action=switch, help="use Triton kernels on a GPU (default on)")
     add("--timeout", type=float, metavar="SECONDS", help="how long a rank waits for the others (default 1800)")
     add("--microbatches", type=int, metavar="N", help="cut each batch's rows into N parts that run in turn")
+    add("--schedule", choices=SCHEDULES, help="the order in which a pipeline runs its micro-batches (default 1f1b)")
 
 
 def _given(args: argparse.Namespace, flags: Mapping[str, str]) -> dict[str, Any]:
