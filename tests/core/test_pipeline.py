@@ -92,5 +92,5 @@ def test_more_stages_than_blocks_are_refused():
 def test_the_pipeline_axis_varies_slowest_within_a_replica():
     mesh = Mesh(replica=2, pipeline=2).resolve(8)
     assert mesh.data == 2 and mesh.groups(["pipeline"]) == [[0, 2], [1, 3], [4, 6], [5, 7]]
-    with pytest.raises(EquishardError, match="Plan.schedule"):
+    with pytest.raises(EquishardError, match=r"Plan\.schedule"):
         Plan(schedule="zero-bubble")

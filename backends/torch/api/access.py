@@ -112,7 +112,7 @@ def whole_model(state: Sharded, model: nn.Module, keep_edits: bool) -> Iterator[
     params, fusing = list(engine.params.values()), Patches()
     trainable = [param.parameter.requires_grad for param in params]
     for param in params:
-        local = param.bucket.resident and not param.sliced
+        local = param.bucket.resident and not param.spread
         param.unshard(None if local else assemble(param, param.piece(param.bucket.shard)))
         param.parameter.requires_grad_(False)
     state.gathered, rebuilt = True, False

@@ -62,6 +62,7 @@ def expert_load(model: nn.Module) -> Iterator[ExpertLoad]:
     if tallies:
         total = torch.stack(tallies).sum(0)
         load.balancing_loss = float(balancing_loss(total, total))
+    load.balancing_loss = state.world.pipeline.exchange(load.balancing_loss)[-1]  # only the last stage computes it
 
 
 @torch.compiler.disable(recursive=False)

@@ -6,6 +6,7 @@ from torch import nn
 
 from equishard.backends.torch.hf.decoder import Decoder, find_causal_lm
 from equishard.backends.torch.hf.traits import ChunkTraits
+from equishard.backends.torch.pipeline.apply import Pipeline
 from equishard.backends.torch.tensor.placing import VOCABULARY, Placing
 from equishard.backends.torch.utils.blocks import find_blocks
 from equishard.plan import Plan
@@ -13,11 +14,27 @@ from equishard.plan import Plan
 _NOTABLE = 0.1  # of a model's parameters; routers and norms stay whole too, but hold far less
 
 
-def list_fallbacks(model: nn.Module, plan: Plan, chunks: ChunkTraits | None, placing: Placing | None) -> list[str]:
+def list_fallbacks(
+    model: nn.Module, plan: Plan, chunks: ChunkTraits | None, placing: Placing | None, pipeline: Pipeline | None
+) -> list[str]:
     """Call it before the parameters are cut."""
     return [
         *(_whole_tokens(model, plan, chunks) if chunks else ()),
         *(_whole_modules(model, placing) if placing else ()),
+        *(_on_every_stage(model, pipeline) if pipeline else ()),
+    ]
+
+
+def _on_every_stage(model: nn.Module, pipeline: Pipeline) -> list[str]:
+    places, named = pipeline.layout.places, dict(model.named_parameters())
+    outside = {id(p) for module in pipeline.outside for p in module.parameters(recurse=False)}
+    names = [name for name, p in named.items() if id(p) in outside and "everywhere" in places.get(name, ["everywhere"])]
+    share = sum(named[name].numel() for name in names) / sum(p.numel() for p in named.values())
+    if share < _NOTABLE:
+        return []
+    return [
+        f"Every stage holds {max(names, key=lambda name: named[name].numel())} and others outside the blocks, "
+        f"{share:.0%} of the parameters, because no probe has shown that only the first or the last needs them."
     ]
 
 

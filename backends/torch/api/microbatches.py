@@ -4,30 +4,39 @@ import contextlib
 import functools
 import inspect
 import itertools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from equishard.backends.torch.api.batches import deal
+from equishard.backends.torch.api.parts import (
+    as_one_forward,
+    balanced,
+    batch_norm_in,
+    default_count,
+    in_parts,
+    pipeline_run,
+    rehearse,
+    run_forwards,
+)
 from equishard.backends.torch.api.sharding import Sharded, sharded
 from equishard.backends.torch.checks.loss_trace import Formula, LossTrace, NotSeparable, Roles
 from equishard.backends.torch.checks.separable import find_roles
 from equishard.backends.torch.hf.causal_lm import targets_of
 from equishard.backends.torch.hf.model_loss import loss_in
 from equishard.backends.torch.hf.rows import BatchRows
+from equishard.backends.torch.pipeline import messages
+from equishard.backends.torch.pipeline.links import from_last_rank
+from equishard.backends.torch.pipeline.run import Part
 from equishard.backends.torch.utils import hf_compat
-from equishard.backends.torch.utils.module_state import ModuleState
 from equishard.backends.torch.utils.patches import temporarily
 from equishard.backends.torch.utils.trees import map_tensors, tensors_in
-from equishard.backends.torch.zero.batch_norm import BATCH_NORMS
 from equishard.errors import EquishardError
 from equishard.layout import split
 
 LossFunction = Callable[[Any, Any], Tensor]
-
-_TOKENS = 16384  # in a micro-batch on each data rank, by default
 
 
 def forward_backward(model: nn.Module, batch: Mapping[str, Any], loss_fn: LossFunction | None = None) -> Tensor:
@@ -35,7 +44,7 @@ def forward_backward(model: nn.Module, batch: Mapping[str, Any], loss_fn: LossFu
 
     The rows run in `Plan.microbatches` parts, and the result is that of the plain model on all rows at once. For a
     causal language model the labels are counted first. A balancing loss, or any other loss, has its counts taken in
-    one more forward.
+    one more forward. In a pipeline, the parts run in the order of `Plan.schedule`.
 
     Args:
         model: a sharded model.
@@ -85,63 +94,70 @@ class _Run:
             self.extra = {} if targets is None else {"num_items_in_batch": (targets != -100).sum()}
 
     def train(self) -> Tensor:
-        with self._in_parts(), self._balanced():
+        state = self.state
+        with in_parts(state, len(self.parts)), self._balanced():
             terms = [] if self.adds_up or len(self.parts) == 1 else self._count()
-            losses = []
-            for index, rows in enumerate(self.parts):
-                others = sum(terms) - terms[index] if terms else None
-                combine = functools.partial(self.state.loss.combine, name=self.name, others=others)
-                with self._same_state(rows):
-                    loss = self._plain(rows) if self.adds_up else self._traced(rows, combine)
-                # The caller may add more to this update, so the last part is left to the engine's guess.
-                with temporarily([(self.state.engine, "last_backward", None if rows is self.parts[-1] else False)]):
-                    loss.backward()
-                losses.append(loss.detach())
-        return torch.stack(losses).sum(0) if self.adds_up else losses[-1]
+
+            def loss_of(rows: range) -> Tensor:
+                others = sum(terms) - terms[self.parts.index(rows)] if terms else None
+                combine = functools.partial(state.loss.combine, name=self.name, others=others)
+                return self._plain(rows) if self.adds_up else self._traced(rows, combine)
+
+            parts = as_one_forward(state, self._each(loss_of))
+            losses = self._in_turn(parts) if state.pipeline is None else self._by_schedule(parts)
+        return self._on_every_stage(lambda: torch.stack(losses).sum(0) if self.adds_up else losses[-1])
 
     def evaluate(self) -> Tensor:
-        with self._in_parts(), self._balanced():
-            formulas, terms = list[Formula](), []
-            for rows in self.parts:
-                with self._same_state(rows):
-                    finish = functools.partial(self._terms, formulas)
-                    terms.append(self._plain(rows) if self.adds_up else self._traced(rows, finish))
-        total = torch.stack(terms).sum(0)
-        return total if self.adds_up else formulas[0].evaluate(total)
+        formulas = list[Formula]()
+        finish = functools.partial(self._terms, formulas)
+        parts = self._each(self._plain if self.adds_up else lambda rows: self._traced(rows, finish))
+        with in_parts(self.state, len(parts)), self._balanced():
+            terms = run_forwards(self.state, as_one_forward(self.state, parts))
+
+        def loss() -> Tensor:
+            total = torch.stack(terms).sum(0)
+            return total if self.adds_up else formulas[0].evaluate(total)
+
+        return self._on_every_stage(loss)
+
+    def _in_turn(self, parts: list[Part]) -> list[Tensor]:
+        losses = []
+        for part in parts:
+            loss = part()
+            # The caller may add more to this update, so the last part is left to the engine's guess.
+            with temporarily([(self.state.engine, "last_backward", None if part is parts[-1] else False)]):
+                loss.backward()
+            losses.append(loss.detach())
+        return losses
+
+    def _by_schedule(self, parts: list[Part]) -> list[Tensor]:
+        run, engine = pipeline_run(self.state, parts), self.state.engine
+        run.train(self.state.plan.schedule)
+        engine.begin_backward()  # all ranks end a backward together, also those with nothing to train
+        engine.end_backward()
+        return run.results
+
+    def _on_every_stage(self, loss: Callable[[], Tensor]) -> Tensor:
+        """In a pipeline, only the last stage can compute `loss`."""
+        pipeline, world = self.state.pipeline, self.state.world
+        if pipeline is None:
+            return loss()
+        return from_last_rank(messages.encode(loss()) if pipeline.last else None, world.pipeline, world.device)[1][0]
+
+    def _each(self, run: Callable[[range], Any]) -> list[Part]:
+        return [functools.partial(run, rows) for rows in self.parts]
 
     def _count(self) -> list[Tensor]:
         """Each part's terms."""
         finish = functools.partial(self._terms, list[Formula]())
-        return self._rehearse(lambda rows: self._traced(rows, finish), [])
+        return rehearse(self.state, self._each(lambda rows: self._traced(rows, finish)), [])
 
-    @contextlib.contextmanager
-    def _balanced(self) -> Iterator[None]:
-        """A balancing loss needs every expert's count over the whole batch before the first part's backward."""
-        lm, tallies = self.state.lm, list[Tensor]()
-        if lm is None or len(self.parts) == 1 or not lm.has_balancing(self.whole.batch):
-            yield
-            return
-        self._rehearse(lambda rows: self._forward_as_given(deal(self.state, self.whole.take(rows))), [tallies])
-        with temporarily([(lm.routers, "whole_batch", torch.stack(tallies).sum(0) if tallies else None)]):
-            yield
+    def _balanced(self) -> contextlib.AbstractContextManager[None]:
+        def forward(rows: range) -> None:
+            batch = deal(self.state, self.whole.take(rows))
+            self.model(**batch) if self.loss_fn is None else self._forward(batch)
 
-    def _forward_as_given(self, batch: dict[str, Any]) -> None:
-        self.model(**batch) if self.loss_fn is None else self._forward(batch)
-
-    def _rehearse(self, run: Callable[[range], Any], listeners: list[list[Tensor]]) -> list[Any]:
-        """`run` on each part, leaving the modules, the random generators and the experts' counts as they were."""
-        device, lm, results = self.state.world.device, self.state.lm, []
-        generators = torch.random.fork_rng([device] if device.type == "cuda" else [])
-        unheard = [(lm.routers, "listeners", listeners)] if lm else []
-        with torch.no_grad(), generators, temporarily([*unheard, (self.state, "rehearsing", True)]):
-            for rows in self.parts:
-                with ModuleState(self.state.model).restored():
-                    results.append(run(rows))
-        return results
-
-    def _same_state(self, rows: range) -> contextlib.AbstractContextManager[None]:
-        """The parts stand for one forward, so only the last may change a module's state, such as a step count."""
-        return contextlib.nullcontext() if rows is self.parts[-1] else ModuleState(self.state.model).restored()
+        return balanced(self.state, self.whole.batch, self._each(forward))
 
     def _terms(self, formulas: list[Any], formula: Formula | NotSeparable) -> Tensor:
         if formulas and isinstance(formula, Formula) and formula.fixed() != formulas[0].fixed():
@@ -200,12 +216,6 @@ class _Run:
         except (RuntimeError, ValueError, IndexError, EquishardError) as error:
             raise NotSeparable(f"it does not run on single rows, so it cannot be checked ({error!r})") from error
 
-    @contextlib.contextmanager
-    def _in_parts(self) -> Iterator[None]:
-        check = self.state.state_check
-        with temporarily([(check, "split", check.split or len(self.parts) > 1)]):
-            yield
-
 
 def _cut(state: Sharded, whole: BatchRows) -> list[range]:
     """The micro-batches. All but the last divide evenly over the data ranks."""
@@ -213,15 +223,10 @@ def _cut(state: Sharded, whole: BatchRows) -> list[range]:
     per_rank = -(-whole.count // ranks)
     if not per_rank:
         raise EquishardError("The batch has no rows.")
-    norms = (
-        name
-        for name, m in state.model.named_modules()
-        if isinstance(m, BATCH_NORMS) and (m.training or m.running_mean is None)
-    )
-    norm = next(norms, None)
+    norm = batch_norm_in(state.model)
     if count is None:
-        tokens = whole.ids.shape[-1] if isinstance(whole.ids, Tensor) and norm is None else 0
-        count = -(-per_rank // max(_TOKENS // tokens, 1)) if tokens else 1
+        tokens = whole.ids.shape[-1] if isinstance(whole.ids, Tensor) else 0
+        count = default_count(state, per_rank, tokens) if norm is None else 1
     if norm is not None and min(count, per_rank) > 1:
         raise EquishardError(
             f"{norm} takes its statistics over the whole batch, which micro-batches would change. Use microbatches=1."

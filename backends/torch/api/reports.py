@@ -62,9 +62,13 @@ def describe(model: nn.Module) -> str:
     plan, world, device = state.plan, state.world, state.world.device
     cuda, dtype = device.type == "cuda", state.engine.dtype
     where = f"{torch.cuda.get_device_name(device)} (NCCL)" if cuda else "CPU (gloo)"
-    mesh = ", ".join(f"{axis}={world.mesh.size(axis)}" for axis in (*AXES, *["expert"] * (world.expert.size > 1)))
+    axes = [axis for axis in (*AXES, "expert") if axis not in ("pipeline", "expert") or world.mesh.size(axis) > 1]
+    mesh = ", ".join(f"{axis}={world.mesh.size(axis)}" for axis in axes)
     lines = [f"ranks: {world.all.size} on {where}; {mesh}; ZeRO stage {plan.zero}; {str(dtype).removeprefix('torch.')}"]
-    if world.tensor.size > 1 or world.expert.size > 1:
+    if state.pipeline is not None:
+        stages = ", ".join(f"{run[0]}–{run[-1]}" if len(run) > 1 else str(run[0]) for run in state.pipeline.layout.cut)
+        lines.append(f"pipeline: {plan.schedule}; the stages have the blocks {stages}")
+    if world.tensor.size > 1 or world.expert.size > 1 or state.pipeline is not None:
         whole = sum(math.prod(param.shape) for param in state.engine.params.values())
         own = sum(param.size for param in state.engine.params.values())
         lines.append(f"parameters: {whole:,}, of which this rank's slices have {own:,}")

@@ -32,12 +32,13 @@ class SameBatch:
 
     def check(self, batch: Any, why: str = _FOR_LOCAL_BATCH) -> None:
         """Collective. A prefetching thread would race the training loop for the group, and so is not checked."""
-        if self.world.batch.size == 1 or threading.current_thread() is not threading.main_thread():
+        if (
+            self.world.batch.size * self.world.pipeline.size == 1
+            or threading.current_thread() is not threading.main_thread()
+        ):
             return
         tensors = [tensor.detach() for tensor in tensors_in(batch) if tensor.layout is torch.strided]
-        on_host = [zlib.crc32(_sample(tensor).numpy().tobytes()) for tensor in tensors if tensor.is_cpu]
-        own = digest([[(tuple(t.shape), t.dtype, t.is_cpu) for t in tensors], on_host])
-        notes = self.world.control.meet("local_batch()", own)
+        notes = self.world.control.meet("local_batch()", checksum(tensors))
         if len(set(notes)) > 1:
             _refuse("this call", why)
         differed, self._differed = self._differed, None
@@ -48,10 +49,16 @@ class SameBatch:
 
     def _compare_on_gpu(self, tensors: list[Tensor]) -> None:
         values = torch.cat([_sample(tensor).to(self.world.device) for tensor in tensors]).long()
-        checksum = (values * torch.arange(1, len(values) + 1, device=values.device)).sum()
-        extremes = torch.stack([checksum, -checksum])
+        total = (values * torch.arange(1, len(values) + 1, device=values.device)).sum()
+        extremes = torch.stack([total, -total])
         self.world.all.uncounted().all_reduce(extremes, dist.ReduceOp.MAX).wait()
         self._differed = LateFlag(extremes.sum() != 0)
+
+
+def checksum(tensors: list[Tensor]) -> str:
+    """Of the shapes, and of the values that are on the host."""
+    on_host = [zlib.crc32(_sample(tensor.detach()).numpy().tobytes()) for tensor in tensors if tensor.is_cpu]
+    return digest([[(tuple(t.shape), t.dtype, t.is_cpu) for t in tensors], on_host])
 
 
 def _sample(tensor: Tensor) -> Tensor:

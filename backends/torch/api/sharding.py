@@ -11,9 +11,11 @@ import torch
 from torch import nn
 
 from equishard.backends.torch.api.fallbacks import list_fallbacks
+from equishard.backends.torch.api.pipeline_calls import PipelineCalls
 from equishard.backends.torch.api.probing import check_tensor_split, probe_tensors, probe_tokens, token_blocks
 from equishard.backends.torch.api.same_batch import SameBatch
 from equishard.backends.torch.api.shared_calls import SharedCalls
+from equishard.backends.torch.api.stage_probing import CallCheck, cut_model
 from equishard.backends.torch.checks.libraries import LibraryCheck, drop_hub_kernels
 from equishard.backends.torch.checks.loss_trace import Roles
 from equishard.backends.torch.checks.module_tree import ModuleTree, refuse_stored_views
@@ -25,7 +27,9 @@ from equishard.backends.torch.hf.causal_lm import CausalLM, splits_tokens
 from equishard.backends.torch.hf.checkpointing import checkpoint_blocks
 from equishard.backends.torch.hf.decoder import find_causal_lm
 from equishard.backends.torch.hf.model_loss import ModelLoss
+from equishard.backends.torch.hf.stages import adapt
 from equishard.backends.torch.hf.state_check import StateCheck
+from equishard.backends.torch.pipeline.apply import Pipeline
 from equishard.backends.torch.tensor.apply import TensorSplit
 from equishard.backends.torch.tensor.probe import FirstCalls
 from equishard.backends.torch.utils.patches import Patches
@@ -62,6 +66,7 @@ class Sharded:
     libraries: LibraryCheck
     fallbacks: list[str]  # what the plan leaves whole, and what that costs
     experts: list[ExpertLayer]
+    pipeline: Pipeline | None
     gathered: bool = False
     rehearsing: bool = False  # True during a forward that only counts, and will be run again
     global_batches: Any = None  # made when a trainer first drives the model
@@ -136,12 +141,13 @@ def shard_from(model: Model, plan: Plan, read: Reader | None) -> Model:
     try:
         traits, chunks = probe_tokens(lm, plan, world)
         replicated = probe_tensors(model, plan, world)
+        layers = find_experts(model)
+        layout, checked = cut_model(model, plan, world, layers) if world.pipeline.size > 1 else (None, False)
         kernels = {}
         if plan.kernels and world.device.type == "cuda":
             from equishard.backends.torch.hf.kernels import apply_kernels
 
             kernels = apply_kernels(model, patches, world.device)
-        layers = find_experts(model)
         experts = ExpertSplit(model, layers, world, patches) if world.expert.size > 1 else None
         tensor = None
         if world.tensor.size > 1:
@@ -157,17 +163,20 @@ def shard_from(model: Model, plan: Plan, read: Reader | None) -> Model:
         )
         if causal:
             loss.prepare = causal.routers.imitate
+        pipeline = layout and Pipeline(model, layout, world, patches)
     except BaseException:
         patches.undo()  # a refused model is left as it came
         raise
-    fallbacks = list_fallbacks(model, plan, chunks, tensor.placing if tensor else None)
+    fallbacks = list_fallbacks(model, plan, chunks, tensor.placing if tensor else None, pipeline)
     for line in fallbacks if world.rank == 0 else ():
         warnings.warn(line, stacklevel=3)
     move_buffers(model, world)
     placements, routed = tensor.placements if tensor else {}, experts.routed if experts else {}
     if experts:
         experts.free_first_dimension(placements)
-    module_hooks = apply_zero(model, plan, world, patches, placements, initialiser, read, routed)
+    module_hooks = apply_zero(
+        model, plan, world, patches, placements, initialiser, read, routed, pipeline and pipeline.holders
+    )
     if experts:
         experts.row_weight = lambda: module_hooks.engine.row_weight
     if tensor:
@@ -185,9 +194,25 @@ def shard_from(model: Model, plan: Plan, read: Reader | None) -> Model:
     if replicated is None:
         FirstCalls(model, patches, functools.partial(check_tensor_split, plan=plan, world=world), world.tensor)
     parts = causal, loss, state_check, SameBatch(world), tree, kernels, LibraryCheck(model, patches), fallbacks
-    vars(model)[_ATTRIBUTE] = Sharded(plan, world, patches, module_hooks, *parts, layers)
+    vars(model)[_ATTRIBUTE] = state = Sharded(plan, world, patches, module_hooks, *parts, layers, pipeline)
+    if pipeline:
+        _connect_pipeline(state, pipeline, checked)
     world.traffic.reset()
     return model
+
+
+def _connect_pipeline(state: Sharded, pipeline: Pipeline, checked: bool) -> None:
+    """Outermost, so that all the other transforms see one stage's forward of one micro-batch."""
+    calls, patches = PipelineCalls(state), state.patches
+    pipeline.connect(patches, calls.call, CallCheck(state.model, pipeline.layout, state.world, checked).check)
+    adapt(pipeline, patches)
+    for module in pipeline.entries.values():
+        if callable(getattr(type(module), "generate", None)):
+            patches.wrap(module, functools.partial(calls.generate, module), "generate")
+    if state.lm is not None:
+        state.lm.routers.pipeline = pipeline
+        if state.lm.pieces is not None:
+            state.lm.pieces.pipeline = pipeline
 
 
 def unshard_for_good(state: Sharded) -> None:

@@ -13,6 +13,7 @@ import time
 import weakref
 from collections import deque
 from collections.abc import Hashable, Iterable, Sequence
+from datetime import timedelta
 from typing import Protocol
 
 import torch
@@ -23,13 +24,22 @@ from equishard.errors import EquishardError
 
 _MESSAGE = 64  # bytes
 _TAG = 1  # data travels under tag 0
+_WORD = "equishard/ended"
 
 Request = tuple[int, str, int]
 """The server's number, the action, and the index of what it acts on."""
 
 
+class OutOfStep(EquishardError):
+    """The ranks have reached different calls. All of them raise it, and can go on talking."""
+
+
 class Server(Protocol):
     def serve(self, action: str, index: int, asked: bool) -> None: ...
+
+
+Servers = weakref.WeakValueDictionary[int, Server]
+"""By number. All scopes of a run share them."""
 
 
 def name_ranks(ranks: Iterable[int]) -> str:
@@ -41,6 +51,14 @@ def name_ranks(ranks: Iterable[int]) -> str:
 def digest(value: object) -> str:
     """Sixteen characters that stand for `value` in a message."""
     return hashlib.blake2b(repr(value).encode(), digest_size=8).hexdigest()
+
+
+def leave_word(message: str) -> str:
+    """Say why the run must end, for the ranks that will stall. Returns the first such message of any rank."""
+    try:
+        return torch_compat.default_store().compare_set(_WORD, "", message).decode()
+    except RuntimeError:  # the rank that held the store is gone
+        return message
 
 
 class Orders:
@@ -77,18 +95,19 @@ class Control:
 
     Attributes:
         rounds: how many this rank has taken part in.
+        patience: if set, the seconds for which a round waits, instead of the plan's timeout.
     """
 
-    def __init__(self, group: Group, ranks: Sequence[int], timeout: float) -> None:
-        self.group, self.ranks, self.timeout, self.rounds = group, ranks, timeout, 0
-        self._servers: weakref.WeakValueDictionary[int, Server] = weakref.WeakValueDictionary()
+    def __init__(self, group: Group, ranks: Sequence[int], timeout: float, servers: Servers) -> None:
+        self.group, self.ranks, self.timeout, self.rounds, self._servers = group, ranks, timeout, 0, servers
+        self.patience: float | None = None
         self._count = 0
         self._talks = group.size > 1 and not group.fake
         self._orders, self._agreed = Orders(), deque[Request]()
 
     def register(self, server: Server) -> int:
         """A number for `server` that is the same on every rank. Collective."""
-        self._count = max(self.group.exchange(self._count)) + 1
+        self._count = max(self.group.exchange(max([self._count, *self._servers]))) + 1
         self._servers[self._count] = server
         return self._count
 
@@ -138,7 +157,7 @@ class Control:
                 f"reached {one}"
                 for one in dict.fromkeys(reached)
             ]
-            raise EquishardError(
+            raise OutOfStep(
                 f"The ranks are out of step: {'; '.join(places)}. "
                 "Every rank must make the same calls, with the same number of batches."
             )
@@ -149,6 +168,8 @@ class Control:
         absent, own = "A rank", self.ranks[self.group.rank]
         try:
             store, deadline = torch_compat.default_store(), time.monotonic() + min(self.timeout, 3)
+            if store.check([_WORD]):
+                return store.get(_WORD).decode()
             store.set(f"equishard/stalled/{own}", operation)
             missing = list(self.ranks)
             while missing and time.monotonic() < deadline:
@@ -191,7 +212,7 @@ class Control:
         try:
             for hop in (1 << k for k in range((size - 1).bit_length())):
                 for work in (pg.recv([heard], (rank - hop) % size, _TAG), pg.send([table], (rank + hop) % size, _TAG)):
-                    work.wait()
+                    work.wait(timedelta(seconds=self.patience or self.timeout))
                 table |= heard
         except RuntimeError as error:
             raise EquishardError(self.explain(operation)) from error

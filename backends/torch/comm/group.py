@@ -1,7 +1,8 @@
 """Collectives on a group of ranks: counted, named when they stall, and free on a group of one."""
 
+import io
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -167,6 +168,16 @@ class Group:
         ).wait()
         return inbox
 
+    def send(self, tensor: Tensor, peer: int) -> Pending:
+        """Start sending to one rank, which calls `receive`. It travels as bytes, so any dtype will do."""
+        data = tensor.view(-1).view(torch.uint8)
+        return self._start("send", tensor, tensor.nbytes, lambda pg: [dist.isend(data, group=pg, group_dst=peer)])
+
+    def receive(self, tensor: Tensor, peer: int) -> Pending:
+        """In place: `tensor` → what `peer` sends next."""
+        data = tensor.view(-1).view(torch.uint8)
+        return self.uncounted()._start("receive", tensor, 0, lambda pg: [dist.irecv(data, group=pg, group_src=peer)])
+
     def exchange(self, value: Any) -> list[Any]:
         """Every rank's JSON-able `value`, through the host. It is bookkeeping, and is not counted."""
         data = json.dumps(value).encode()
@@ -179,6 +190,14 @@ class Group:
         table[self.rank] = torch.frombuffer(bytearray(data.ljust(int(length))), dtype=torch.uint8)
         quiet.all_gather(table).wait()
         return [json.loads(row.numpy().tobytes()) for row in table]
+
+    def exchange_tensors(self, value: Any) -> Iterator[Any]:
+        """`exchange` for nested tensors and numbers. They arrive on the CPU, one rank's at a time."""
+        torch.save(value, own := io.BytesIO())
+        for source, length in enumerate(self.exchange(own.tell())):
+            data = bytearray(own.getvalue()) if source == self.rank else bytearray(length)
+            self.uncounted().broadcast(torch.frombuffer(data, dtype=torch.uint8), source).wait()
+            yield torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
 
     def uncounted(self) -> "Group":
         return Group(self.name, self.rank, self.size, self.host, self.device, explain=self.explain)

@@ -11,7 +11,8 @@ class Traffic:
     Bytes are what this rank sends in a ring: (N − 1)/N of the whole tensor for a gather or a scatter, twice that for
     an all-reduce. Groups are the mesh axes, "shard" (data × sequence), "batch" (replica × data), "tokens" (all but
     tensor), "model" (sequence × tensor) and "world". A hierarchical gather uses "across nodes" and "within node".
-    "expert shard" is the ranks of a replica that hold the same experts.
+    "expert shard" is the ranks of a replica that hold the same experts. Stages send to each other in "pipeline", and
+    sum the gradients of the weights that several of them hold in "tied".
     """
 
     def __init__(self) -> None:

@@ -3,14 +3,14 @@
 import contextlib
 import os
 import weakref
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from equishard.backends.torch.comm.control import Control, name_ranks
+from equishard.backends.torch.comm.control import Control, Servers, name_ranks
 from equishard.backends.torch.comm.group import Group
 from equishard.backends.torch.comm.launch import find_launch
 from equishard.backends.torch.comm.rows import Rows, Share
@@ -25,17 +25,18 @@ class ProcessGroups:
     def __init__(self, device: torch.device, timeout: float, alone: bool = False) -> None:
         self.device, self.timeout = device, timeout
         self.rank, self.size = (0, 1) if alone else (dist.get_rank(), dist.get_world_size())
-        self._made: dict[tuple[int, ...], tuple[Any, Any]] = {}
-        self._controls: dict[range, Control] = {}
-        self.control = self.control_of([range(self.size)])
+        self._made: dict[tuple[str, tuple[int, ...]], tuple[Any, Any]] = {}
+        self._controls: dict[tuple[int, ...], Control] = {}
+        self._servers = Servers()
+        self.control = self.control_of([list(range(self.size))])
         self.uneven: list[Share] = []  # the batches with unequal rows that were dealt out since the last update
 
-    def control_of(self, scopes: list[range]) -> Control:
+    def control_of(self, scopes: list[list[int]]) -> Control:
         """The control messages of this rank's scope. Ranks of other scopes neither hear nor wait for them."""
-        own = next(ranks for ranks in scopes if self.rank in ranks)
-        group = self._group("world", [list(ranks) for ranks in scopes])
+        own = next(tuple(ranks) for ranks in scopes if self.rank in ranks)
+        group = self._group("world", scopes)
         if own not in self._controls:
-            control = self._controls[own] = Control(group, own, self.timeout)
+            control = self._controls[own] = Control(group, own, self.timeout, self._servers)
             group.explain = control.explain
         return self._controls[own]
 
@@ -45,17 +46,23 @@ class ProcessGroups:
         group.traffic, group.explain = traffic, control.explain
         return group
 
-    def _group(self, name: str, partition: list[list[int]]) -> Group:
-        own = next(ranks for ranks in partition if self.rank in ranks)
-        if len(own) == 1:
-            return Group(name)
+    def pairs(self, purpose: str, pairs: list[list[int]], traffic: Traffic) -> Group | None:
+        """This rank's pair, if it is in one. Each `purpose` has groups of its own, so its sends wait for no others."""
+        group = self._group("pipeline", pairs, purpose)
+        group.traffic, group.explain = traffic, self.control.explain
+        return group if group.size > 1 else None
+
+    def _group(self, name: str, partition: list[list[int]], purpose: str = "") -> Group:
         for ranks in map(tuple, partition):
-            if ranks not in self._made:
+            if len(ranks) > 1 and (purpose, ranks) not in self._made:
                 fake, limit = dist.get_backend() == "fake", timedelta(seconds=self.timeout)
                 host = dist.new_group(list(ranks), limit, "fake" if fake else "gloo")
                 gpu = self.device.type == "cuda" and not fake
-                self._made[ranks] = host, dist.new_group(list(ranks), limit, "nccl") if gpu else host
-        return Group(name, own.index(self.rank), len(own), *self._made[tuple(own)])
+                self._made[purpose, ranks] = host, dist.new_group(list(ranks), limit, "nccl") if gpu else host
+        own = next((ranks for ranks in partition if self.rank in ranks), [])
+        if len(own) < 2:
+            return Group(name)
+        return Group(name, own.index(self.rank), len(own), *self._made[purpose, tuple(own)])
 
 
 # The groups belong to torch's default process group, and are forgotten with it.
@@ -89,15 +96,24 @@ def refuse_shared_gpus(everyone: Group, gpu: str) -> None:
 
 
 class World:
-    """The ranks that hold the same layers. With several `stages`, each is a run of ranks with a world of its own."""
+    """This rank's groups.
 
-    def __init__(self, process_groups: ProcessGroups, mesh: Mesh, stages: int = 1) -> None:
-        size = process_groups.size // stages
-        self.process_groups, self.mesh, self.device = process_groups, mesh.resolve(size), process_groups.device
-        self._stages = [range(first, first + size) for first in range(0, process_groups.size, size)]
-        self.rank, self.control = process_groups.rank % size, process_groups.control_of(self._stages)
-        self.traffic = Traffic()
+    Attributes:
+        all, control: of the ranks that run the same collectives. That is the whole run, except `within_stage`.
+        stage: the ranks that hold the same blocks.
+    """
+
+    def __init__(self, process_groups: ProcessGroups, mesh: Mesh) -> None:
+        self.process_groups, self.device = process_groups, process_groups.device
+        self.mesh, self.rank = mesh.resolve(process_groups.size), process_groups.rank
+        self.control, self.traffic, self.in_stage = process_groups.control, Traffic(), False
         self.all = self._along("world", *AXES)
+        self.pipeline = self._along("pipeline", "pipeline")
+        stage = [axis for axis in AXES if axis != "pipeline"]
+        self.stage, self._stage_control = (
+            self._along("world", *stage),
+            process_groups.control_of(self.mesh.groups(stage)),
+        )
         self.replica = self._along("replica", "replica")
         self.sequence = self._along("sequence", "sequence")
         self.tensor = self._along("tensor", "tensor")
@@ -127,6 +143,26 @@ class World:
         finally:
             self.batch, self.tokens = before
 
+    @contextlib.contextmanager
+    def within_stage(self) -> Iterator[None]:
+        """While a schedule runs, a stage may be waiting for its input, and so cannot answer the other stages."""
+        before = self.all, self.control, self.in_stage
+        self.all, self.control, self.in_stage = self.stage, self._stage_control, True
+        self.rows.control = self.control
+        try:
+            yield
+        finally:
+            self.all, self.control, self.in_stage = before
+            self.rows.control = self.control
+
+    def copies(self, holders: Collection[int]) -> Group:
+        """The ranks with this one's shard of a parameter that the pipeline ranks `holders` hold. Collective."""
+        mesh = self.mesh
+        groups = mesh.groups(("replica", "pipeline"))
+        return self._group(
+            "tied", [[r for r in ranks if mesh.coordinate(r, "pipeline") in holders] for ranks in groups]
+        )
+
     def node_groups(self) -> tuple[Group, Group]:
         """The shard group cut two ways: the ranks with this one's place on every node, and the ranks of this node."""
         launch = find_launch()
@@ -155,8 +191,8 @@ class World:
         messages = self.all.exchange(failure and (str(failure) if ours else repr(failure)))
         if failure is not None:
             raise failure
-        if failed := [rank for rank, message in enumerate(messages) if message is not None]:
-            raise EquishardError(f"{messages[failed[0]]} (on {name_ranks(failed)})")
+        if failed := [index for index, message in enumerate(messages) if message is not None]:
+            raise EquishardError(f"{messages[failed[0]]} (on {name_ranks(self.control.ranks[i] for i in failed)})")
 
     def _along(self, name: str, *axes: str) -> Group:
         if self.mesh.size(*axes) == 1:
@@ -164,5 +200,4 @@ class World:
         return self._group(name, self.mesh.groups(axes))
 
     def _group(self, name: str, partition: list[list[int]]) -> Group:
-        in_every_stage = [[stage[rank] for rank in ranks] for stage in self._stages for ranks in partition]
-        return self.process_groups.group(name, in_every_stage, self.traffic, self.control)
+        return self.process_groups.group(name, partition, self.traffic, self.control)

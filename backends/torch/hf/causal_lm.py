@@ -112,14 +112,15 @@ class CausalLM:
         tallies = list[Tensor]() if balancing and (torch.is_grad_enabled() or not decoding) else None
         targets, count = (None, None) if own_loss else self._take_targets(inputs)
         from_logits = targets is not None and (with_logits or not self.traits.known_head)
-        if self.pieces and not (cached or inputs["use_cache"]):
-            with temporarily([(self, "by_pieces", True)]):
-                result = self._by_pieces(inputs, targets, count, request, from_logits, tallies)
-            by_token = self.pieces.by_token
-            if result.logits is not None and self.world.sequence.size > 1:
-                autograd_grad.refuse_through(result.logits, self.decoder.model)
-        else:
-            result, by_token = self._unsplit(inputs, targets, count, request, from_logits, tallies), Group()
+        with self.routers.over_stages(tallies):
+            if self.pieces and not (cached or inputs["use_cache"]):
+                with temporarily([(self, "by_pieces", True)]):
+                    result = self._by_pieces(inputs, targets, count, request, from_logits, tallies)
+                by_token = self.pieces.by_token
+                if result.logits is not None and self.world.sequence.size > 1:
+                    autograd_grad.refuse_through(result.logits, self.decoder.model)
+            else:
+                result, by_token = self._unsplit(inputs, targets, count, request, from_logits, tallies), Group()
         if from_logits and targets is not None:
             result = self._from_logits(result, targets, count, request)
         if tallies:  # a caller that asks for the tokens' statistics adds the balancing loss itself
@@ -143,7 +144,11 @@ class CausalLM:
         inputs = map_tensors(lambda tensor: to_device(tensor, self.world.device), inputs)
         tokens = Tokens(functools.partial(_kinds, inputs), self.world.sequence.size, Group())
         positions = self.decoder.positions_up_to(self._last_position(inputs, targets))
-        with self._whole_tokens(), positions, temporarily([(self.routers, "tokens", tokens)]):
+        staged = self.world.pipeline.size > 1 and self.routers.wanted(inputs)
+        if staged:  # transformers would see this stage's routers only
+            inputs["output_router_logits"] = False
+        tallying = self.routers.tallying(tallies if staged else None, tokens)
+        with self._whole_tokens(), positions, temporarily([(self.routers, "tokens", tokens)]), tallying:
             result = self._at_once(inputs, None if only_logits else targets, count, request)
         if tallies is not None and (tally := self.routers.tally(result.get("router_logits") or (), tokens)) is not None:
             tallies.append(tally)
@@ -171,7 +176,7 @@ class CausalLM:
     def has_unknown_balancing(self, inputs: Mapping[str, Any]) -> bool:
         """The same for another formula, which is refused if the batch is split."""
         unknown = self.routers.wanted(inputs) and self.traits.balancing is None and not self.traits.ignores_routers
-        if unknown and (self.world.batch.size > 1 or splits_tokens(self.plan)):
+        if unknown and (self.world.batch.size * self.world.pipeline.size > 1 or splits_tokens(self.plan)):
             raise EquishardError(
                 f"With output_router_logits, {type(self.decoder.model).__name__} adds a balancing loss that is not the "
                 "Switch Transformer's, so it would change with this plan. Set output_router_logits=False, or split "

@@ -118,7 +118,7 @@ class Chain:
         def fill(item: Any) -> Any:
             if isinstance(item, _Shared):
                 return table
-            return map_tensors(links.read, item.values[item.place] if isinstance(item, _Returned) else item, Slot)
+            return map_tensors(links.read, item.values.get(item.place) if isinstance(item, _Returned) else item, Slot)
 
         def written(value: Any) -> Any:
             return map_tensors(lambda tensor: links.write(next(names), tensor), value)
@@ -132,6 +132,15 @@ class Chain:
             if (layer, item) in self._passed_on:
                 self._returned[layer, item] = written(result[item])
         return result[0] if self.results[layer] else result
+
+    def refuse_passing_on(self, stop: int) -> None:
+        """For a stage of a pipeline, whose blocks end before `stop`. Only the hidden states go on to the next."""
+        returned = any(value is not None for (layer, _), value in self._returned.items() if layer == stop - 1)
+        if returned or (self._shared and any(self._shared.entries.values())):
+            raise EquishardError(
+                "This model's blocks pass more than hidden states to later ones, which cannot cross a pipeline's "
+                "stages in chunks. Use pipeline=1, or neither fpdt nor checkpointing of split tokens."
+            )
 
     @contextlib.contextmanager
     def after(self, hidden: Tensor) -> Iterator[None]:

@@ -20,6 +20,7 @@ from equishard.backends.torch.hf.chain import Call, Chain
 from equishard.backends.torch.hf.decoder import Decoder
 from equishard.backends.torch.hf.routers import Routers, Tokens
 from equishard.backends.torch.hf.traits import ChunkTraits
+from equishard.backends.torch.pipeline.apply import Pipeline
 from equishard.backends.torch.sequence.attention import attend
 from equishard.backends.torch.sequence.batch import FOR_FLASH_ONLY, Batch, Reach
 from equishard.backends.torch.sequence.chunked import Options
@@ -50,6 +51,7 @@ class Pieces:
 
     Attributes:
         peers: the ranks that exchange tokens inside each block, and so must run the same passes on as many chunks.
+        pipeline: if set, a call runs the blocks of one stage.
     """
 
     def __init__(
@@ -65,6 +67,7 @@ class Pieces:
         self.decoder, self.plan, self.world, self.traits = decoder, plan, world, traits
         self.holding: Callable[[nn.Module], AbstractContextManager[None]] = lambda _: contextlib.nullcontext()
         self.routers, self.peers = routers, Group()
+        self.pipeline: Pipeline | None = None
         self.by_token = world.tensor if plan.sequence_split else Group()
         self.streams, self.fpdt = CopyStreams(world.device), plan.fpdt or _ONE_CHUNK
         chunked = [block for layer, block in enumerate(decoder.blocks) if layer not in traits.whole]
@@ -110,37 +113,51 @@ class Pieces:
         if self.peers.size > 1 and self.decoder.multimodal:
             media = "True" in self.world.control.meet("the images of a batch", str(media))
         if plan.fpdt or plan.checkpointing or traits.needs_stack or media:
-            results, total = self._stack(batch, inputs, tallies is not None, body, head)
-        else:
-            with self.running(batch, 0, self.decoder.model, tallies is not None) as tally:
-                results = [head(self._ulysses(batch, body), 0)]
-            total = tally()
-        if tallies is not None and total is not None:
-            tallies.append(total)
-        return results
+            return self._stack(batch, inputs, tallies, body, head)
+        tokens = self._tokens(batch, 0)
+        with temporarily([(self.routers, "tokens", tokens)]), self.routers.tallying(tallies, tokens):
+            return [head(self._ulysses(batch, body), 0)]
 
     @contextlib.contextmanager
     def running(
         self, batch: Batch, index: int | None, module: nn.Module, balancing: bool
     ) -> Iterator[Callable[[], Tensor | None]]:
         """Around a call of `module` on a chunk, or on all tokens. It gives a function for the routers' tally."""
-        routers = self.routers
-        tokens = Tokens(lambda: batch.kinds(index), batch.group.size if index is None else 1, self.by_token)
+        routers, tokens = self.routers, self._tokens(batch, index)
         recording = routers.recording(module) if balancing else contextlib.nullcontext(list[Tensor]())
         with temporarily([(routers, "tokens", tokens)]), recording as logits:
             yield lambda: routers.tally(logits, tokens)
 
+    def _tokens(self, batch: Batch, index: int | None) -> Tokens:
+        return Tokens(lambda: batch.kinds(index), batch.group.size if index is None else 1, self.by_token)
+
     def _stack(
-        self, batch: Batch, inputs: dict[str, Any], balancing: bool, body: Body, head: Callable[[Tensor, int], Tensor]
-    ) -> tuple[list[Tensor], Tensor | None]:
-        plan, traits, run = self.plan, self.traits, _Run(self, batch, balancing)
+        self,
+        batch: Batch,
+        inputs: dict[str, Any],
+        tallies: list[Tensor] | None,
+        body: Body,
+        head: Callable[[Tensor, int], Tensor],
+    ) -> list[Tensor]:
+        plan, traits, run = self.plan, self.traits, _Run(self, batch, tallies is not None)
+        stage = self.pipeline and self.pipeline.running
+        entering = stage.take_over() if stage else []
         embedded = run.embed_whole(inputs) if traits.whole_embedding or batch.others else None
         itemsize = self.decoder.model.get_input_embeddings().weight.element_size()
         recompute = torch.is_grad_enabled() and self.host.must_recompute(batch, itemsize, self.peers)
         store = Store(self.streams, self.fpdt.offload, self.fpdt.device_budget)
         how = self.holding, recompute, plan.kernels, "FPDT" if plan.fpdt else "Checkpointing of split tokens"
         tail = Tail(lambda hidden, index: run.after(hidden, index, body), head)
-        return Stack(run, batch, tail, store, *how, embedded, traits.whole).run()
+        if stage and not stage.last:  # offloaded pieces travel from host to host, so the device never holds them all
+            tail = Tail(lambda hidden, _: hidden, lambda hidden, _: hidden.cpu() if self.fpdt.offload else hidden)
+        layers = stage.blocks if stage else None
+        results, total = Stack(run, batch, tail, store, *how, embedded, traits.whole, layers, entering).run()
+        if tallies is not None and total is not None:
+            tallies.append(total)
+        if stage and not stage.last:
+            run.chain.refuse_passing_on(stage.blocks.stop)
+            stage.leave(results)
+        return results
 
     def operator(self, dtype: torch.dtype) -> str | None:
         """The attention operator for unmasked blocks of a whole chunk. Asking runs its check, if that is still due."""

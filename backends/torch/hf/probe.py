@@ -31,7 +31,7 @@ def probe_causal_lm(model: Any, plan: Plan, world: World) -> tuple[ModelTraits, 
         hooks.drop_users_hooks(stand_in.get_input_embeddings())  # they will see all tokens at once
         ids = probe_ids(stand_in)
         # What experts compute has no bearing on the loss's form, and large ones would take a CPU minutes.
-        with temporarily([(layer.module, "forward", _passing_through) for layer in find_experts(stand_in)]):
+        with temporarily([(layer.module, "forward", passing_through) for layer in find_experts(stand_in)]):
             traits = _probe_head(stand_in, ids)
             with ModuleState(stand_in).restored():  # a term of the loss may exist only in training
                 traits = traits if _probe_head(stand_in.train(), ids).plain_loss else ModelTraits()
@@ -55,7 +55,7 @@ def probe_causal_lm(model: Any, plan: Plan, world: World) -> tuple[ModelTraits, 
         return traits, probe_chunks(model, stand_in, plan, traits)
 
 
-def _passing_through(*args: Any, **kwargs: Any) -> Tensor:
+def passing_through(*args: Any, **kwargs: Any) -> Tensor:
     return next(tensor for tensor in tensors_in((args, kwargs)) if tensor.is_floating_point())
 
 

@@ -17,6 +17,7 @@ from equishard.backends.torch.comm.rows import Share
 from equishard.backends.torch.comm.world import World
 from equishard.backends.torch.expert.balancing import balancing_loss, tally
 from equishard.backends.torch.hf.traits import BalancingTraits
+from equishard.backends.torch.pipeline.apply import Pipeline
 from equishard.backends.torch.sequence.batch import PADDING, REAL
 from equishard.backends.torch.utils.patches import Patches
 
@@ -50,6 +51,7 @@ class Routers:
         tokens: those of the blocks that are running.
         whole_batch: the tally of a batch that runs in parts. Each part's loss is then its term of that batch's.
         listeners: each gets the tally of every call, summed over the ranks.
+        pipeline: if set, each stage adds its tally to the earlier stages', and the last computes the loss.
     """
 
     def __init__(self, model: Any, traits: BalancingTraits | None, world: World) -> None:
@@ -57,6 +59,7 @@ class Routers:
         self.tokens: Tokens | None = None
         self.whole_batch: Tensor | None = None
         self.listeners: list[list[Tensor]] = []
+        self.pipeline: Pipeline | None = None
 
     def wanted(self, inputs: Mapping[str, Any]) -> bool:
         """Whether a call with these arguments has a balancing loss."""
@@ -86,6 +89,28 @@ class Routers:
             return None
         tallies = [tally(one, tokens.weights(len(one), traits.counts_padding), traits.top_k) for one in flat]
         return torch.stack(tallies).sum(0)
+
+    @contextlib.contextmanager
+    def tallying(self, tallies: list[Tensor] | None, tokens: Tokens) -> Iterator[None]:
+        """Around the model's own forward on `tokens`. Appends its tally, also if it ends at the edge of a stage."""
+        with self.recording(self.model) if tallies is not None else contextlib.nullcontext([]) as logits:
+            try:
+                yield
+            finally:
+                if tallies is not None and (own := self.tally(logits, tokens)) is not None:
+                    tallies.append(own)
+
+    @contextlib.contextmanager
+    def over_stages(self, tallies: list[Tensor] | None) -> Iterator[None]:
+        """Around what fills `tallies`. On the last stage, they then hold the sum over all stages."""
+        stage = self.pipeline and self.pipeline.running
+        try:
+            yield
+        finally:
+            if stage is not None and tallies is not None:
+                for own in tallies:
+                    stage.add_to_total(own)
+                tallies[:] = [] if stage.total is None else [stage.total]
 
     def finish(self, own: Tensor, loss: Tensor | None, by_token: Group) -> dict[str, Tensor]:
         """The result's `aux_loss`, and its `loss` if there is one, from this rank's tally. Collective."""

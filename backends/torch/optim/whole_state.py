@@ -1,7 +1,6 @@
 """An optimizer's state as a plain torch optimizer has it: whole tensors, by parameter."""
 
 import copy
-import io
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, NoReturn
@@ -34,7 +33,7 @@ def gather_state(update_of: Mapping[ShardedParam, Update], params: Sequence[Shar
             own.setdefault(index, {})[key] = (None, True) if _is_piece(update, value) else (value, False)
         own |= {key: value for key, value in update.inner.state.items() if isinstance(key, str)}
     merged: State = {}
-    for other in _from_each_rank(own, ranks):
+    for other in ranks.exchange_tensors(own):
         merged = other | merged
     found: State = {key: value for key, value in merged.items() if isinstance(key, str)}
     for index, param in enumerate(params):
@@ -117,12 +116,3 @@ def _is_piece(update: Update, value: Any) -> bool:
 def _is_whole_tensor(param: ShardedParam, key: str, value: Any) -> bool:
     counters = ("step", "mu_product", "eta", "mu")  # of torch's element-wise optimizers
     return isinstance(value, Tensor) and value.shape == param.shape and key not in counters
-
-
-def _from_each_rank(value: State, ranks: Group) -> Iterator[State]:
-    """Each rank's nested tensors and numbers, on the CPU."""
-    torch.save(value, own := io.BytesIO())
-    for source, length in enumerate(ranks.exchange(own.tell())):
-        data = bytearray(own.getvalue()) if source == ranks.rank else bytearray(length)
-        ranks.uncounted().broadcast(torch.frombuffer(data, dtype=torch.uint8), source).wait()
-        yield torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)

@@ -18,7 +18,7 @@ A block that cannot be chunked runs once, on all chunks joined. Its i is None.
 import collections
 import contextlib
 import functools
-from collections.abc import Callable, Container, Hashable, Iterable
+from collections.abc import Callable, Container, Hashable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol
 
@@ -82,6 +82,8 @@ class Stack:
         name: what errors call this technique.
         embedded: `decoder.before` of the whole batch, if that cannot run on pieces. It is then cut into them.
         whole: the layers that run on all tokens at once. They need `embedded`.
+        layers: those to run, for a stage of a pipeline. By default all.
+        entering: if `layers` is not the first stage, each piece's hidden states from the one before, on any device.
     """
 
     def __init__(
@@ -96,11 +98,14 @@ class Stack:
         name: str = "FPDT",
         embedded: Embedded | None = None,
         whole: Container[int] = (),
+        layers: range | None = None,
+        entering: Sequence[Tensor] = (),
     ) -> None:
         self.decoder, self.batch, self.tail, self.store, self.holding = decoder, batch, tail, store, holding
         self.recompute, self.fused, self.name, self.embedded, self.whole = recompute, fused, name, embedded, whole
         self.blocks, self.chunks, self.values = list(decoder.blocks), range(len(batch.schedule)), Values(store)
-        self.top = len(self.blocks)  # the tail's layer
+        self.layers, self.entering = layers or range(len(self.blocks)), entering
+        self.top = self.layers.stop  # the tail's layer
         self.arguments: list[list[Any]] = []  # by chunk and layer
         self.attention: dict[tuple[int, int], ChunkedAttention] = {}
         self.seed = draw_seed() if decoder.model.training else 0
@@ -114,14 +119,15 @@ class Stack:
 
     def run(self) -> tuple[list[Tensor], Tensor | None]:
         """The tail's result for each of this rank's pieces, and the sum of all given to `Step.add_to_total`."""
-        given = {id(t): t for t in tensors_in([self.embedded or self.batch.per_token]) if t.requires_grad}
+        sources = self.embedded or self.batch.per_token, self.entering
+        given = {id(t): t for t in tensors_in(sources) if t.requires_grad}
         trainable = [p for p in self.decoder.model.parameters() if p.requires_grad]
         if not torch.is_grad_enabled() or not (trainable or given):
             with torch.no_grad():
                 return self.forward(None), self.total
         leaves = {key: tensor.detach().requires_grad_() for key, tensor in given.items()}
-        inputs = self.embedded, self.batch.per_token
-        self.embedded, self.batch.per_token = map_tensors(lambda tensor: leaves.get(id(tensor), tensor), inputs)
+        inputs = map_tensors(lambda t: leaves.get(id(t), t), (self.embedded, self.batch.per_token, self.entering))
+        self.embedded, self.batch.per_token, self.entering = inputs
         # The parameters are inputs only so that a backward for some of them reaches the node, which refuses it.
         *results, total = _Node.apply(self, list(leaves.values()), *given.values(), *trainable)
         return results, total
@@ -129,8 +135,8 @@ class Stack:
     def forward(self, graphs: Graphs | None) -> list[Tensor]:
         """Fills `graphs`, unless no backward will follow."""
         if graphs is not None:
-            trains = [any(p.requires_grad for p in block.parameters()) for block in self.blocks]
-            self.lowest = [*trains, True].index(True)
+            trains = [any(p.requires_grad for p in self.blocks[layer].parameters()) for layer in self.layers]
+            self.lowest = self.layers.start + [*trains, True].index(True)
         for index in self.chunks:
             with torch.set_grad_enabled(graphs is not None):
                 made, arguments = self._embed(index)
@@ -141,8 +147,8 @@ class Stack:
             del made
         if graphs is not None and (self._trainable or any(t.requires_grad for t in tensors_in(self.embedded))):
             self.lowest = -1
-        for layer, block in enumerate(self.blocks):
-            with self.holding(block):
+        for layer in self.layers:
+            with self.holding(self.blocks[layer]):
                 self._layer_forward(layer, graphs if layer >= self.lowest and not self.recompute else None)
         results = [self._tail_forward(index, graphs) for index in self.chunks]
         self.store.flush()
@@ -156,11 +162,11 @@ class Stack:
                 self.store.prefetch((self.top, "in", index))
                 self.store.prefetch(("head", index - 1, 0))
                 self._call_backward(self.top, index, graphs, lambda _, grad=grads[index]: grad)
-            for layer in reversed(range(max(self.lowest, 0), self.top)):
+            for layer in reversed(range(max(self.lowest, self.layers.start), self.top)):
                 with self.holding(self.blocks[layer]):
                     self._layer_backward(layer, graphs)
             for index in reversed(self.chunks) if self._trainable else ():
-                self.store.prefetch(("grad", (0, "in", index - 1)))
+                self.store.prefetch(("grad", (self.layers.start, "in", index - 1)))
                 with torch.enable_grad():
                     _backward(
                         {key: t for key, t in self._embed(index)[0].items() if t.requires_grad},
@@ -183,12 +189,15 @@ class Stack:
             chunked = [None if layer in self.whole else one for layer, one in enumerate(self.embedded[1])]
             pieces = {id(t): self.batch.cut(t, index) for t in tensors_in([self.embedded[0], chunked])}
             hidden, arguments = map_tensors(lambda tensor: pieces[id(tensor)], (self.embedded[0], chunked))
+        if self.entering:
+            hidden = self.entering[index].to(hidden.device)
+        arguments = [one if layer in self.layers else None for layer, one in enumerate(arguments)]
         uses = collections.Counter(id(t) for one in arguments for t in {id(t): t for t in tensors_in(one)}.values())
-        made: dict[Key, Tensor] = {(0, "in", index): hidden}
+        made: dict[Key, Tensor] = {(self.layers.start, "in", index): hidden}
         names = {key: number for number, key in enumerate(uses)}
 
         def stash(tensor: Tensor) -> Any:
-            if not tensor.requires_grad and (2 * uses[id(tensor)] > self.top or tensor.device != hidden.device):
+            if not tensor.requires_grad and (2 * uses[id(tensor)] > len(self.layers) or tensor.device != hidden.device):
                 return tensor
             slot = Slot(-1, names[id(tensor)])
             made[slot.key(index)] = tensor

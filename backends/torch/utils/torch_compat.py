@@ -105,6 +105,10 @@ def versions(tensors: Iterable[Tensor]) -> list[int]:
         return [tensor._version for tensor in tensors]
 
 
+def is_view(tensor: Tensor) -> bool:
+    return tensor._is_view()
+
+
 def storage_of(tensor: Tensor) -> torch.UntypedStorage | None:
     with unguarded():
         return tensor.untyped_storage() if torch._C._has_storage(tensor) else None

@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from equishard.backends.torch.comm.group import Group
 from equishard.backends.torch.comm.world import World
 from equishard.backends.torch.utils import hf_compat, torch_compat
 from equishard.backends.torch.utils.blocks import find_blocks
@@ -36,16 +37,20 @@ def apply_zero(
     initialiser: Initialiser,
     read: Reader | None,
     routed: Mapping[int, range | None],
+    holders: Mapping[int, frozenset[int]] | None = None,
 ) -> ModuleHooks:
     """Weights come from `read`, else from rank 0's model.
 
     `placements` and `routed` are keyed by the parameter's id. `routed` has those that serve an expert group's tokens,
-    each with the experts that this rank holds of it, or None if it holds all of it.
+    each with the experts that this rank holds of it, or None if it holds all of it. `holders` has, for a pipeline, the
+    pipeline ranks that hold each parameter.
     """
     params = _params(model, plan, world, placements, routed)
     same_experts = Replication(world.expert_shard, world.replica)
     for param in params.values():
         param.replication = None if param.experts is None else same_experts
+    if holders is not None:
+        _place(params, holders, world)
     blocks = {block: name for name, block in find_blocks(model)}
     outside = list(children_first(model, "", set(blocks)))
     # A parameter that two blocks share, or a block and the rest, belongs to the root.
@@ -83,7 +88,7 @@ def apply_zero(
         param.borrow, param.access = functools.partial(lender.borrow, param, unit_of[key]), access
         _connect(param, unit_of[key], module_hooks, patches)
     for module in [*blocks, *(module for _, module in outside)]:
-        needed = {unit_of[id(p)] for p in module.parameters()}
+        needed = {unit_of[id(p)] for p in module.parameters() if unit_of[id(p)].held}
         if needed and type(module).forward is not nn.Module.forward:
             # Units that are never freed or sent gain nothing from calls of their own, which cost time on the host.
             passive = {unit for unit in units if module is model and unit.local and not unit.storages}
@@ -113,6 +118,18 @@ def _params(
     return params
 
 
+def _place(params: dict[int, ShardedParam], holders: Mapping[int, frozenset[int]], world: World) -> None:
+    """Stages that hold the same parameter treat it as replicas do: they sum its gradient once for each update."""
+    copies = {ranks: world.copies(ranks) for ranks in dict.fromkeys(holders[key] for key in params) if len(ranks) > 1}
+    for key, param in params.items():
+        param.place(holders[key], world.pipeline.rank)
+        if not param.held:
+            param.replication = Replication(Group(), Group())
+        elif len(param.holders) > 1:
+            shard = world.shard if param.replication is None else param.replication.shard
+            param.replication = Replication(shard, copies[param.holders])
+
+
 def _first_weights(
     params: list[ShardedParam],
     modules: list[tuple[str, nn.Module]],
@@ -121,7 +138,7 @@ def _first_weights(
     world: World,
 ) -> Reader:
     fresh = [param for param in params if param.name in unset]
-    values = initialiser.parameters(fresh, modules) if fresh else {}
+    values = initialiser.parameters(fresh, modules) if any(param.held for param in fresh) else {}
     return reader(values | {s.name: from_first_rank(s.parameter, world) for s in params if s.name not in unset})
 
 
@@ -133,7 +150,7 @@ def _connect(param: ShardedParam, unit: Unit, module_hooks: ModuleHooks, patches
     # The garbage collector cannot see through this hook, so a strong reference would keep the model for ever.
     hook = functools.partial(_take_gradient, weakref.ref(module_hooks), param.name, unit.index)
     patches.hook_gradient(param.parameter, Tensor.register_post_accumulate_grad_hook, hook)
-    plain = param.bucket.resident and not (param.sliced or param.routed or module_hooks.engine.scaler.dynamic)
+    plain = param.bucket.resident and not (param.spread or param.routed or module_hooks.engine.scaler.dynamic)
     param.idle_class = guards.ResidentParameter if plain else guards.GuardedParameter
     param.evicted_class = guards.EvictedParameter if plain else guards.GuardedParameter
     param.reshard()

@@ -1,5 +1,6 @@
 """Whole, differentiable copies of sharded parameters, for code outside their units. One rank alone may ask for one."""
 
+import math
 from typing import Any
 
 import torch
@@ -21,13 +22,17 @@ class Lender:
 
     def borrow(self, param: ShardedParam, unit: Unit) -> Tensor:
         tracked = torch.is_grad_enabled() and param.parameter.requires_grad
+        tracked &= param.held or not self.engine.world.in_stage
         if tracked and self.module_hooks.idle:
             adopt_unfrozen(self.engine)
         with torch.inference_mode(False), torch.set_grad_enabled(tracked):
             return _Borrow.apply(param.parameter, self, param, unit, self.module_hooks.idle)
 
     def whole(self, param: ShardedParam, unit: Unit) -> Tensor:
-        if not param.sliced:
+        in_stage = self.engine.world.in_stage
+        if in_stage and not param.held:  # what it goes into is not used in this stage
+            return param.view.new_full((), math.nan if param.dtype.is_floating_point else 0).expand(param.shape)
+        if not (param.sliced if in_stage else param.spread):
             with self.engine.holding(unit):
                 return param.view.clone()
         self.engine.world.control.request(self._id, "whole", self._params.index(param), f"The read of {param.name}")
@@ -50,13 +55,18 @@ class _Borrow(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         ctx.module_hooks.join_backward()
+        world = ctx.module_hooks.engine.world
         if ctx.param.routed:
             grad = grad * ctx.module_hooks.engine.row_weight
         if (experts := ctx.param.experts) is not None:  # the other ranks' copies have gradients for these too
-            world, grad = ctx.module_hooks.engine.world, grad.contiguous()
+            grad = grad.contiguous()
             world.control.meet(f"the gradient of {ctx.param.name}")
             world.expert.all_reduce(grad).wait()
             grad = grad[experts.start : experts.stop]
+        if world.pipeline.size > 1 and not world.in_stage:  # every stage has this gradient, and one keeps it
+            if world.pipeline.rank != min(ctx.param.holders):
+                return None, None, None, None, None
+            ctx.module_hooks.borrowed.add(ctx.param.name)
         if (placement := ctx.param.placement) is not None:  # a slice that several ranks hold is summed over them later
             rank = ctx.param.tensor_rank
             own = [(run, holders[0] == rank) for _, run, holders in placement.segments(rank)]

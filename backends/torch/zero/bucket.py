@@ -33,7 +33,7 @@ class Replication:
 
     Attributes:
         shard: the group over which the parameters are sharded.
-        replica: the ranks that hold the same shard.
+        replica: the ranks that hold the same shard, in other replicas and in other stages of a pipeline.
     """
 
     shard: Group
@@ -59,31 +59,38 @@ class ShardingContext:
 
 
 class Bucket:
+    """One that is not `held` has the parameters of other stages of a pipeline, and no elements."""
+
     def __init__(self, params: list[ShardedParam], context: ShardingContext) -> None:
         plan, world = context.plan, context.world
         self.params, self.context = params, context
-        self.dtype, self.trainable = params[0].dtype, params[0].trainable
+        self.dtype, self.trainable, self.held = params[0].dtype, params[0].trainable, params[0].held
         self.replication = ranks = params[0].replication or context.dense
         self.group = ranks.shard if plan.zero >= (1 if self.trainable else 3) else Group()
-        self.resident = plan.zero < 3 or (self.group.size == 1 and not plan.offload.parameters)
-        self.first_copy = ranks.replica.rank == 0 and (self.group is ranks.shard or ranks.shard.rank == 0)
+        self.resident = plan.zero < 3 or (self.group.size == 1 and not plan.offload.parameters) or not self.held
+        self.first_copy = self.held and ranks.replica.rank == 0 and (self.group is ranks.shard or ranks.shard.rank == 0)
         self.aliased_anywhere = False  # at the last update, some rank's own code held a view of its whole buffer
 
         offsets, self.size = pack([param.size for param in params], self.group.size)
+        self.size *= self.held
         width = self.size // self.group.size
         self.span = range(self.group.rank * width, (self.group.rank + 1) * width)
         self.whole = torch.empty(self.size, dtype=self.dtype, device=world.device)
         self.shard = (
             self.own(self.whole).zero_() if self.resident else context.parameters.zeros(width, self.dtype, True)
         )
+        if not self.held:
+            self.shard = self.shard.to(context.parameters.device)
         self.master = self.shard
         if self.trainable:
             precise = torch.promote_types(self.dtype, torch.float32)
-            if precise != self.dtype or plan.offload.optimizer != plan.offload.parameters:
+            if not self.held:
+                self.master = torch.empty(0, dtype=precise, device=context.state.device)
+            elif precise != self.dtype or plan.offload.optimizer != plan.offload.parameters:
                 self.master = context.state.zeros(width, precise)
         # A lone rank at stage 3 can cast a block's 16-bit weights from the master again, as FSDP does.
         cast_on_gpu = self.master is not self.shard and self.master.is_cuda
-        self.evictable = self.resident and plan.zero == 3 and cast_on_gpu
+        self.evictable = self.resident and plan.zero == 3 and cast_on_gpu and self.held
         self.gradients = Gradients(self, DTYPES[plan.reduce_dtype] if plan.reduce_dtype else self.master.dtype)
         for param, offset in zip(params, offsets, strict=True):
             param.join(self, offset)
@@ -162,7 +169,7 @@ class Bucket:
     @torch.no_grad()
     def publish(self, cast: bool = True) -> Pending:
         """Carry the master to the shard (unless an optimizer kernel did), and below stage 3 to the other ranks."""
-        if cast and self.master is not self.shard:
+        if cast and self.master is not self.shard and self.held:
             if self.master.is_cpu and self.shard.is_cuda:  # cast first: half the bytes cross the link
                 staged = torch.empty_like(self.master, dtype=self.dtype, pin_memory=True).copy_(self.master)
                 self.shard.copy_(staged, non_blocking=True)

@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 
 from equishard.backends.torch.comm.control import digest
+from equishard.backends.torch.comm.group import Group
 from equishard.backends.torch.utils import torch_compat
 from equishard.backends.torch.zero.bucket import Bucket, ShardingContext
 from equishard.backends.torch.zero.scaler import Scaler
@@ -45,7 +46,8 @@ class Engine:
         self._reducing: list[Unit] = []
         self._gathered: set[Unit] = set()  # those whose `arriving` may be set
         # Which unit followed which last time, in forward (False) and in backward (True). Unit 0 is the root.
-        orders = {False: units, True: [*units[:1], *units[:0:-1]]}
+        held = [unit for unit in units if unit.held]
+        orders = {False: held, True: [*held[:1], *held[:0:-1]]}
         self._next: dict[tuple[bool, Unit], Unit | None] = {
             (back, a): b for back, order in orders.items() for a, b in itertools.pairwise(order)
         }
@@ -115,7 +117,7 @@ class Engine:
         used = digest(bytes(param.used for param in self.params.values()))
         notes = self.world.control.settle("The end of the backward pass", f"{self._id} {used}")
         if len(set(notes)) > 1 and all(note.startswith(f"{self._id} ") for note in notes):
-            self._agree_on_use([])
+            self._agree_on_use([], self.world.all)
         self.in_backward = self.context.gradients_cleared = False
         self._end_pass(backward=True)
 
@@ -141,11 +143,14 @@ class Engine:
         for unit in self.units:
             for bucket in () if unit.holds or unit.arriving else unit.buckets:
                 bucket.free()  # a view that kept it may be gone by now
+        if self.world.pipeline.size > 1:  # a tied weight may have been used in another stage only
+            self._agree_on_use([], self.world.all)
         unreduced = [
             any(b.gradients.unreduced() or (b.gradients.reduced is None and _used(b)) for b in unit.trainable)
             for unit in self.units
         ]
-        agreed = self._agree_on_use([*unreduced, *(not b.resident and b.storage.aliased for b in buckets)])
+        aliased_here = [not bucket.resident and bucket.storage.aliased for bucket in buckets]
+        agreed = self._agree_on_use([*unreduced, *aliased_here], self.world.stage)
         for unit, needed in zip(self.units, agreed, strict=False):
             if needed:
                 self._reduce(unit)
@@ -157,6 +162,11 @@ class Engine:
                 bucket.gradients.clear(stale)
                 self.context.gradients_cleared = cleared
         buckets = [bucket for bucket in buckets if _used(bucket)]
+        if tied := [bucket for bucket in buckets if len(bucket.params[0].holders) > 1]:
+            new = [bucket.held and not bucket.gradients.replicas_summed for bucket in tied]
+            for bucket, anywhere in zip(tied, self._agree_on_use(new, self.world.all), strict=True):
+                if anywhere and bucket.held:  # one stage alone may have added to a sum
+                    bucket.gradients.reopen_sum()
         for bucket in buckets:
             bucket.gradients.sum_replicas()
             bucket.gradients.release_device_copy()
@@ -193,13 +203,13 @@ class Engine:
         self.drop_prefetched()
         self._drain(keep=0)
 
-    def _agree_on_use(self, flags: list[bool]) -> list[bool]:
+    def _agree_on_use(self, flags: list[bool], ranks: Group) -> list[bool]:
         """Mark as used what any rank has used. Also returns, for each of `flags`, whether any rank has set it."""
-        if self.world.all.size == 1:
+        if ranks.size == 1:
             return flags
         params = self.params.values()
         table = torch.tensor([*flags, *(param.used for param in params)], dtype=torch.uint8, device="cpu")
-        self.world.all.uncounted().all_reduce(table, dist.ReduceOp.MAX).wait()
+        ranks.uncounted().all_reduce(table, dist.ReduceOp.MAX).wait()
         agreed = list(map(bool, table.tolist()))
         for param, used in zip(params, agreed[len(flags) :], strict=True):
             param.used = used

@@ -51,7 +51,9 @@ class Gradients:
         self.reduced: Tensor | None = None
         self.replicas_summed = False
         self._offloaded = (
-            self.tier.zeros(len(bucket.span), dtype, True) if self.tier.kind and bucket.trainable else None
+            self.tier.zeros(len(bucket.span), dtype, True)
+            if self.tier.kind and bucket.trainable and bucket.held
+            else None
         )
         self._travelling: tuple[Pending, Tensor] | None = None
         self._leaving: tuple[Event, Tensor] | None = None
@@ -134,8 +136,17 @@ class Gradients:
             self._keep(total)
             self.replicas_summed = True
 
+    def reopen_sum(self) -> None:
+        """Have `sum_replicas` run again. A sum that it made before is counted on one replica."""
+        if self.replicas_summed and self.ranks.replica.rank:
+            self.ready().zero_()
+            self.changed()
+        self.replicas_summed = False
+
     def ready(self) -> Tensor:
         """`reduced`, safe to read where it lives."""
+        if not self.bucket.held:
+            return self.bucket.master
         self.finish()
         self._scrub()
         self.release_device_copy(host=True)

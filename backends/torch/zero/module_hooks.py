@@ -21,6 +21,7 @@ from equishard.backends.torch.utils import torch_compat
 from equishard.backends.torch.utils.trees import map_tensors, tensors_in
 from equishard.backends.torch.zero import precision
 from equishard.backends.torch.zero.engine import Engine
+from equishard.backends.torch.zero.parameter import ShardedParam
 from equishard.backends.torch.zero.storage import Storage, views_in_graph
 from equishard.backends.torch.zero.unfreeze import adopt_unfrozen
 from equishard.backends.torch.zero.unit import Unit
@@ -37,6 +38,7 @@ class Call:
     outermost: bool
     start: int
     end: int = 0
+    scales: bool = False  # True if the gradients of its results get the loss scale
     task: int | None = None  # the backward pass in which it is open
     share: Share | None = None  # of the batch, for an outermost call
     storages: Sequence[Storage] = ()  # those that are freed after it
@@ -46,8 +48,16 @@ class Call:
 
 
 class ModuleHooks:
+    """The hooks of one model.
+
+    Attributes:
+        passes_on: True while the model's results go to the next stage of a pipeline. Their gradients come back scaled.
+        borrowed: the parameters whose next gradient comes from a use outside the model.
+    """
+
     def __init__(self, engine: Engine, model: nn.Module) -> None:
         self.engine, self.model = engine, model
+        self.passes_on, self.borrowed = False, set[str]()
         self.units_of: dict[nn.Module, list[Unit]] = {}
         in_terms = engine.world.tokens.size > 1 or engine.plan.fpdt is not None or engine.scaler.dynamic
         self._gradient_hooks = GradientHooks(
@@ -117,10 +127,39 @@ class ModuleHooks:
                 f"{param.name} got a gradient before the model had run with it unfrozen. Unfreeze it before the "
                 "model's forward, not during it or after it."
             )
+        if param.spread and self.engine.world.pipeline.size > 1:
+            self._check_stage(param)
         if not self._open:
             self.join_backward()
         param.bucket.gradients.add(param, grad, 1.0 if param.routed else self.engine.row_weight)
         self.engine.units[unit].fresh = True
+
+    def _check_stage(self, param: ShardedParam) -> None:
+        if not param.held:
+            raise EquishardError(
+                f"{param.name} is held by another stage of the pipeline, but this call used it in this one too. Such a "
+                "call needs a plan without a pipeline."
+            )
+        if not self.engine.world.in_stage and param.name not in self.borrowed:
+            raise EquishardError(
+                f"{param.name} got a gradient through a tensor that a hook or an attribute took from inside the model. "
+                "In a pipeline, only one stage has that tensor. Return it from the model's forward instead."
+            )
+        self.borrowed.discard(param.name)
+
+    @property
+    def share(self) -> Share:
+        """Of the latest forward that has a graph."""
+        return self._share
+
+    @contextlib.contextmanager
+    def backward_of(self, share: Share) -> Iterator[None]:
+        """Inside, gradients are weighted as those of an earlier forward, which had this `share`."""
+        latest, self._share, self.engine.row_weight = self._share, share, share.weight
+        try:
+            yield
+        finally:
+            self._share, self.engine.row_weight = latest, latest.weight
 
     def recover(self) -> None:
         """Forget a backward pass that an exception cut short."""
@@ -182,6 +221,7 @@ class ModuleHooks:
         if outermost or module is self.model:
             args, kwargs = precision.cast_inputs(self.engine, (args, kwargs), outermost)
         call = Call(self._take(module), outermost, next(self._clock), share=share)
+        call.scales = outermost and not self.passes_on
         self._depth += 1
         if torch.is_grad_enabled() and (storages := [storage for unit in call.units for storage in unit.storages]):
             call.storages, call.users = storages, [storage.users() for storage in storages]
@@ -221,7 +261,7 @@ class ModuleHooks:
 
     def _mark(self, call: Call, module: nn.Module, results: Any, inputs: Any) -> Any:
         """`results`, behind the call's boundary."""
-        scaled = call.outermost and self.engine.scaler.dynamic
+        scaled = call.scales and self.engine.scaler.dynamic
         if scaled:
             results = precision.widen_results(results)
         if call.storages:  # a view of the weights would keep them gathered
@@ -346,5 +386,5 @@ class _Boundary(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
         ctx.module_hooks.open(ctx.call)
-        scale = ctx.module_hooks.result_scale(ctx.call) if ctx.call.outermost else 1
+        scale = ctx.module_hooks.result_scale(ctx.call) if ctx.call.scales else 1
         return None, None, grad if grad is None or scale == 1 else grad * scale

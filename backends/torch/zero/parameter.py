@@ -9,6 +9,8 @@ The user's `nn.Parameter` keeps its identity, name and (local) shape. Its values
     pending    its window on a whole gradient buffer: this rank's sum so far, not yet reduced.
     gradient   this rank's run of the reduced gradient.
 
+In a pipeline, every rank knows every parameter. One that only other stages hold has no elements here, and shows NaN.
+
 While its unit runs, it is a plain `nn.Parameter`. Otherwise it has one of the classes in `guards.py`.
 """
 
@@ -67,9 +69,12 @@ class ShardedParam:
         self.names, self.name, self.parameter, self.dtype = names, names[0], parameter, dtype
         self.shape, self.placement, self.tensor_rank = tuple(parameter.shape), placement, rank
         self.experts, self.routed, self.sliced = experts, routed, placement is not None or experts is not None
-        self._held = self.shape if experts is None else (len(experts), *self.shape[1:])
-        self.local_shape = placement.local_shape(self._held, rank) if placement else self._held
-        self.size = math.prod(self.local_shape)
+        self._own_shape = self.shape if experts is None else (len(experts), *self.shape[1:])
+        self.local_shape = placement.local_shape(self._own_shape, rank) if placement else self._own_shape
+        self.size = math.prod(self.local_shape)  # 0 if it is not `held`
+        self.held = True  # False if only other stages of a pipeline hold it
+        self.holders = frozenset([0])  # the pipeline ranks that hold it
+        self.spread = self.sliced  # True if a gather of its bucket does not make it whole on every rank
         self.trainable = parameter.requires_grad  # True if it has a master and gradients, even while it is frozen
         self.replication: Replication | None = None  # None for the mesh's own shard and replica groups
         self.used = False  # True if `.grad` would not be None in plain torch
@@ -81,22 +86,28 @@ class ShardedParam:
         self.evicted_class: type = nn.Parameter
         self._data: Tensor | None = None
 
+    def place(self, holders: frozenset[int], rank: int) -> None:
+        """Give it to the pipeline ranks `holders`, before it joins a bucket. This one is pipeline rank `rank`."""
+        self.holders, self.held, self.spread = holders, rank in holders, True
+        self.size *= self.held
+
     def join(self, bucket: "Bucket", offset: int) -> None:
         self.bucket, self.offset = bucket, offset
         start, stop = (min(max(edge - offset, 0), self.size) for edge in (bucket.span.start, bucket.span.stop))
         self.run = range(start, stop)
-        self.parts = parts(self._held, self.placement, self.tensor_rank, self.run)
+        self.parts = parts(self._own_shape, self.placement, self.tensor_rank, self.run)
         if self.experts is not None:
             self.parts = [part.shifted(self.experts.start) for part in self.parts]
         self._strides = [math.prod(self.local_shape[dim + 1 :]) for dim in range(len(self.shape))]
         self._start = offset + start - bucket.span.start if self.run else 0
-        self.view = self.window(bucket.whole)
+        nothing = bucket.whole.new_full((), math.nan if self.dtype.is_floating_point else 0)
+        self._nothing = nothing.expand(self.local_shape)
+        self.view = self.window(bucket.whole) if self.held else self._nothing
         if self.parameter.is_meta:
             stand_in = nn.Parameter(self.view.new_empty(0), self.parameter.requires_grad)
             torch.utils.swap_tensors(self.parameter, stand_in)
         self.parameter.__class__ = nn.Parameter
         self.parameter.grad = None
-        self._nothing = self.view.new_full((), math.nan if self.dtype.is_floating_point else 0).expand(self.local_shape)
         vars(self.parameter)[_ATTRIBUTE] = self
 
     def window(self, whole: Tensor) -> Tensor:

@@ -18,6 +18,7 @@ class Unit:
         self, index: int, name: str, params: list[ShardedParam], context: ShardingContext, uses_data: bool = False
     ) -> None:
         self.index, self.name, self.params, self.context, self.uses_data = index, name, params, context, uses_data
+        self.held = not index or any(param.held for param in params)  # False for a block of another stage
         self.buckets: list[Bucket] = []
         self.replace_buckets([], params)
         self.holds = 0  # the forward and backward calls that need it whole
@@ -32,10 +33,10 @@ class Unit:
         """Put `params` into new, empty buckets, and return those."""
         kinds: dict[Hashable, list[ShardedParam]] = {}
         for param in params:
-            kinds.setdefault((param.dtype, param.trainable, param.replication), []).append(param)
+            kinds.setdefault((param.dtype, param.trainable, param.holders, param.experts is None), []).append(param)
         new = [Bucket(members, self.context) for members in kinds.values()]
         self.buckets = [*(bucket for bucket in self.buckets if bucket not in old), *new]
-        self.trainable = [bucket for bucket in self.buckets if bucket.trainable]
+        self.trainable = [bucket for bucket in self.buckets if bucket.trainable and bucket.held]
         self.resident = all(bucket.resident for bucket in self.buckets)
         self.evictable = [bucket for bucket in self.buckets if bucket.evictable and self.index]
         self.storages = [b.storage for b in self.buckets if not b.resident or b in self.evictable]  # that get freed

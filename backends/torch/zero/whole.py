@@ -11,7 +11,7 @@ def assemble(param: ShardedParam, piece: Tensor) -> Tensor:
     """The whole tensor of which each rank has a `piece` laid out like `param`'s, on every rank's device. Collective."""
     world = param.bucket.context.world
     whole = torch.zeros(param.shape, dtype=piece.dtype, device=world.device)
-    local = param.bucket.group.size == 1 and not param.sliced
+    local = param.bucket.group.size == 1 and not param.spread
     for box, view in param.boxes(piece, owned=not local):
         whole[box.slices()] = view
     if not local and whole.numel():  # one rank gives each byte, so adding bytes copies them exactly

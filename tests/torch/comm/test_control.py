@@ -99,11 +99,16 @@ def weights_of(engine):
 
 def stages_apart():
     """Each pair of ranks has its own model and its own number of steps."""
-    world, stage = World(find_process_groups(CPU, 60.0), Mesh(), stages=2), dist.get_rank() // 2
+    world = World(find_process_groups(CPU, 60.0), Mesh(pipeline=2))
+    with world.within_stage():
+        train_apart(world, stage=dist.get_rank() // 2)
+
+
+def train_apart(world, stage):
     plain = net(Net, 7, 2 + stage)
     engine, optimizer = under_engine(model := copy.deepcopy(plain), Plan(zero=3), world)
     for batch in net_batches(2, 1 + 2 * stage):
-        square_loss(model, {"x": batch["x"][world.rank, None]}).backward(), square_loss(plain, batch).backward()
+        square_loss(model, {"x": batch["x"][world.all.rank, None]}).backward(), square_loss(plain, batch).backward()
         for one in (optimizer, torch.optim.SGD(plain.parameters(), lr=0.1)):
             one.step(), one.zero_grad()
     torch.testing.assert_close(weights_of(engine), dict(plain.named_parameters()))

@@ -1,0 +1,1 @@
+"""Pipeline parallelism for any model whose blocks form a chain."""

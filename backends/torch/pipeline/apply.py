@@ -1,0 +1,121 @@
+"""Makes a model's forward run one stage at a time."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from equishard.backends.torch.comm.world import World
+from equishard.backends.torch.pipeline.buffers import Buffers, saved_buffers_of
+from equishard.backends.torch.pipeline.layout import Layout, ancestors, blocks_of, outside_blocks
+from equishard.backends.torch.pipeline.links import Links
+from equishard.backends.torch.pipeline.stage import Handover, StageEnded, StageForward, block_stream
+from equishard.backends.torch.utils.patches import Patches, temporarily
+from equishard.errors import EquishardError
+
+Forward = Callable[..., Any]
+
+
+class Pipeline:
+    """Make it before ZeRO wraps the model, and call `connect` afterwards.
+
+    ZeRO then sees a stage as a forward that returns a `Handover`, and never sees a block of another stage.
+
+    Attributes:
+        entries: by name, the modules whose call runs the blocks.
+        holders: by the parameter's id, the pipeline ranks that hold it.
+        running: the stage whose forward is under way.
+        passed_on: what that stage has handed over.
+    """
+
+    def __init__(self, model: nn.Module, layout: Layout, world: World, patches: Patches) -> None:
+        self.model, self.layout, self.world = model, layout, world
+        self.blocks, self.entries = blocks_of(model, layout.chain), ancestors(model, layout.chain)
+        self.outside = list(outside_blocks(model, self.blocks).values())
+        self._outside_with_buffers = list(filter(saved_buffers_of, self.outside))
+        ranks = world.pipeline.size
+        self.holders = {key: frozenset(s % ranks for s in stages) for key, stages in layout.stages_of(model).items()}
+        runs = {m: s % ranks for s, run in enumerate(layout.cut) for at in run for m in self.blocks[at].modules()}
+        self.buffers = Buffers(model, runs, world.pipeline)
+        self.links = Links(world, ring=len(layout.cut) > ranks)
+        self.running: StageForward | None = None
+        self.passed_on: Handover | None = None
+        self._entry: nn.Module | None = None
+        for module in self.entries.values():
+            patches.wrap(module, functools.partial(self._hand_over, module))
+
+    @property
+    def last(self) -> bool:
+        """Whether this rank has the last stage."""
+        return self.world.pipeline.rank == self.world.pipeline.size - 1
+
+    def connect(self, patches: Patches, from_outside: Forward, check: Callable[[str, Any, Any], None]) -> None:
+        """A call of an entry while no schedule runs becomes `from_outside(its name, its forward, ...)`.
+
+        The first stage starts with `check(the entry's name, args, kwargs)`.
+        """
+        self._from_outside, self._check = from_outside, check
+        for index, block in enumerate(self.blocks):
+            patches.wrap(block, functools.partial(self._block, index))
+        for name, module in self.entries.items():
+            patches.wrap(module, functools.partial(self._call, name))
+        for module in set(self.outside) - set(self.entries.values()):
+            if type(module).forward is not nn.Module.forward and next(module.parameters(), None) is not None:
+                patches.wrap(module, functools.partial(self._other_module, module))
+
+    @contextlib.contextmanager
+    def stage(self, index: int, received: Handover | None) -> Iterator[StageForward]:
+        """Inside, a call of the model runs this stage. Unless it is the last, it ends with `StageEnded`."""
+        cut = self.layout.cut
+        stage = StageForward(self.model, cut[index], index == len(cut) - 1, received, self.world.device)
+        # transformers would run a checkpoint around a block that is only skipped.
+        others = [block for at, block in enumerate(self.blocks) if at not in cut[index]]
+        skipped = [(b, "gradient_checkpointing", False) for b in others if getattr(b, "gradient_checkpointing", False)]
+        state = [(self, "running", stage), (self, "passed_on", None), (self, "_entry", None)]
+        with temporarily([*state, *skipped]), stage.running(self._outside_with_buffers):
+            yield stage
+
+    @torch.compiler.disable(recursive=False)
+    def _call(self, name: str, inner: Forward, /, *args: Any, **kwargs: Any) -> Any:
+        if not self.world.in_stage:
+            return self._from_outside(name, functools.partial(self._call, name, inner), *args, **kwargs)
+        if self.running is None or self._entry is not None:
+            return inner(*args, **kwargs)
+        if self.running.first:
+            self._check(name, args, kwargs)
+        self._entry = self.entries[name]
+        result = inner(*args, **kwargs)
+        if self.running.last:
+            return result
+        self.passed_on = result
+        raise StageEnded
+
+    @torch.compiler.disable(recursive=False)
+    def _hand_over(self, module: nn.Module, inner: Forward, /, *args: Any, **kwargs: Any) -> Any:
+        stage = self.running
+        if stage is None or stage.last or module is not self._entry:
+            return inner(*args, **kwargs)
+        with contextlib.suppress(StageEnded):
+            inner(*args, **kwargs)
+        return stage.handover()
+
+    @torch.compiler.disable(recursive=False)
+    def _block(self, index: int, inner: Forward, /, *args: Any, **kwargs: Any) -> Any:
+        if not self.world.in_stage:
+            raise EquishardError(
+                f"Block {index} of {self.layout.chain or 'the model'} was called alone, but in a pipeline only one "
+                "stage holds it. Call a module whose forward runs all the blocks, or use backend.gathered(model)."
+            )
+        stage = self.running
+        run = block_stream(index, self.world.device, stage)(inner) if self.blocks[index].training else inner
+        if stage is None or stage.by_hand:  # as when backward runs it again
+            return run(*args, **kwargs)
+        return stage.block(index, run, args, kwargs)
+
+    @torch.compiler.disable(recursive=False)
+    def _other_module(self, module: nn.Module, inner: Forward, /, *args: Any, **kwargs: Any) -> Any:
+        """Called alone, as the embedding often is, it runs on every rank, on whole copies of its weights."""
+        return inner(*args, **kwargs) if self.world.in_stage else type(module).forward(module, *args, **kwargs)

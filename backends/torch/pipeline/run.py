@@ -1,0 +1,174 @@
+"""Runs a schedule: receive, one pass of one micro-batch through one stage, send."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import GradientEdge, get_gradient_edge
+
+from equishard.backends.torch.pipeline import messages
+from equishard.backends.torch.pipeline.apply import Pipeline
+from equishard.backends.torch.pipeline.failure import Failure
+from equishard.backends.torch.pipeline.messages import Header
+from equishard.backends.torch.pipeline.stage import StageEnded
+from equishard.backends.torch.utils.randomness import draw_seed, fingerprint, mix, seeded
+from equishard.pipeline import Action, make_schedule
+
+Part = Callable[[], Any]
+"""Calls the model once, on one micro-batch. It returns on the last stage only."""
+
+Roots = list[tuple[Tensor | GradientEdge, Tensor | None]]
+"""Where a backward starts, and with which gradients."""
+
+Message = tuple[Header, list[Tensor]]
+
+_SENDS_PER_RANK = 4  # without backwards, nothing else bounds the messages that wait for a slower stage
+
+
+class Gradients(Protocol):
+    """What keeps the parameters' gradients."""
+
+    def forward(self, passes_on: bool) -> AbstractContextManager[Any]:
+        """Around a stage's forward. It `passes_on` its results unless it is the last."""
+
+    def later_backward(self) -> Callable[[bool], AbstractContextManager[Any]]:
+        """A context for the backward of the forward that has just run. It is told if that is the batch's last."""
+
+
+class _Saved(NamedTuple):
+    """Of one forward: the leaves for what it received, and where the gradients of what it sent go."""
+
+    leaves: list[Tensor]
+    edges: list[GradientEdge | None]
+    context: Callable[[bool], AbstractContextManager[Any]]
+
+
+class Run:
+    """One batch's way through the pipeline. Every method is collective.
+
+    Attributes:
+        results: on the last stage, what each part returned. Empty on the others.
+    """
+
+    def __init__(self, pipeline: Pipeline, gradients: Gradients, parts: Sequence[Part]) -> None:
+        self.pipeline, self.gradients, self.parts, self.world = pipeline, gradients, parts, pipeline.world
+        self.results: list[Any] = []
+        self._saved: dict[tuple[int, int], _Saved] = {}
+        self._seed, self._drew, self._keep_graph = 0, False, False
+        self._roots: Callable[[int], Roots] = self._from_loss
+
+    def train(self, schedule: str) -> None:
+        """Each part returns a loss, whose backward runs when `schedule` says."""
+        self._execute(self._actions(schedule))
+
+    def forwards(self) -> None:
+        self._execute([action for action in self._actions("gpipe") if action.kind == "forward"])
+
+    def backwards(self, roots: Callable[[int], Roots], keep_graph: bool) -> None:
+        """After `forwards`. `roots` gives those of each micro-batch, on the last stage."""
+        self._roots, self._keep_graph = roots, keep_graph
+        self._execute([action for action in self._actions("gpipe") if action.kind == "backward"])
+
+    def _actions(self, schedule: str) -> list[Action]:
+        ranks = self.world.pipeline
+        return make_schedule(schedule, ranks.size, len(self.parts), len(self.pipeline.layout.cut))[ranks.rank]
+
+    def _execute(self, actions: list[Action]) -> None:
+        world, failure, has_graph = self.world, Failure(self.world), torch.is_grad_enabled()
+        seeds = world.control.meet("a pass through the pipeline", str(fingerprint(world.device)))
+        self._seed, self._drew = int(seeds[world.mesh.group(world.rank, ("pipeline",))[0]]), False
+        with self.pipeline.buffers.sharing_changes():
+            with world.within_stage(), torch.inference_mode(False), torch.set_grad_enabled(has_graph):
+                for action in actions:
+                    self._step(action, failure)
+                self._release(failure, keep=0)
+            if "drew" in failure.finish("drew" * self._drew):
+                draw_seed()  # so that the next batch gets other streams
+
+    def _step(self, action: Action, failure: Failure) -> None:
+        links, stages = self.pipeline.links, range(len(self.pipeline.layout.cut))
+        direction = 1 if action.kind == "forward" else -1
+        source, target, received, result = action.stage - direction, action.stage + direction, None, None
+        if source in stages:
+            with failure.talking_to(source, links.incoming[action.kind].peer):
+                received = links.receive(action.kind)
+            failure.message = failure.message or received[0].get("failure")
+        if failure.message is None:
+            with failure.catching(action.stage):
+                result = (self._forward if action.kind == "forward" else self._backward)(action, received)
+        if target in stages:
+            if failure.message is not None or result is None:
+                result = {"failure": failure.message, "tensors": []}, []
+            with failure.talking_to(target, links.outgoing[action.kind].peer):
+                links.send(action.kind, *result)
+        if not self._saved and action.kind == "forward":
+            self._release(failure, keep=_SENDS_PER_RANK * self.world.pipeline.size)
+
+    def _release(self, failure: Failure, keep: int) -> None:
+        for link in self.pipeline.links.outgoing.values():
+            with failure.talking_to(self.world.mesh.coordinate(link.peer, "pipeline"), link.peer):
+                link.release(link.count - keep)
+
+    def _forward(self, action: Action, received: Message | None) -> Message | None:
+        leaves, handover = list[Tensor](), None
+        if received is not None:
+            header, leaves = received
+            for leaf, needed in zip(leaves, messages.differentiable(header), strict=True):
+                leaf.requires_grad_(needed and torch.is_grad_enabled())
+            handover = messages.decode(header, [_Alias.apply(t) if t.requires_grad else t for t in leaves])
+        sent = None
+        with self.pipeline.stage(action.stage, handover) as stage, self._stream(action.microbatch):
+            with self.gradients.forward(passes_on=not stage.last), contextlib.suppress(StageEnded):
+                self.results.append(self.parts[action.microbatch]())
+            if not stage.last:
+                sent = messages.encode(self.pipeline.passed_on)
+        self._drew |= stage.drew
+        if torch.is_grad_enabled():
+            edges = [get_gradient_edge(t) if t.requires_grad else None for t in (sent[1] if sent else ())]
+            self._saved[action.microbatch, action.stage] = _Saved(leaves, edges, self.gradients.later_backward())
+        return sent
+
+    def _backward(self, action: Action, received: Message | None) -> Message:
+        key = action.microbatch, action.stage
+        saved = self._saved[key] if self._keep_graph else self._saved.pop(key)
+        if received is None:
+            roots = self._roots(action.microbatch)
+        else:
+            pairs = zip(saved.edges, messages.decode(*received), strict=True)
+            roots = [(edge, grad) for edge, grad in pairs if edge is not None and grad is not None]
+        if roots:
+            with saved.context(action.microbatch == len(self.parts) - 1):
+                torch.autograd.backward(*zip(*roots, strict=True), retain_graph=self._keep_graph)
+        grads = [leaf.grad for leaf in saved.leaves]
+        for leaf in saved.leaves:
+            leaf.grad = None
+        return messages.encode(grads)
+
+    def _from_loss(self, microbatch: int) -> Roots:
+        loss, self.results[microbatch] = self.results[microbatch], self.results[microbatch].detach()
+        return [(loss, None)]
+
+    @contextlib.contextmanager
+    def _stream(self, microbatch: int) -> Iterator[None]:
+        """What a model draws outside its blocks is the same on every stage."""
+        device = self.world.device
+        with seeded(mix(self._seed, microbatch), device):
+            before = fingerprint(device)
+            yield
+            self._drew |= fingerprint(device) != before
+
+
+class _Alias(torch.autograd.Function):
+    """The same values, but no leaf, so that the model may change them in place."""
+
+    @staticmethod
+    def forward(ctx: Any, leaf: Tensor) -> Tensor:
+        ctx.set_materialize_grads(False)
+        return leaf.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None) -> Tensor | None:
+        return grad
