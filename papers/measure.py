@@ -96,6 +96,10 @@ def measure(
             ids = backend.local_batch(model, {"first": first})["first"]
             ids = (ids + torch.arange(workload.seq_len, device=ids.device)) % model.config.vocab_size
             padding = {"attention_mask": (ids != ids[:, :1]).long()} if workload.masked else {}
+            if plan.mesh.pipeline > 1:
+                whole = (first + torch.arange(workload.seq_len)) % model.config.vocab_size
+                total += backend.forward_backward(model, {"input_ids": whole, "labels": whole}).item()
+                continue
             loss = model(input_ids=ids, labels=ids, num_items_in_batch=labelled, **padding).loss
             if not index:
                 result.forward_calls, result.forward_sent = traffic.calls.copy(), traffic.bytes.copy()

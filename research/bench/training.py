@@ -247,8 +247,9 @@ def random_rows(size: Size, rank: int) -> Tensor:
     return torch.randint(size.vocabulary, (size.rows, size.tokens), generator=torch.Generator().manual_seed(rank))
 
 
-def training_trial(step: Step, size: Size, device: torch.device, note: str = "") -> Trial:
-    tokens = random_rows(size, dist.get_rank()).to(device)
+def training_trial(step: Step, size: Size, device: torch.device, note: str = "", seed: int | None = None) -> Trial:
+    """Without a `seed`, each rank has rows of its own."""
+    tokens = random_rows(size, dist.get_rank() if seed is None else seed).to(device)
 
     def run() -> dict[str, Tensor]:
         loss, norm = step({"input_ids": tokens, "labels": tokens})

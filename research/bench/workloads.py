@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 
-from equishard.research.bench import attention, tokenwise, trainers, training
+from equishard.research.bench import attention, pipelines, tokenwise, trainers, training
 from equishard.research.bench.records import OURS, Contender, Row, Size, Target, Trial, Workload
 
 K = 1024
@@ -290,6 +290,20 @@ WORKLOADS = {
         targets=(_faster("our ZeRO-3", 1.5), _faster("transformers", 1)),
         gpu=False,
         steps=6,
+        rounds=2,
+    ),
+    "cpu-pipeline": Workload(
+        summary="The Llama of cpu-ranks in 2 stages with one thread each, on 8 micro-batches of 256 tokens",
+        full=replace(_SMALL_LLAMA, rows=8),
+        tiny=replace(TINY, ranks=2, rows=8, tokens=16, tied=False),
+        contenders=(
+            Contender(OURS, pipelines.ours),
+            Contender("torch pipelining", pipelines.torch_pipelining),
+            Contender("one rank", training.plain, resize=partial(replace, ranks=1)),
+        ),
+        targets=(_faster("torch pipelining", 1), _faster("one rank", 1.5)),
+        gpu=False,
+        steps=5,
         rounds=2,
     ),
     "host-overhead": Workload(

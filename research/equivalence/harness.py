@@ -63,7 +63,7 @@ class Harness:
         expected = oracle.train(trial)
         outcomes = self.ranks.run(size, on_torch.train, trial, plan, shard)
         report.add("torch", expected, outcomes)
-        if (where := report.differences.get("torch", "")).startswith("the loss at step 1"):
+        if (where := report.differences.get("torch", "")).startswith("the loss at step 1") and plan.mesh.pipeline == 1:
             module = first_module(oracle.trace(trial), self.ranks.run(size, on_torch.trace, trial, plan, shard))
             report.differences["torch"] = f"module {module}: its output, and then {where}" if module else where
         if pending is not None:

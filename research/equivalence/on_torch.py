@@ -36,7 +36,8 @@ def loss_of(trial: Trial, model: nn.Module, batch: Batch, step: list[Batch]) -> 
 
 def _backward(trial: Trial, plan: Plan, model: nn.Module, batch: Batch, step: list[Batch]) -> float:
     """Add the gradients of a global micro-batch, and return its loss. With `microbatches`, a step has only one."""
-    if plan.microbatches:
+    follows_schedule = plan.mesh.pipeline > 1 and len(step) == 1 and trial.loss is None
+    if plan.microbatches or follows_schedule:
         return backend.forward_backward(model, batch, trial.loss_fn).item()
     loss = loss_of(trial, model, batch, step)
     loss.backward()

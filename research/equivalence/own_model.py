@@ -20,7 +20,7 @@ from equishard.research.equivalence.scaling import small_config
 _RANDOM = re.compile("dropout|pdrop|layerdrop|jitter|drop_path|drop_prob")
 
 
-def load(name: str | os.PathLike[str], full: bool, ranks: int, head: str | None = None) -> nn.Module:
+def load(name: str | os.PathLike[str], full: bool, ranks: int, head: str | None = None, layers: int = 2) -> nn.Module:
     """The architecture of a Hugging Face name or folder, with random weights. The config names the default head."""
     import transformers
 
@@ -39,7 +39,7 @@ def load(name: str | os.PathLike[str], full: bool, ranks: int, head: str | None 
     if head == "sequence-classification" and getattr(config.get_text_config(), "pad_token_id", 0) is None:
         config.get_text_config().pad_token_id = 0  # without one, a decoder takes only one row at a time
     try:
-        config = config if full else type(config).from_dict(small_config(config.to_dict()))
+        config = config if full else type(config).from_dict(small_config(config.to_dict(), layers))
         with torch.device("meta"):
             meta_model = from_config(config, auto)
     except Exception as error:

@@ -58,7 +58,7 @@ def make_trial(
 def _random_trial(model: Any, plan: Plan, loss: Loss | None, optimizer: str, head: str) -> Trial:
     """A causal language model gets packed and padded rows in turn. For any other, the last batch is one row short."""
     ranks = plan.mesh.size("replica", "data")
-    data = Data(steps=1, rows=max(min(plan.microbatches or 1, 8), 2), tokens=TOKENS, ignored=0.2)
+    data = Data(steps=1, rows=max(min(plan.microbatches or 1, 8), plan.mesh.pipeline + 1), tokens=TOKENS, ignored=0.2)
 
     def draw(step: int, head: str, **changes: Any) -> list[Batch]:
         try:

@@ -18,7 +18,6 @@ _AT_MOST = {
     ),
     **dict.fromkeys(("encoder_ffn_dim", "decoder_ffn_dim", "d_inner", "hidden_dim"), 67),
     **dict.fromkeys(("moe_intermediate_size", "shared_expert_intermediate_size"), 19),
-    **dict.fromkeys(("encoder_layers", "decoder_layers"), 2),
     **dict.fromkeys(("sliding_window", "attention_chunk_size"), 11),
     "vocab_size": 131,
     "max_source_positions": 19,
@@ -26,11 +25,13 @@ _AT_MOST = {
 }
 
 
-def small_config(config: dict[str, Any]) -> dict[str, Any]:
-    """A transformers config's settings with few layers and narrow heads. Sizes under unknown names stay."""
+def small_config(config: dict[str, Any], layers: int = 2) -> dict[str, Any]:
+    """A transformers config's settings with narrow heads and about `layers` layers. Sizes under unknown names stay."""
     given = config
     config = {
-        key: small_config(value) if key.endswith("_config") and isinstance(value, dict) else copy.deepcopy(value)
+        key: small_config(value, layers)
+        if key.endswith("_config") and isinstance(value, dict)
+        else copy.deepcopy(value)
         for key, value in config.items()
     }
 
@@ -39,12 +40,14 @@ def small_config(config: dict[str, Any]) -> dict[str, Any]:
 
     for key in sizes(*_AT_MOST):
         config[key] = min(config[key], _AT_MOST[key])
+    for key in sizes("encoder_layers", "decoder_layers"):
+        config[key] = min(config[key], layers)
     for key, value in config.items():
         if key.endswith("_token_id") and value is not None and sizes("vocab_size"):
             last = config["vocab_size"] - 1
             config[key] = [min(one, last) for one in value] if isinstance(value, list) else min(value, last)
     for key in sizes(*_DEPTHS):
-        _shorten(config, key)
+        _shorten(config, key, layers)
     if (heads := sizes(*_HEADS)) and (widths := sizes(*_WIDTHS)):
         count, width = config[heads[0]], config[widths[0]]
         head_dim = _narrow_rope(config, min([config[key] for key in sizes(*_HEAD_DIMS)] or [width // count]))
@@ -76,8 +79,8 @@ def _fit_images(config: dict[str, Any], given: dict[str, Any]) -> None:
         rope["mrope_section"] = [pairs - 2 * (pairs // 3), pairs // 3, pairs // 3]
 
 
-def _shorten(config: dict[str, Any], key: str) -> None:
-    """Keep the first layer of each kind, and at least two."""
+def _shorten(config: dict[str, Any], key: str, least: int) -> None:
+    """Keep the first layer of each kind, and at least `least`."""
     depth = config[key]
     numbered = [name for name in _LAYER_NUMBERS if isinstance(config.get(name), list)]
     config |= {name: [layer in config[name] for layer in range(depth)] for name in numbered}
@@ -85,7 +88,7 @@ def _shorten(config: dict[str, Any], key: str) -> None:
         name for name, value in config.items() if "layer" in name and isinstance(value, list) and len(value) == depth
     ]
     kinds = [repr([config[name][layer] for name in lists]) for layer in range(depth)]
-    kept = sorted({*map(kinds.index, kinds), *range(min(depth, 2))})
+    kept = sorted({*map(kinds.index, kinds), *range(min(depth, least))})
     config |= {key: len(kept)} | {name: [config[name][layer] for layer in kept] for name in lists}
     config |= {name: [layer for layer, listed in enumerate(config[name]) if listed] for name in numbered}
 
@@ -106,14 +109,19 @@ def _narrow_rope(config: dict[str, Any], head_dim: int) -> int:
 
 
 def local_plan(plan: Plan, tokens: int | None) -> Plan:
-    """`plan` in float64 on at most 16 ranks, with several chunks in a row of `tokens`. Every axis stays in use."""
+    """`plan` in float64 on at most 16 ranks, with several chunks in a row of `tokens`.
+
+    Every axis stays in use, so a plan with all five has 32 ranks.
+    """
     mesh = dataclasses.replace(
-        plan.mesh, expert=1, data=plan.mesh.data or max(plan.mesh.size("data"), 2 if plan.mesh.size() <= 4 else 1)
+        plan.mesh,
+        expert=1,
+        pipeline=min(plan.mesh.pipeline, 4),
+        data=plan.mesh.data or max(plan.mesh.size("data"), 2 if plan.mesh.size() <= 4 else 1),
     )
     if mesh.size() > 8:
         mesh = dataclasses.replace(mesh, replica=min(mesh.replica, 2), data=min(mesh.size("data"), 2))
-    while mesh.size() > 16:
-        axis = max(("sequence", "tensor"), key=mesh.size)
+    while mesh.size() > 16 and mesh.size(axis := max(("sequence", "tensor", "pipeline"), key=mesh.size)) > 2:
         mesh = dataclasses.replace(mesh, **{axis: max(mesh.size(axis) // 2, 2)})
     mesh, fpdt = mesh.with_experts_up_to(plan.mesh.expert), plan.fpdt
     if fpdt and tokens and fpdt.chunk >= tokens:

@@ -13,6 +13,7 @@ from typing import Any
 from hypothesis import strategies as st
 
 from equishard.mesh import AXES, Mesh
+from equishard.pipeline import SCHEDULES
 from equishard.plan import FPDT, Offload, Plan
 from equishard.research.equivalence.cases import MASKS, Case, Data
 from equishard.research.equivalence.head_models import HEAD_FAMILIES, Head
@@ -29,17 +30,19 @@ _FROZEN = ("*embed*", "*wte*", "*norm*", "*.0.*", "*.bias", "*k_proj*", "lm_head
 
 
 @functools.cache
-def meshes(max_ranks: int = 8, sequence: bool = True) -> st.SearchStrategy[Mesh]:
+def meshes(max_ranks: int = 8, sequence: bool = True, pipeline: bool = True) -> st.SearchStrategy[Mesh]:
     """A strategy for meshes. It draws the number of ranks first, and favours small numbers.
 
     Args:
         max_ranks: the largest number of ranks.
         sequence: allow sequence parallelism.
+        pipeline: allow pipelines, of up to four ranks.
     """
     by_size: dict[int, list[Mesh]] = {}
     for sizes in itertools.product(range(1, max_ranks + 1), repeat=len(AXES)):
         axes = dict(zip(AXES, sizes, strict=True))
-        if math.prod(sizes) <= max_ranks and (sequence or axes["sequence"] == 1):
+        allowed = (sequence or axes["sequence"] == 1) and axes["pipeline"] <= (4 if pipeline else 1)
+        if math.prod(sizes) <= max_ranks and allowed:
             by_size.setdefault(math.prod(sizes), []).append(Mesh(**axes))
     sizes_drawn = [size for size in sorted(by_size) for _ in range(_ODDS.get(size, 1))]
     return st.sampled_from(sizes_drawn).flatmap(lambda size: st.sampled_from(by_size[size]))
@@ -79,6 +82,7 @@ def plans(draw: st.DrawFn, mesh: Mesh, *, jax: bool = False, decoder: bool = Tru
         hierarchical_gather=not jax and draw(_SOMETIMES),
         tensor_rules=None if decoder or mesh.tensor == 1 else Network.RULES,
         microbatches=None if jax else draw(st.sampled_from([None] * 8 + [1, 2, 2, 3, 5])),
+        schedule=draw(st.sampled_from(SCHEDULES)) if mesh.pipeline > 1 else Plan.schedule,
     )
 
 
@@ -180,10 +184,10 @@ def cases(draw: st.DrawFn, *, jax: bool = False, max_ranks: int = 8, mesh: Mesh 
         mesh: the mesh of every case. None draws one.
     """
     # Hypothesis repeats its choices in runs, which would leave out some heads. A generator spreads them evenly.
-    only_decoders = jax or (mesh is not None and mesh.sequence * mesh.expert > 1)
+    only_decoders = jax or (mesh is not None and mesh.sequence * mesh.expert * mesh.pipeline > 1)
     kind = "decoder" if only_decoders else random.Random(draw(st.binary(min_size=4, max_size=4))).choice(_KINDS)
     if mesh is None:
-        mesh = draw(meshes(max_ranks, sequence=kind == "decoder"))
+        mesh = draw(meshes(max_ranks, sequence=kind == "decoder", pipeline=kind != "network"))
         if kind == "decoder" and draw(_SOMETIMES):
             mesh = mesh.with_experts_up_to(draw(st.sampled_from([2, 3, 8])))
     optimizer = draw(st.sampled_from(IN_JAX if jax else tuple(OPTIMIZERS)))
@@ -194,6 +198,10 @@ def cases(draw: st.DrawFn, *, jax: bool = False, max_ranks: int = 8, mesh: Mesh 
     freezes = not getattr(model, "lora", 0) and draw(st.booleans())
     plan = draw(plans(mesh, jax=jax, decoder=kind == "decoder", disk=optimizer not in WHOLE_TENSOR))
     data = draw(batches(jax=jax))
+    if mesh.pipeline > 1:
+        stages = mesh.pipeline * (2 if plan.schedule == "interleaved" else 1)
+        model = dataclasses.replace(model, layers=stages + model.layers - 1)
+        data = dataclasses.replace(data, rows=data.rows + draw(st.integers(0, 3)))
     if isinstance(model, Head):
         plan = dataclasses.replace(plan, tensor_rules=None)
     if plan.microbatches and isinstance(model, Network) and model.batch_norm:

@@ -85,7 +85,8 @@ def verify(
         if isinstance(model, nn.Module):
             ready = own_model.from_module(model, ranks)
         else:
-            ready = own_model.load(model, full, ranks, head)
+            stages = local.mesh.pipeline * (2 if local.schedule == "interleaved" else 1)
+            ready = own_model.load(model, full, ranks, head, layers=stages + 1 if local.mesh.pipeline > 1 else 2)
         trial, inputs = make_trial(ready, local, batch, loss, optimizer, head)
         try:
             pickle.dumps((trial.loss, shard, *map(type, ready.modules())))
@@ -135,6 +136,7 @@ def _notes(
         "plan": f"{mesh}{f' (for your {given.mesh.size()} ranks)' * lowered}, ZeRO {plan.zero}"
         + f", experts over {plan.mesh.expert} ranks" * (plan.mesh.expert > 1)
         + (f", chunks of {plan.fpdt.chunk}" if plan.fpdt else "")
+        + f", {plan.schedule}" * (plan.mesh.pipeline > 1)
         + (f", {plan.microbatches} micro-batches" if plan.microbatches else ""),
         "data": inputs,
         "run": f"{STEPS} steps of {optimizer}{f' on rows of {tokens} tokens' * bool(tokens)}, no dropout, "

@@ -22,6 +22,7 @@ PLANS = {
     "Tokens": Plan(mesh=Mesh(sequence=2), zero=3, fpdt=FPDT(chunk=8)),
     "Tensors": Plan(mesh=Mesh(tensor=2)),
     "Experts": Plan(mesh=Mesh(data=2, expert=2), zero=3),
+    "Stages": Plan(mesh=Mesh(pipeline=2), zero=1),
 }
 TOLERANCE = 1e-3  # of a gradient's norm; many families compute in float32 whatever their dtype
 

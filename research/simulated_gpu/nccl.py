@@ -23,12 +23,15 @@ _COLLECTIVES = (
 class Work:
     """A collective's handle. Like NCCL's, it keeps the tensors alive until it is waited for."""
 
-    def __init__(self, stream: Stream, tensors: list[Tensor]) -> None:
+    def __init__(self, stream: Stream, tensors: list[Tensor], leaving: Any = None) -> None:
         self._stream, self._event, self._tensors = stream, stream.record_event(), tensors
+        self._leaving = leaving  # gloo's send
 
     def wait(self, timeout: Any = None) -> bool:
+        if self._leaving is not None:
+            self._leaving.wait()
         self._event.wait()
-        self._tensors = []
+        self._tensors, self._leaving = [], None
         return True
 
     def __del__(self) -> None:
@@ -50,6 +53,8 @@ class Nccl:
         for name in _COLLECTIVES:
             if hasattr(dist, name):
                 wrap(dist, name, functools.partial(self._collective, name, inspect.signature(getattr(dist, name))))
+        for name in ("isend", "irecv"):
+            wrap(dist, name, functools.partial(self._point_to_point, name))
 
     def _backend(self, group: Any) -> str | None:
         """What the group was asked to be, if that includes NCCL."""
@@ -97,3 +102,24 @@ class Nccl:
             call.arguments["async_op"] = False
             original(*call.args, **call.kwargs)
         return Work(stream, written + read) if asynchronous else None
+
+    def _point_to_point(self, name: str, original: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+        """A send must not wait for its receiver, so gloo gets a copy, which lives until it has left."""
+        gpu, group, sends = self.gpu, kwargs.get("group") or dist.group.WORLD, name == "isend"
+        backend, on_gpu = self._backend(group), place_of(tensor) == "gpu"
+        if backend is None or (backend != "nccl" and not on_gpu):
+            if on_gpu:
+                gpu.fail("mixed devices", f"gloo's {name} got a tensor on the GPU")
+            return original(tensor, *args, **kwargs)
+        if not on_gpu:
+            gpu.fail("mixed devices", f"NCCL's {name} got a tensor on the host")
+        if not tensor.is_contiguous():
+            gpu.fail("operator contract", f"NCCL's {name} needs a contiguous tensor")
+        stream = self.streams[group]
+        stream.wait_stream(gpu.current_stream())
+        with gpu.bypassed():
+            gpu.launch(f"nccl.{name}", accesses([tensor], not sends), stream)
+            moving = original(tensor.clone() if sends else tensor, *args, **kwargs)
+            if not sends:
+                moving.wait()
+        return Work(stream, [tensor], moving if sends else None)

@@ -16,7 +16,8 @@ class Engine(Protocol):
     """Every process makes the same calls, in the same order. Batches are global.
 
     Attributes:
-        cuts_mixtures_batches: it takes a mixture of experts' batch whole, and cuts it into `Plan.microbatches` itself.
+        cuts_mixtures_batches: it takes the batch of a mixture of experts, or of a pipeline, whole, and cuts it into
+            `Plan.microbatches` itself.
     """
 
     rank: int

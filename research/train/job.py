@@ -242,12 +242,12 @@ class Job:
             values["batch"] = config.batches(data_ranks, Recipe.batch)[0]
         return {name: value for name, value in values.items() if value is not None}
 
-    def micro_steps(self, batch: int, data_ranks: int) -> int:
-        """The number of micro-batches per step."""
+    def micro_steps(self, batch: int, data_ranks: int, default: int = 1) -> int:
+        """The number of micro-batches per step. `default` applies if neither a flag nor a config gives one."""
         rows, config = -(-batch // data_ranks), self.deepspeed
         if self.options.accumulate is None and config:
-            return -(-rows // config.micro_batch) if config.micro_batch else min(config.accumulation or 1, rows)
-        return min(self.options.accumulate or 1, rows)
+            return -(-rows // config.micro_batch) if config.micro_batch else min(config.accumulation or default, rows)
+        return min(self.options.accumulate or default, rows)
 
 
 def _has_effect(schedule: Schedule) -> dict[str, bool]:

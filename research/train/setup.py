@@ -6,6 +6,7 @@ from pathlib import Path
 
 from equishard.checkpoint.files import reporting
 from equishard.errors import EquishardError
+from equishard.pipeline import MICROBATCHES_PER_RANK
 from equishard.research.train import builtin
 from equishard.research.train.engine import Engine
 from equishard.research.train.feed import Feed
@@ -43,9 +44,11 @@ class Setup:
         if not job.saved and "seq_len" not in job.given:
             recipe = dataclasses.replace(recipe, seq_len=min(recipe.seq_len, self.source.positions or recipe.seq_len))
         self.notes = [*self.source.notes, *self.source.check_length(recipe.seq_len)]
-        self.micro_steps = job.micro_steps(recipe.batch, self.data_ranks)
+        stages = engine.mesh.pipeline
+        self.whole_batches = (self.source.has_experts or stages > 1) and engine.cuts_mixtures_batches
+        default = MICROBATCHES_PER_RANK * stages if self.whole_batches and stages > 1 else 1
+        self.micro_steps = job.micro_steps(recipe.batch, self.data_ranks, default)
         self.rows = -(-recipe.batch // (self.data_ranks * self.micro_steps))
-        self.whole_batches = self.source.has_experts and engine.cuts_mixtures_batches
         self.options = job.options
         if job.options.accumulate is None and self.micro_steps > 1:  # so that a resume needs no DeepSpeed config
             self.options = dataclasses.replace(job.options, accumulate=self.micro_steps)

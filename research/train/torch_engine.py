@@ -95,7 +95,7 @@ class TorchEngine:
         return self.on_rank_zero(lambda: _separates_documents(source))
 
     def build(self, source: Source, recipe: Recipe, plan: Plan) -> str:
-        self.model, self.mixture = load_model(source, recipe, plan), source.has_experts
+        self.model, self.whole_batches = load_model(source, recipe, plan), source.has_experts or self.mesh.pipeline > 1
         self.base = self.model.get_base_model() if recipe.lora else self.model
         self.training = recipe.dropout or not source.has_dropout
         settings = {"lr": recipe.lr, "weight_decay": recipe.weight_decay, **recipe.optimizer_settings}
@@ -107,7 +107,7 @@ class TorchEngine:
         return self.model(**backend.local_batch(self.model, _inputs(batch)), num_items_in_batch=labelled).loss
 
     def _backward(self, batch: Batch, labelled: int) -> torch.Tensor:
-        if self.mixture:  # a balancing loss needs the whole batch, and no filler rows
+        if self.whole_batches:  # a balancing loss needs all rows and no fillers, and a schedule all micro-batches
             return backend.forward_backward(self.model, _inputs(batch))
         loss = self._loss(batch, labelled)
         loss.backward()
@@ -138,7 +138,7 @@ class TorchEngine:
     def evaluate(self, batch: Batch) -> float:
         self.model.eval()
         return (
-            backend.evaluate(self.model, _inputs(batch)) if self.mixture else self._loss(batch, batch.labelled)
+            backend.evaluate(self.model, _inputs(batch)) if self.whole_batches else self._loss(batch, batch.labelled)
         ).item()
 
     def hardware(self) -> Hardware:

@@ -44,9 +44,11 @@ class Net(nn.Module):
         return nn.functional.cross_entropy(logits, (3 * ids + 1) % 11)
 
 
-def layout(replica=1, data=1, tensor=1, **settings):
+def layout(replica=1, data=1, tensor=1, pipeline=1, **settings):
     rules = {"up": "column", "down": "row"} if tensor > 1 else None
-    return es.Plan(mesh=es.Mesh(replica=replica, data=data, tensor=tensor), tensor_rules=rules, **settings)
+    return es.Plan(
+        mesh=es.Mesh(replica=replica, data=data, tensor=tensor, pipeline=pipeline), tensor_rules=rules, **settings
+    )
 
 
 class Run:

@@ -20,7 +20,7 @@ from tests.checkpoint.kills import kill_during_saves
 from tests.checkpoint.runs import OPTIMIZERS, Net, Run, assert_same, layout
 from tests.sampling import slow
 
-MESHES = [(r, d, t) for r in (1, 2) for d in (1, 2, 3, 4) for t in (1, 2, 3) if r * d * t <= 4]
+MESHES = [sizes for sizes in itertools.product((1, 2), (1, 2, 3, 4), (1, 2, 3), (1, 2)) if np.prod(sizes) <= 4]
 plans = st.builds(
     lambda mesh, zero, place: layout(*mesh, zero=zero, offload=es.Offload(optimizer=place)),
     st.sampled_from(MESHES),
@@ -50,6 +50,8 @@ def check_resume(ranks, path, first, second, kind, steps):
         (layout(data=2, zero=2), layout(), "AdamW"),
         (layout(data=2, zero=1), layout(data=3, zero=3), "Adafactor"),
         (layout(data=2, zero=3), layout(data=2, tensor=2, zero=1, offload=es.Offload(optimizer="disk")), "AdamW"),
+        (layout(data=2, pipeline=2, zero=1), layout(data=2, zero=3), "AdamW"),
+        (layout(), layout(pipeline=2), "Adafactor"),
     ],
 )
 def test_a_run_saved_on_one_mesh_continues_like_the_plain_one_on_another(ranks, tmp_path, first, second, kind):

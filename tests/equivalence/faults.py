@@ -10,6 +10,7 @@ from equishard.backends import torch as backend
 from equishard.backends.torch.api import sharding
 from equishard.backends.torch.comm.global_loss import sum_over_ranks
 from equishard.backends.torch.comm.rows import Share
+from equishard.backends.torch.comm.world import World
 from equishard.backends.torch.hf import causal_lm as causal
 from equishard.backends.torch.hf.model_loss import ModelLoss
 from equishard.backends.torch.optim import optimizer
@@ -61,6 +62,10 @@ def copies_counted_in_the_norm(plan):
 
 def replicas_not_summed(plan):
     return mock.patch.object(Gradients, "sum_replicas", lambda gradients: None)
+
+
+def tied_weight_not_summed_over_stages(plan):
+    return mock.patch.object(World, "copies", lambda world, holders: world.replica)
 
 
 def mean_of_the_ranks_means(plan):

@@ -36,6 +36,7 @@ TORCH = {  # the cases in which the faulty code runs, and where one of them must
     ),
     faults.copies_counted_in_the_norm: (lambda c: splits(c, "tensor"), "^the gradient norm"),
     faults.replicas_not_summed: (lambda c: splits(c, "replica"), "the gradient of"),
+    faults.tied_weight_not_summed_over_stages: (lambda c: splits(c, "pipeline") and c.model.tied, "the gradient of"),
     faults.mean_of_the_ranks_means: (lambda c: splits(c, "data") and c.data.ignored, "^the loss"),
     faults.heads_average_the_ranks_means: (
         lambda c: isinstance(c.model, Head) and c.plan.mesh.size("replica", "data") > 1 and c.data.ignored,

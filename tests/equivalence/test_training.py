@@ -8,6 +8,7 @@ import inspect
 import pytest
 
 import equishard as es
+from equishard.pipeline import SCHEDULES
 from equishard.research.equivalence import Case, Data, Decoder, Head, Network, exact, optimizers, oracle, trial
 from equishard.research.equivalence.cases import MASKS
 from equishard.research.equivalence.head_models import HEAD_FAMILIES
@@ -139,6 +140,16 @@ def test_drawn_cases_with_divided_experts(harness, axes, jax):
     explore(cases(jax=jax, mesh=es.Mesh(**axes)), count, 0, lambda case: harness.check(case, jax=jax))
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("jax", [False, True])
+@pytest.mark.parametrize(
+    "axes", [{"data": 1, "pipeline": 3}, {"data": 2, "pipeline": 2}, {"data": 1, "pipeline": 2, "tensor": 2}], ids=str
+)
+def test_drawn_cases_in_a_pipeline(harness, axes, jax):
+    count = (2 if jax else 8) * SCALE
+    explore(cases(jax=jax, mesh=es.Mesh(**axes)), count, 0, lambda case: harness.check(case, jax=jax))
+
+
 def features(case):
     plan, mesh, model, data = case.plan, case.plan.mesh, case.model, case.data
     ranks = mesh.size("replica", "data")
@@ -149,6 +160,8 @@ def features(case):
         "data": mesh.data > 1,
         "sequence": mesh.sequence > 1,
         "tensor": mesh.tensor > 1,
+        **{schedule: mesh.pipeline > 1 and plan.schedule == schedule for schedule in SCHEDULES},
+        "a tied weight on two stages": mesh.pipeline > 1 and getattr(model, "tied", False),
         "8 ranks": mesh.size() == 8,
         "state on the CPU": plan.offload.optimizer == "cpu",
         "state on disk": plan.offload.optimizer == "disk",

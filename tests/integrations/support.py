@@ -18,6 +18,7 @@ PLANS = {
     "zero3": es.Plan(zero=3),
     "tensor": es.Plan(mesh=es.Mesh(tensor=2), zero=1),
     "fpdt": es.Plan(mesh=es.Mesh(sequence=2), zero=3, fpdt=es.FPDT(chunk=6)),
+    "pipeline": es.Plan(mesh=es.Mesh(pipeline=2), zero=1),
 }
 WORDS = ["<pad>", "<s>", "</s>", *(f"w{index}" for index in range(3, 101))]
 _TIMINGS = ("runtime", "per_second", "_time")

@@ -4,6 +4,7 @@ Without a GPU the same tests run on the simulated one, where a race or a mixed d
 """
 
 import contextlib
+import copy
 import warnings
 
 import pytest
@@ -38,6 +39,12 @@ PLANS = {
     "ulysses": (2, {"mesh": Mesh(sequence=2), "zero": 1}),
     "cpu offload": (2, {"zero": 3, "offload": Offload(optimizer="cpu", parameters="cpu")}),
     "disk offload": (2, {"zero": 3, "offload": Offload(optimizer="disk", parameters="disk")}),
+    "pipeline": (2, {"mesh": Mesh(pipeline=2), "zero": 1}),
+    "pipeline of chunks": (2, {"mesh": Mesh(pipeline=2), "fpdt": CHUNKS}),
+    "pipeline at stage 3": (
+        4,
+        {"mesh": Mesh(pipeline=2), "zero": 3, "offload": Offload(optimizer="cpu", parameters="cpu")},
+    ),
     "composed": (4, {"mesh": Mesh(sequence=2, tensor=2), "zero": 3, "fpdt": CHUNKS}),
 }
 
@@ -160,7 +167,7 @@ def unmoved_by_timing(options):
 
 @on_a_gpu
 @pytest.mark.parametrize(
-    "name", slow_except(["fpdt", "stage 1", "stage 2", "stage 3", "cpu offload", "composed"], "stage 2")
+    "name", slow_except(["fpdt", "stage 1", "stage 2", "stage 3", "cpu offload", "pipeline", "composed"], "stage 2")
 )
 @pytest.mark.slow
 def test_slow_streams_and_poisoned_buffers_change_nothing(gpu_ranks, name):
@@ -187,9 +194,31 @@ def never_waits(options):
 
 
 @on_a_gpu
-@pytest.mark.parametrize("name", slow_except(["alone", "checkpointing", "fpdt", "stage 3"], "fpdt"))
+@pytest.mark.parametrize("name", slow_except(["alone", "checkpointing", "fpdt", "stage 3", "pipeline"], "fpdt"))
 def test_a_step_never_makes_the_host_wait(gpu_ranks, name):
     assert not any(gpu_ranks.run(PLANS[name][0], never_waits, PLANS[name][1]))
+
+
+def follows_the_schedule(schedule):
+    """In fp32, so that a send that overtakes its producer shows. The second step must not make the host wait."""
+    plain, batch = build("llama", torch.float32, num_hidden_layers=4, hidden_size=256, head_dim=64), make_batch(5, 33)
+    model = backend.shard(copy.deepcopy(plain), Plan(mesh=Mesh(pipeline=2), zero=3, schedule=schedule))
+    plain_loss(plain, batch).backward()
+    for mode in ("default", "error"):
+        model.zero_grad()
+        torch.cuda.set_sync_debug_mode(mode)
+        try:
+            backend.forward_backward(model, batch)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    expected = plain_gradients(plain)
+    return error(backend.full_gradients(model), expected) / error(dict.fromkeys(expected, torch.zeros(())), expected)
+
+
+@on_a_gpu
+@pytest.mark.parametrize("schedule", slow_except(["1f1b", "interleaved", "gpipe"], "interleaved"))
+def test_a_pipeline_follows_its_schedule(gpu_ranks, schedule):
+    assert max(gpu_ranks.run(2, follows_the_schedule, schedule)) < 1e-3
 
 
 def mixture():

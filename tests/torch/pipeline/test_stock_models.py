@@ -282,6 +282,36 @@ def test_encoders_and_encoder_decoders(ranks, family):
     ranks.run(2, other_models, family)
 
 
+def resumed(folder, plan, first):
+    """Two steps, of which this run takes the first or the second. Then the weights go out and come back."""
+    plain = deep("llama")
+    model = backend.shard(copy.deepcopy(plain), plan)
+    ours, theirs = (
+        backend.optimizer(model, torch.optim.AdamW, eps=1e-3),
+        torch.optim.AdamW(plain.parameters(), eps=1e-3),
+    )
+    if not first:
+        backend.load(folder / "saved", model, ours)
+    backend.forward_backward(model, batches()[not first])
+    ours.step()
+    if first:
+        return backend.save(folder / "saved", model, ours)
+    for batch in batches()[:2]:
+        theirs.zero_grad()
+        plain_loss(plain, batch).backward()
+        theirs.step()
+    torch.testing.assert_close(ours.state_dict()["state"], theirs.state_dict()["state"], rtol=1e-5, atol=1e-6)
+    backend.export(folder / "exported", model)
+    return assert_same(
+        backend.full_state_dict(backend.from_pretrained(folder / "exported", plan)), plain.state_dict(), 1e-6
+    )
+
+
+def test_a_checkpoint_resumes_at_another_depth_and_exports(ranks, tmp_path):
+    ranks.run(4, resumed, tmp_path, Plan(mesh=Mesh(pipeline=2), zero=1, schedule="interleaved"), True)
+    ranks.run(3, resumed, tmp_path, Plan(mesh=Mesh(pipeline=3)), False)
+
+
 def reductions(zero):
     model = backend.shard(deep("gpt2"), Plan(mesh=Mesh(pipeline=2), zero=zero, microbatches=4))
     optimizer = backend.optimizer(model, torch.optim.SGD, lr=0.1)
