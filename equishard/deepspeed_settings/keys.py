@@ -40,6 +40,7 @@ TUNING = {
     "tensor_parallel.tp": "tp_grain_size",
     "expert_parallel": """preset_model use_grouped_mm grouped_mm_backend moe_layer_pattern expert_pattern router_pattern
         shared_experts_pattern has_shared_experts""",
+    "pipeline": "partition partition_method seed_layers pipe_partitioned grad_partitioned use_reentrant",
     "optimizer": "legacy_fusion",
     "optimizer.params": "set_grad_none fused foreach",
 }
@@ -49,7 +50,6 @@ _ROUTING = "load_balance_coeff route_norm num_expert_groups num_limited_groups"
 _MASTERS = "master weights and optimizer state are always fp32 here"
 UNSUPPORTED = {
     **dict.fromkeys(("amp", "torch_autocast"), 'use "bf16": {"enabled": true} or "fp16" for mixed precision'),
-    "pipeline": "pipeline parallelism is not implemented",
     "moe": 'use "expert_parallel": {"enabled": true, "autoep_size": n} on a transformers mixture of experts',
     **dict.fromkeys(
         (f"expert_parallel.{key}" for key in _ROUTING.split()), "the model's own router and config decide the routing"
@@ -81,6 +81,7 @@ TOP_LEVEL = (
     *("zero_optimization", "fp16", "bf16", "bfloat16", "communication_data_type", "data_types", "tensor_parallel"),
     *("sequence_parallel_size", "data_parallel_size", "expert_parallel", "optimizer", "scheduler", "gradient_clipping"),
     *("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "gradient_allreduce_op"),
+    "pipeline",
     *TUNING[""].split(),
     *(key for key in UNSUPPORTED if "." not in key),
 )
@@ -91,7 +92,7 @@ def is_auto(value: object) -> bool:
     return value is None or (isinstance(value, str) and value.strip().lower() == "auto")
 
 
-def _is_off(value: object) -> bool:
+def is_off(value: object) -> bool:
     if isinstance(value, Mapping) and "enabled" in value:
         value = value["enabled"]
     return not value or is_auto(value) or (isinstance(value, str) and value.strip().lower() == "false")
@@ -166,7 +167,7 @@ class Section:
             if key in self._read:
                 continue
             if key in refused:
-                if not _is_off(value):
+                if not is_off(value):
                     raise EquishardError(
                         f"{self.name(key)} would change the result and is not supported: "
                         f"{UNSUPPORTED[self.name(key)]}. Remove it from the config."

@@ -5,7 +5,7 @@ import os
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from equishard.deepspeed_settings.keys import TOP_LEVEL, Section
+from equishard.deepspeed_settings.keys import TOP_LEVEL, Section, is_off
 from equishard.deepspeed_settings.schedules import read_schedule
 from equishard.errors import EquishardError
 from equishard.settings_file import read_settings
@@ -50,7 +50,7 @@ def translate(table: Mapping[str, Any], plan_fields: Collection[str], ranks: int
     Args:
         table: the config's contents.
         plan_fields: the names of `Plan`'s fields. They are refused here, because they would have no effect.
-        ranks: the number of ranks, for MiCS. Defaults to the launcher's WORLD_SIZE.
+        ranks: the number of ranks, for MiCS and a pipeline's micro-batches. Defaults to the launcher's WORLD_SIZE.
     """
     if ranks is None and os.environ.get("WORLD_SIZE", "").isdecimal():
         ranks = int(os.environ["WORLD_SIZE"])
@@ -82,14 +82,37 @@ def _plan(top: Section, ranks: int | None) -> dict[str, Any]:
     if stage > 3:
         raise zero.wrong("stage", "0, 1, 2 or 3")
     accumulate = top.section("data_types").choice("grad_accum_dtype", _DTYPES)
+    stages, checkpointing = _pipeline(top)
+    mesh = _mesh(top, zero, ranks, stages)
     return {
-        "mesh": _mesh(top, zero, ranks) | {"expert": _expert_degree(top.section("expert_parallel"))},
+        "mesh": mesh | {"pipeline": stages, "expert": _expert_degree(top.section("expert_parallel"))},
+        "microbatches": _microbatches(top, mesh, ranks, stages) if stages > 1 else None,
+        "checkpointing": checkpointing,
         "zero": stage,
         "precision": _precision(top),
         "reduce_dtype": top.choice("communication_data_type", _DTYPES) or accumulate,
         "offload": _offload(zero, stage),
         "hierarchical_gather": bool(zero.flag("mics_hierarchical_params_gather")),
     }
+
+
+def _pipeline(top: Section) -> tuple[int, bool]:
+    """The number of stages, and whether blocks are recomputed. Any interval recomputes each block on its own."""
+    if is_off(top.get("pipeline")):
+        top.skip("pipeline")
+        return 1, False
+    section = top.section("pipeline")
+    section.flag("enabled")
+    return section.integer("stages", 1) or 1, bool(section.integer("activation_checkpoint_interval"))
+
+
+def _microbatches(top: Section, mesh: Mapping[str, Any], ranks: int | None, stages: int) -> int | None:
+    """A DeepSpeed pipeline's micro-batches are its accumulation steps, which may follow from the two batch sizes."""
+    if steps := top.integer("gradient_accumulation_steps", 1):
+        return steps
+    total, micro = top.integer("train_batch_size", 1), top.integer("train_micro_batch_size_per_gpu", 1)
+    data = mesh["data"] or (ranks or 0) // (stages * mesh["sequence"] * mesh["tensor"])
+    return -(-total // (micro * data * mesh.get("replica", 1))) if total and micro and data else None
 
 
 def _precision(top: Section) -> str | None:
@@ -126,7 +149,7 @@ def _offload(zero: Section, stage: int) -> dict[str, str | None]:
     return places | {"path": paths[0] if paths else None}
 
 
-def _mesh(top: Section, zero: Section, ranks: int | None) -> dict[str, int | None]:
+def _mesh(top: Section, zero: Section, ranks: int | None, stages: int) -> dict[str, int | None]:
     tensor_parallel = top.section("tensor_parallel")
     manual = tensor_parallel.section("tp").integer("tp_size")
     tensor = tensor_parallel.integer("autotp_size") or manual or 1
@@ -136,13 +159,14 @@ def _mesh(top: Section, zero: Section, ranks: int | None) -> dict[str, int | Non
         return {"data": data, "sequence": sequence, "tensor": tensor}
     if shards % sequence:
         raise zero.wrong("mics_shard_size", f"a multiple of sequence_parallel_size ({sequence})")
-    ranks = data * sequence * tensor if data else ranks or shards * tensor
-    if ranks % (shards * tensor):
+    replica = stages * shards * tensor  # its ranks
+    ranks = stages * data * sequence * tensor if data else ranks or replica
+    if ranks % replica:
         raise EquishardError(
-            f"mics_shard_size = {shards} needs a multiple of {shards * tensor} ranks, but this run has {ranks}. "
+            f"mics_shard_size = {shards} needs a multiple of {replica} ranks, but this run has {ranks}. "
             "Change it, or remove it to shard over all ranks."
         )
-    return {"replica": ranks // (shards * tensor), "data": shards // sequence, "sequence": sequence, "tensor": tensor}
+    return {"replica": ranks // replica, "data": shards // sequence, "sequence": sequence, "tensor": tensor}
 
 
 def _expert_degree(section: Section) -> int:

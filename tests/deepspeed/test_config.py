@@ -204,3 +204,42 @@ def test_expert_parallelism():
     for key, value in {"load_balance_coeff": 0.01, "route_scale": 2, "score_func": "sigmoid"}.items():
         with pytest.raises(EquishardError, match=f"expert_parallel.{key}.*own router"):
             Plan.from_deepspeed({"expert_parallel": section | {key: value}})
+
+
+def test_a_pipeline_gets_its_stages_micro_batches_and_checkpointing():
+    tuning = {"partition": "type:transformer", "seed_layers": True, "pipe_partitioned": False, "use_reentrant": False}
+    section = {"stages": "4", "activation_checkpoint_interval": 2} | tuning
+    config = read_config({"pipeline": section, "gradient_accumulation_steps": 16, "zero_optimization": {"stage": 1}})
+    assert config.plan == Plan(mesh=Mesh(pipeline=4), zero=1, checkpointing=True, microbatches=16)
+    assert config.ignored == tuple(f"pipeline.{key}" for key in tuning)
+
+
+@pytest.mark.parametrize(
+    "section", [{"stages": "auto", "activation_checkpoint_interval": 0}, {"enabled": False, "stages": 2}, {}, False]
+)
+def test_without_stages_accumulation_stays_out_of_the_plan(section):
+    assert Plan.from_deepspeed({"pipeline": section, "gradient_accumulation_steps": 16}) == Plan()
+
+
+def test_a_pipelines_ranks_are_neither_data_ranks_nor_replicas(monkeypatch):
+    monkeypatch.delenv("WORLD_SIZE", raising=False)
+    config = {"pipeline": {"stages": 2}, "train_batch_size": 48, "train_micro_batch_size_per_gpu": 2}
+    assert [read_config(config, ranks).plan.microbatches for ranks in (None, 2, 8)] == [None, 24, 6]
+    config["zero_optimization"] = {"stage": 3, "mics_shard_size": 2}
+    assert read_config(config, 8).plan == Plan(mesh=Mesh(replica=2, pipeline=2, data=2), zero=3, microbatches=6)
+    with pytest.raises(EquishardError, match="multiple of 4 ranks"):
+        read_config(config, 6)
+
+
+@pytest.mark.parametrize(
+    ("section", "message"),
+    [
+        ({"stages": 0}, "pipeline.stages must be a number of at least 1"),
+        ({"stage": 2}, "Did you mean 'stages'"),
+        ({"activation_checkpoint_interval": -1}, "activation_checkpoint_interval must be"),
+        (4, "pipeline must be a table"),
+    ],
+)
+def test_a_wrong_pipeline_setting_is_named(section, message):
+    with pytest.raises(EquishardError, match=message):
+        read_config({"pipeline": section})
