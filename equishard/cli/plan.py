@@ -102,6 +102,8 @@ class _Answer:
 
 def run(args: argparse.Namespace) -> int:
     plan, accumulate = take_microbatches(args, plan_from_args(args))
+    if accumulate == 1 and plan.mesh.pipeline > 1:  # a workload's 1 would leave the number to the pipeline's default
+        plan = dataclasses.replace(plan, microbatches=1)
     for flag, count in (("--memory", args.memory), ("--host-memory", args.host_memory)):
         if count is not None and count < 1 << 20:
             raise EquishardError(f"{flag} is only {count:,} bytes. Give it a unit, as in 80GiB.")
@@ -179,6 +181,10 @@ def _data(answer: _Answer) -> dict[str, Any]:
             "seq_len": cost.workload.seq_len,
             "batch": cost.batch,
             "accumulate": cost.passes,
+            "stages": [[stage.start, stage.stop] for stage in cost.stages],
+            "pipeline_rank": cost.pipeline_rank,
+            "held": cost.held,
+            "bubble": cost.bubble,
             "fits": cost.fits if answer.hardware.memory else None,
             "peak": cost.peak,
             "device": cost.device,
@@ -210,6 +216,23 @@ def _table(headers: Sequence[str], rows: Sequence[Sequence[str]], right: Collect
     return textwrap.indent(format_table(rows, headers, right=right), "  ")
 
 
+def _pipeline(cost: Prediction) -> list[str]:
+    if (ranks := cost.plan.mesh.pipeline) == 1:
+        return []
+    rows = [
+        [str(index), str(index % ranks), f"{stage[0]}-{stage[-1]}" if stage[1:] else str(stage[0]), str(len(stage))]
+        for index, stage in enumerate(cost.stages)
+    ]
+    return [
+        f"Bubble: {cost.bubble:.1%} of the {cost.plan.schedule} schedule is idle, on average over the ranks",
+        "",
+        _table(["stage", "pipeline rank", "blocks", "count"], rows, right=range(4)),
+        "",
+        f"Memory and traffic are those of pipeline rank {cost.pipeline_rank}, the fullest. "
+        f"It holds the activations of {round(cost.held, 1):,g} of the {cost.passes:,} micro-batches at once.",
+    ]
+
+
 def _details(cost: Prediction) -> list[str]:
     state = {kind: count for kind, count in dataclasses.asdict(cost.state).items() if kind != "offloaded"}
     places = {"model state": state, "device at peak": cost.device, "host": cost.host, "disk": cost.disk}
@@ -227,6 +250,7 @@ def _details(cost: Prediction) -> list[str]:
         f"Step: {cost.batch:,} × {cost.workload.seq_len:,} tokens; each data rank runs {cost.passes:,} × {cost.rows:,} "
         f"of the rows{'; FPDT stores only block inputs' * cost.recompute}",
         f"Predicted time: {duration(cost.seconds)} a step ({times})",
+        *_pipeline(cost),
         "",
         _table(["memory of a rank", *places], [*rows, totals], right=range(1, len(totals))),
         *(["", _table(["traffic of a rank", "group", "calls", "sent in a step"], sent, right=(2, 3))] if sent else []),
@@ -277,7 +301,7 @@ def _ranking(answer: _Answer, args: argparse.Namespace) -> list[str]:
     ]
     table = _table(["step", "tokens/s", "device", "host", "batch", "passes", "flags"], rows, right=range(6))
     best = _command(answer.ranked[0], answer.model, args)
-    title = f"Plans that fit, by predicted speed. Each offload, FPDT and each further axis must gain {MARGIN:.0%}:"
+    title = f"Plans that fit, by predicted speed. Each offload, axis, FPDT and interleaving must gain {MARGIN:.0%}:"
     return ["", title, table, "", "The best:", best]
 
 

@@ -36,7 +36,8 @@ class Store:
 
     def total(self, rank: Rank, layers: int, recompute: bool, backward: bool = True) -> int:
         """All chunks of the lowest `layers`, as the backward of the highest of them begins, or before `backward`."""
-        whole_ends = (1 + (layers == rank.model.layers)) * (rank.mesh.tensor - 1) if rank.by_token else 0
+        ends = rank.first + (rank.last and layers == rank.model.layers)
+        whole_ends = ends * (rank.mesh.tensor - 1) if rank.by_token else 0
         chunks = rank.rows * rank.workload.seq_len / rank.pieces[0][1]
         attending = sum(block.attends for block in [b for b in rank.model.blocks if b.calls][:layers])
         attention = (backward if recompute else attending) * (self.keys + self.output)
@@ -108,7 +109,9 @@ class Formulas:
         waiting = 2 * norms + attention.saved + feed_forward.saved + mask * masked // model.layers  # on average
         held = own  # the gradient of the block's output
         if rank.fpdt:  # also the output, and the input unless the norm saves just that; the stack's ends are whole
-            held += own * (1 + (size < 4)) + 2 * (self.hidden - own) * (2 if model.layers == 1 else 1)
+            held += own * (1 + (size < 4)) + 2 * (self.hidden - own) * min(
+                rank.first + rank.last, 2 if model.layers == 1 else 1
+            )
         # A norm after a layer has finished its backward, and freed what it saved, when the layer's begins.
         freed = norm * model.output_norms
         second_half = (

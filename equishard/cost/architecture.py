@@ -156,6 +156,11 @@ class Architecture:
         return not (self.measured and self.measured.unsplit)
 
     @property
+    def is_chain(self) -> bool:
+        """Whether pipelines are predicted: it is a plain causal language model that runs each block once."""
+        return not self.measured or (self.measured.tiled_loss and all(block.calls == 1 for _, block in self.runs))
+
+    @property
     def head_norms(self) -> bool:
         return self.family in ("qwen3", "gemma3_text")
 
@@ -210,7 +215,8 @@ class Architecture:
         if heads % sizes["key_value_heads"]:
             raise EquishardError(f"The config's {heads} heads do not divide by its num_key_value_heads. Fix it.")
         root, block = {"gpt2": _gpt2, "opt": _opt}.get(family, _llama)(settings, **sizes)
-        head = [] if sizes["tied"] else [Weight((sizes["vocabulary"], sizes["embedding"]), "vocabulary")]
+        table = sizes["vocabulary"], sizes["embedding"]
+        head = [] if sizes["tied"] else [Weight(table, "vocabulary")]
         return cls(
             family=family,
             layers=layers,
@@ -219,7 +225,7 @@ class Architecture:
             window=window,
             windowed=_windowed(settings, layers) if window else 0,
             precision=precision,
-            root=(Weight((sizes["vocabulary"], sizes["embedding"]), "vocabulary"), *root, *head),
+            root=(Weight(table, "vocabulary", end="both" if sizes["tied"] else "first"), *root, *head),
             block=tuple(block),
             **sizes,
         )
@@ -288,14 +294,14 @@ def _gpt2(settings: _Settings, *, hidden: int, width: int, positions: int, **_: 
     block = norm + _linear(3 * hidden, hidden, "qkv", True, True)
     block += _linear(hidden, hidden, "attention_output", True, True) + norm
     block += _linear(width, hidden, "column", True, True) + _linear(hidden, width, "row", True, True)
-    return [Weight((positions, hidden)), *norm], block
+    return [Weight((positions, hidden), end="first"), *norm], block
 
 
 def _opt(settings: _Settings, *, hidden: int, embedding: int, width: int, positions: int, **_: Any) -> Weights:
     bias = settings.get("enable_bias", True)
     norm = 2 * [Weight((hidden,))] if settings.get("layer_norm_elementwise_affine", True) else []
-    root = [Weight((positions + 2, hidden))]
-    root += [Weight((embedding, hidden)), Weight((hidden, embedding))] if embedding != hidden else []
+    root = [Weight((positions + 2, hidden), end="first")]
+    root += [Weight((embedding, hidden)), Weight((hidden, embedding), end="first")] if embedding != hidden else []
     root += norm if settings.get("do_layer_norm_before", True) and not settings.get("_remove_final_layer_norm") else []
     block = 2 * _linear(hidden, hidden, "key_value", bias) + _linear(hidden, hidden, "query", bias)
     block += _linear(hidden, hidden, "attention_output", bias) + norm

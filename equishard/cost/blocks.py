@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 
 @dataclass(frozen=True)
@@ -14,6 +14,7 @@ class Weight:
         expert: True if it stacks the weights of a block's experts along its first dimension.
         trained: False if it is frozen, as the base of a LoRA adapter is.
         itemsize: its bytes per element, if those may differ from the model's precision.
+        end: for a weight outside the blocks, the end of a pipeline that holds it. A tied embedding is at both.
     """
 
     shape: tuple[int, ...]
@@ -22,6 +23,7 @@ class Weight:
     expert: bool = False
     trained: bool = True
     itemsize: int | None = None
+    end: Literal["first", "last", "both"] = "last"
 
 
 def elements(weights: Sequence[Weight]) -> int:

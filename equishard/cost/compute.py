@@ -19,7 +19,7 @@ def pass_work(rank: Rank, recompute: bool) -> Counts:
     forwards, work = 1 + rank.reruns + recompute, Counts()
     for count, _, tokens in rank.pieces:
         piece = _measured(rank, tokens, forwards) if rank.model.measured else _by_formula(rank, tokens, forwards)
-        if rank.model.measured is None or rank.model.measured.tiled_loss:
+        if rank.last and (rank.model.measured is None or rank.model.measured.tiled_loss):
             piece += _loss(rank, tokens)
         work.update({kind: count * amount for kind, amount in piece.items()})
     if rank.splits_tokens or not rank.model.measured:
@@ -54,8 +54,8 @@ def _measured(rank: Rank, tokens: int, forwards: int) -> Counts:
             runs = 1 if kind == "attention" else forwards  # checkpointing keeps attention's output
             work[kind] += times * (runs * rank.count(forward, tokens) + rank.count(backward, tokens))
 
-    add(rank.usage(measured.before), 1, 1)
-    add(rank.usage(measured.after), 1, 1)
+    add(rank.usage(measured.before), rank.first, 1)
+    add(rank.usage(measured.after), rank.last, 1)
     for block, count in Counter(rank.model.blocks).items():
         if block.usage:
             add(rank.usage(block.usage, block), count * block.calls, forwards)

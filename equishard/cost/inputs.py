@@ -45,7 +45,7 @@ class Workload:
     Args:
         seq_len: tokens per sequence.
         batch: sequences per step, over all ranks. None gives each data rank one sequence per micro-batch.
-        accumulate: micro-batches per step.
+        accumulate: micro-batches per step. In a pipeline, 1 leaves their number to `Plan.microbatches`.
         masked: True if sequences are padded or packed, for which transformers builds a tokens × tokens mask.
         frozen: True if no weight is trained. To count LoRA's adapters, measure the model with them instead.
         moments: fp32 optimizer values per parameter. Adam has 2.

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple, TypeVar
 
-from equishard.cost.activations import Formulas, Store
+from equishard.cost.activations import Activations, Formulas, Store
 from equishard.cost.measured import measured_activations
 from equishard.cost.rank import Rank, Unit
 
@@ -26,8 +26,34 @@ class Moment(NamedTuple):
 
 
 def moments(rank: Rank, recompute: bool) -> Iterator[Moment]:
+    live = measured_activations(rank) if rank.model.measured else Formulas(rank).activations()
+    if rank.mesh.pipeline == 1:
+        yield from _pass(rank, live, recompute, rank.passes > 1)
+    else:
+        yield from _pipelined(rank, live, recompute)
+    # Without the kernel, an update widens the 16-bit gradients of its buckets.
+    plan, wide = rank.plan, rank.gradient_itemsize
+    widens = wide < 4 and not (rank.on_gpu and (rank.fused or plan.offload.optimizer))
+    gradients = 0 if plan.offload.optimizer else wide * rank.total("trained_shard" if plan.zero >= 2 else "trained")
+    yield Moment(gradients, 0, 4 * _largest_update(rank) if widens else 0)
+
+
+def _pipelined(rank: Rank, live: Activations, recompute: bool) -> Iterator[Moment]:
+    """A pass, beside the other micro-batches that wait: at the first backward, and later with all gradients there."""
+    blocks = sum(unit.count * held.waiting for unit, held in zip(rank.blocks, live.blocks, strict=True))
+    head = rank.itemsize * rank.slices.vocabulary * rank.model.embedding * rank.trains_tables
+    for accumulated, backlog in zip((False, rank.passes > 1), rank.order.backlogs(rank.pipeline_rank), strict=True):
+        losses = max(backlog.losses - 1, 0)  # the loss computes its gradients in forward, and keeps them
+        waiting = round((backlog.microbatches - 1) * blocks) * (not rank.fpdt) + losses * live.tail * rank.chunks
+        # Each forward keeps the output that it sent, and one more tensor is arriving.
+        waiting += (backlog.forwards - 1) * live.around + (backlog.forwards - backlog.losses + 1) * rank.boundary
+        for moment in _pass(rank, live, recompute, accumulated):
+            yield moment._replace(activations=moment.activations + waiting, buffers=moment.buffers + losses * head)
+
+
+def _pass(rank: Rank, live: Activations, recompute: bool, accumulated: bool) -> Iterator[Moment]:
+    """One forward and backward. If `accumulated`, the gradients of an earlier one are there."""
     plan, model, size, wide, root = rank.plan, rank.model, rank.itemsize, rank.gradient_itemsize, rank.root
-    live = measured_activations(rank) if model.measured else Formulas(rank).activations()
     counts, layers = [unit.count for unit in rank.blocks], len(model.blocks)
 
     def each(runs: Iterable[Item]) -> list[Item]:
@@ -52,7 +78,7 @@ def moments(rank: Rank, recompute: bool) -> Iterator[Moment]:
 
     def gradients(lowest: int, with_root: bool) -> int:
         """Of the blocks from `lowest` up. Those of earlier passes are all there."""
-        if rank.passes > 1:
+        if accumulated:
             return all_gradients
         return kept_below[-1] - kept_below[min(lowest, layers)] + (with_root and not reduces) * kept(root)
 
@@ -68,7 +94,8 @@ def moments(rank: Rank, recompute: bool) -> Iterator[Moment]:
     evicted_below = below(-unit.castable * casts for unit in rank.blocks)
 
     table = rank.slices.vocabulary * model.embedding * rank.trains_tables
-    tied = size * table if model.tied and not rank.fpdt else 0  # the head's part waits for the embedding's
+    # The head's part of a tied gradient waits for the embedding's.
+    tied = size * table if model.tied and rank.first and rank.last and not rank.fpdt else 0
     last, every_block = gathered(blocks[-1:]), evicted_below[-1]
     top = live.around + (_stored(rank, layers, recompute, False) if rank.fpdt else waiting_below[-1])
     if not rank.reruns:
@@ -76,7 +103,7 @@ def moments(rank: Rank, recompute: bool) -> Iterator[Moment]:
     if model.measured and not model.measured.tiled_loss:  # the tail has the whole logits and the head's gradient
         yield Moment(gradients(layers, False), top + live.tail, last, every_block)
         yield Moment(gradients(layers, False), top + live.tail_backward, last, every_block)
-    else:
+    elif rank.last:
         rounded = size * table if size < 4 and rank.on_gpu else 0
         widened = 4 * rank.slices.vocabulary * model.embedding if size < 4 and not rank.on_gpu else 0  # the weight
         head = 4 * table + widened
@@ -103,18 +130,14 @@ def moments(rank: Rank, recompute: bool) -> Iterator[Moment]:
     yield Moment(
         gradients(0, True),
         live.around + (_stored(rank, 0, recompute, False) if rank.fpdt else 0) + live.embedding,
-        gathered([]) + unreduced(blocks[:1]) + leaving + 2 * tied + size * table,  # the two parts, and their sum
+        gathered([]) + unreduced(blocks[:1]) + leaving + 2 * tied + size * table * rank.first,  # two parts, and a sum
     )
-    # Without the kernel, an update widens the 16-bit gradients of its buckets.
-    widens = wide < 4 and not (rank.on_gpu and (rank.fused or plan.offload.optimizer))
-    scaled = 4 * _largest_update(rank, [root, *blocks]) if widens else 0
-    yield Moment(0 if plan.offload.optimizer else all_gradients, 0, scaled)
 
 
-def _largest_update(rank: Rank, units: Sequence[Unit]) -> int:
+def _largest_update(rank: Rank) -> int:
     """The most elements that the optimizer steps at once. Small buckets share an update, unless they are on disk."""
     largest = whole = own = 0
-    for unit in units:
+    for unit in (run for run in rank.units for _ in range(run.count)):
         whole, own = whole + unit.trained * rank.mesh.tensor, own + unit.trained_shard
         largest = max(largest, own)
         if whole >= _SMALL_UPDATE or rank.plan.offload.optimizer == "disk":
@@ -122,11 +145,22 @@ def _largest_update(rank: Rank, units: Sequence[Unit]) -> int:
     return largest
 
 
+def most_held(rank: Rank) -> float:
+    """The micro-batches whose activations the rank holds at once."""
+    return max(rank.order.backlogs(rank.pipeline_rank)).microbatches if rank.mesh.pipeline > 1 else 1
+
+
+def _other_microbatches(rank: Rank, store: Store, recompute: bool) -> int:
+    """What FPDT's store has of those that wait in a pipeline."""
+    others = most_held(rank) - 1
+    return round(others * store.total(rank, rank.model.layers, recompute, False)) if others else 0
+
+
 def _stored(rank: Rank, layers: int, recompute: bool, backward: bool) -> int:
     """The part of FPDT's store that is on the device."""
     assert rank.fpdt is not None
     store = Store.of(rank)
-    total = store.total(rank, layers, recompute, backward)
+    total = store.total(rank, layers, recompute, backward) + _other_microbatches(rank, store, recompute)
     if not rank.fpdt.offload:
         return total - backward * (store.output + 2 * store.hidden)  # the block that runs has taken these
     whole = store.hidden * (rank.mesh.tensor if rank.by_token else 1)  # before the first block, and after the last
@@ -146,7 +180,8 @@ def host_chunks(rank: Rank, recompute: bool) -> int:
         return 0
     store = Store.of(rank, rank.on_gpu)
     passing = store.keys if recompute and rank.chunks == 1 else 0  # dropped, but still in flight
-    return max(store.total(rank, rank.model.layers, recompute) + passing - rank.fpdt.device_budget, 0)
+    total = store.total(rank, rank.model.layers, recompute) + _other_microbatches(rank, store, recompute)
+    return max(total + passing - rank.fpdt.device_budget, 0)
 
 
 def host_demand(rank: Rank, recompute: bool) -> int:

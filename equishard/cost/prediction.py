@@ -7,7 +7,7 @@ import math
 from equishard.cost import speed
 from equishard.cost.architecture import Architecture
 from equishard.cost.inputs import USABLE, USABLE_HOST, Hardware, Workload
-from equishard.cost.peak import host_chunks, host_demand, moments
+from equishard.cost.peak import host_chunks, host_demand, moments, most_held
 from equishard.cost.rank import Rank
 from equishard.cost.state import model_state
 from equishard.cost.traffic import Traffic, step_traffic
@@ -26,6 +26,8 @@ class Prediction:
 
     Attributes:
         plan: the plan, with its mesh resolved.
+        stages: the blocks of each stage. Stage s is on pipeline rank s % `plan.mesh.pipeline`.
+        pipeline_rank: where in the pipeline this rank is.
         rows: sequences per micro-batch.
         passes: micro-batches per step.
         state: the model state after a step, including what is offloaded.
@@ -37,6 +39,7 @@ class Prediction:
     def __init__(self, rank: Rank) -> None:
         self._rank, self.plan, self.workload, self.hardware = rank, rank.plan, rank.workload, rank.hardware
         self.rows, self.passes, self.state = rank.rows, rank.passes, model_state(rank)
+        self.stages, self.pipeline_rank = rank.cut, rank.pipeline_rank
         self._places: dict[str | None, dict[str, int]] = {None: {}, "cpu": {}, "disk": {}}
         for kind in ("parameters", "master", "optimizer", "gradients"):
             place = self.plan.offload.parameters if kind == "parameters" else self.plan.offload.optimizer
@@ -67,7 +70,25 @@ class Prediction:
 
     @property
     def fits(self) -> bool:
-        """Whether the device and the host have room, with a margin."""
+        """Whether the device and the host have room, with a margin. In a pipeline, at every stage."""
+        return self._has_room and all(peer._has_room for peer in self._peers)
+
+    @property
+    def fullest(self) -> "Prediction":
+        """That of the pipeline rank that lacks room, or else needs the most device memory."""
+        return max(self._peers, key=lambda peer: (not peer._has_room, peer.peak), default=self)
+
+    @property
+    def held(self) -> float:
+        """The micro-batches whose activations the rank holds at once, in passes through all its blocks."""
+        return most_held(self._rank)
+
+    @functools.cached_property
+    def _peers(self) -> list["Prediction"]:
+        return list(map(Prediction, dict.fromkeys(self._rank.along_pipeline()))) if self.plan.mesh.pipeline > 1 else []
+
+    @property
+    def _has_room(self) -> bool:
         room = USABLE * (self.hardware.memory or math.inf) - (0 if self._rank.on_gpu else sum(self.host.values()))
         if host_demand(self._rank, self.recompute) > self._chunk_room:
             return False
@@ -88,9 +109,18 @@ class Prediction:
         return self.workload.batch or self.rows * self.passes * self._rank.data_ranks
 
     @functools.cached_property
+    def _step_time(self) -> speed.StepTime:
+        return speed.step_time(self._rank, self.traffic, self.recompute)
+
+    @property
+    def bubble(self) -> float:
+        """The share of a pipeline's schedule for which its ranks are idle, on average. 0 without a pipeline."""
+        return self._step_time.bubble
+
+    @property
     def time(self) -> dict[str, float]:
         """The seconds of a step, by kind, at the hardware's speeds. What runs behind compute is left out."""
-        return speed.step_time(self._rank, self.traffic, self.recompute)
+        return self._step_time.seconds
 
     @property
     def seconds(self) -> float:
@@ -105,7 +135,8 @@ class Prediction:
         """What plans are ranked by: the seconds for each token, plus `MARGIN` for each technique beyond ZeRO."""
         plan = self.plan
         extras = (plan.offload.optimizer, plan.offload.parameters, plan.fpdt, plan.fpdt and plan.fpdt.offload)
-        count = sum(map(bool, extras)) + sum(plan.mesh.size(axis) > 1 for axis in ("sequence", "tensor", "expert"))
+        axes = sum(plan.mesh.size(axis) > 1 for axis in ("sequence", "tensor", "expert", "pipeline"))
+        count = sum(map(bool, extras)) + axes + (len(self.stages) > plan.mesh.pipeline)
         return (1 + MARGIN * count) / self.tokens_per_second
 
     @property
@@ -116,7 +147,7 @@ class Prediction:
 
 
 def predict(
-    model: Architecture, plan: Plan, workload: Workload, hardware: Hardware | None = None, rank: int = 0
+    model: Architecture, plan: Plan, workload: Workload, hardware: Hardware | None = None, rank: int | None = None
 ) -> Prediction:
     """Predict the memory and traffic of a plan on one rank.
 
@@ -125,10 +156,11 @@ def predict(
         plan: the plan to evaluate.
         workload: the batch and sequence length of one step.
         hardware: defaults to as many GPUs as the mesh has ranks, with unlimited memory.
-        rank: the rank to predict for.
+        rank: the rank to predict for. Defaults to the fullest: rank 0, or in a pipeline the first of some stage.
     """
     hardware = hardware or Hardware(devices=plan.mesh.size())
-    if not 0 <= rank < hardware.devices:
+    if rank is not None and not 0 <= rank < hardware.devices:
         raise EquishardError(f"There is no rank {rank} among {hardware.devices}.")
     plan = dataclasses.replace(plan, mesh=plan.mesh.resolve(hardware.devices))
-    return Prediction(Rank(model, plan, workload, hardware, rank))
+    cost = Prediction(Rank(model, plan, workload, hardware, rank or 0))
+    return cost.fullest if rank is None else cost

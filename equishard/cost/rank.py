@@ -1,4 +1,4 @@
-"""One rank's share of a step: its slices of the weights, its heads and its tokens."""
+"""One rank's share of a step: its stages, its slices of their weights, its heads and its tokens."""
 
 import functools
 import math
@@ -10,12 +10,15 @@ from equishard import rules
 from equishard.cost.architecture import Architecture
 from equishard.cost.blocks import Block, Curve, Usage, Usages, Weight
 from equishard.cost.inputs import Hardware, Workload
+from equishard.cost.stages import Order, cut_model, part_of
 from equishard.errors import EquishardError
 from equishard.layout import Heads, Placement, pack, split, split_heads
+from equishard.pipeline import MICROBATCHES_PER_RANK
 from equishard.plan import FPDT, Plan
 from equishard.schedule import Schedule
 
 ITEMSIZE = {"fp32": 4, "bf16": 2, "fp16": 2}
+_MICROBATCH_TOKENS = 16384  # the most that the backend puts in one by default
 
 _split_heads = functools.lru_cache(256)(split_heads)
 
@@ -82,6 +85,7 @@ class Bucket:
     """A flat buffer of `size` elements, cut over `owners`. This rank's shard has `width`; `runs` are not padding.
 
     `copies` ranks of the replica need its weights. They are fewer than the shard group if it has only some `experts`.
+    A `tied` one has the embedding that both ends of a pipeline hold.
     """
 
     size: int
@@ -92,6 +96,7 @@ class Bucket:
     owners: int
     copies: int
     experts: bool
+    tied: bool
     resident: bool
 
 
@@ -128,14 +133,16 @@ class _Sharding(NamedTuple):
     frozen: bool
     expert: int
     offloaded: bool
+    pipelined: bool
 
     def unit(self, count: int, calls: int, weights: Sequence[Weight], sizes: Sequence[int]) -> Unit:
         """A bucket has the weights of one dtype that are all trained or all frozen, and all divided experts or none."""
-        kinds: dict[tuple[int, bool, bool], list[int]] = {}
+        kinds: dict[tuple[int, bool, bool, bool], list[int]] = {}
         for weight, size in zip(weights, sizes, strict=True):
             if experts := weight.expert and self.expert > 1:
                 size = size // weight.shape[0] * len(split(weight.shape[0], self.expert)[self.shard % self.expert])
-            kind = weight.itemsize or self.itemsize, weight.trained and not self.frozen, experts
+            tied = self.pipelined and weight.end == "both"
+            kind = weight.itemsize or self.itemsize, weight.trained and not self.frozen, experts, tied
             kinds.setdefault(kind, []).append(size)
         buckets = tuple(self._bucket(members, *kind) for kind, members in kinds.items())
         trained = [bucket for bucket in buckets if bucket.trained]
@@ -151,7 +158,7 @@ class _Sharding(NamedTuple):
             castable=sum(b.size * b.itemsize for b in trained if b.itemsize < 4 and b.resident),
         )
 
-    def _bucket(self, sizes: Sequence[int], itemsize: int, trained: bool, experts: bool) -> Bucket:
+    def _bucket(self, sizes: Sequence[int], itemsize: int, trained: bool, experts: bool, tied: bool) -> Bucket:
         divided = self.expert if experts else 1
         copies = self.shards // divided
         owners = copies if self.zero >= (1 if trained else 3) else 1
@@ -160,7 +167,7 @@ class _Sharding(NamedTuple):
         start = self.shard // divided % owners * width
         runs = (min(at + n, start + width) - max(at, start) for at, n in zip(offsets, sizes, strict=True))
         resident = self.zero < 3 or (owners == 1 and not self.offloaded)
-        kind = itemsize, trained, owners, copies, experts, resident
+        kind = itemsize, trained, owners, copies, experts, tied, resident
         return Bucket(size, width, tuple(run for run in runs if run > 0), *kind)
 
 
@@ -193,10 +200,29 @@ def _as_measured(model: Architecture, plan: Plan, hardware: Hardware) -> Archite
     return found
 
 
-class Rank:
-    """`plan`'s mesh is resolved. Rank 0 has the longer part of every uneven split."""
+def _microbatches(plan: Plan, workload: Workload, rows: int | None) -> int:
+    """Into how many parts a data rank's `rows` are cut, if it has that many."""
+    if plan.mesh.pipeline == 1 or workload.accumulate > 1:
+        return workload.accumulate
+    by_tokens = -(-(rows or 1) // max(_MICROBATCH_TOKENS // workload.seq_len, 1))
+    return plan.microbatches or max(by_tokens, MICROBATCHES_PER_RANK * plan.mesh.pipeline)
 
-    def __init__(self, model: Architecture, plan: Plan, workload: Workload, hardware: Hardware, rank: int = 0) -> None:
+
+class Rank:
+    """`plan`'s mesh is resolved. The first rank of a stage has the longer part of every uneven split.
+
+    `model` becomes the part that the rank holds: that of all its stages, or of the one `stage`.
+    """
+
+    def __init__(
+        self,
+        model: Architecture,
+        plan: Plan,
+        workload: Workload,
+        hardware: Hardware,
+        rank: int = 0,
+        stage: int | None = None,
+    ) -> None:
         if plan.tensor_rules:
             raise EquishardError("The cost model knows only the built-in tensor rules. Leave tensor_rules out.")
         if workload.seq_len > (model.positions or math.inf):
@@ -206,9 +232,14 @@ class Rank:
                 f"This model has {most or 'no'} experts in a layer that ranks can divide, too few for "
                 f"expert={plan.mesh.expert}. Use {plan.mesh.with_experts_up_to(max(most, 1))}."
             )
-        self.vocabulary, model = model.vocabulary, _as_measured(model, plan, hardware)
-        self.model, self.plan, self.workload, self.hardware = model, plan, workload, hardware
         mesh = self.mesh = plan.mesh
+        self._whole, self._sliced, self.vocabulary = model, _as_measured(model, plan, hardware), model.vocabulary
+        cut = self.cut = cut_model(model, plan.schedule, mesh.pipeline)
+        self.pipeline_rank = mesh.coordinate(rank, "pipeline")
+        self.stages = range(self.pipeline_rank, len(cut), mesh.pipeline) if stage is None else range(stage, stage + 1)
+        self.first, self.last = 0 in self.stages, len(cut) - 1 in self.stages
+        model = part_of(self._sliced, cut, self.stages)
+        self.model, self.plan, self.workload, self.hardware = model, plan, workload, hardware
         self.on_gpu = hardware.kind == "cuda"
         self.fused = self.on_gpu and plan.kernels
         self.precision = plan.precision or model.precision
@@ -229,6 +260,7 @@ class Rank:
             workload.frozen,
             mesh.expert,
             bool(plan.offload.parameters),
+            mesh.pipeline > 1,
         )
         self.own_experts = len(split(model.experts, mesh.expert)[sharding.shard % mesh.expert])
         self.units = _units(model, self.slices, sharding)
@@ -237,9 +269,12 @@ class Rank:
         own = self.slices.heads
         self.sequence_heads = _split_heads(len(own.query), len(own.expand), mesh.sequence)
         self.attended = self.sequence_heads[rank // mesh.tensor % mesh.sequence]
-        rows = -(-workload.batch // self.data_ranks) if workload.batch else workload.accumulate
-        self.passes = min(workload.accumulate, rows)
-        self.rows = -(-rows // self.passes)
+        rows = -(-workload.batch // self.data_ranks) if workload.batch else None
+        parts = _microbatches(plan, workload, rows)
+        self.step_rows = rows or parts
+        self.passes = min(parts, self.step_rows)
+        self.rows = -(-self.step_rows // self.passes)
+        self.order = Order(plan.schedule, mesh.pipeline, self.passes, cut)
 
         self.splits_tokens = plan.fpdt is not None or mesh.sequence > 1 or self.by_token
         self.fpdt = plan.fpdt
@@ -255,13 +290,41 @@ class Rank:
             if count
         ]
 
+    def along_pipeline(self) -> list["Rank"]:
+        """The first rank of each pipeline rank. Those with equal stages share the earliest, which holds the most."""
+        ranks, known = self.mesh.pipeline, dict[object, Rank]()
+        found = []
+        for index in range(ranks):
+            stages = range(index, len(self.cut), ranks)
+            kind = part_of(self._sliced, self.cut, stages), len(self.cut[index])
+            if kind not in known:
+                known[kind] = self._other(index)
+            found.append(known[kind])
+        return found
+
+    def each_stage(self) -> list["Rank"]:
+        """For each stage of the model, a rank that has only that one. Equal stages share it."""
+        parts = [part_of(self._sliced, self.cut, range(stage, stage + 1)) for stage in range(len(self.cut))]
+        ranks = {part: self._other(0, parts.index(part)) for part in dict.fromkeys(parts)}
+        return [ranks[part] for part in parts]
+
+    def _other(self, pipeline_rank: int, stage: int | None = None) -> "Rank":
+        rank = pipeline_rank * self.shards * self.mesh.tensor
+        return Rank(self._whole, self.plan, self.workload, self.hardware, rank, stage)
+
+    @property
+    def boundary(self) -> int:
+        """The bytes of this rank's hidden states of one micro-batch, as they pass between stages."""
+        tokens = sum(count * tokens for count, _, tokens in self.pieces) // (self.mesh.tensor if self.by_token else 1)
+        return tokens * self.model.hidden * self.itemsize
+
     def total(self, name: str) -> int:
-        """The sum of one of `Unit`'s sums over the whole model."""
+        """The sum of one of `Unit`'s sums over all that the rank holds."""
         return sum(unit.count * getattr(unit, name) for unit in self.units)
 
     @property
     def trains_tables(self) -> bool:
-        """Whether the embedding and the head get gradients."""
+        """Whether the rank has an embedding or a head that gets gradients."""
         return self.root.trained >= self.slices.vocabulary * self.model.embedding
 
     @property

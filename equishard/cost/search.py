@@ -12,6 +12,7 @@ from equishard.cost.inputs import USABLE, Hardware, Workload
 from equishard.cost.prediction import Prediction, predict
 from equishard.cost.rank import Rank
 from equishard.mesh import Mesh
+from equishard.pipeline import MICROBATCHES_PER_RANK
 from equishard.plan import FPDT, Offload, Plan
 
 LONGEST = 2**31 - 1
@@ -19,6 +20,8 @@ LONGEST = 2**31 - 1
 
 _CHUNK_TOKENS_PER_RANK = {"cuda": (16384, 4096, 1024), "cpu": (1024, 256, 64)}
 _DEVICE_BUDGET_FRACTION = 0.8  # of the device memory that a plan leaves free, the share that may hold its chunks
+_MOST_PIPELINE_RANKS = 16
+_MOST_PIPELINE_BLOCKS = 256  # cutting takes a time that grows with their square
 _OFFLOADS = (Offload(), Offload(optimizer="cpu"), Offload(optimizer="cpu", parameters="cpu"))
 
 
@@ -101,17 +104,49 @@ def _layouts(model: Architecture, hardware: Hardware, base: Plan) -> Iterator[Pl
     for mesh, offload, zero in itertools.product(meshes, offloads, range(4)):
         least = 3 if offload.parameters else 2 if offload.optimizer else int(mesh.size("data", "sequence") > 1)
         if zero == least or (zero > least and mesh.size("data", "sequence") > 1):
-            yield dataclasses.replace(
-                base,
-                mesh=mesh,
-                zero=zero,
-                offload=offload,
-                fpdt=None,
-                checkpointing=False,
-                sequence_split=False,
-                tensor_rules=None,
-                hierarchical_gather=False,
-            )
+            yield dataclasses.replace(_bare(base), mesh=mesh, zero=zero, offload=offload)
+
+
+def _bare(base: Plan) -> Plan:
+    """`base` without the settings that the search chooses."""
+    return Plan(precision=base.precision, reduce_dtype=base.reduce_dtype, kernels=base.kernels, timeout=base.timeout)
+
+
+def _pipelines(model: Architecture, hardware: Hardware, base: Plan) -> Iterator[Plan]:
+    """Only at stage 1 and without offload: a pipeline gains by moving no state for each micro-batch."""
+    blocks = len(model.blocks)
+    if not model.is_chain or blocks > _MOST_PIPELINE_BLOCKS:
+        return
+    for tensor, ranks in itertools.product(tensor_sizes(hardware), range(2, min(_MOST_PIPELINE_RANKS, blocks) + 1)):
+        data, left_over = divmod(hardware.devices, tensor * ranks)
+        if left_over or not _heads_of_a_tensor_rank(model, tensor):
+            continue
+        for mesh in _with_experts(model, Mesh(pipeline=ranks, data=data, tensor=tensor), hardware):
+            for schedule in ("1f1b", "interleaved") if blocks >= 2 * ranks else ("1f1b",):
+                yield dataclasses.replace(_bare(base), mesh=mesh, zero=int(data > 1), schedule=schedule)
+
+
+def _fastest_pipeline(model: Architecture, layout: Plan, workload: Workload, hardware: Hardware) -> Prediction | None:
+    """More micro-batches shrink the bubble and the activations, until they are too small to keep a device busy.
+
+    Without a batch size, it gets the rows that the mesh would have with data ranks in place of the pipeline's.
+    """
+    ranks = layout.mesh.pipeline
+    rows = -(-workload.batch // layout.mesh.size("data")) if workload.batch else workload.accumulate * ranks
+    if rows < ranks:
+        return None
+    least = max(workload.accumulate, MICROBATCHES_PER_RANK * ranks) if workload.batch else rows
+    counts = sorted({-(-rows // (1 << power)) for power in range(32) if rows >> power >= least} | {rows}, reverse=True)
+    for plan in (layout, _with_sequence_split(model, layout, checkpointing=True)):
+        best = None
+        for count in counts:
+            cost = Prediction(Rank(model, plan, dataclasses.replace(workload, accumulate=count), hardware))
+            if not cost.fits or (best and cost.effort >= best.effort):
+                break
+            best = cost
+        if best:
+            return best
+    return None
 
 
 def _fastest_fit(model: Architecture, layout: Plan, workload: Workload, hardware: Hardware) -> Prediction | None:
@@ -144,11 +179,13 @@ def rank_plans(
         hardware: the devices and their memory.
         base: a plan whose precision the results keep.
     """
-    found = (_fastest_fit(model, layout, workload, hardware) for layout in _layouts(model, hardware, base or Plan()))
+    base = base or Plan()
+    found = [_fastest_fit(model, layout, workload, hardware) for layout in _layouts(model, hardware, base)]
+    found += [_fastest_pipeline(model, layout, workload, hardware) for layout in _pipelines(model, hardware, base)]
     best: dict[tuple[Mesh, int], Prediction] = {}
     for cost in sorted(filter(None, found), key=lambda cost: cost.effort):
         best.setdefault((cost.plan.mesh, cost.plan.zero), cost)
-    return list(best.values())
+    return [cost.fullest for cost in best.values()]
 
 
 def longest_context(

@@ -5,10 +5,11 @@ from typing import NamedTuple
 from equishard.cost.activations import Store
 from equishard.cost.compute import pass_work
 from equishard.cost.rank import Rank
-from equishard.cost.traffic import Traffic
+from equishard.cost.traffic import Traffic, step_traffic
 
 _SMALL_HEADS = 0.75  # fused attention's rate with heads below 128, relative to that with larger ones
 _SHARDING = ("shard", "expert shard", "across nodes", "within node")  # the groups of ZeRO's collectives
+_EACH_PASS = ("tensor", "sequence", "expert", "pipeline")  # the groups whose collectives a pass waits for
 _BACKWARD = 2 / 3  # of a pass
 
 
@@ -39,11 +40,33 @@ def host_link(rank: Rank, recompute: bool) -> Copies:
     return Copies(overlapped, blocking)
 
 
-def step_time(rank: Rank, traffic: Traffic, recompute: bool) -> dict[str, float]:
-    """Seconds by kind. Collectives and copies count as far as compute does not hide them."""
+class StepTime(NamedTuple):
+    """Seconds by kind, and the share of a pipeline's schedule for which its ranks are idle, on average."""
+
+    seconds: dict[str, float]
+    bubble: float
+
+
+def step_time(rank: Rank, traffic: Traffic, recompute: bool) -> StepTime:
+    """A pipeline's time is that of the rank that ends last, whichever `rank` is."""
+    if (ranks := rank.mesh.pipeline) == 1:
+        return StepTime(_own_time(rank, traffic, recompute)[0], 0.0)
+    stages, peers = rank.each_stage(), rank.along_pipeline()
+    stages = peers if len(stages) == ranks else stages
+    times = {each: _own_time(each, step_traffic(each, recompute), recompute) for each in {*stages, *peers}}
+    passes = [times[stage][1] / rank.passes for stage in stages]
+    forward = 1 / ((2 if rank.workload.frozen else 3) + rank.reruns)
+    length = rank.order.length([forward * time for time in passes], [(1 - forward) * time for time in passes])
+    idle = [max(length - rank.passes * sum(passes[index::ranks]), 0.0) for index in range(ranks)]
+    seconds = (times[peer][0] | {"bubble": waits} for peer, waits in zip(peers, idle, strict=True))
+    return StepTime(max(seconds, key=lambda kinds: sum(kinds.values())), sum(idle) / (ranks * length))
+
+
+def _own_time(rank: Rank, traffic: Traffic, recompute: bool) -> tuple[dict[str, float], float]:
+    """Seconds by kind, and those within the passes. What compute hides of collectives and copies is left out."""
     speed, offload = rank.hardware.speed, rank.plan.offload
     compute, copies = rank.passes * _pass_time(rank, recompute), host_link(rank, recompute)
-    sharding = blocking = 0.0
+    sharding = blocking = in_passes = 0.0
     for (collective, group), sent in traffic.bytes.items():
         time = _collective_time(rank, group, sent, traffic.calls[collective, group])
         # Below stage 3, the weights are gathered after the update, when there is nothing else to do.
@@ -51,18 +74,21 @@ def step_time(rank: Rank, traffic: Traffic, recompute: bool) -> dict[str, float]
             sharding += time
         else:
             blocking += time
+            in_passes += time * (group in _EACH_PASS)
     # Below stage 2, gradients are reduced once, during the last backward.
     beside = compute * {3: 1, 2: _BACKWARD}.get(rank.plan.zero, _BACKWARD / rank.passes)
     collectives = _exposed(rank, sharding, beside)
     copying = copies.overlapped / speed("host_link")
     if offload.parameters == "disk":
         copying += 2 * rank.passes * _read_in_forward(rank) / speed("disk")
-    return {
+    copying = _exposed(rank, copying, compute + collectives)
+    seconds = {
         "compute": compute,
         "collectives": collectives + blocking,
-        "host link": _exposed(rank, copying, compute + collectives) + copies.blocking / speed("host_link"),
+        "host link": copying + copies.blocking / speed("host_link"),
         "optimizer": _update_time(rank),
     }
+    return seconds, compute + in_passes + collectives * (rank.plan.zero >= 2) + copying
 
 
 def _read_in_forward(rank: Rank) -> int:
@@ -91,6 +117,9 @@ def _collective_time(rank: Rank, group: str, sent: int, calls: int) -> float:
     """A ring enters and leaves each machine once, so it can use the network links of all its ranks there."""
     mesh, node, speed = rank.mesh, rank.hardware.node, rank.hardware.speed
     whole_shard_group = mesh.tensor * rank.shards
+    whole_replica = whole_shard_group * mesh.pipeline
+    if group in ("pipeline", "tied"):  # between two ranks; the slowest pair sets the pace
+        return sent / speed("across_nodes" if whole_replica > node else "within_node") + calls / speed("hops")
     stride, span = {  # between the group's ranks, and from its first to past its last
         "tensor": (1, mesh.tensor),
         "sequence": (mesh.tensor, mesh.tensor * mesh.sequence),
@@ -99,7 +128,7 @@ def _collective_time(rank: Rank, group: str, sent: int, calls: int) -> float:
         "expert shard": (mesh.tensor * mesh.expert, whole_shard_group),
         "within node": (mesh.tensor, min(node, whole_shard_group)),
         "across nodes": (node, whole_shard_group),
-        "replica": (whole_shard_group, mesh.size()),
+        "replica": (whole_replica, mesh.size()),
     }.get(group, (1, mesh.size()))
     ranks, here = max(span // stride, 1), max(min(span, node) // stride, 1)
     time = sent / speed("within_node")

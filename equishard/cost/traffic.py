@@ -29,17 +29,18 @@ def step_traffic(rank: Rank, recompute: bool) -> Traffic:
     attending = sum(count * block.calls for count, block in rank.model.runs if block.attends)
     routing = sum(count * block.calls for count, block in rank.model.runs if block.experts)
     _zero(traffic, rank)
+    _pipeline(traffic, rank)
     for count, _, tokens in rank.pieces:
         if mesh.tensor > 1:
             (_measured_tensor if rank.model.measured else _tensor)(
                 traffic, rank, tokens, count * rank.passes, recompute
             )
-            _loss(traffic, rank, tokens, count * rank.passes)
+            _loss(traffic, rank, tokens, count * rank.passes * rank.last)
         if mesh.sequence > 1:
             _sequence(traffic, rank, tokens, count * rank.passes * attending, recompute)
         _experts(traffic, rank, tokens, count * rank.passes * routing, recompute)
     losses = ("tokens", rank.data_ranks * mesh.sequence) if rank.splits_tokens else ("batch", rank.data_ranks)
-    traffic._ring("all_reduce", *losses, 4, rank.passes)
+    traffic._ring("all_reduce", *losses, 4, rank.passes * rank.last)
     traffic._ring("all_reduce", "world", mesh.size(), 8, 1)  # the gradient norm
     return traffic
 
@@ -61,6 +62,14 @@ def _zero(traffic: Traffic, rank: Rank) -> None:
             whole = bucket.size * rank.gradient_itemsize
             traffic._ring("reduce_scatter" if stage else "all_reduce", group, bucket.copies, whole, reductions)
             traffic._ring("all_reduce", "replica", rank.mesh.replica, whole // bucket.owners, unit.count)
+            traffic._ring("all_reduce", "tied", 2, whole // bucket.owners, bucket.tied)
+
+
+def _pipeline(traffic: Traffic, rank: Rank) -> None:
+    """A stage sends its output to the next, and its input's gradient to the one before."""
+    if sends := 2 * len(rank.stages) - rank.first - rank.last:
+        traffic.calls["send", "pipeline"] += sends * rank.passes
+        traffic.bytes["send", "pipeline"] += sends * rank.step_rows * rank.boundary // rank.rows
 
 
 def _within_node(rank: Rank) -> int:
@@ -90,7 +99,8 @@ def _tensor(traffic: Traffic, rank: Rank, tokens: int, times: int, recompute: bo
     if rank.by_token:
         ring("all_gather", hidden, 2 * (forwards + again + 1) * model.layers)
         ring("reduce_scatter", hidden, (2 * (forwards + 1) + exits_again) * model.layers)
-        ring("all_gather", hidden, forwards + 1)  # after the last block, and in backward before the first
+        ring("all_gather", hidden, forwards * rank.last)  # after the last block
+        ring("all_gather", hidden, rank.first)  # in backward, before the first
         if model.experts:
             ring("all_gather", routing, (forwards + again) * model.layers)
             ring("all_gather", tokens * model.chosen * 8, (forwards + again) * model.layers)
@@ -102,7 +112,7 @@ def _tensor(traffic: Traffic, rank: Rank, tokens: int, times: int, recompute: bo
         for elements in () if rank.workload.frozen else copied:
             ring("all_reduce", 4 * elements, count)
 
-    ring("all_reduce", tokens * model.embedding * rank.itemsize, 2 if rank.fpdt else 1)  # the embedding
+    ring("all_reduce", tokens * model.embedding * rank.itemsize, (2 if rank.fpdt else 1) * rank.first)  # the embedding
 
 
 def _measured_tensor(traffic: Traffic, rank: Rank, tokens: int, times: int, recompute: bool) -> None:
@@ -116,9 +126,10 @@ def _measured_tensor(traffic: Traffic, rank: Rank, tokens: int, times: int, reco
             traffic.calls["all_reduce", "tensor"] += times * runs * (calls - bool(left_out))
             traffic.bytes["all_reduce", "tensor"] += times * runs * (2 * whole * (ranks - 1) // ranks)
 
-    before = rank.usage(measured.before)
-    add(before.forward_work, 2 if rank.fpdt else 1)
-    add(before.backward_work, 1)
+    if rank.first:
+        before = rank.usage(measured.before)
+        add(before.forward_work, 2 if rank.fpdt else 1)
+        add(before.backward_work, 1)
     for block, count in Counter(rank.model.blocks).items():
         if block.usage:
             usage, runs = rank.usage(block.usage, block), count * block.calls

@@ -1,6 +1,7 @@
 """Describes a model to the cost model in plain numbers."""
 
 import contextlib
+import dataclasses
 import functools
 import math
 import re
@@ -202,7 +203,16 @@ class _Subject:
             return shared(weights, usage, max(first.calls[block], 1), attends, attends and block in self.windowed)
 
         order = [*(block for block in self.kinds if block not in first.parts), *first.parts]
-        return self._weights(p for p in self.whole.parameters() if p not in inside), tuple(map(describe, order))
+        return self._root(inside), tuple(map(describe, order))
+
+    def _root(self, inside: set[Tensor]) -> tuple[Weight, ...]:
+        """The tables belong to a pipeline's first stage, and the rest to its last."""
+        root = [p for p in self.whole.parameters() if p not in inside]
+        tables = {module.weight for module in self.whole.modules() if isinstance(module, nn.Embedding)} | {self.table}
+        return tuple(
+            dataclasses.replace(weight, end="both" if p is self.head else "first") if p in tables else weight
+            for p, weight in zip(root, self._weights(root), strict=True)
+        )
 
     def _weights(self, parameters: Iterable[Tensor]) -> tuple[Weight, ...]:
         return tuple(

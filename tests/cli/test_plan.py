@@ -173,3 +173,20 @@ def test_the_time_is_shown_with_the_speeds_that_it_assumes(plan):
     text = plan(f"{flags} --speed matmul=100e12")
     assert f"Predicted time: {given['prediction']['seconds']:.3g} s a step" in text
     assert re.search(r"matmul +1e\+14 +given", text) and re.search(r"host_link +2.5e\+10 +assumed", text)
+
+
+def test_a_pipeline_shows_its_bubble_and_its_stages(plan):
+    flags = "--seq-len 4096 --batch 32 --devices 4 --mesh pipeline=2 --zero 1"
+    text, cost = plan(flags), plan(f"{flags} --json")["prediction"]
+    assert (cost["stages"], cost["accumulate"], cost["pipeline_rank"], cost["held"]) == ([[0, 17], [17, 32]], 8, 0, 2)
+    assert f"Bubble: {cost['bubble']:.1%} of the 1f1b schedule" in text and 1 / 9 < cost["bubble"] < 1 / 6
+    assert re.search(r"0 +0 +0-16 +17\n +1 +1 +17-31 +15", text) and re.search(r"send +pipeline +8 +512.0 MiB", text)
+    assert plan(f"{flags} --accumulate 1 --json")["prediction"]["bubble"] == pytest.approx(0.5)
+    assert "pipeline=32 or less" in plan("--seq-len 8 --mesh pipeline=33", status=2)
+
+
+def test_the_printed_command_of_a_pipeline_gives_its_prediction(plan):
+    hardware = "--devices 4 --node 1 --memory 80GiB --speed across_nodes=1e8"
+    command = next(line for line in plan(f"--seq-len 4096 --batch 30 {hardware}").splitlines() if "train --" in line)
+    answer = plan(f"{' '.join(shlex.split(command)[4:])} {hardware} --json")
+    assert answer["prediction"] == answer["ranked"][0] and len(answer["prediction"]["stages"]) >= 4
