@@ -108,10 +108,8 @@ class Formulas:
 
         waiting = 2 * norms + attention.saved + feed_forward.saved + mask * masked // model.layers  # on average
         held = own  # the gradient of the block's output
-        if rank.fpdt:  # also the output, and the input unless the norm saves just that; the stack's ends are whole
-            held += own * (1 + (size < 4)) + 2 * (self.hidden - own) * min(
-                rank.first + rank.last, 2 if model.layers == 1 else 1
-            )
+        if rank.fpdt:  # also the output, and the input unless the norm saves just that; the last gradient is whole
+            held += own * (1 + (size < 4)) + self.hidden * (rank.by_token and rank.last)
         # A norm after a layer has finished its backward, and freed what it saved, when the layer's begins.
         freed = norm * model.output_norms
         second_half = (
@@ -205,8 +203,8 @@ class Formulas:
             saved, backward = (3 if rank.fused else 4) * inner, 2 * inner
         else:
             saved, backward = (count * inner for count in _FEED_FORWARD.get(model.activation, (2, 1)))
-        if rank.mesh.tensor > 1:  # a collective's input and result
-            backward = max(backward, 2 * self.hidden) + self.hidden * rank.by_token
+        if rank.mesh.tensor > 1:  # a collective's input and result; or the last layer's two gradients, one gathered
+            backward = max(backward, 2 * self.hidden, (inner + self.hidden) * rank.by_token)
         return _Layer(saved, backward)
 
     def _score_tiles(self) -> int:

@@ -161,9 +161,12 @@ def _stored(rank: Rank, layers: int, recompute: bool, backward: bool) -> int:
     assert rank.fpdt is not None
     store = Store.of(rank)
     total = store.total(rank, layers, recompute, backward) + _other_microbatches(rank, store, recompute)
-    if not rank.fpdt.offload:
-        return total - backward * (store.output + 2 * store.hidden)  # the block that runs has taken these
     whole = store.hidden * (rank.mesh.tensor if rank.by_token else 1)  # before the first block, and after the last
+    # The block that runs has taken its input, its output's gradient and attention's output.
+    ends = rank.first and layers == 1, rank.last and layers == rank.model.layers
+    left = total - backward * (store.output + sum(whole if end else store.hidden for end in ends))
+    if not rank.fpdt.offload:
+        return left
     if backward:  # four entries are leaving; the next chunk's inputs, and two chunks of keys, have come back
         key_gradients = min(rank.chunks - 1, 5)
         travelling = key_gradients * store.key_gradients + (key_gradients < 5) * whole
@@ -171,7 +174,7 @@ def _stored(rank: Rank, layers: int, recompute: bool, backward: bool) -> int:
     else:
         travelling = min(1 + 2 * (rank.chunks - 1), 5) * whole
     budget = rank.fpdt.device_budget
-    return budget + travelling if 0 < budget < total else min(total, budget + travelling)
+    return budget + travelling if 0 < budget < total else min(left, budget + travelling)
 
 
 def host_chunks(rank: Rank, recompute: bool) -> int:

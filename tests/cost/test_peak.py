@@ -46,6 +46,12 @@ def test_a_peak_at_the_end_of_forward(ranks):
     check(ranks, config, plan, Workload(seq_len=381, batch=4, accumulate=2))
 
 
+@pytest.mark.parametrize("fpdt", [None, FPDT(chunk=256)])
+def test_the_whole_ends_of_a_lone_block_with_split_tokens_count_once(ranks, fpdt):
+    plan = Plan(mesh=Mesh(data=1, tensor=2), precision="fp32", fpdt=fpdt, checkpointing=True, sequence_split=True)
+    check(ranks, config_of("llama", 4, 4, 8, 95, 1), plan, Workload(seq_len=256, batch=1))
+
+
 @pytest.mark.slow
 def test_a_peak_in_the_update_of_small_buckets_with_bf16_gradients(ranks):
     plan = Plan(mesh=Mesh(data=2), precision="bf16", reduce_dtype="bf16", offload=Offload(optimizer="cpu"))
