@@ -42,6 +42,10 @@ _ALIASES = {
     "ffn_dim": "intermediate_size",
     "n_positions": "max_position_embeddings",
 }
+_SWITCHES = (
+    *("tie_word_embeddings", "attention_bias", "mlp_bias", "use_sliding_window", "add_cross_attention", "enable_bias"),
+    *("layer_norm_elementwise_affine", "do_layer_norm_before", "_remove_final_layer_norm"),
+)
 _PRECISIONS = {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16", None: "fp32"}
 
 
@@ -54,7 +58,9 @@ def read_config(name_or_path: str | os.PathLike[str]) -> Mapping[str, Any]:
         path = locate(name_or_path, ["config.json"])
     if not os.path.isfile(path) and not os.path.isfile(path := path / "config.json"):
         raise EquishardError(f"{name_or_path} has no config.json. Give a Hugging Face model.")
-    return read_settings(path)
+    if not (config := read_settings(path)).get("model_type"):
+        raise EquishardError(f'{path} has no model_type, such as "llama". Give the config of a Hugging Face model.')
+    return config
 
 
 def has_formulas(config: Mapping[str, Any]) -> bool:
@@ -195,6 +201,9 @@ class Architecture:
         precision = stored_precision(config)
         given = {_ALIASES.get(key, key): value for key, value in config.items() if value is not None}
         settings = _Settings(FAMILIES[family] | dict.fromkeys(config) | given)
+        for key in _SWITCHES:
+            if settings.get(key) not in (None, True, False):
+                raise EquishardError(f"The config's {key} must be true or false, not {settings[key]!r}.")
         if settings.get("add_cross_attention"):
             raise EquishardError("The cost model does not know cross-attention.")
         hidden, heads = settings.size("hidden_size"), settings.size("num_attention_heads", maximum=_MAX_HEADS)

@@ -36,7 +36,7 @@ _NARROW = 64
 def read(settings: Mapping[str, Any]) -> Any:
     """The transformers config with these `settings`."""
     if not isinstance(family := settings.get("model_type"), str) or family not in transformers.CONFIG_MAPPING:
-        near = difflib.get_close_matches(str(family), transformers.CONFIG_MAPPING.keys(), n=1, cutoff=0.8)
+        near = difflib.get_close_matches(str(family).lower(), transformers.CONFIG_MAPPING.keys(), n=1, cutoff=0.8)
         raise EquishardError(
             f"transformers does not know the model type {family!r}, and a model's own code is never run. "
             + (f"Did you mean {near[0]!r}?" if near else "Check config.json, or upgrade transformers.")

@@ -99,6 +99,10 @@ def test_a_mistake_gets_one_message(plan, flags, message):
     assert message in error and error.count("\n") == 1
 
 
+def test_a_config_without_a_model_type_is_named(plan):
+    assert "config.json has no model_type" in plan("--seq-len 8", {"hidden_size": 8}, status=2)
+
+
 def test_70b_on_1024_devices_needs_no_framework(folder):
     code = (
         "import sys; from equishard.cli import main; assert main(sys.argv[1:]) == 0; "

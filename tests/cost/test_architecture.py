@@ -42,6 +42,7 @@ def test_weights_are_those_that_transformers_builds(config):
     ("changes", "message"),
     [
         ({"model_type": "mamba"}, "no formulas for the model type 'mamba'"),
+        ({"tie_word_embeddings": "false"}, "tie_word_embeddings must be true or false, not 'false'"),
         ({"model_type": ["llama"]}, "no formulas for the model type"),
         ({"hidden_size": None}, "hidden_size must be a whole number"),
         ({"num_hidden_layers": "2"}, "num_hidden_layers must be a whole number"),

@@ -191,6 +191,7 @@ def test_a_measurement_is_not_used_for_other_settings(plan, hardware, message):
     ("changes", "message"),
     [
         ({"model_type": "qwen3moe"}, "Did you mean 'qwen3_moe'"),
+        ({"model_type": "LLAMA"}, "Did you mean 'llama'"),
         ({"model_type": None}, "does not know the model type None"),
         ({"model_type": "vit"}, "does not predict tokens"),
         ({"num_hidden_layers": 10**9}, "above the limit of 4,096"),
