@@ -7,7 +7,7 @@ import math
 import re
 import warnings
 from collections import Counter
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Container, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -205,7 +205,7 @@ class _Subject:
         order = [*(block for block in self.kinds if block not in first.parts), *first.parts]
         return self._root(inside), tuple(map(describe, order))
 
-    def _root(self, inside: set[Tensor]) -> tuple[Weight, ...]:
+    def _root(self, inside: Container[Tensor]) -> tuple[Weight, ...]:
         """The tables belong to a pipeline's first stage, and the rest to its last."""
         root = [p for p in self.whole.parameters() if p not in inside]
         tables = {module.weight for module in self.whole.modules() if isinstance(module, nn.Embedding)} | {self.table}
