@@ -42,6 +42,10 @@ _ALIASES = {
     "ffn_dim": "intermediate_size",
     "n_positions": "max_position_embeddings",
 }
+_SWITCHES = (
+    *("tie_word_embeddings", "attention_bias", "mlp_bias", "use_sliding_window", "add_cross_attention", "enable_bias"),
+    *("layer_norm_elementwise_affine", "do_layer_norm_before", "_remove_final_layer_norm"),
+)
 _PRECISIONS = {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16", None: "fp32"}
 
 
@@ -54,7 +58,9 @@ def read_config(name_or_path: str | os.PathLike[str]) -> Mapping[str, Any]:
         path = locate(name_or_path, ["config.json"])
     if not os.path.isfile(path) and not os.path.isfile(path := path / "config.json"):
         raise EquishardError(f"{name_or_path} has no config.json. Give a Hugging Face model.")
-    return read_settings(path)
+    if not (config := read_settings(path)).get("model_type"):
+        raise EquishardError(f'{path} has no model_type, such as "llama". Give the config of a Hugging Face model.')
+    return config
 
 
 def has_formulas(config: Mapping[str, Any]) -> bool:
@@ -156,6 +162,11 @@ class Architecture:
         return not (self.measured and self.measured.unsplit)
 
     @property
+    def is_chain(self) -> bool:
+        """Whether pipelines are predicted: it is a plain causal language model that runs each block once."""
+        return not self.measured or (self.measured.tiled_loss and all(block.calls == 1 for _, block in self.runs))
+
+    @property
     def head_norms(self) -> bool:
         return self.family in ("qwen3", "gemma3_text")
 
@@ -190,6 +201,9 @@ class Architecture:
         precision = stored_precision(config)
         given = {_ALIASES.get(key, key): value for key, value in config.items() if value is not None}
         settings = _Settings(FAMILIES[family] | dict.fromkeys(config) | given)
+        for key in _SWITCHES:
+            if settings.get(key) not in (None, True, False):
+                raise EquishardError(f"The config's {key} must be true or false, not {settings[key]!r}.")
         if settings.get("add_cross_attention"):
             raise EquishardError("The cost model does not know cross-attention.")
         hidden, heads = settings.size("hidden_size"), settings.size("num_attention_heads", maximum=_MAX_HEADS)
@@ -210,7 +224,8 @@ class Architecture:
         if heads % sizes["key_value_heads"]:
             raise EquishardError(f"The config's {heads} heads do not divide by its num_key_value_heads. Fix it.")
         root, block = {"gpt2": _gpt2, "opt": _opt}.get(family, _llama)(settings, **sizes)
-        head = [] if sizes["tied"] else [Weight((sizes["vocabulary"], sizes["embedding"]), "vocabulary")]
+        table = sizes["vocabulary"], sizes["embedding"]
+        head = [] if sizes["tied"] else [Weight(table, "vocabulary")]
         return cls(
             family=family,
             layers=layers,
@@ -219,7 +234,7 @@ class Architecture:
             window=window,
             windowed=_windowed(settings, layers) if window else 0,
             precision=precision,
-            root=(Weight((sizes["vocabulary"], sizes["embedding"]), "vocabulary"), *root, *head),
+            root=(Weight(table, "vocabulary", end="both" if sizes["tied"] else "first"), *root, *head),
             block=tuple(block),
             **sizes,
         )
@@ -288,14 +303,14 @@ def _gpt2(settings: _Settings, *, hidden: int, width: int, positions: int, **_: 
     block = norm + _linear(3 * hidden, hidden, "qkv", True, True)
     block += _linear(hidden, hidden, "attention_output", True, True) + norm
     block += _linear(width, hidden, "column", True, True) + _linear(hidden, width, "row", True, True)
-    return [Weight((positions, hidden)), *norm], block
+    return [Weight((positions, hidden), end="first"), *norm], block
 
 
 def _opt(settings: _Settings, *, hidden: int, embedding: int, width: int, positions: int, **_: Any) -> Weights:
     bias = settings.get("enable_bias", True)
     norm = 2 * [Weight((hidden,))] if settings.get("layer_norm_elementwise_affine", True) else []
-    root = [Weight((positions + 2, hidden))]
-    root += [Weight((embedding, hidden)), Weight((hidden, embedding))] if embedding != hidden else []
+    root = [Weight((positions + 2, hidden), end="first")]
+    root += [Weight((embedding, hidden)), Weight((hidden, embedding), end="first")] if embedding != hidden else []
     root += norm if settings.get("do_layer_norm_before", True) and not settings.get("_remove_final_layer_norm") else []
     block = 2 * _linear(hidden, hidden, "key_value", bias) + _linear(hidden, hidden, "query", bias)
     block += _linear(hidden, hidden, "attention_output", bias) + norm
