@@ -22,10 +22,11 @@ from equishard.backends.jax.collectives import BATCH, all_reduce, axes, gather_f
 from equishard.backends.jax.config import HEAD, POSITIONS, Config
 from equishard.backends.jax.experts import balancing_loss
 from equishard.backends.jax.fpdt import Block, chunked_block, plain_block
-from equishard.backends.jax.mask import Mask, make_mask
+from equishard.backends.jax.mask import make_mask
 from equishard.backends.jax.tensor import IGNORE
 from equishard.backends.jax.ulysses import UlyssesExchange
 from equishard.errors import EquishardError, suggest
+from equishard.mesh import Mesh
 from equishard.plan import Plan
 
 INPUTS = ("input_ids", "labels", "attention_mask", "position_ids", "num_items_in_batch")
@@ -36,6 +37,66 @@ class Output(NamedTuple):
 
     loss: Array | None = None
     logits: Array | None = None
+
+
+class Rows(NamedTuple):
+    """The inputs that have an entry for each token of one device's rows."""
+
+    input_ids: Array
+    labels: Array | None
+    attention_mask: Array | None
+    position_ids: Array | None
+
+    @property
+    def positions(self) -> Array:
+        return jnp.arange(self.input_ids.shape[1])[None] if self.position_ids is None else self.position_ids
+
+    @property
+    def real(self) -> Array:
+        """False for padding."""
+        return jnp.ones(self.input_ids.shape, bool) if self.attention_mask is None else self.attention_mask != 0
+
+
+class Result(NamedTuple):
+    """What one device makes of some rows.
+
+    Attributes:
+        total: with labels, the sum of its tokens' losses.
+        routing: for a balancing loss, the sum of its tokens' picks and probabilities.
+        logits: without labels.
+    """
+
+    total: Array | None = None
+    routing: Array | None = None
+    logits: Array | None = None
+
+
+def check_inputs(others: Mapping[str, Any]) -> None:
+    for name in others:
+        raise EquishardError(f"The decoder has no input {name!r}. {suggest(name, INPUTS)}")
+
+
+def routing_width(config: Config, rows: Rows) -> int:
+    """How many features follow the hidden ones, to add up each token's routing for a balancing loss."""
+    balanced = config.experts and config.experts.balancing is not None and rows.labels is not None
+    return 2 * config.experts.count if config.experts and balanced else 0
+
+
+def finish(config: Config, mesh: Mesh, result: Result, rows: Rows, count: Array | int | None) -> Output:
+    """The decoder's output, from each device's result for all its `rows`. `count` replaces the number of labels."""
+    if rows.labels is None or result.total is None:
+        return Output(logits=result.logits)
+    sequence, batch = axes(mesh, "sequence"), axes(mesh, *BATCH)
+    total = all_reduce(reduce_from(result.total, sequence), batch)
+    if count is None:
+        count = all_reduce((shift_labels(rows.labels.astype(jnp.int32)) != IGNORE).sum(), batch)
+    count = jnp.asarray(count).astype(total.dtype)
+    loss = total / jnp.where(count == 0, 1, count)
+    if config.experts and config.experts.balancing is not None and result.routing is not None:
+        sums = all_reduce(reduce_from(result.routing, sequence), batch)
+        routed = all_reduce(rows.real.sum(), batch).astype(sums.dtype) * len(config.windows)
+        loss += config.experts.balancing * balancing_loss(sums, routed)
+    return Output(loss=loss)
 
 
 def shift_labels(labels: Array) -> Array:
@@ -82,70 +143,70 @@ class LocalDecoder:
         **others: Any,
     ) -> Output:
         """All arrays are this device's whole rows, and mean what they do in transformers."""
-        for name in others:
-            raise EquishardError(f"The decoder has no input {name!r}. {suggest(name, INPUTS)}")
-        config, mesh, tokens = self.config, self.plan.mesh, input_ids.shape[1]
-        sequence, split = axes(mesh, "sequence"), axes(mesh, "tensor")
+        check_inputs(others)
+        rows = Rows(input_ids, labels, attention_mask, position_ids)
+        outer = {name: self.use(name, self.held[name]) for name in self.config.outer_shapes()}
+        x = self.blocks(self.embed(outer, rows), rows, range(len(self.config.windows)))
+        return finish(self.config, self.plan.mesh, self.head(outer, x, rows), rows, num_items_in_batch)
+
+    def _chunk(self, rows: Rows) -> int:
+        tokens = rows.input_ids.shape[1]
         chunk = min(self.plan.fpdt.chunk, tokens) if self.plan.fpdt else tokens
-        chunk += -chunk % mesh.sequence
+        return chunk + -chunk % self.plan.mesh.sequence
 
-        def local_chunks(rows: Array, fill: int = 0) -> Array:
-            return local_slice(to_chunks(rows, chunk, fill), sequence, 2)
+    def _local_chunks(self, rows: Rows, values: Array, fill: int = 0) -> Array:
+        return local_slice(to_chunks(values, self._chunk(rows), fill), axes(self.plan.mesh, "sequence"), 2)
 
-        documents = find_documents(position_ids) if position_ids is not None and attention_mask is None else None
-        mask = make_mask(tokens, chunk, documents=documents, valid=attention_mask)
-        positions = jnp.arange(tokens)[None] if position_ids is None else position_ids
-        outer = {name: self.use(name, self.held[name]) for name in config.outer_shapes()}
-        table = outer[config.embedding]
+    def embed(self, outer: Mapping[str, Array], rows: Rows) -> Array:
+        """The first block's input. `outer` holds the weights outside the blocks, ready for use."""
+        config, tokens, split = self.config, rows.input_ids.shape[1], axes(self.plan.mesh, "tensor")
         # Traced code cannot raise, so a row with a bad id becomes NaN. Otherwise its loss would depend on the plan.
-        known = rows_in_vocabulary(input_ids, labels, config.vocabulary)
+        known = rows_in_vocabulary(rows.input_ids, rows.labels, config.vocabulary)
+        ids, table = self._local_chunks(rows, rows.input_ids), outer[config.embedding]
+        x = tensor.vocab_embedding(ids, table, axis=split, padding_idx=config.padding_idx).astype(self.dtype)
         if config.positions:
-            if position_ids is None and tokens > config.positions:
+            if rows.position_ids is None and tokens > config.positions:
                 raise EquishardError(f"The model has {config.positions} positions, not {tokens}. Use shorter rows.")
-            known &= rows_in_vocabulary(positions, None, config.positions)
+            known &= rows_in_vocabulary(rows.positions, None, config.positions)
+            positions = self._local_chunks(rows, rows.positions)
+            x += jnp.take(outer[POSITIONS], positions, axis=0, mode="clip").astype(self.dtype)
+        if config.gemma:
+            x *= jnp.asarray(config.hidden**0.5, self.dtype)
+        x *= jnp.where(known, 1, jnp.nan).astype(x.dtype)[:, None, None]
+        if width := routing_width(config, rows):
+            x = pad_to(x.astype(accumulation_dtype(x.dtype)), 3, config.hidden + width)
+        return x
 
-        def embed(ids: Array, positions: Array) -> Array:
-            x = tensor.vocab_embedding(ids, table, axis=split, padding_idx=config.padding_idx).astype(self.dtype)
-            if config.positions:
-                x += jnp.take(outer[POSITIONS], positions, axis=0, mode="clip").astype(self.dtype)
-            return x * jnp.asarray(config.hidden**0.5, self.dtype) if config.gemma else x
+    def head(self, outer: Mapping[str, Array], x: Array, rows: Rows) -> Result:
+        """What the last block's output `x` comes to on this device."""
+        config, split = self.config, axes(self.plan.mesh, "tensor")
 
         def project(x: Array) -> Array:
             x = blocks.norm(config, outer, config.final_norm, x)
-            logits, cap = tensor.column_linear(x, outer.get(HEAD, table), axis=split), config.logit_softcap
-            return jnp.tanh(logits / cap) * cap if cap else logits
+            logits = tensor.column_linear(x, outer[config.aliases.get(HEAD, HEAD)], axis=split)
+            return jnp.tanh(logits / cap) * cap if (cap := config.logit_softcap) else logits
 
         def chunk_loss(pair: tuple[Array, Array]) -> Array:
             return tensor.vocab_cross_entropy(project(pair[0]), pair[1], axis=split, vocabulary=config.vocabulary).sum()
 
-        x = embed(local_chunks(input_ids), local_chunks(positions))
-        x *= jnp.where(known, 1, jnp.nan).astype(x.dtype)[:, None, None]
-        balancing = config.experts.balancing if config.experts and labels is not None else None
-        if config.experts and balancing is not None:
-            x = pad_to(x.astype(accumulation_dtype(x.dtype)), 3, config.hidden + 2 * config.experts.count)
-        x = self._blocks(x, local_chunks(positions), mask)
         x, routing = x[..., : config.hidden].astype(self.dtype), x[..., config.hidden :]
-        if labels is None:
-            logits = gather_from(gather_from(project(x), split, 3), sequence, 2)
-            return Output(logits=from_chunks(logits, tokens)[..., : config.vocabulary])
-        targets = shift_labels(labels.astype(jnp.int32))
-        losses = lax.map(jax.checkpoint(chunk_loss) if len(x) > 1 else chunk_loss, (x, local_chunks(targets, IGNORE)))
-        total = all_reduce(reduce_from(losses.sum(), sequence), axes(mesh, *BATCH))
-        if num_items_in_batch is None:
-            num_items_in_batch = all_reduce((targets != IGNORE).sum(), axes(mesh, *BATCH))
-        count = jnp.asarray(num_items_in_batch).astype(total.dtype)
-        loss = total / jnp.where(count == 0, 1, count)
-        if balancing is not None:
-            real = jnp.ones(input_ids.shape, bool) if attention_mask is None else attention_mask != 0
-            own = jnp.where(local_chunks(real)[..., None], routing, 0).sum((0, 1, 2))
-            sums = all_reduce(reduce_from(own, sequence), axes(mesh, *BATCH))
-            rows = all_reduce(real.sum(), axes(mesh, *BATCH)).astype(sums.dtype) * len(config.windows)
-            loss += balancing * balancing_loss(sums, rows)
-        return Output(loss=loss)
+        if rows.labels is None:
+            logits = gather_from(gather_from(project(x), split, 3), axes(self.plan.mesh, "sequence"), 2)
+            return Result(logits=from_chunks(logits, rows.input_ids.shape[1])[..., : config.vocabulary])
+        targets = self._local_chunks(rows, shift_labels(rows.labels.astype(jnp.int32)), IGNORE)
+        total = lax.map(jax.checkpoint(chunk_loss) if len(x) > 1 else chunk_loss, (x, targets)).sum()
+        if not routing.size:
+            return Result(total=total)
+        real = self._local_chunks(rows, rows.real)
+        return Result(total=total, routing=jnp.where(real[..., None], routing, 0).sum((0, 1, 2)))
 
-    def _blocks(self, x: Array, positions: Array, mask: Mask) -> Array:
-        """All layers, as one traced block scanned over their stacked weights."""
+    def blocks(self, x: Array, rows: Rows, numbers: range) -> Array:
+        """The layers of these `numbers`, as one traced block scanned over their stacked weights."""
         config, plan, use = self.config, self.plan, self.use
+        packed = rows.position_ids is not None and rows.attention_mask is None
+        documents = find_documents(rows.positions) if packed else None
+        mask = make_mask(rows.input_ids.shape[1], self._chunk(rows), documents=documents, valid=rows.attention_mask)
+        positions = self._local_chunks(rows, rows.positions)
         exchange = UlyssesExchange(
             config.heads, config.key_value_heads, axes(plan.mesh, "sequence"), axes(plan.mesh, "tensor")
         )
@@ -172,14 +233,14 @@ class LocalDecoder:
             {name: self.held[config.layer_name(layer, name)] for name in config.block_shapes()}
             | ({blocks.LAYER_NUMBER: np.float32(layer + 1)} if config.scale_by_layer else {})
             | ({blocks.COMPUTE_DTYPE: np.zeros((), self.dtype)} if config.experts else {})
-            for layer in range(len(config.windows))
+            for layer in numbers
         ]
         slots = mask.start.shape[0] * mask.start.shape[2]
-        windows = np.array([min(window or slots, slots) for window in config.windows], np.int32)
+        windows = np.array([min(config.windows[layer] or slots, slots) for layer in numbers], np.int32)
 
         ropes = list(dict.fromkeys(config.ropes))
         rotations = jnp.stack([rope.rotation(positions, self.dtype) for rope in ropes])
-        kinds = np.array([ropes.index(rope) for rope in config.ropes], np.int32)
+        kinds = np.array([ropes.index(config.ropes[layer]) for layer in numbers], np.int32)
 
         def step(x: Array, layer: tuple[Any, Any, Any]) -> tuple[Array, None]:
             held, window, kind = layer

@@ -13,7 +13,7 @@ from flax import nnx
 from jax import Array
 from jax.sharding import PartitionSpec
 
-from equishard.backends.jax import partitioned
+from equishard.backends.jax import partitioned, pipelined
 from equishard.backends.jax.arrays import check_dtype
 from equishard.backends.jax.batch import as_array, check_numbers, check_rows, check_tokens, row_specs
 from equishard.backends.jax.collectives import BATCH
@@ -79,7 +79,7 @@ class ShardedModel:
             return result
         inputs = dict(zip(("input_ids",), args, strict=False))
         args, kwargs = local_batch(self, (args[len(inputs) :], local_batch(self, inputs | kwargs)))
-        return _evaluate(structure, self.weights, args, kwargs)
+        return (pipelined.evaluate if structure.stages else _evaluate)(structure, self.weights, args, kwargs)
 
     def train(self, mode: bool = True, **attributes: Any) -> Self:
         """Call the module's `train(**attributes)`, or with `mode=False` its `eval`. Returns this model."""
@@ -131,10 +131,10 @@ class ShardedModel:
         for name, tensor in tensors.items():
             if name in buffers:
                 continue
-            layout, dtype = structure.layouts[name], structure.dtypes[name]
-            weights[name] = layout.place(tensor.read, dtype, structure.mesh, stage == 3)
+            layout, dtype, mesh = structure.layouts[name], structure.dtypes[name], structure.mesh_of(name)
+            weights[name] = layout.place(tensor.read, dtype, mesh, stage == 3)
             if dtype.itemsize < 4 and name not in structure.frozen:
-                masters[name] = layout.place(tensor.read, np.float32, structure.mesh, stage >= 1)
+                masters[name] = layout.place(tensor.read, np.float32, mesh, stage >= 1)
         self.weights, self.masters = self.weights | weights, self.masters | masters
         self.buffers = self.buffers | _replicate(structure, buffers)
 

@@ -17,6 +17,7 @@ from equishard.backends.jax.arrays import accumulation_dtype
 from equishard.backends.jax.layout import Layout
 from equishard.backends.jax.model import ShardedModel, check_model
 from equishard.backends.jax.structure import Structure
+from equishard.backends.jax.transfers import by_rank, move, run_on_holders
 from equishard.errors import EquishardError
 
 Tensors = dict[str, Array]
@@ -40,7 +41,8 @@ class Optimizer:
         self, model: ShardedModel, transform: optax.GradientTransformation, max_grad_norm: float | None
     ) -> None:
         self.model, self.transform, self.max_grad_norm = model, transform, max_grad_norm
-        self.state = init_state(model.structure, transform, _masters(model.structure, model.weights, model.masters))
+        masters = _masters(model.structure, model.weights, model.masters)
+        self.state = run_on_holders(init_state, model.structure, transform, masters)
         self.grad_norm: Array | None = None
         self.missed: dict[str, int] = {}
         self._skips = 0  # in a row
@@ -56,8 +58,10 @@ class Optimizer:
         trained = {name: model.weights[name] for name in model.structure.trainable}
         unused = [name for name in trained if name not in model.gradients]
         before = adam_count(self.state) if unused else 0
-        trained, model.masters, self.state, self.grad_norm = update(
-            check_model(model),
+        structure = check_model(model)
+        trained, model.masters, self.state, self.grad_norm = run_on_holders(
+            update,
+            structure,
             self.transform,
             trained,
             model.masters,
@@ -65,6 +69,8 @@ class Optimizer:
             model.gradients,
             self.max_grad_norm,
             self._late_groups(),
+            _norm_over_stages(structure, model.gradients) if structure.stages else None,
+            donated=3,
         )
         model.weights = model.weights | trained
         if unused and (steps := adam_count(self.state) - before):
@@ -148,6 +154,17 @@ def _masters(structure: Structure, weights: Tensors, masters: Tensors) -> Tensor
     return {name: masters.get(name, weights[name]) for name in structure.trainable}
 
 
+@partial(jax.jit, static_argnums=0)
+def _norm(structure: Structure, gradients: Tensors) -> Array:
+    norm = partial(zero.global_norm, layouts=structure.layouts)
+    return structure.on_devices(norm, (structure.specs(gradients, 1),), PartitionSpec())(gradients)
+
+
+def _norm_over_stages(structure: Structure, gradients: Tensors) -> Array:
+    norms = [_norm(structure.on_rank(rank), own) for rank, own in by_rank(structure, gradients).items()]
+    return jnp.linalg.norm(jnp.stack(move(norms, structure.mesh)))
+
+
 @partial(jax.jit, static_argnums=(0, 1))
 def init_state(structure: Structure, transform: optax.GradientTransformation, masters: Tensors) -> Any:
     return elementwise.apply(structure, transform.init, ({name: structure.layouts[name] for name in masters},), masters)
@@ -163,11 +180,12 @@ def update(
     gradients: Tensors,
     limit: float | None,
     missed: dict[tuple[str, ...], int] | None = None,
+    norm: Array | None = None,
 ) -> tuple[Tensors, Tensors, Any, Array]:
     layouts, shards = {name: structure.layouts[name] for name in weights}, structure.specs(weights, 1)
     unused, missed = weights.keys() - gradients.keys(), missed or {}
     gradients = gradients | {name: jnp.zeros_like(weights[name]) for name in unused}
-    norm = structure.on_devices(partial(zero.global_norm, layouts=layouts), (shards,), PartitionSpec())(gradients)
+    norm = _norm(structure, gradients) if norm is None else norm
     factor = 1 if limit is None else clip_factor(norm, limit)
     old = _masters(structure, weights, masters)
     gradients = {name: (x * factor).astype(old[name].dtype) for name, x in gradients.items()}

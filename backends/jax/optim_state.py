@@ -124,7 +124,7 @@ def unpack_state(optimizer: Optimizer, saved: OptimizerState[Lazy]) -> tuple[Any
         if leaf.name:
             layout = structure.layouts[leaf.name]
             read = (lambda box: np.zeros(box.shape)) if leaf.name in fresh else saved.sharded[leaf.name][leaf.key].read
-            return layout.place(read, leaf.value.dtype, structure.mesh, True)
+            return layout.place(read, leaf.value.dtype, structure.mesh_of(leaf.name), True)
         like = jax.numpy.asarray(as_numbers(leaf.value))
         if rest and leaf.path in rest and rest[leaf.path].shape == like.shape:
             value = rest[leaf.path]

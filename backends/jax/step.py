@@ -5,17 +5,17 @@ from functools import partial
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax import Array, lax
 from jax.sharding import PartitionSpec
 
-from equishard.backends.jax import partitioned
+from equishard.backends.jax import partitioned, pipelined
 from equishard.backends.jax.batch import check_loss, row_specs
 from equishard.backends.jax.collectives import BATCH
 from equishard.backends.jax.graph import Graph
 from equishard.backends.jax.model import ShardedModel, check_model, local_batch
 from equishard.backends.jax.optim import Optimizer, check_optimizer
 from equishard.backends.jax.structure import Structure
+from equishard.backends.jax.transfers import add_gradients
 from equishard.errors import EquishardError
 
 LossFunction = Callable[[Any, Any], Array]
@@ -31,6 +31,7 @@ class TrainStep:
     def __init__(self, loss_fn: LossFunction) -> None:
         self._differentiate = jax.jit(partial(differentiate, loss_fn), static_argnums=0)
         self._differentiate_module = jax.jit(partial(partitioned.differentiate, loss_fn), static_argnums=0)
+        self._differentiate_stages = pipelined.Loss(loss_fn).differentiate
 
     def __call__(self, model: ShardedModel, optimizer: Optimizer, batch: Any) -> Array:
         """`backward`, `optimizer.step()` and `optimizer.zero_grad()`. Returns the loss."""
@@ -48,9 +49,9 @@ class TrainStep:
             model.keep(changes, batch)
         else:
             model.train(model.training)  # refuses dropout
-            loss, gradients = self._differentiate(structure, model.weights, placed)
-        earlier = {name: model.gradients[name] for name in gradients if name in model.gradients}
-        model.gradients = model.gradients | gradients | (_add(earlier, gradients) if earlier else {})
+            run = self._differentiate_stages if structure.stages else self._differentiate
+            loss, gradients = run(structure, model.weights, placed)
+        model.gradients = add_gradients(structure, model.gradients, gradients)
         return loss
 
 
@@ -58,8 +59,8 @@ def train_step(loss_fn: LossFunction = causal_lm_loss) -> TrainStep:
     """Create a training step, to be called as `step(model, optimizer, batch)`.
 
     Args:
-        loss_fn: `loss_fn(model, batch)` returns a scalar; the default is `model(**batch).loss`. It is traced once.
-            With a decoder it runs on each device's rows, and is averaged over replica × data. With any other module
+        loss_fn: `loss_fn(model, batch)` returns a scalar; the default is `model(**batch).loss`. It is traced only
+            to compile. With a decoder it runs on each device's rows, and is averaged over replica × data. With any other module
             it sees the global batch.
     """
     if not callable(loss_fn) or isinstance(loss_fn, ShardedModel):
@@ -80,8 +81,3 @@ def differentiate(loss_fn: LossFunction, structure: Structure, weights: dict[str
     inputs = structure.specs(weights, 3), row_specs(batch)
     outputs = PartitionSpec(), structure.specs(structure.trainable, 2)
     return structure.on_devices(on_device, inputs, outputs)(weights, batch)
-
-
-@partial(jax.jit, donate_argnums=0)
-def _add(total: dict[str, Array], gradients: dict[str, Array]) -> dict[str, Array]:
-    return {name: jnp.add(x, gradients[name]) for name, x in total.items()}

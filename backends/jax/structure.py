@@ -2,6 +2,7 @@
 
 import dataclasses
 import fnmatch
+import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -19,6 +20,7 @@ from equishard.backends.jax.config import Config
 from equishard.backends.jax.graph import Graph
 from equishard.backends.jax.layout import Layout, decoder_layouts
 from equishard.backends.jax.llama import LocalDecoder
+from equishard.backends.jax.stages import Stage, decoder_stages
 from equishard.backends.jax.styles import module_layouts
 from equishard.errors import EquishardError, suggest
 from equishard.mesh import AXES
@@ -27,14 +29,36 @@ from equishard.plan import Plan
 
 @dataclass(frozen=True)
 class Structure:
-    """`dtypes` are the compute dtypes of the weights. `plan.mesh` has its `data` size resolved."""
+    """`dtypes` are the compute dtypes of the weights. `plan.mesh` has its `data` size resolved.
+
+    Each pipeline rank has a JAX mesh of its own in `meshes`, whose pipeline axis has size 1. A compiled program runs on
+    one of them, `mesh`, which is the first unless `on_rank` chose another. Without a pipeline there are no `stages`.
+    """
 
     module: Config | Graph
     plan: Plan
-    mesh: jax.sharding.Mesh
+    meshes: tuple[jax.sharding.Mesh, ...]
     frozen: frozenset[str]
     layouts: Mapping[str, Layout] = field(hash=False)
     dtypes: Mapping[str, np.dtype] = field(hash=False)
+    stages: tuple[Stage, ...] = ()
+    rank: int = 0
+
+    @property
+    def mesh(self) -> jax.sharding.Mesh:
+        return self.meshes[self.rank]
+
+    def on_rank(self, rank: int) -> "Structure":
+        return dataclasses.replace(self, rank=rank)
+
+    @functools.cached_property
+    def holders(self) -> dict[str, int]:
+        """The pipeline rank that stores each weight. One that several stages read is with the first of them."""
+        ranks = {name: stage.rank for stage in reversed(self.stages) for name in stage.weights}
+        return {name: ranks.get(name, 0) for name in self.layouts}
+
+    def mesh_of(self, name: str) -> jax.sharding.Mesh:
+        return self.meshes[self.holders[name]]
 
     @property
     def trainable(self) -> list[str]:
@@ -84,8 +108,8 @@ def make_structure(
     """The structure of `module` under `plan`. Of `tensors`, only the shapes and dtypes count."""
     if not isinstance(plan, Plan):
         raise EquishardError(f"plan must be an equishard.Plan(...), not {plan!r}.")
-    plan, mesh = _make_mesh(plan, list(jax.devices() if devices is None else devices))
-    _check_plan(plan, isinstance(module, Config), mesh.devices.flat[0])
+    plan, meshes = _make_meshes(plan, list(jax.devices() if devices is None else devices))
+    _check_plan(plan, isinstance(module, Config), meshes[0].devices.flat[0])
     if plan.mesh.expert > (most := module.experts.count if isinstance(module, Config) and module.experts else 1):
         raise EquishardError(
             f"expert={plan.mesh.expert} needs a Decoder with at least that many experts in a layer. "
@@ -106,14 +130,15 @@ def make_structure(
             )
     if isinstance(module, Graph):
         layouts = module_layouts(module, {name: tensor.shape for name, tensor in tensors.items()}, plan, shards)
-        return Structure(module, plan, mesh, _match(frozen, list(layouts), {}), layouts, dtypes)
+        return Structure(module, plan, meshes, _match(frozen, list(layouts), {}), layouts, dtypes)
     if len(set(dtypes.values())) > 1:
         raise EquishardError('The decoder\'s weights differ in dtype. Set precision="bf16" or "fp32".')
     layouts = decoder_layouts(module, plan.mesh, shards)
-    return Structure(module, plan, mesh, _match(frozen, list(layouts), module.aliases), layouts, dtypes)
+    stages = decoder_stages(module, plan) if plan.mesh.pipeline > 1 else ()
+    return Structure(module, plan, meshes, _match(frozen, list(layouts), module.aliases), layouts, dtypes, stages)
 
 
-def _make_mesh(plan: Plan, devices: list[jax.Device]) -> tuple[Plan, jax.sharding.Mesh]:
+def _make_meshes(plan: Plan, devices: list[jax.Device]) -> tuple[Plan, tuple[jax.sharding.Mesh, ...]]:
     if jax.process_count() > 1:
         raise EquishardError("The JAX backend drives its devices from one process. Use the torch backend on several.")
     need, open_data = plan.mesh.size(), plan.mesh.data is None
@@ -124,7 +149,8 @@ def _make_mesh(plan: Plan, devices: list[jax.Device]) -> tuple[Plan, jax.shardin
         )
     mesh = plan.mesh.resolve(len(devices) if open_data else need)
     grid = np.array(devices[: mesh.size()]).reshape([mesh.size(axis) for axis in AXES])
-    return dataclasses.replace(plan, mesh=mesh), jax.sharding.Mesh(grid, AXES)
+    parts = np.split(grid, mesh.pipeline, AXES.index("pipeline"))
+    return dataclasses.replace(plan, mesh=mesh), tuple(jax.sharding.Mesh(part, AXES) for part in parts)
 
 
 def _check_plan(plan: Plan, decoder: bool, device: jax.Device) -> None:
@@ -136,13 +162,14 @@ def _check_plan(plan: Plan, decoder: bool, device: jax.Device) -> None:
         "sequence_split": plan.sequence_split,
         "tensor_rules for a Decoder": decoder and plan.tensor_rules,
         "hierarchical_gather": plan.hierarchical_gather,
-        "microbatches": (plan.microbatches or 1) > 1,
+        "microbatches without a pipeline": (plan.microbatches or 1) > 1 and plan.mesh.pipeline == 1,
         "fpdt.device_budget": fpdt and fpdt.offload and fpdt.device_budget,
         f"fpdt.offload on {device.platform}, which has no pinned host memory": fpdt and fpdt.offload and not host,
     }
     if not decoder:
         needs = {
             "mesh.sequence": plan.mesh.sequence > 1,
+            "mesh.pipeline": plan.mesh.pipeline > 1,
             "fpdt": fpdt,
             "checkpointing (use nnx.remat)": plan.checkpointing,
         }

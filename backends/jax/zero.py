@@ -87,6 +87,20 @@ _use.defvjp(
 )
 
 
+def reduces_late(layout: Layout, plan: Plan) -> bool:
+    """True if a device keeps all of a local gradient, so that a pipeline can add up micro-batches before it reduces."""
+    return plan.zero < 2 and not layout.holders
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(0,))
+def use_unreduced(layout: Layout, weight: Array, grad_slot: Array) -> Array:
+    """Like `use` where `reduces_late`, but `grad_slot` gets this device's local gradient as it is."""
+    return weight[tuple(map(slice, layout.local_shape))].astype(accumulation_dtype(weight.dtype))
+
+
+use_unreduced.defvjp(lambda *arguments: (use_unreduced(*arguments), None), lambda _, __, gradient: (None, gradient))
+
+
 def owned(shard: Array, layout: Layout) -> Array:
     """Zero the padding and the replicated copies in `shard`, so that a norm counts each element once."""
     split = {axis for dim in range(shard.ndim) for axis in layout.axes(dim)}

@@ -29,8 +29,8 @@ def gpt2(**changes):
     return {"model_type": "gpt2", "attn_pdrop": 0, "embd_pdrop": 0, "resid_pdrop": 0} | sizes | changes
 
 
-def plan(replica=1, data=1, sequence=1, tensor=1, chunk=None, **settings):
-    mesh = es.Mesh(replica=replica, data=data, sequence=sequence, tensor=tensor)
+def plan(replica=1, data=1, sequence=1, tensor=1, chunk=None, *, pipeline=1, expert=1, **settings):
+    mesh = es.Mesh(replica=replica, data=data, sequence=sequence, tensor=tensor, pipeline=pipeline, expert=expert)
     return es.Plan(mesh=mesh, **({"fpdt": es.FPDT(chunk=chunk)} if chunk else {}) | settings)
 
 
