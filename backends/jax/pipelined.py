@@ -1,9 +1,9 @@
 """A decoder's loss in a pipeline.
 
 The loss function is never cut into micro-batches, since it may be anything. It runs on the last pipeline rank, on each
-device's whole rows, with a stand-in for the decoder. The stand-in notes the inputs of each call and answers with results
-that it was given. So one compiled program yields the micro-batches, and once the stages have made their results, the
-loss and the results' gradients.
+device's whole rows, with a stand-in for the decoder. The stand-in notes the inputs of each call and answers with
+results that it was given. So one compiled program yields the micro-batches, and once the stages have made their
+results, the loss and the results' gradients.
 """
 
 from collections.abc import Callable, Sequence

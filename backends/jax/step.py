@@ -59,9 +59,9 @@ def train_step(loss_fn: LossFunction = causal_lm_loss) -> TrainStep:
     """Create a training step, to be called as `step(model, optimizer, batch)`.
 
     Args:
-        loss_fn: `loss_fn(model, batch)` returns a scalar; the default is `model(**batch).loss`. It is traced only
-            to compile. With a decoder it runs on each device's rows, and is averaged over replica × data. With any other module
-            it sees the global batch.
+        loss_fn: `loss_fn(model, batch)` returns a scalar; the default is `model(**batch).loss`. It is traced only to
+            compile the step. With a decoder it runs on each device's rows, and is averaged over replica × data. With
+            any other module it sees the global batch.
     """
     if not callable(loss_fn) or isinstance(loss_fn, ShardedModel):
         raise EquishardError("train_step takes a function (model, batch) → loss, and returns the step to call.")

@@ -78,6 +78,8 @@ class Reference:
             settings = transformers.AutoConfig.for_model(**copy.deepcopy(source))
             # Only transformers' eager attention applies a soft cap.
             options = {"attn_implementation": "eager"} if source["model_type"] == "gemma2" else {}
+            if "num_experts_per_tok" in source:  # the default, grouped products, takes no float64
+                options["experts_implementation"] = "eager"
             self.model = transformers.AutoModelForCausalLM.from_config(
                 settings, dtype=torch.float64, **options
             ).double()

@@ -1,10 +1,11 @@
 """Decoders in a pipeline, against transformers in float64."""
 
-import collections
+import dataclasses
 import fnmatch
 import itertools
 import math
 import random
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +13,7 @@ import numpy as np
 import optax
 import pytest
 import torch
+import transformers
 
 import equishard as es
 from equishard.backends import jax as backend
@@ -19,9 +21,9 @@ from equishard.backends.jax import passes
 from equishard.checkpoint import read_checkpoint
 from equishard.pipeline import SCHEDULES, make_schedule
 from tests.jax.reference import Reference, assert_close, batch, config, gpt2, plan, sharded, weights
+from tests.sampling import slow
 
 
-SLOW = pytest.mark.slow
 TIED = config(num_hidden_layers=3, tie_word_embeddings=True)
 SMALL = plan(data=2, pipeline=2, zero=1, microbatches=2)
 STEP = backend.train_step()
@@ -116,18 +118,192 @@ def drawn(seed):
         fpdt=rng.choice([None, es.FPDT(chunk=rng.randint(3, 19), offload=rng.random() < 0.5)]),
     )
     frozen = rng.sample(["model.embed_tokens.weight", "model.layers.0.*", "*k_proj.weight"], rng.randint(0, 2))
-    return pytest.param(
-        source, layout, rng.choice(["plain", "packed", "padded", "both"]), frozen, id=str(seed), marks=SLOW
-    )
+    return slow(source, layout, rng.choice(["plain", "packed", "padded", "both"]), frozen, id=str(seed))
 
 
 @pytest.mark.parametrize(
     ("source", "layout", "kind", "frozen"),
     [
         pytest.param(TIED, SMALL, "packed", (), id="tied, 3 layers on 2 stages"),
-        *(pytest.param(*case, id=name, marks=SLOW) for name, case in CASES.items()),
+        *(slow(*case, id=name) for name, case in CASES.items()),
         *map(drawn, range(12)),
     ],
 )
 def test_clipped_steps_equal_transformers(source, layout, kind, frozen):
     train_both(*start(source, layout, frozen), [batch(kind, rows=8, seed=seed) for seed in range(3)])
+
+
+def test_a_checkpoint_resumes_at_another_depth(tmp_path):
+    model, optimizer, plain, theirs = start(TIED, SMALL)
+    train_both(model, optimizer, plain, theirs, [batch("packed", rows=8)])
+    deeper = sharded(TIED, plan(pipeline=3, tensor=2, zero=3), seed=1)
+    for run in (deeper, backend.optimizer(deeper, ADAMW)), start(TIED, SMALL)[:2]:
+        backend.save(tmp_path, model, optimizer)
+        model, optimizer = run
+        backend.load(tmp_path, model, optimizer)
+    saved = read_checkpoint(tmp_path).optimizers[0]
+    assert saved.kind == "AdamW"
+    for name, parameter in plain.model.named_parameters():
+        state = {key: x.read() for key, x in saved.sharded[name].items()} | saved.whole[name]
+        assert_close(state, {key: x.numpy() for key, x in theirs.state[parameter].items()})
+    train_both(model, optimizer, plain, theirs, [batch("packed", rows=8, seed=1)])
+
+
+@pytest.mark.parametrize(("schedule", "ranks"), [("1f1b", [0, 0, 1, 1]), ("interleaved", [0, 1, 0, 1])])
+def test_a_rank_holds_only_its_stages(schedule, ranks):
+    model = sharded(config(num_hidden_layers=4), plan(2, 2, pipeline=2, schedule=schedule, precision="bf16", zero=1))
+    adam = backend.optimizer(model, ADAMW).state[0]
+    holders = {"model.embed_tokens.weight": 0, "model.norm.weight": 1, "lm_head.weight": 1}
+    for name in model.weights:
+        rank = holders[name] if name in holders else ranks[int(name.split(".")[2])]
+        devices = {jax.devices()[n] for n in range(8) if model.plan.mesh.coordinate(n, "pipeline") == rank}
+        assert all(held[name].devices() == devices for held in (model.weights, model.masters, adam.mu, adam.nu))
+
+
+@pytest.mark.parametrize("schedule", ["1f1b", slow("gpipe"), slow("interleaved")])
+def test_each_rank_follows_the_schedule_and_keeps_only_its_gradients(monkeypatch, schedule):
+    source = config(num_hidden_layers=4) if schedule == "interleaved" else TIED
+    model, ran = sharded(source, dataclasses.replace(SMALL, schedule=schedule, microbatches=4)), [[], []]
+
+    def spy(kind, original, structure, stage, *arguments):
+        ran[structure.rank].append((kind, stage))
+        return original(structure, stage, *arguments)
+
+    for kind in "forward", "backward":
+        monkeypatch.setattr(passes, f"_{kind}", partial(spy, kind, getattr(passes, f"_{kind}")))
+    inputs, plain = batch("packed", rows=16), reference(source)
+    assert_close(STEP.backward(model, inputs), plain.backward(inputs))
+    stages = 4 if schedule == "interleaved" else 2
+    for own, actions in zip(ran, make_schedule(schedule, 2, 4, stages), strict=True):
+        assert own == [(kind, stage) for kind, _, stage in actions if (kind, stage) != ("forward", stages - 1)]
+    assert all(model.gradients[name].devices() == weight.devices() for name, weight in model.weights.items())
+
+
+@pytest.mark.slow
+def test_under_1f1b_the_activations_held_do_not_grow_with_the_microbatches(monkeypatch):
+    def most_held(schedule, count):
+        held, original = [], passes._forward
+
+        def spy(*arguments):
+            held.append(sum(x.shape == (1, 1, 1, 17, 12) for x in jax.live_arrays()))
+            return original(*arguments)
+
+        with monkeypatch.context() as patch:
+            patch.setattr(passes, "_forward", spy)
+            STEP.backward(sharded(TIED, plan(pipeline=3, schedule=schedule, microbatches=count)), batch(rows=count))
+        return max(held)
+
+    assert most_held("1f1b", 8) == most_held("1f1b", 32) < 32 < most_held("gpipe", 32)
+
+
+@pytest.mark.slow
+def test_batches_of_other_shapes_add_to_the_gradients_so_far():
+    source = config(num_hidden_layers=4, tie_word_embeddings=True)
+    model, plain = sharded(source, plan(pipeline=4, zero=2)), reference(source)
+    for rows, tokens in (2, 5), (7, 17), (3, 2):
+        inputs = batch(rows=rows, tokens=tokens) | {"num_items_in_batch": 50}
+        assert_close(STEP.backward(model, inputs), plain.backward(inputs))
+    assert STEP.backward(model, inputs | {"labels": np.full((3, 2), -100)}) == 0
+    assert_close(backend.full_gradients(model), plain.gradients())
+
+
+@pytest.mark.parametrize(
+    ("source", "layout"),
+    [(TIED, SMALL), slow(mixture(), plan(pipeline=2, sequence=2, tensor=2, zero=3, checkpointing=True))],
+)
+def test_evaluation(source, layout):
+    model, plain, inputs = sharded(source, layout), reference(source), batch("packed", rows=8)
+    assert_close(model(**inputs).loss, plain(**inputs).loss.item())
+    del inputs["labels"]
+    assert_close(model(**inputs).logits, plain(**inputs).logits.detach().numpy())
+
+
+@pytest.mark.slow
+def test_a_loss_that_is_no_sum_over_microbatches():
+    """It mixes rows, calls the model twice, and the second call reads the first's result."""
+
+    def loss_fn(model, inputs):
+        logits = model(inputs["input_ids"]).logits
+        return jnp.sin(logits.std(0).sum()) * model(logits.argmax(-1), labels=inputs["labels"]).loss ** 2
+
+    model, plain, inputs = sharded(TIED, plan(pipeline=2, tensor=2, microbatches=3)), reference(TIED), batch()
+    logits = plain(input_ids=inputs["input_ids"]).logits
+    second = plain(input_ids=logits.argmax(-1).numpy(), labels=inputs["labels"]).loss
+    expected = logits.std(0, correction=0).sum().sin() * second**2
+    expected.backward()
+    assert_close(backend.train_step(loss_fn).backward(model, inputs), expected.item())
+    assert_close(backend.full_gradients(model), plain.gradients())
+
+
+@pytest.mark.parametrize(
+    "transform",
+    [
+        optax.chain(optax.clip_by_global_norm(0.1), optax.sgd(optax.linear_schedule(0.1, 0.0, 5), 0.9)),
+        slow(optax.chain(optax.add_noise(0.1, 0.5, 0), optax.adafactor(0.1, min_dim_size_to_factor=2))),
+        slow(optax.adamw(0.1, eps=1e-4, mask={name: "norm" not in name for name in weights(TIED)})),
+    ],
+    ids=["a norm over all stages", "noisy adafactor", "a mask of all names"],
+)
+def test_a_transform_sees_all_stages(transform):
+    model, expected = sharded(TIED, SMALL), weights(TIED)
+    optimizer, state, update = backend.optimizer(model, transform), transform.init(expected), jax.jit(transform.update)
+    for _ in range(2):
+        STEP.backward(model, batch("packed", rows=8))
+        updates, state = update(backend.full_gradients(model), state, expected)
+        expected = {name: x + np.asarray(updates[name]) for name, x in expected.items()}
+        optimizer.step()
+        optimizer.zero_grad()
+    assert_close(backend.full_state_dict(model), expected | {"lm_head.weight": expected["model.embed_tokens.weight"]})
+
+
+def test_an_inf_on_one_stage_skips_the_step_on_all():
+    model, optimizer, plain, _ = start(TIED, SMALL)
+    STEP.backward(model, batch("packed", rows=8))
+    model.gradients["model.norm.weight"] *= np.inf
+    with pytest.warns(UserWarning, match="Skipped"):
+        optimizer.step()
+    assert_close(backend.full_state_dict(model), plain.weights(), 0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("zero", "reduce_dtype"), [(1, None), (3, "bf16")])
+def test_bf16_gradients_are_near_the_exact_ones_and_step_the_masters(zero, reduce_dtype):
+    """bf16 has 8 bits, so each rounding errs by up to 0.4%."""
+    source, inputs = config(tie_word_embeddings=True), batch(rows=8)
+    with jax.enable_x64(False):
+        layout = plan(data=2, pipeline=2, zero=zero, precision="bf16", reduce_dtype=reduce_dtype)
+        model = sharded(source, layout, dtype=np.float32)
+        loss, gradients = float(STEP.backward(model, inputs)), backend.full_gradients(model)
+        backend.optimizer(model, optax.sgd(1.0)).step()
+        after = backend.full_state_dict(model)
+    plain = reference(source)
+    assert loss == pytest.approx(plain.backward(inputs), rel=0.01)
+    for name, expected in plain.gradients().items():
+        assert gradients[name].dtype.name == ("bfloat16" if reduce_dtype else "float32")
+        assert np.linalg.norm(gradients[name] - expected) < 0.05 * np.linalg.norm(expected), name
+        assert_close(after[name], weights(source, dtype=np.float32)[name] - gradients[name].astype(np.float32), 0)
+
+
+def test_a_folder_loads_takes_an_edit_and_exports(tmp_path):
+    plain = reference(TIED)
+    plain.model.save_pretrained(tmp_path / "in")
+    model, expected = backend.from_pretrained(tmp_path / "in", SMALL), plain.weights()
+    with backend.gathered(model) as whole:
+        whole.weights["model.norm.weight"][...] *= 2
+    expected["model.norm.weight"] *= 2
+    backend.export(tmp_path / "out", model)
+    back = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out")
+    assert_close({name: value.numpy() for name, value in back.state_dict().items()}, expected, 0)
+
+
+def test_mistakes_are_named():
+    with pytest.raises(es.EquishardError, match=r"pipeline = 4 needs a block for each stage, but the model has 3"):
+        sharded(TIED, plan(pipeline=4))
+    for message, loss_fn in {
+        "inside a JAX transform": lambda model, ids: jax.vmap(lambda row: model(row[None]).logits)(ids).sum(),
+        "cannot read the decoder's weights": lambda model, ids: sum(jax.tree.leaves(model)),
+        "no input 'label'": lambda model, ids: model(ids, label=ids).loss,
+        "The loss is None": lambda model, ids: model(ids).loss,
+    }.items():
+        with pytest.raises(es.EquishardError, match=message):
+            backend.train_step(loss_fn).backward(sharded(TIED, SMALL), batch()["input_ids"])
