@@ -13,7 +13,7 @@ from flax import nnx
 from jax import Array
 from jax.sharding import PartitionSpec
 
-from equishard.backends.jax import partitioned, pipelined
+from equishard.backends.jax import chained, partitioned, pipelined
 from equishard.backends.jax.arrays import check_dtype
 from equishard.backends.jax.batch import as_array, check_numbers, check_rows, check_tokens, row_specs
 from equishard.backends.jax.collectives import BATCH
@@ -22,6 +22,7 @@ from equishard.backends.jax.decoder import Decoder, match_weights
 from equishard.backends.jax.graph import Graph, as_numbers, from_numbers, named_arrays, take_apart
 from equishard.backends.jax.llama import Output
 from equishard.backends.jax.structure import Structure, make_structure
+from equishard.backends.jax.transfers import by_rank
 from equishard.checkpoint import Lazy, ModelInfo
 from equishard.checkpoint.lazy import in_memory
 from equishard.errors import EquishardError
@@ -74,7 +75,8 @@ class ShardedModel:
         structure = check_model(self)
         if isinstance(structure.module, Graph):
             inputs = local_batch(self, partitioned.hide_flags((args, kwargs)))
-            result, changes = partitioned.call(structure, self.weights, self.buffers, inputs)
+            call = chained.call if structure.stages else partitioned.call
+            result, changes = call(structure, self.weights, self.buffers, inputs)
             self.keep(changes, (args, kwargs))
             return result
         inputs = dict(zip(("input_ids",), args, strict=False))
@@ -106,8 +108,9 @@ class ShardedModel:
             count.set_value(jnp.asarray(np.asarray(value)))
         if changes.graph != self.structure.module:
             self.structure = dataclasses.replace(self.structure, module=changes.graph)
-        if masters := {name: self.masters[name] for name in changes.weights if name in self.masters}:
-            self.masters |= partitioned.edit_masters(self.structure, masters, changes.weights)
+        for rank, weights in by_rank(self.structure, changes.weights).items():
+            if masters := {name: self.masters[name] for name in weights if name in self.masters}:
+                self.masters |= partitioned.edit_masters(self.structure.on_rank(rank), masters, weights)
         self.weights, self.buffers = self.weights | changes.weights, changes.buffers
 
     def load_state_dict(self, weights: Mapping[str, Any]) -> None:
@@ -154,7 +157,7 @@ def shard(
 
     Args:
         model: a `Decoder`, which takes any plan, or any other `nnx.Module`, which takes ZeRO, MiCS and tensor
-            parallelism.
+            parallelism, and a pipeline if its blocks form a chain.
         plan: how to shard it.
         frozen: names of the parameters that are not trained, or patterns such as "model.layers.0.*".
         devices: defaults to all of JAX's devices. A mesh with a fixed `data` size takes the first ones.

@@ -81,18 +81,12 @@ class Program:
     def run(self, weights: Tensors, grad_slots: Tensors) -> tuple[Any, Changes]:
         """The function's result on the stored `weights`, whose gradients reach `grad_slots`."""
         structure, stage = self.structure, self.structure.plan.zero
-        placements = {name: Placement(structure.layouts[name], structure.mesh, stage) for name in weights}
-        held = {name: Ungathered(x, grad_slots.get(name), placements[name]) for name, x in weights.items()}
-        # Biases and norms are too small to be worth a second gather.
-        outputs = self._evaluate(
-            {name: x if stage == 3 and x.stored.ndim > 1 else gather(x) for name, x in held.items()}
-        )
-        outputs[len(weights) :] = map(gather, outputs[len(weights) :])
+        outputs = run_traced(structure, self.traced, weights, grad_slots, self.others, ungathered=len(weights))
         after, graph, buffers, counts, result = jax.tree.unflatten(self.outputs, outputs)
 
         def store(name: str) -> Array:
             whole = gather(after[name]).astype(structure.dtypes[name])
-            return placements[name].constrain(structure.layouts[name].store(whole), stage == 3)
+            return _placement(structure, name).constrain(structure.layouts[name].store(whole), stage == 3)
 
         buffers = lax.with_sharding_constraint(buffers, structure.sharding())
         return result, Changes(graph, buffers, {name: store(name) for name in self.rewritten}, counts)
@@ -113,6 +107,21 @@ class Program:
         return [name for name, var in zip(sorted(trained), jaxpr.outvars, strict=True) if id(var) in reached]
 
 
+def _placement(structure: Structure, name: str) -> Placement:
+    return Placement(structure.layouts[name], structure.mesh, structure.plan.zero)
+
+
+def run_traced(
+    structure: Structure, traced: ClosedJaxpr, weights: Tensors, grad_slots: Tensors, others: Any, ungathered: int = 0
+) -> list[Any]:
+    """The outputs of a trace of (whole weights, `others`) on the stored `weights`. The first few stay `ungathered`."""
+    held = [Ungathered(weights[name], grad_slots.get(name), _placement(structure, name)) for name in sorted(weights)]
+    # Biases and norms are too small to be worth a second gather.
+    held = [x if structure.plan.zero == 3 and x.stored.ndim > 1 else gather(x) for x in held]
+    outputs = evaluate(traced, *held, *jax.tree.leaves(others))
+    return [*outputs[:ungathered], *map(gather, outputs[ungathered:])]
+
+
 def _passed_on(jaxpr: Jaxpr, output: int) -> int | None:
     """The input that `jaxpr` returns unchanged as this output. flax's transforms return all of a module's variables."""
     var = jaxpr.outvars[output]
@@ -131,15 +140,15 @@ def _passed_on(jaxpr: Jaxpr, output: int) -> int | None:
     return next((index for index, given in enumerate(jaxpr.invars) if given is var), None)
 
 
+def checked(loss_fn: ModuleFunction, module: Any, batch: Any) -> Array:
+    return check_loss(loss_fn(module, batch))
+
+
 def differentiate(
     loss_fn: ModuleFunction, structure: Structure, weights: Tensors, buffers: Tensors, batch: Any
 ) -> tuple[Array, Tensors, Changes]:
     """Inside `jit`: the loss, the gradients of the trainable weights that it used, and the module's changes."""
-
-    def checked(module: Any, batch: Any) -> Array:
-        return check_loss(loss_fn(module, batch))
-
-    program = _trace(checked, structure, buffers, batch, averaged=True)
+    program = _trace(partial(checked, loss_fn), structure, buffers, batch, averaged=True)
     names, plan = program.used(structure.trainable), structure.plan
     slots = {name: jnp.zeros(weights[name].shape, zero.gradient_dtype(weights[name], plan)) for name in names}
     shardings = jax.tree.map(structure.sharding, structure.specs(names, 2))
@@ -188,18 +197,17 @@ def hide_flags(inputs: Any) -> Any:
     return jax.tree.map(lambda x: _Flag(x) if isinstance(x, bool | str) else x, inputs)
 
 
+def forward(module: Any, inputs: Any) -> Any:
+    """`module(*args, **kwargs)`. `inputs` is `hide_flags((args, kwargs))`."""
+    args, kwargs = jax.tree.map(
+        lambda x: x.value if isinstance(x, _Flag) else x, inputs, is_leaf=lambda x: isinstance(x, _Flag | nnx.Variable)
+    )
+    return module(*args, **kwargs)
+
+
 @partial(jax.jit, static_argnums=0)
 def call(structure: Structure, weights: Tensors, buffers: Tensors, inputs: Any) -> tuple[Any, Changes]:
-    """`module(*args, **kwargs)` and the module's changes. `inputs` is `hide_flags((args, kwargs))`."""
-
-    def forward(module: Any, inputs: Any) -> Any:
-        args, kwargs = jax.tree.map(
-            lambda x: x.value if isinstance(x, _Flag) else x,
-            inputs,
-            is_leaf=lambda x: isinstance(x, _Flag | nnx.Variable),
-        )
-        return module(*args, **kwargs)
-
+    """`forward` and the module's changes."""
     return _trace(forward, structure, buffers, inputs, averaged=False).run(weights, {})
 
 

@@ -1,9 +1,14 @@
 """Cuts a model into the stages of a pipeline."""
 
+import itertools
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 
+from equishard.backends.jax.chain import find_chain
 from equishard.backends.jax.config import DOWN, GATE_UP, HEAD, POSITIONS, Config
+from equishard.backends.jax.graph import Graph, dotted
+from equishard.layout import Shape
 from equishard.pipeline import EMBEDDING_COST, count_stages, cut_stages
 from equishard.plan import Plan
 
@@ -13,7 +18,7 @@ class Stage:
     """Consecutive blocks, and the pipeline `rank` that runs them.
 
     Attributes:
-        weights: the names of the weights that it reads.
+        weights: the names of its weights.
         cost: its share of the work, in any unit.
     """
 
@@ -41,3 +46,26 @@ def decoder_stages(config: Config, plan: Plan) -> tuple[Stage, ...]:
         return Stage(index % ranks, blocks, (*first * starts, *own, *last * ends), cost)
 
     return tuple(stage(index, blocks) for index, blocks in enumerate(cut))
+
+
+def module_stages(graph: Graph, shapes: Mapping[str, Shape], plan: Plan) -> tuple[Stage, ...]:
+    """The stages of a module's chain. An entry of its list that has no weights goes with the block before it."""
+    path, ranks = find_chain(graph, shapes), plan.mesh.pipeline
+    blocks: dict[int, list[str]] = {}
+    for own in graph.paths:
+        if own[: len(path)] == path and dotted(own) in shapes:
+            blocks.setdefault(own[len(path)], []).append(dotted(own))
+    indices = sorted(blocks)
+    costs = [sum(math.prod(shapes[name]) for name in blocks[index]) for index in indices]
+    outside = sum(map(math.prod, shapes.values())) - sum(costs)
+    cut = cut_stages(costs, count_stages(plan.schedule, ranks, len(blocks)), outside)
+    edges = [0, *(indices[part.start] for part in cut[1:]), indices[-1] + 1]
+    return tuple(
+        Stage(
+            number % ranks,
+            range(*entries),
+            tuple(name for block in part for name in blocks[indices[block]]),
+            sum(costs[block] for block in part),
+        )
+        for number, (part, entries) in enumerate(zip(cut, itertools.pairwise(edges), strict=True))
+    )

@@ -8,7 +8,7 @@ import jax
 from jax import Array, lax
 from jax.sharding import PartitionSpec
 
-from equishard.backends.jax import partitioned, pipelined
+from equishard.backends.jax import chained, partitioned, pipelined
 from equishard.backends.jax.batch import check_loss, row_specs
 from equishard.backends.jax.collectives import BATCH
 from equishard.backends.jax.graph import Graph
@@ -32,6 +32,7 @@ class TrainStep:
         self._differentiate = jax.jit(partial(differentiate, loss_fn), static_argnums=0)
         self._differentiate_module = jax.jit(partial(partitioned.differentiate, loss_fn), static_argnums=0)
         self._differentiate_stages = pipelined.Loss(loss_fn).differentiate
+        self._differentiate_chain = chained.Chained(partial(partitioned.checked, loss_fn)).differentiate
 
     def __call__(self, model: ShardedModel, optimizer: Optimizer, batch: Any) -> Array:
         """`backward`, `optimizer.step()` and `optimizer.zero_grad()`. Returns the loss."""
@@ -45,7 +46,8 @@ class TrainStep:
         """Add the gradients of a global `batch` to the model's. Returns the loss."""
         structure, placed = check_model(model), local_batch(model, batch)
         if isinstance(structure.module, Graph):
-            loss, gradients, changes = self._differentiate_module(structure, model.weights, model.buffers, placed)
+            run_module = self._differentiate_chain if structure.stages else self._differentiate_module
+            loss, gradients, changes = run_module(structure, model.weights, model.buffers, placed)
             model.keep(changes, batch)
         else:
             model.train(model.training)  # refuses dropout

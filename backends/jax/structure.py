@@ -20,7 +20,7 @@ from equishard.backends.jax.config import Config
 from equishard.backends.jax.graph import Graph
 from equishard.backends.jax.layout import Layout, decoder_layouts
 from equishard.backends.jax.llama import LocalDecoder
-from equishard.backends.jax.stages import Stage, decoder_stages
+from equishard.backends.jax.stages import Stage, decoder_stages, module_stages
 from equishard.backends.jax.styles import module_layouts
 from equishard.errors import EquishardError, suggest
 from equishard.mesh import AXES
@@ -129,8 +129,10 @@ def make_structure(
                 'Give it floating-point weights, and set precision="bf16" or "fp32".'
             )
     if isinstance(module, Graph):
-        layouts = module_layouts(module, {name: tensor.shape for name, tensor in tensors.items()}, plan, shards)
-        return Structure(module, plan, meshes, _match(frozen, list(layouts), {}), layouts, dtypes)
+        shapes = {name: tensor.shape for name, tensor in tensors.items()}
+        layouts = module_layouts(module, shapes, plan, shards)
+        stages = module_stages(module, shapes, plan) if plan.mesh.pipeline > 1 else ()
+        return Structure(module, plan, meshes, _match(frozen, list(layouts), {}), layouts, dtypes, stages)
     if len(set(dtypes.values())) > 1:
         raise EquishardError('The decoder\'s weights differ in dtype. Set precision="bf16" or "fp32".')
     layouts = decoder_layouts(module, plan.mesh, shards)
@@ -169,7 +171,6 @@ def _check_plan(plan: Plan, decoder: bool, device: jax.Device) -> None:
     if not decoder:
         needs = {
             "mesh.sequence": plan.mesh.sequence > 1,
-            "mesh.pipeline": plan.mesh.pipeline > 1,
             "fpdt": fpdt,
             "checkpointing (use nnx.remat)": plan.checkpointing,
         }

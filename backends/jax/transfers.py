@@ -46,12 +46,13 @@ def add_gradients(structure: Structure, total: Tensors, gradients: Tensors) -> T
     for rank, own in by_rank(structure, gradients).items():
         own = move(own, structure.meshes[rank]) if structure.stages else own
         earlier = {name: total[name] for name in own if name in total}
-        total |= own | (_add(earlier, own) if earlier else {})
+        total |= own | (add_up(earlier, own) if earlier else {})
     return total
 
 
 @partial(jax.jit, donate_argnums=0)
-def _add(total: Tensors, gradients: Tensors) -> Tensors:
+def add_up(total: Tensors, gradients: Tensors) -> Tensors:
+    """The sum by name, on one rank. It takes over the memory of `total`."""
     return {name: jnp.add(x, gradients[name]) for name, x in total.items()}
 
 

@@ -133,14 +133,16 @@ def test_clipped_steps_equal_transformers(source, layout, kind, frozen):
     train_both(*start(source, layout, frozen), [batch(kind, rows=8, seed=seed) for seed in range(3)])
 
 
-def test_a_checkpoint_resumes_at_another_depth(tmp_path):
-    model, optimizer, plain, theirs = start(TIED, SMALL)
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [(SMALL, SMALL), slow(SMALL, plan()), slow(SMALL, plan(pipeline=3, tensor=2, zero=3)), slow(plan(zero=2), SMALL)],
+)
+def test_a_checkpoint_resumes_at_any_depth(tmp_path, first, second):
+    model, optimizer, plain, theirs = start(TIED, first)
     train_both(model, optimizer, plain, theirs, [batch("packed", rows=8)])
-    deeper = sharded(TIED, plan(pipeline=3, tensor=2, zero=3), seed=1)
-    for run in (deeper, backend.optimizer(deeper, ADAMW)), start(TIED, SMALL)[:2]:
-        backend.save(tmp_path, model, optimizer)
-        model, optimizer = run
-        backend.load(tmp_path, model, optimizer)
+    backend.save(tmp_path, model, optimizer)
+    model, optimizer, _, _ = start(TIED, second)
+    backend.load(tmp_path, model, optimizer)
     saved = read_checkpoint(tmp_path).optimizers[0]
     assert saved.kind == "AdamW"
     for name, parameter in plain.model.named_parameters():
@@ -267,21 +269,20 @@ def test_an_inf_on_one_stage_skips_the_step_on_all():
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("zero", "reduce_dtype"), [(1, None), (3, "bf16")])
-def test_bf16_gradients_are_near_the_exact_ones_and_step_the_masters(zero, reduce_dtype):
-    """bf16 has 8 bits, so each rounding errs by up to 0.4%."""
+def test_bf16_gradients_are_the_unsharded_ones_and_step_the_masters(zero, reduce_dtype):
+    """bf16 has 8 bits, so each rounding errs by up to 0.4%. Only the sums over rows are rounded differently."""
     source, inputs = config(tie_word_embeddings=True), batch(rows=8)
     with jax.enable_x64(False):
         layout = plan(data=2, pipeline=2, zero=zero, precision="bf16", reduce_dtype=reduce_dtype)
-        model = sharded(source, layout, dtype=np.float32)
-        loss, gradients = float(STEP.backward(model, inputs)), backend.full_gradients(model)
+        model, whole = (sharded(source, each, dtype=np.float32) for each in (layout, plan(precision="bf16")))
+        assert float(STEP.backward(model, inputs)) == pytest.approx(float(STEP.backward(whole, inputs)), rel=1e-5)
+        gradients, expected = backend.full_gradients(model), backend.full_gradients(whole)
         backend.optimizer(model, optax.sgd(1.0)).step()
         after = backend.full_state_dict(model)
-    plain = reference(source)
-    assert loss == pytest.approx(plain.backward(inputs), rel=0.01)
-    for name, expected in plain.gradients().items():
+    for name, before in weights(source, dtype=np.float32).items():
         assert gradients[name].dtype.name == ("bfloat16" if reduce_dtype else "float32")
-        assert np.linalg.norm(gradients[name] - expected) < 0.05 * np.linalg.norm(expected), name
-        assert_close(after[name], weights(source, dtype=np.float32)[name] - gradients[name].astype(np.float32), 0)
+        assert np.linalg.norm(gradients[name] - expected[name]) < 0.01 * np.linalg.norm(expected[name]), name
+        assert_close(after[name], before - gradients[name].astype(np.float32), 0)
 
 
 def test_a_folder_loads_takes_an_edit_and_exports(tmp_path):
