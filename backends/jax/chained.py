@@ -43,7 +43,8 @@ class _Chain:
 
 def _record(function: ModuleFunction, structure: Structure, module: Any, batch: Any, outputs: Any) -> Any:
     """`function(module, batch)` if the chain's micro-batches give `outputs`. Also the recorder."""
-    assert isinstance(graph := structure.module, Graph)
+    graph = structure.module
+    assert isinstance(graph, Graph)
     joined = None if outputs is None else jax.tree.map(lambda *x: jnp.concatenate(x) if x[1:] else x[0], *outputs)
     recorder = Recorder(module, graph, find_chain(graph, structure.shapes), joined)
     try:
@@ -141,7 +142,7 @@ def _leave(
 def _pull(
     function: ModuleFunction, structure: Structure, _: None, weights: Tensors, buffers: Tensors, inputs: Any
 ) -> Tensors:
-    """The weights' gradients from outside the chain. `inputs` is (batch, the chain's outputs, its carries' gradients)."""
+    """The weights' gradients from outside the chain. `inputs` is (batch, its outputs, its carries' gradients)."""
 
     def objective(module: Any, inputs: Any) -> Array:
         batch, outputs, gradients = inputs

@@ -14,8 +14,8 @@ from equishard.backends.jax.elementwise import POINTWISE
 
 _BY_SHAPE = POINTWISE | frozenset(
     """acos argmax argmin asin atan atan2 broadcast_in_dim concatenate cosh dot_general dynamic_slice erf_inv erfc name
-    reduce_and reduce_max reduce_min reduce_or reduce_precision reduce_prod reduce_sum sinh slice split squeeze stack tan
-    transpose unstack""".split()  # noqa: SIM905
+    reduce_and reduce_max reduce_min reduce_or reduce_precision reduce_prod reduce_sum sinh slice split squeeze stack
+    tan transpose unstack""".split()  # noqa: SIM905
 )
 """These cannot mix rows without changing the size of their dimension."""
 _AXES = {"rev": "dimensions", "sort": "dimension", "iota": "dimension", "top_k": "axis"} | dict.fromkeys(

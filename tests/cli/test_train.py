@@ -58,6 +58,7 @@ def plain_run(model, data, make_optimizer, rates, clip=1.0, rows=5):
         slow("--mesh data=3 --zero 3 --accumulate 2"),
         "--mesh sequence=2,tensor=2 --zero 2 --chunk 16",
         slow("--backend jax --mesh data=2,sequence=2 --zero 3 --chunk 24"),
+        slow("--backend jax --mesh pipeline=2,data=2 --zero 1"),
     ],
 )
 @pytest.mark.slow

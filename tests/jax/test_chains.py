@@ -117,8 +117,8 @@ def test_frozen_and_unused_weights_get_no_gradient():
     ("message", "make", "loss_fn"),
     [
         ("no list of blocks", Network, error),
-        ("no list of blocks", lambda: Transformer(nnx.Rngs(0), style="scan"), error),
-        ("needs a block for each stage", lambda: Transformer(nnx.Rngs(0), layers=1), error),
+        slow("no list of blocks", lambda: Transformer(nnx.Rngs(0), style="scan"), error),
+        ("needs a block for each stage", lambda: nnx.Sequential(Gated(nnx.Rngs(0)), nnx.relu), error),
         ("layers.1 changes its state", lambda: layers(nnx.Dropout(0.1, rngs=nnx.Rngs(0))), error),
         ("layers.1 changes its state", lambda: layers(nnx.BatchNorm(7, dtype=jnp.float32, rngs=nnx.Rngs(0))), error),
         ("result of layers.1, which uses 'reduce_sum'", lambda: layers(lambda x: x - x.sum(0)), error),

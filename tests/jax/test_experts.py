@@ -30,5 +30,5 @@ def test_a_folder_loads_gives_the_plain_loss_and_exports(tmp_path, family, zero)
 
 @pytest.mark.parametrize(("family", "degree"), [("llama", 1), ("mixtral", 2)])
 def test_too_few_experts(family, degree):
-    with pytest.raises(EquishardError, match=rf"expert=4 needs.*expert={degree}\)"):
+    with pytest.raises(EquishardError, match=rf"expert=4 needs.*expert={degree}, pipeline"):
         backend.shard(backend.Decoder(Decoder(family=family).config()), Plan(mesh=Mesh(data=4, expert=4)))

@@ -23,9 +23,8 @@ from equishard.pipeline import SCHEDULES, make_schedule
 from tests.jax.reference import Reference, assert_close, batch, config, gpt2, plan, sharded, weights
 from tests.sampling import slow
 
-
 TIED = config(num_hidden_layers=3, tie_word_embeddings=True)
-SMALL = plan(data=2, pipeline=2, zero=1, microbatches=2)
+SMALL = plan(data=2, pipeline=2, zero=1)
 STEP = backend.train_step()
 ADAMW = optax.adamw(0.01, eps=1e-4, weight_decay=0.1)
 
@@ -165,7 +164,7 @@ def test_a_rank_holds_only_its_stages(schedule, ranks):
 @pytest.mark.parametrize("schedule", ["1f1b", slow("gpipe"), slow("interleaved")])
 def test_each_rank_follows_the_schedule_and_keeps_only_its_gradients(monkeypatch, schedule):
     source = config(num_hidden_layers=4) if schedule == "interleaved" else TIED
-    model, ran = sharded(source, dataclasses.replace(SMALL, schedule=schedule, microbatches=4)), [[], []]
+    model, ran = sharded(source, dataclasses.replace(SMALL, schedule=schedule)), [[], []]
 
     def spy(kind, original, structure, stage, *arguments):
         ran[structure.rank].append((kind, stage))
@@ -173,7 +172,7 @@ def test_each_rank_follows_the_schedule_and_keeps_only_its_gradients(monkeypatch
 
     for kind in "forward", "backward":
         monkeypatch.setattr(passes, f"_{kind}", partial(spy, kind, getattr(passes, f"_{kind}")))
-    inputs, plain = batch("packed", rows=16), reference(source)
+    inputs, plain = batch("packed", rows=8), reference(source)
     assert_close(STEP.backward(model, inputs), plain.backward(inputs))
     stages = 4 if schedule == "interleaved" else 2
     for own, actions in zip(ran, make_schedule(schedule, 2, 4, stages), strict=True):
