@@ -112,7 +112,7 @@ class Recorder:
         for index, (block, kind) in enumerate(zip(self._blocks, self._classes, strict=True)):
             if isinstance(block, nnx.Module):
                 note = functools.wraps(kind.__call__)(lambda block, /, *a, **k: self._note(block, *a, **k))
-                object.__setattr__(block, "__class__", type(kind)(kind.__name__, (kind,), {"__call__": note}))
+                object.__setattr__(block, "__class__", type(kind.__name__, (kind,), {"__call__": note}))
             else:
                 self._list[index] = functools.wraps(block)(functools.partial(self._note, block))
         yield

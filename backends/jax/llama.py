@@ -71,6 +71,13 @@ class Result(NamedTuple):
     logits: Array | None = None
 
 
+def refuse_weights() -> NoReturn:
+    raise EquishardError(
+        "A loss cannot read the decoder's weights, of which each device has a part, nor pass the decoder to a "
+        "JAX transform. For an L2 penalty, put optax.add_decayed_weights first in the transform."
+    )
+
+
 def check_inputs(others: Mapping[str, Any]) -> None:
     for name in others:
         raise EquishardError(f"The decoder has no input {name!r}. {suggest(name, INPUTS)}")
@@ -127,10 +134,7 @@ class LocalDecoder:
 
     @property
     def weights(self) -> NoReturn:
-        raise EquishardError(
-            "A loss cannot read the decoder's weights, of which each device has a part, nor pass the decoder to a "
-            "JAX transform. For an L2 penalty, put optax.add_decayed_weights first in the transform."
-        )
+        refuse_weights()
 
     def __call__(
         self,

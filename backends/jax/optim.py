@@ -218,4 +218,5 @@ def update(
     inputs = layouts, layouts, state_layouts, Layout(()), dict.fromkeys(missed, Layout(()))
     new, state = elementwise.apply(structure, advance, inputs, old, gradients, state, jnp.isfinite(norm), missed)
     outputs = structure.specs(weights, 3), structure.specs(masters, 1)
-    return *structure.on_devices(to_model_state, (shards,), outputs)(new), state, norm
+    weights, masters = structure.on_devices(to_model_state, (shards,), outputs)(new)
+    return weights, masters, state, norm

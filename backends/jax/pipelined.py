@@ -9,7 +9,7 @@ results, the loss and the results' gradients.
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -21,7 +21,7 @@ from equishard.backends.jax.arrays import accumulation_dtype
 from equishard.backends.jax.batch import check_loss, row_specs
 from equishard.backends.jax.collectives import BATCH
 from equishard.backends.jax.config import Config
-from equishard.backends.jax.llama import LocalDecoder, Output, Result, Rows, check_inputs, finish, routing_width
+from equishard.backends.jax.llama import Output, Result, Rows, check_inputs, finish, refuse_weights, routing_width
 from equishard.backends.jax.passes import DecoderPasses, on_each_device
 from equishard.backends.jax.schedule import Flow, cut_rows
 from equishard.backends.jax.structure import Structure
@@ -37,8 +37,6 @@ Results = list[list[Result]]
 class _StandIn:
     """Takes the decoder's place in a loss function. Without `results`, it makes up zeros."""
 
-    weights = LocalDecoder.weights
-
     def __init__(self, structure: Structure, results: Results | None) -> None:
         assert isinstance(structure.module, Config)
         self.config, self.plan = structure.module, structure.plan
@@ -47,6 +45,10 @@ class _StandIn:
         self.calls: list[list[Rows]] = []
         self.results: Results = []
         self.outputs: list[Output] = []
+
+    @property
+    def weights(self) -> NoReturn:
+        refuse_weights()
 
     def __call__(
         self,

@@ -58,7 +58,6 @@ def plain_run(model, data, make_optimizer, rates, clip=1.0, rows=5):
         slow("--mesh data=3 --zero 3 --accumulate 2"),
         "--mesh sequence=2,tensor=2 --zero 2 --chunk 16",
         slow("--backend jax --mesh data=2,sequence=2 --zero 3 --chunk 24"),
-        slow("--backend jax --mesh pipeline=2,data=2 --zero 1"),
     ],
 )
 @pytest.mark.slow
@@ -77,6 +76,23 @@ def test_every_plan_follows_plain_transformers(train, tmp_path, model, data, pla
     exported = AutoModelForCausalLM.from_pretrained(tmp_path / "run/model")
     torch.testing.assert_close(exported(**inputs).logits, plain(**inputs).logits, atol=1e-4, rtol=1e-4)
     assert run.out.count("read as bytes") == 1
+
+
+@pytest.mark.slow
+def test_a_jax_pipeline_follows_plain_transformers(train, tmp_path, data):
+    import torch
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    model = write_config(tmp_path / "deep", num_hidden_layers=3)
+    torch.manual_seed(0)
+    AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(model)).save_pretrained(model)
+    recipe = ("--steps", 5, "--warmup", 2, "--decay", "cosine", "--weight-decay", 0.1, "--eval-data", data)
+    plan = ("--backend", "jax", "--mesh", "pipeline=2,data=2", "--zero", 1)
+    train("--model", model, "--data", data, *SMALL, *recipe, "--out", "run", *plan)
+    rates = [0.005, 0.01, 0.01, 0.0075, 0.0025]
+    figures, _, evaluation = plain_run(model, data, lambda p: torch.optim.AdamW(p, weight_decay=0.1), rates)
+    assert metrics(tmp_path / "run", "loss", "grad_norm") == pytest.approx(figures, rel=1e-5)
+    assert metrics(tmp_path / "run")[-1]["eval_loss"] == pytest.approx(evaluation, rel=1e-5)
 
 
 @pytest.mark.slow
