@@ -79,6 +79,23 @@ def test_every_plan_follows_plain_transformers(train, tmp_path, model, data, pla
 
 
 @pytest.mark.slow
+def test_a_jax_pipeline_follows_plain_transformers(train, tmp_path, data):
+    import torch
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    model = write_config(tmp_path / "deep", num_hidden_layers=3)
+    torch.manual_seed(0)
+    AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(model)).save_pretrained(model)
+    recipe = ("--steps", 5, "--warmup", 2, "--decay", "cosine", "--weight-decay", 0.1, "--eval-data", data)
+    plan = ("--backend", "jax", "--mesh", "pipeline=2,data=2", "--zero", 1)
+    train("--model", model, "--data", data, *SMALL, *recipe, "--out", "run", *plan)
+    rates = [0.005, 0.01, 0.01, 0.0075, 0.0025]
+    figures, _, evaluation = plain_run(model, data, lambda p: torch.optim.AdamW(p, weight_decay=0.1), rates)
+    assert metrics(tmp_path / "run", "loss", "grad_norm") == pytest.approx(figures, rel=1e-5)
+    assert metrics(tmp_path / "run")[-1]["eval_loss"] == pytest.approx(evaluation, rel=1e-5)
+
+
+@pytest.mark.slow
 def test_a_deepspeed_config_sets_batch_clipping_optimizer_and_schedule(train, tmp_path, model, data):
     import torch
 
