@@ -201,7 +201,7 @@ def test_a_step_never_makes_the_host_wait(gpu_ranks, name):
 
 def follows_the_schedule(schedule):
     """In fp32, so that a send that overtakes its producer shows. The second step must not make the host wait."""
-    plain, batch = build("llama", torch.float32, num_hidden_layers=4, hidden_size=256, head_dim=64), make_batch(5, 33)
+    plain, batch = build("llama", torch.float32, num_hidden_layers=4, hidden_size=192, head_dim=32), make_batch(5, 33)
     model = backend.shard(copy.deepcopy(plain), Plan(mesh=Mesh(pipeline=2), zero=3, schedule=schedule))
     plain_loss(plain, batch).backward()
     for mode in ("default", "error"):
