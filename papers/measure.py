@@ -98,7 +98,8 @@ def measure(
             padding = {"attention_mask": (ids != ids[:, :1]).long()} if workload.masked else {}
             if plan.mesh.pipeline > 1:
                 whole = (first + torch.arange(workload.seq_len)) % model.config.vocab_size
-                total += backend.forward_backward(model, {"input_ids": whole, "labels": whole}).item()
+                batch = {"input_ids": whole, "labels": whole, "num_items_in_batch": labelled}
+                total += backend.forward_backward(model, batch).item()
                 continue
             loss = model(input_ids=ids, labels=ids, num_items_in_batch=labelled, **padding).loss
             if not index:

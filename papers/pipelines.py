@@ -26,9 +26,12 @@ def reproduce(study: Study) -> None:
     """GPipe (arXiv 1811.06965) and Megatron's 1F1B and interleaving (arXiv 2104.04473)"""
     hidden, tokens = (1024, 2048) if study.large else (64, 64)
 
+    config = llama(hidden, BLOCKS, vocab_size=64)
+
     def everyone(schedule: str, microbatches: int) -> list[Measured]:
         plan = Plan(mesh=Mesh(pipeline=RANKS), schedule=schedule, microbatches=microbatches)
-        config, workload = llama(hidden, BLOCKS, vocab_size=64), Workload(seq_len=tokens, batch=microbatches)
+        # Two batches, so that the gradients of the first are there at every schedule's peak.
+        workload = Workload(seq_len=tokens, batch=2 * microbatches, accumulate=2)
         return study.ranks.run(RANKS, measure, config, plan, workload, steps=2, track=True)
 
     idle = [timeline(schedule, FEW).idle(0) / (FORWARD + BACKWARD) for schedule in SCHEDULES]
@@ -56,12 +59,12 @@ def reproduce(study: Study) -> None:
         f"1F1B: micro-batches {text}", f"p−1 = {RANKS - 1}", listed(found), near(found, [RANKS - 1] * 2, 0.1)
     )
 
-    unit = FEW * tokens * hidden * 4
+    unit = 2 * FEW * tokens * hidden * 4
     sent = [sum(result.sent["send", "pipeline"] for result in few[schedule]) / unit for schedule in SCHEDULES]
     expected = [2 * (RANKS - 1), 2 * (RANKS - 1), 2 * (2 * RANKS - 1)]
     text = "Hidden states sent for each token: GPipe / 1F1B / interleaved"
     study.measured(text, f"2(vp−1) = {listed(expected, 0)}", listed(sent, 0), sent == expected)
-    alone = study.measure(llama(hidden, BLOCKS, vocab_size=64), Plan(), Workload(seq_len=tokens, batch=FEW), steps=2)
+    alone = study.measure(config, Plan(), Workload(seq_len=tokens, batch=2 * FEW, accumulate=2), steps=2)
     gap = max(abs(few[schedule][0].losses[1] - alone.losses[1]) for schedule in SCHEDULES)
     study.measured("The loss after an update, against one rank's", "equal", f"differ by {gap:.0e}", gap < 1e-4)
     study.not_reproduced("Throughput on many devices", "nearly linear in p", "needs a device for each stage")

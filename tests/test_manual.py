@@ -49,7 +49,7 @@ def test_examples_run(page, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", ["trainers", "experts"])
+@pytest.mark.parametrize("page", ["trainers", "experts", "pipelines"])
 def test_examples_run_on_two_ranks(ranks, tmp_path, page):
     for code in blocks(f"docs/{page}.md"):
         ranks.run(2, execute, code, tmp_path)

@@ -79,7 +79,8 @@ def test_every_plan_follows_plain_transformers(train, tmp_path, model, data, pla
 
 
 @pytest.mark.slow
-def test_a_jax_pipeline_follows_plain_transformers(train, tmp_path, data):
+@pytest.mark.parametrize("backend", ["torch", "jax"])
+def test_a_pipeline_follows_plain_transformers(train, tmp_path, data, backend):
     import torch
     from transformers import AutoConfig, AutoModelForCausalLM
 
@@ -87,7 +88,7 @@ def test_a_jax_pipeline_follows_plain_transformers(train, tmp_path, data):
     torch.manual_seed(0)
     AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(model)).save_pretrained(model)
     recipe = ("--steps", 5, "--warmup", 2, "--decay", "cosine", "--weight-decay", 0.1, "--eval-data", data)
-    plan = ("--backend", "jax", "--mesh", "pipeline=2,data=2", "--zero", 1)
+    plan = ("--backend", backend, "--mesh", "pipeline=2,data=2", "--zero", 1)
     train("--model", model, "--data", data, *SMALL, *recipe, "--out", "run", *plan)
     rates = [0.005, 0.01, 0.01, 0.0075, 0.0025]
     figures, _, evaluation = plain_run(model, data, lambda p: torch.optim.AdamW(p, weight_decay=0.1), rates)

@@ -83,6 +83,16 @@ def test_a_large_model_is_scaled_down_and_equal_three_ways(tmp_path, capsys):
     assert "scaled down" in table and "chunks of 16" in table and "float64 (for your bf16)" in table
 
 
+@pytest.mark.slow
+def test_a_pipeline_gets_a_block_for_each_stage(tmp_path, capsys):
+    flags = ["--mesh", "data=1,pipeline=2", "--schedule", "interleaved"]
+    assert cli.main(["verify", "--model", folder(tmp_path, **LARGE), *flags]) == 0
+    table = capsys.readouterr().out
+    assert (
+        re.search(r"^torch .* equal\njax .* equal$", table, re.MULTILINE) and "pipeline 2, ZeRO 0, interleaved" in table
+    )
+
+
 def test_a_difference_exits_1_and_names_the_tensor(monkeypatch, capsys, harness):
     faulty = functools.partial(verify, shard=shard_with_a_wrong_gradient, harness=harness)
     monkeypatch.setattr(equivalence, "verify", faulty)

@@ -14,7 +14,8 @@ from equishard.papers.measure import llama
 from equishard.pipeline import SCHEDULES, make_schedule, simulate
 from equishard.research.measuring import measure_architecture
 from tests.cost.cases import config_of
-from tests.cost.counting import small
+from tests.cost.counting import count, small
+from tests.sampling import slow
 
 GIB = 2**30
 EIGHT_B = Architecture.from_config(MODELS["8B"] | {"dtype": "bfloat16"})
@@ -208,3 +209,24 @@ def test_a_model_with_a_vision_tower_gets_no_pipeline():
     with pytest.raises(EquishardError, match="Use pipeline=1"):
         predict(model, Plan(mesh=Mesh(pipeline=2)), step)
     assert {cost.plan.mesh.pipeline for cost in rank_plans(model, step, Hardware(devices=2))} == {1}
+
+
+@pytest.mark.parametrize(
+    ("plan", "tied"),
+    [
+        (Plan(mesh=Mesh(pipeline=2, data=1), zero=1, precision="bf16"), True),
+        slow(Plan(mesh=Mesh(pipeline=2, data=2), zero=1, schedule="gpipe"), True),
+        slow(Plan(mesh=Mesh(pipeline=2, data=2), zero=3, schedule="interleaved", checkpointing=True), False),
+        slow(Plan(mesh=Mesh(pipeline=2, data=1, tensor=2)), False),
+        slow(Plan(mesh=Mesh(pipeline=2, data=1), fpdt=FPDT(chunk=64)), False),
+    ],
+)
+def test_state_and_sends_are_exact_and_the_peak_is_within_15_percent(ranks, plan, tied):
+    config, workload = small("llama", tie_word_embeddings=tied), Workload(seq_len=256, batch=8)
+    costs = along(Architecture.from_config(config), plan, workload, Hardware(devices=plan.mesh.size(), kind="cpu"))
+    counted = ranks.run(plan.mesh.size(), count, config, plan, workload)
+    for cost, rank in zip(costs, plan.mesh.group(0, ["pipeline"]), strict=True):
+        assert dataclasses.asdict(cost.state) == counted[rank].state
+        for key in (("send", "pipeline"), ("all_reduce", "tied"), ("all_gather", "shard"), ("reduce_scatter", "shard")):
+            assert cost.traffic.bytes[key] == counted[rank].sent[key], key
+        assert cost.added == pytest.approx(counted[rank].peak, rel=0.15)

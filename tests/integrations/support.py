@@ -50,7 +50,7 @@ def model_of(family="qwen3", **changes):
 
 
 def data_ranks(plan):
-    return dist.get_world_size() // plan.mesh.size("sequence", "tensor")
+    return dist.get_world_size() // plan.mesh.size("pipeline", "sequence", "tensor")
 
 
 def settings(folder, plan, rows=4, per_process=False, **changes):

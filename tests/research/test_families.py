@@ -18,7 +18,7 @@ def documented():
 
 def test_the_page_shows_most_families_equal_and_none_wrong():
     assert documented().keys() >= {"falcon_h1", "mamba2", "kimi_linear", "lfm2_moe"}
-    for column, least in zip(zip(*documented().values(), strict=True), (125, 125, 40), strict=True):
+    for column, least in zip(zip(*documented().values(), strict=True), (125, 125, 40, 125), strict=True):
         counts = collections.Counter(column)
         assert counts.keys() <= {"split", "partly whole", "refused", "dense"}
         assert counts["split"] + counts["partly whole"] >= least

@@ -68,9 +68,9 @@ class ShardedOptimizer(optim.Optimizer):
         self.engine.world.control.meet("optimizer()")
         self._id = self.engine.world.control.register(self)
         adopt_unfrozen(self.engine)
-        super().__init__(
-            [p.parameter for p in self.engine.params.values() if p.trainable] if params is None else params, {}
-        )
+        if params is None:  # in the model's order, by which a plain optimizer numbers its state
+            params = [p for p in module_hooks.model.parameters() if (param := sharded_param(p)) and param.trainable]
+        super().__init__(params, {})
         self._fill_in_defaults()
         self.adopt_unfrozen()
         self._built = True
