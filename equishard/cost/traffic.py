@@ -48,7 +48,8 @@ def step_traffic(rank: Rank, recompute: bool) -> Traffic:
 def _zero(traffic: Traffic, rank: Rank) -> None:
     stage = rank.plan.zero
     for unit, bucket in [(each, bucket) for each in rank.units for bucket in each.buckets]:
-        gathers = unit.count * (2 * rank.passes * unit.calls if stage == 3 else bucket.trained)
+        turns = len(rank.stages) if unit is rank.units[0] else 1  # each stage runs the model from its start
+        gathers = unit.count * (2 * rank.passes * unit.calls * turns if stage == 3 else bucket.trained)
         shard, group = bucket.width * bucket.itemsize, "expert shard" if bucket.experts else "shard"
         if rank.plan.hierarchical_gather and bucket.owners > 1 and not bucket.experts:
             within = _within_node(rank)

@@ -123,7 +123,7 @@ def assert_same_logs(got, expected, tolerance=1e-4):
 
     assert expected and len(got) == len(expected)
     for ours, theirs in zip(values(got), values(expected), strict=True):
-        if theirs.get("rewards/margins") == 0:  # DPO's first step: every pair is a tie, which the last bit decides
+        if theirs.get("step") == 1 and "rewards/accuracies" in theirs:  # DPO starts with ties, which rounding decides
             del ours["rewards/accuracies"], theirs["rewards/accuracies"]
         assert ours == pytest.approx(theirs, rel=tolerance, abs=tolerance / 10, nan_ok=True), (ours, theirs)
 

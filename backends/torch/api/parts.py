@@ -95,17 +95,17 @@ class _StageGradients:
     def __init__(self, module_hooks: ModuleHooks) -> None:
         self.module_hooks = module_hooks
 
-    def forward(self, passes_on: bool) -> AbstractContextManager[None]:
-        return temporarily([(self.module_hooks, "passes_on", passes_on)])
+    def forward(self, stage: int, passes_on: bool) -> AbstractContextManager[None]:
+        return temporarily([(self.module_hooks, "passes_on", passes_on), (self.module_hooks.engine, "stage", stage)])
 
-    def later_backward(self) -> Callable[[bool], AbstractContextManager[None]]:
+    def later_backward(self, stage: int) -> Callable[[bool], AbstractContextManager[None]]:
         module_hooks, share = self.module_hooks, self.module_hooks.share
 
         @contextlib.contextmanager
         def backward(last: bool) -> Iterator[None]:
             # The caller may add more to this update, so the last part is left to the engine.
             not_last = [] if last else [(module_hooks.engine, "last_backward", False)]
-            with module_hooks.backward_of(share), temporarily(not_last):
+            with module_hooks.backward_of(share), temporarily([*not_last, (module_hooks.engine, "stage", stage)]):
                 yield
 
         return backward

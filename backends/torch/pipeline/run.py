@@ -31,10 +31,10 @@ _SENDS_PER_RANK = 4  # without backwards, nothing else bounds the messages that 
 class Gradients(Protocol):
     """What keeps the parameters' gradients."""
 
-    def forward(self, passes_on: bool) -> AbstractContextManager[Any]:
+    def forward(self, stage: int, passes_on: bool) -> AbstractContextManager[Any]:
         """Around a stage's forward. It `passes_on` its results unless it is the last."""
 
-    def later_backward(self) -> Callable[[bool], AbstractContextManager[Any]]:
+    def later_backward(self, stage: int) -> Callable[[bool], AbstractContextManager[Any]]:
         """A context for the backward of the forward that has just run. It is told if that is the batch's last."""
 
 
@@ -121,14 +121,16 @@ class Run:
             handover = messages.decode(header, [_Alias.apply(t) if t.requires_grad else t for t in leaves])
         sent = None
         with self.pipeline.stage(action.stage, handover) as stage, self._stream(action.microbatch):
-            with self.gradients.forward(passes_on=not stage.last), contextlib.suppress(StageEnded):
+            with self.gradients.forward(action.stage, passes_on=not stage.last), contextlib.suppress(StageEnded):
                 self.results.append(self.parts[action.microbatch]())
             if not stage.last:
                 sent = messages.encode(self.pipeline.passed_on)
         self._drew |= stage.drew
         if torch.is_grad_enabled():
             edges = [get_gradient_edge(t) if t.requires_grad else None for t in (sent[1] if sent else ())]
-            self._saved[action.microbatch, action.stage] = _Saved(leaves, edges, self.gradients.later_backward())
+            self._saved[action.microbatch, action.stage] = _Saved(
+                leaves, edges, self.gradients.later_backward(action.stage)
+            )
         return sent
 
     def _backward(self, action: Action, received: Message | None) -> Message:

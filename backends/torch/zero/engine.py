@@ -26,6 +26,7 @@ class Engine:
     Attributes:
         last_backward: a caller's word on whether the next backward is its update's last. None is a guess from history.
         row_weight: the factor on this rank's new gradients; see `comm/rows.py`.
+        stage: of a pipeline, whose pass is running. Each has an order of units of its own.
     """
 
     def __init__(self, context: ShardingContext, units: list[Unit], known_order: bool = False) -> None:
@@ -36,7 +37,7 @@ class Engine:
         self.scaler = Scaler(dynamic=half, scale=2.0**16 if half else 1.0)
         self.loss_scale = self.scaler.scale  # of the gradients now held; the scaler's applies from the next backward
         self.last_backward: bool | None = None
-        self.row_weight = 1.0
+        self.row_weight, self.stage = 1.0, 0
         self.backwards = 0  # since the model was sharded
         self.in_backward = False
         self.backward_since_update = False  # True if backward ran since the last loss-scale update
@@ -48,8 +49,8 @@ class Engine:
         # Which unit followed which last time, in forward (False) and in backward (True). Unit 0 is the root.
         held = [unit for unit in units if unit.held]
         orders = {False: held, True: [*held[:1], *held[:0:-1]]}
-        self._next: dict[tuple[bool, Unit], Unit | None] = {
-            (back, a): b for back, order in orders.items() for a, b in itertools.pairwise(order)
+        self._next: dict[tuple[int, bool, Unit], Unit | None] = {
+            (0, back, a): b for back, order in orders.items() for a, b in itertools.pairwise(order)
         }
         self._previous: Unit | None = None
 
@@ -92,12 +93,13 @@ class Engine:
     def begin_forward(self, entry: Hashable) -> None:
         """`entry` tells the modules that are called from outside apart."""
         if self.plan.zero == 3:
-            self.world.control.begin_pass((self._id, entry, torch.is_grad_enabled()) if self.known_order else None)
+            kind = self._id, self.stage, entry, torch.is_grad_enabled()
+            self.world.control.begin_pass(kind if self.known_order else None)
 
     def begin_backward(self) -> None:
         self.in_backward = self.backward_since_update = True
         self.backwards, self.gradients_complete = self.backwards + 1, False
-        self.world.control.begin_pass((self._id, "backward") if self.known_order else None)
+        self.world.control.begin_pass((self._id, self.stage, "backward") if self.known_order else None)
         if self.scaler.scale != self.loss_scale:
             for bucket in self.buckets:
                 bucket.gradients.rescale(self.scaler.scale / self.loss_scale)
@@ -199,7 +201,7 @@ class Engine:
 
     def _end_pass(self, backward: bool) -> None:
         if self._previous is not None:
-            self._next[backward, self._previous], self._previous = None, None
+            self._next[self.stage, backward, self._previous], self._previous = None, None
         self.drop_prefetched()
         self._drain(keep=0)
 
@@ -218,12 +220,12 @@ class Engine:
     def _prefetch_after(self, unit: Unit) -> None:
         backward = torch_compat.backward_pass() is not None
         if self._previous is not None:
-            self._next[backward, self._previous] = unit
-        self._previous, following = unit, self._next.get((backward, unit))
+            self._next[self.stage, backward, self._previous] = unit
+        self._previous, following = unit, self._next.get((self.stage, backward, unit))
         self.drop_prefetched(keep=(unit, following))
         if following is not None and following.arriving is None:
             self._request("gather", following)
-            if (after := self._next.get((backward, following))) is not None:
+            if (after := self._next.get((self.stage, backward, following))) is not None:
                 self.context.parameters.prefetch(*(bucket.shard for bucket in after.buckets))
 
     def _request(self, action: str, unit: Unit) -> None:
