@@ -15,7 +15,7 @@ _NOTABLE = 0.1  # of a model's parameters; routers and norms stay whole too, but
 
 
 def list_fallbacks(
-    model: nn.Module, plan: Plan, chunks: ChunkTraits | None, placing: Placing | None, pipeline: Pipeline | None
+    model: nn.Module, plan: Plan, chunks: ChunkTraits | None, placing: Placing | None, pipeline: Pipeline | None = None
 ) -> list[str]:
     """Call it before the parameters are cut."""
     return [

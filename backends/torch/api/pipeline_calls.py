@@ -139,7 +139,8 @@ class _Backward:
         """Returns the gradients of the call's inputs."""
         joined = [tensor for tensor in self.result[1] if tensor.requires_grad] if self.result else []
         if pairs := [(tensor, grad) for tensor, grad in zip(joined, grads, strict=False) if grad is not None]:
-            torch.autograd.backward(*zip(*pairs, strict=True), retain_graph=True)
+            starts, gradients = zip(*pairs, strict=True)
+            torch.autograd.backward(starts, gradients, retain_graph=True)
         self.run.backwards(self._roots, keep_graph)
         self.state.module_hooks.join_backward()  # so that all ranks end it, also those with nothing to train
         found = [torch.zeros_like(leaf) if leaf.grad is None else leaf.grad.contiguous() for leaf in self.inputs]

@@ -163,7 +163,7 @@ def shard_from(model: Model, plan: Plan, read: Reader | None) -> Model:
         )
         if causal:
             loss.prepare = causal.routers.imitate
-        pipeline = layout and Pipeline(model, layout, world, patches)
+        pipeline = Pipeline(model, layout, world, patches) if layout else None
     except BaseException:
         patches.undo()  # a refused model is left as it came
         raise
@@ -174,9 +174,8 @@ def shard_from(model: Model, plan: Plan, read: Reader | None) -> Model:
     placements, routed = tensor.placements if tensor else {}, experts.routed if experts else {}
     if experts:
         experts.free_first_dimension(placements)
-    module_hooks = apply_zero(
-        model, plan, world, patches, placements, initialiser, read, routed, pipeline and pipeline.holders
-    )
+    holders = pipeline.holders if pipeline else None
+    module_hooks = apply_zero(model, plan, world, patches, placements, initialiser, read, routed, holders)
     if experts:
         experts.row_weight = lambda: module_hooks.engine.row_weight
     if tensor:

@@ -140,7 +140,7 @@ class Pieces:
         head: Callable[[Tensor, int], Tensor],
     ) -> list[Tensor]:
         plan, traits, run = self.plan, self.traits, _Run(self, batch, tallies is not None)
-        stage = self.pipeline and self.pipeline.running
+        stage = self.pipeline.running if self.pipeline else None
         entering = stage.take_over() if stage else []
         embedded = run.embed_whole(inputs) if traits.whole_embedding or batch.others else None
         itemsize = self.decoder.model.get_input_embeddings().weight.element_size()

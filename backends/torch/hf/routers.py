@@ -93,17 +93,20 @@ class Routers:
     @contextlib.contextmanager
     def tallying(self, tallies: list[Tensor] | None, tokens: Tokens) -> Iterator[None]:
         """Around the model's own forward on `tokens`. Appends its tally, also if it ends at the edge of a stage."""
-        with self.recording(self.model) if tallies is not None else contextlib.nullcontext([]) as logits:
+        if tallies is None:
+            yield
+            return
+        with self.recording(self.model) as logits:
             try:
                 yield
             finally:
-                if tallies is not None and (own := self.tally(logits, tokens)) is not None:
+                if (own := self.tally(logits, tokens)) is not None:
                     tallies.append(own)
 
     @contextlib.contextmanager
     def over_stages(self, tallies: list[Tensor] | None) -> Iterator[None]:
         """Around what fills `tallies`. On the last stage, they then hold the sum over all stages."""
-        stage = self.pipeline and self.pipeline.running
+        stage = self.pipeline.running if self.pipeline else None
         try:
             yield
         finally:

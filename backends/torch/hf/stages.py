@@ -37,8 +37,8 @@ def block_cost(model: nn.Module, layers: list[ExpertLayer]) -> Callable[[nn.Modu
 
 def place_of_unused(model: nn.Module) -> str:
     """Where the parameters go that a call on text does not use. A tower is needed early, unless the blocks read it."""
-    lm = find_causal_lm(model)
-    if lm is None or hf_compat.unwrap_adapters(model) is not lm or not hf_compat.is_multimodal_lm(lm):
+    lm: Any = hf_compat.unwrap_adapters(model)
+    if not hf_compat.is_multimodal_lm(lm):
         return "everywhere"
     between_blocks = getattr(getattr(lm.config, "vision_config", None), "deepstack_visual_indexes", None)
     cross_attention = any("cross_att" in name for name, _ in lm.get_decoder().named_modules())
@@ -68,6 +68,8 @@ def adapt(pipeline: Pipeline, patches: Patches, empty_cache: object) -> None:
     models: list[Any] = list(filter(hf_compat.is_pretrained_model, pipeline.entries.values()))
     for model in models:
         patches.wrap(model, functools.partial(_without_cache, model, empty_cache))
+        if not hf_compat.is_causal_lm(model):
+            patches.wrap(model, functools.partial(_without_router_logits, pipeline, model))
     for table in {embedding for model in models for embedding in _embedding(model)}:
         if pipeline.world.pipeline.rank not in pipeline.holders[id(table.weight)]:
             patches.wrap(table, functools.partial(_blank_embedding, pipeline, table))
@@ -102,4 +104,18 @@ def _without_cache(model: Any, empty_cache: object, inner: Callable[..., Any], /
     names = list(inspect.signature(type(model).forward).parameters)[1:]
     if hasattr(model.config.get_text_config(), "use_cache") or "use_cache" in names:
         kwargs |= {} if "use_cache" in names[: len(args)] else {"use_cache": False}
+    return inner(*args, **kwargs)
+
+
+@torch.compiler.disable(recursive=False)
+def _without_router_logits(pipeline: Pipeline, model: Any, inner: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """A stage sees only its own routers. `Routers` adds them up, but only for a causal language model."""
+    given = kwargs.get("output_router_logits")
+    by_default = getattr(model.config, "output_router_logits", False)
+    inside_lm = pipeline.world.in_stage and any(map(hf_compat.is_causal_lm, pipeline.entries.values()))
+    if given or (given is None and by_default and not inside_lm):
+        raise EquishardError(
+            f"output_router_logits is not available for a {type(model).__name__} in a pipeline. Pass "
+            "output_router_logits=False, or call the causal language model, whose loss has the balancing term."
+        )
     return inner(*args, **kwargs)

@@ -63,7 +63,7 @@ def decode(header: Header, tensors: Sequence[Tensor]) -> Any:
             return kind(*map(visit, contents)) if hasattr(kind, "_fields") else kind(map(visit, contents))
         if form == "mapping":
             entries = {visit(key): visit(inner) for key, inner in contents}
-            return kind(**entries) if dataclasses.is_dataclass(kind) else kind(entries)
+            return kind(**entries) if hasattr(kind, "__dataclass_fields__") else kind(entries)
         made = object.__new__(kind)
         for name, inner in contents.items():
             object.__setattr__(made, name, visit(inner))

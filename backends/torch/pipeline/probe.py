@@ -31,7 +31,7 @@ def find_places(stand_in: nn.Module, chain: str, call: Call, unused: str) -> Pla
     first = [name for name in seen if "before" in seen[name]]
     largest = max(first, key=lambda name: named[name].numel(), default=None)
     # What precedes the blocks may also make their other inputs. Even then, the embedding itself often does not.
-    trials = [], [name for name in first if name != largest], first
+    trials = list[str](), [name for name in first if name != largest], first
     for shared in trials:
         places = {name: ["everywhere"] if name in shared else sorted(seen[name]) or [unused] for name in seen}
         try:
@@ -67,7 +67,7 @@ def check_stages(stand_in: nn.Module, layout: Layout, call: Call) -> None:
 def _differs(expected: Tensor, got: Tensor) -> bool:
     if expected.shape != got.shape or not torch.equal(expected.isfinite(), got.isfinite()):
         return True
-    return differs(*(tensor.double().nan_to_num(0, 0, 0) for tensor in (expected, got)))
+    return differs(expected.double().nan_to_num(0, 0, 0), got.double().nan_to_num(0, 0, 0))
 
 
 def _run(stand_in: nn.Module, blocks: list[nn.Module], stage: StageForward, call: Call) -> Any | Handover:

@@ -143,7 +143,8 @@ class Run:
             roots = [(edge, grad) for edge, grad in pairs if edge is not None and grad is not None]
         if roots:
             with saved.context(action.microbatch == len(self.parts) - 1):
-                torch.autograd.backward(*zip(*roots, strict=True), retain_graph=self._keep_graph)
+                starts, gradients = zip(*roots, strict=True)
+                torch.autograd.backward(starts, gradients, retain_graph=self._keep_graph)
         grads = [leaf.grad for leaf in saved.leaves]
         for leaf in saved.leaves:
             leaf.grad = None

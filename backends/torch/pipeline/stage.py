@@ -225,7 +225,7 @@ def block_stream(index: int, device: torch.device, stage: StageForward | None) -
 
 
 def _tables(args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[Any, MutableMapping[Any, Any]]:
-    places: dict[Any, Any] = dict(enumerate(args)) | dict(kwargs)  # type: ignore[operator]
+    places: dict[Any, Any] = dict(enumerate(args)) | dict(kwargs)
     return {place: value for place, value in places.items() if isinstance(value, MutableMapping)}
 
 

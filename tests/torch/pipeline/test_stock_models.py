@@ -128,7 +128,9 @@ def balancing(plan, loop):
     def loss_of(model, batch):
         return plain_loss(model, batch) + 0.5 * model(**batch, use_cache=False).aux_loss
 
-    loop(plain, plan, batches(), 1e-5, loss_of=loss_of)
+    model = loop(plain, plan, batches(), 1e-5, loss_of=loss_of)
+    with pytest.raises(EquishardError, match="output_router_logits is not available"):  # it would be one stage's
+        model.model(make_batch()["input_ids"])
 
 
 @pytest.mark.sample(4)
