@@ -45,8 +45,12 @@ def _pipelined(rank: Rank, live: Activations, recompute: bool) -> Iterator[Momen
     for accumulated, backlog in zip((False, rank.passes > 1), rank.order.backlogs(rank.pipeline_rank), strict=True):
         losses = max(backlog.losses - 1, 0)  # the loss computes its gradients in forward, and keeps them
         waiting = round((backlog.microbatches - 1) * blocks) * (not rank.fpdt) + losses * live.tail * rank.chunks
-        # Each forward keeps the output that it sent, and one more tensor is arriving.
-        waiting += (backlog.forwards - 1) * live.around + (backlog.forwards - backlog.losses + 1) * rank.boundary
+        waiting += (backlog.forwards - 1) * live.around
+        # What a forward has sent is freed when a gradient comes back, so before the first all of it is there.
+        sent = backlog.forwards - backlog.losses
+        if not accumulated:
+            yield Moment(0, waiting + blocks * (not rank.fpdt) + live.around + sent * rank.boundary, losses * head)
+        waiting += (min(sent, 1) + 1) * rank.boundary  # one is on its way, and one is arriving
         for moment in _pass(rank, live, recompute, accumulated):
             yield moment._replace(activations=moment.activations + waiting, buffers=moment.buffers + losses * head)
 

@@ -119,10 +119,11 @@ def _judge(plan: Plan, batch: dict[str, Tensor], untouched: nn.Module, plain: nn
 def _reason(message: str) -> str:
     """The first sentence, without the paths of modules, the errors that they raised, and the remedy."""
     sentence = re.split(r"\.(?: [A-Z]|$)", message)[0]
-    sentence = re.sub(r"[\w.]+ \((\w+)\)", r"\1", re.sub(r"(?<=chunk|slice) \(.*", "", sentence))
+    sentence = re.sub(r"[\w.]+ \((\w+)\)", r"\1", re.sub(r"(?<=chunk|slice|alone) \(.*", "", sentence))
     for noise in (
         r"^\w+'s tokens cannot be split: ",
         r"^This model cannot be split over \d+ tensor ranks: ",
+        r"^\w+ cannot be cut into the stages of a pipeline, because its blocks form no chain: ",
         r"^expert=\d+ needs a mixture of experts, and ",
         ", on every sequence rank",
         r", \d+% of the parameters",

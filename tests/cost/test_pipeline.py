@@ -114,7 +114,8 @@ def test_activations_grow_with_the_micro_batches_only_under_gpipe(settings):
     assert [cost.held for cost in costs("gpipe", 1000)] == [1000] * 4
     assert [cost.peak for cost in costs("1f1b", 1000)] == [cost.peak for cost in costs("1f1b", 8)]
     _, three, two, _ = (cost.peak for cost in costs("1f1b", 8))
-    assert costs("gpipe", 1000)[1].peak - costs("gpipe", 100)[1].peak == 900 * (three - two) > 0
+    hundred, next_one, thousand = (costs("gpipe", count)[1].peak for count in (100, 101, 1000))
+    assert thousand - hundred == 900 * (next_one - hundred) >= 900 * (three - two) > 0
 
 
 def test_a_waiting_micro_batch_holds_what_its_blocks_save():
@@ -123,8 +124,8 @@ def test_a_waiting_micro_batch_holds_what_its_blocks_save():
         return predict(model, Plan(), Workload(seq_len=4096, accumulate=8)).device["activations"]
 
     _, three, two, _ = along(EVEN, Plan(mesh=Mesh(pipeline=4)), Workload(seq_len=4096, accumulate=8))
-    output, positions, ids = 4 * 4096 * 1024, 2 * 4 * 4096 * 128, 16 * 4096
-    assert three.peak - two.peak == activations(4) - activations(2) + output + positions + ids
+    positions, ids = 2 * 4 * 4096 * 128, 16 * 4096
+    assert three.peak - two.peak == activations(4) - activations(2) + positions + ids
 
 
 def test_the_host_holds_the_chunks_of_every_waiting_micro_batch():

@@ -58,7 +58,7 @@ def check_stages(stand_in: nn.Module, layout: Layout, call: Call) -> None:
         except NoChain:
             raise
         except Exception as error:
-            raise NoChain(stand_in, f"without the blocks before block {own.start}, it fails with {error!r}") from error
+            raise NoChain(stand_in, f"the stage that starts at block {own.start} fails alone ({error!r})") from error
     got = tensors_in(result)
     if len(got) != len(expected) or any(map(_differs, expected, got)):
         raise NoChain(stand_in, "its result needs more from a block than what goes into the next one")
