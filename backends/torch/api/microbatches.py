@@ -52,7 +52,8 @@ def forward_backward(model: nn.Module, batch: Mapping[str, Any], loss_fn: LossFu
             keyword arguments.
         loss_fn: `loss_fn(the model's output, the batch)` gives the loss, written as for the whole batch at once. It
             is called on parts, some of them more than once. The model then gets no `labels`, nor any entry that its
-            `forward` does not name. By default the loss is the output's `loss`, or the output itself.
+            `forward` does not name. By default the loss is the output's `loss`, the one number in a tuple, or the
+            output itself.
     """
     with torch.enable_grad():
         return _Run(model, batch, loss_fn).train()

@@ -38,6 +38,10 @@ class PipelineCalls:
     @torch.compiler.disable
     def call(self, entry: str, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         state, world, tracks = self.state, self.world, torch.is_grad_enabled()
+        if torch_compat.in_torch_func():
+            raise EquishardError(
+                "torch.func's transforms cannot pass through a pipeline. Call them inside backend.gathered(model)."
+            )
         share = world.rows.find(tensors_in((args, kwargs)), may_ask=tracks)
         given = list({id(t): t for t in tensors_in((args, kwargs)) if t.requires_grad and tracks}.values())
         leaves = {id(tensor): tensor.detach().requires_grad_() for tensor in given}

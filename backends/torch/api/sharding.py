@@ -203,7 +203,7 @@ def shard_from(model: Model, plan: Plan, read: Reader | None) -> Model:
 def _connect_pipeline(state: Sharded, pipeline: Pipeline, checked: bool) -> None:
     """Outermost, so that all the other transforms see one stage's forward of one micro-batch."""
     calls, patches = PipelineCalls(state), state.patches
-    pipeline.connect(patches, calls.call, CallCheck(state.model, pipeline.layout, state.world, checked).check)
+    pipeline.connect(patches, calls.call, CallCheck(state.model, pipeline.layout, state.world, checked))
     adapt(pipeline, patches, state.lm and state.lm.empty_cache and state.lm.empty_cache.cache)
     for module in pipeline.entries.values():
         if callable(getattr(type(module), "generate", None)):

@@ -11,6 +11,7 @@ from torch import nn
 from equishard.backends.torch.checks.stand_in import make_stand_in, on_cpu
 from equishard.backends.torch.comm.world import World
 from equishard.backends.torch.expert.layers import ExpertLayer
+from equishard.backends.torch.hf.decoder import find_causal_lm
 from equishard.backends.torch.hf.rows import BatchRows
 from equishard.backends.torch.hf.stages import block_cost, light, place_of_unused
 from equishard.backends.torch.pipeline.layout import Layout, Places, ancestors, blocks_of, find_chain, outside_blocks
@@ -20,6 +21,7 @@ from equishard.backends.torch.tensor.probe import example_inputs
 from equishard.backends.torch.utils import hf_compat
 from equishard.backends.torch.utils.module_state import ModuleState
 from equishard.backends.torch.utils.randomness import seeded
+from equishard.backends.torch.utils.trees import tensors_in
 from equishard.backends.torch.zero.parameter import whole_shape
 from equishard.errors import EquishardError
 from equishard.pipeline import count_stages
@@ -30,7 +32,8 @@ _TOKENS = 8
 
 def cut_model(model: nn.Module, plan: Plan, world: World, experts: list[ExpertLayer]) -> tuple[Layout, bool]:
     """The stages, and whether a probe has checked them. Collective."""
-    chain, places = find_chain(model), None
+    lm, places = find_causal_lm(model), None
+    chain = find_chain(model, lm.get_decoder() if lm is not None and hf_compat.is_multimodal_lm(lm) else model)
     if chain is None or not ancestors(model, chain):
         raise NoChain(model, "no forward of it runs through an nn.ModuleList or an nn.Sequential")
     count_stages(plan.schedule, world.pipeline.size, len(blocks_of(model, chain)))
@@ -86,11 +89,23 @@ class CallCheck:
         self._passed: set[Hashable] = set()
 
     @torch.compiler.disable
-    def check(self, entry: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        given = {k: v for k, v in kwargs.items() if v is not None and not k.startswith(("equishard_", "return_logits"))}
+    def before(self, entry: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        given = [key for key, value in kwargs.items() if value is not None]
         kind = entry, self.model.training, *(value is None for value in args), *given
-        if self._trusted or kind in self._passed:
-            return
+        if not self._trusted and kind not in self._passed:
+            self._check(entry, args, kwargs)
+            self._passed.add(kind)
+
+    @torch.compiler.disable
+    def after(self, entry: str, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any, entered: bool) -> None:
+        """A forward may take a new path at any time. If that needs what another stage has, its result has NaN."""
+        if not self._trusted and any(t.isnan().any() for t in tensors_in(result) if t.is_floating_point()):
+            if not entered:
+                raise NoChain(self.model, "this call skipped every block of the last stage")
+            self._check(entry, args, kwargs)
+
+    def _check(self, entry: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        given = {k: v for k, v in kwargs.items() if not k.startswith(("equishard_", "return_logits"))}
         with seeded(0, self.world.device), torch.autocast("cpu", enabled=False):
             stand_in = make_stand_in(self.model, whole_shape).train(self.model.training)
             count, layout = len(blocks_of(stand_in, self.layout.chain)), self.layout
@@ -102,7 +117,6 @@ class CallCheck:
                     check_stages(stand_in, layout, call)
                 else:
                     self._refuse(calls[-1])
-        self._passed.add(kind)
 
     @torch.no_grad()
     def _refuse(self, call: Call) -> None:
@@ -124,6 +138,7 @@ def _calls_on_rows(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, A
     def call(rows: int | None) -> Any:
         whole = BatchRows(module, inputs)
         named = on_cpu(inputs if rows is None else whole.take(range(min(rows, whole.count))))
-        return module(*(named.pop(name, None) for name in names), **named)
+        positional = [named.pop(name, None) for name in names]
+        return module(*positional, **named)
 
     return [functools.partial(call, 2), functools.partial(call, None)]

@@ -18,6 +18,7 @@ from equishard.backends.torch.comm.world import World
 from equishard.backends.torch.hf.rows import BatchRows
 from equishard.backends.torch.utils import hf_compat
 from equishard.backends.torch.utils.blocks import callable_children, find_blocks
+from equishard.backends.torch.utils.module_state import ModuleState
 from equishard.backends.torch.utils.patches import Patches
 from equishard.backends.torch.utils.trees import map_tensors
 from equishard.backends.torch.zero.parameter import whole_shape
@@ -27,7 +28,13 @@ Forward = Callable[..., Any]
 
 
 def loss_in(result: Any) -> Tensor | None:
-    """The `loss` entry or attribute of a model's result. Else the result, or its first item, if that is one number."""
+    """The `loss` entry or attribute of a model's result. Else the result itself, if it is one number.
+
+    Of a tuple it is the first item, or else the only item that is one number, as in `(logits, loss)`.
+    """
+    if type(result) in (tuple, list):
+        numbers = [item for item in result if isinstance(item, Tensor) and item.is_floating_point() and not item.ndim]
+        result = numbers if len(numbers) == 1 and isinstance(result[0], Tensor) else result
     result = result[0] if type(result) in (tuple, list) and result else result
     loss = result.get("loss") if isinstance(result, Mapping) else getattr(result, "loss", result)
     return loss if isinstance(loss, Tensor) and (loss is not result or not loss.ndim) else None
@@ -160,7 +167,7 @@ def _probe(module: nn.Module, formula: Formula, inputs: dict[str, Any], prepare:
         return Roles()
 
     def run(batch: dict[str, Any]) -> Formula:
-        with LossTrace() as trace:
+        with ModuleState(stand_in).restored(), LossTrace() as trace:
             loss = loss_in(stand_in(**batch))
         if loss is None:
             raise NotSeparable("a copy of it gives no loss")

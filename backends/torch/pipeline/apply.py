@@ -3,20 +3,32 @@
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import nn
 
 from equishard.backends.torch.comm.world import World
+from equishard.backends.torch.pipeline.attributes import Attributes
 from equishard.backends.torch.pipeline.buffers import Buffers, saved_buffers_of
 from equishard.backends.torch.pipeline.layout import Layout, ancestors, blocks_of, outside_blocks
 from equishard.backends.torch.pipeline.links import Links
 from equishard.backends.torch.pipeline.stage import Handover, StageEnded, StageForward, block_stream
+from equishard.backends.torch.utils import hf_compat
 from equishard.backends.torch.utils.patches import Patches, temporarily
 from equishard.errors import EquishardError
 
 Forward = Callable[..., Any]
+
+
+class Check(Protocol):
+    """Raises for a call that the stages cannot run. `entry` is the name of the module that is called."""
+
+    def before(self, entry: str, args: Any, kwargs: Any) -> None:
+        """On the first stage."""
+
+    def after(self, entry: str, args: Any, kwargs: Any, result: Any, entered: bool) -> None:
+        """On the last stage, which has `entered` its blocks unless the call skipped them all."""
 
 
 class Pipeline:
@@ -40,6 +52,8 @@ class Pipeline:
         self.holders = {key: frozenset(s % ranks for s in stages) for key, stages in layout.stages_of(model).items()}
         runs = {m: s % ranks for s, run in enumerate(layout.cut) for at in run for m in self.blocks[at].modules()}
         self.buffers = Buffers(model, runs, world.pipeline)
+        own_modules = [] if hf_compat.is_stock(model) else list(model.modules())
+        self.attributes = Attributes(own_modules, set(self.outside), world)
         self.links = Links(world, ring=len(layout.cut) > ranks)
         self.running: StageForward | None = None
         self.passed_on: Handover | None = None
@@ -52,11 +66,8 @@ class Pipeline:
         """Whether this rank has the last stage."""
         return self.world.pipeline.rank == self.world.pipeline.size - 1
 
-    def connect(self, patches: Patches, from_outside: Forward, check: Callable[[str, Any, Any], None]) -> None:
-        """A call of an entry while no schedule runs becomes `from_outside(its name, its forward, ...)`.
-
-        The first stage starts with `check(the entry's name, args, kwargs)`.
-        """
+    def connect(self, patches: Patches, from_outside: Forward, check: Check) -> None:
+        """A call of an entry while no schedule runs becomes `from_outside(its name, its forward, ...)`."""
         self._from_outside, self._check = from_outside, check
         for index, block in enumerate(self.blocks):
             patches.wrap(block, functools.partial(self._block, index))
@@ -75,7 +86,9 @@ class Pipeline:
         others = [block for at, block in enumerate(self.blocks) if at not in cut[index]]
         skipped = [(b, "gradient_checkpointing", False) for b in others if getattr(b, "gradient_checkpointing", False)]
         state = [(self, "running", stage), (self, "passed_on", None), (self, "_entry", None)]
-        with temporarily([*state, *skipped]), stage.running(self._outside_with_buffers):
+        earlier = index + self.world.pipeline.size < len(cut)
+        again = self.attributes.putting_aside() if earlier else contextlib.nullcontext()
+        with temporarily([*state, *skipped]), again, stage.running(self._outside_with_buffers):
             yield stage
 
     @torch.compiler.disable(recursive=False)
@@ -85,10 +98,11 @@ class Pipeline:
         if self.running is None or self._entry is not None:
             return inner(*args, **kwargs)
         if self.running.first:
-            self._check(name, args, kwargs)
+            self._check.before(name, args, kwargs)
         self._entry = self.entries[name]
         result = inner(*args, **kwargs)
         if self.running.last:
+            self._check.after(name, args, kwargs, result, self.running.entered)
             return result
         self.passed_on = result
         raise StageEnded

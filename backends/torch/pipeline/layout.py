@@ -1,5 +1,6 @@
 """Which blocks make up each stage, and which stages hold each parameter."""
 
+import collections
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -16,10 +17,15 @@ One that is not listed is needed everywhere.
 """
 
 
-def find_chain(model: nn.Module) -> str | None:
-    """The name of the list or sequence of blocks that has the most parameters."""
-    lists = dict.fromkeys(name.rpartition(".")[0] for name, _ in find_blocks(model))
-    return max(lists, key=lambda name: sum(p.numel() for p in model.get_submodule(name).parameters()), default=None)
+def find_chain(model: nn.Module, within: nn.Module) -> str | None:
+    """The name of the list, in the module `within`, whose blocks have the most parameters."""
+    sizes = collections.Counter[str]()
+    for name, block in find_blocks(within, next(name for name, module in model.named_modules() if module is within)):
+        sizes[name.rpartition(".")[0]] += sum(p.numel() for p in block.parameters())
+    # A dict that holds a list, beside an embedding and a norm, is only a container.
+    paths = {name: name.split(".") if name else [] for name in sizes}
+    lists = [a for a, path in paths.items() if not any(a != b and paths[b][: len(path)] == path for b in paths)]
+    return max(lists, key=sizes.__getitem__, default=None)
 
 
 def blocks_of(model: nn.Module, chain: str | None) -> list[nn.Module]:

@@ -17,6 +17,7 @@ from equishard.backends.torch.utils.module_state import ModuleState
 from equishard.backends.torch.utils.patches import Patches
 from equishard.backends.torch.utils.randomness import seeded
 from equishard.backends.torch.utils.trees import tensors_in
+from equishard.errors import EquishardError
 
 Call = Callable[[], Any]
 """Runs the stand-in on the probe's inputs."""
@@ -48,7 +49,11 @@ def find_places(stand_in: nn.Module, chain: str, call: Call, unused: str) -> Pla
 def check_stages(stand_in: nn.Module, layout: Layout, call: Call) -> None:
     """Run the stages one after another, each from the same state and with only its own weights."""
     blocks, needed = blocks_of(stand_in, layout.chain), layout.stages_of(stand_in)
-    expected = tensors_in(_run(stand_in, blocks, StageForward(stand_in, range(len(blocks)), True, None, _CPU), call))
+
+    def whole() -> list[Tensor]:
+        return tensors_in(_run(stand_in, blocks, StageForward(stand_in, range(len(blocks)), True, None, _CPU), call))
+
+    expected = whole()
     result: Any = None
     for index, own in enumerate(layout.cut):
         stage = StageForward(stand_in, own, index == len(layout.cut) - 1, result, _CPU)
@@ -61,6 +66,11 @@ def check_stages(stand_in: nn.Module, layout: Layout, call: Call) -> None:
             raise NoChain(stand_in, f"the stage that starts at block {own.start} fails alone ({error!r})") from error
     got = tensors_in(result)
     if len(got) != len(expected) or any(map(_differs, expected, got)):
+        if any(map(_differs, expected, whole())):
+            raise EquishardError(
+                f"{type(stand_in).__name__} gives another result each time from the same seed, so the stages of a "
+                "pipeline would disagree. Draw its random numbers from torch's default generator."
+            )
         raise NoChain(stand_in, "its result needs more from a block than what goes into the next one")
 
 

@@ -80,7 +80,7 @@ class Run:
         world, failure, has_graph = self.world, Failure(self.world), torch.is_grad_enabled()
         seeds = world.control.meet("a pass through the pipeline", str(fingerprint(world.device)))
         self._seed, self._drew = int(seeds[world.mesh.group(world.rank, ("pipeline",))[0]]), False
-        with self.pipeline.buffers.sharing_changes():
+        with self.pipeline.buffers.sharing_changes(), self.pipeline.attributes.sharing_changes():
             with world.within_stage(), torch.inference_mode(False), torch.set_grad_enabled(has_graph):
                 for action in actions:
                     self._step(action, failure)

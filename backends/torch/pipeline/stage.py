@@ -90,6 +90,7 @@ class StageForward:
 
     Attributes:
         total: starts as the earlier stages' sum.
+        entered: True once the forward has got past the blocks of the earlier stages.
         drew: True if a block has drawn random numbers.
     """
 
@@ -103,7 +104,7 @@ class StageForward:
         self._calls: list[BlockCall] = []
         self._blanks: dict[tuple[Blank, bool], Tensor] = {}
         self._latest: Any = None
-        self._entered = False
+        self.entered = False
         self._repeating = contextlib.ExitStack()
 
     @contextlib.contextmanager
@@ -115,10 +116,11 @@ class StageForward:
                 table.update({key: buffer.clone() for key, buffer in table.items() if buffer is not None})
             yield
 
+    @torch.compiler.disable(recursive=False)
     def block(self, index: int, run: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if len(self._calls) < len(self.received.calls):
             return self._replay(index, args, kwargs)
-        if not self._entered:
+        if not self.entered:
             args, kwargs = self._enter(args, kwargs)
         if index >= self.blocks.stop:
             self._handover = self._pass_on(tensors_in((args, kwargs)))
@@ -155,6 +157,7 @@ class StageForward:
         handover.total = self.total
         return handover
 
+    @torch.compiler.disable
     def _replay(self, index: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         call = self.received.calls[len(self._calls)]
         if call.block != index:
@@ -175,13 +178,15 @@ class StageForward:
             )
         return self._blanks[blank, writable]
 
+    @torch.compiler.disable
     def _note(self, call: BlockCall) -> None:
         self._calls.append(
             call._replace(result=None if self.last else map_tensors(_Seen, _without_objects(call.result)))
         )
 
+    @torch.compiler.disable
     def _enter(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        self._entered = True
+        self.entered = True
         self._repeating.close()
         if not torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors_in(self.received)):
             raise EquishardError(
@@ -197,6 +202,7 @@ class StageForward:
             return args, kwargs
         return map_tensors(lambda tensor: hidden if tensor is made else tensor, (args, kwargs))
 
+    @torch.compiler.disable
     def _pass_on(self, needed: list[Tensor]) -> Handover:
         """`needed` are the next block's inputs."""
         wanted, travelling = set(map(id, needed)) - set(map(id, self._blanks.values())), set[int]()

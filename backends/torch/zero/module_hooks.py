@@ -140,7 +140,9 @@ class ModuleHooks:
                 f"{param.name} is held by another stage of the pipeline, but this call used it in this one too. Such a "
                 "call needs a plan without a pipeline."
             )
-        if not self.engine.world.in_stage and param.name not in self.borrowed:
+        if self.engine.world.in_stage:
+            return
+        if param.name not in self.borrowed:
             raise EquishardError(
                 f"{param.name} got a gradient through a tensor that a hook or an attribute took from inside the model. "
                 "In a pipeline, only one stage has that tensor. Return it from the model's forward instead."

@@ -2,6 +2,7 @@
 
 import copy
 import os
+import random
 from dataclasses import dataclass
 
 import pytest
@@ -135,6 +136,59 @@ def test_a_model_of_token_ids_is_probed_and_its_loss_is_split(ranks):
     assert "Every stage holds" not in ranks.run(4, own_loss)[0]
 
 
+class Nano(nn.Module):
+    """nanoGPT's layout: a dict that holds the list, a tied head, optional targets, and `(logits, loss)`."""
+
+    def __init__(self):
+        super().__init__()
+        blocks = nn.ModuleList(nn.Linear(7, 7) for _ in range(4))
+        parts = {"wte": nn.Embedding(11, 7), "wpe": nn.Embedding(9, 7), "h": blocks, "ln_f": nn.LayerNorm(7)}
+        self.transformer, self.lm_head = nn.ModuleDict(parts), nn.Linear(7, 11, bias=False)
+        self.transformer.wte.weight, self.calls = self.lm_head.weight, 0
+
+    def forward(self, idx, targets=None, tap=None):
+        self.calls, self.norms, states = self.calls + 1, [], []
+        x = self.transformer.wte(idx) + self.transformer.wpe(torch.arange(idx.shape[1]))
+        for block in self.transformer.h:
+            states.append(x := block(x).tanh() * self.calls)
+            self.norms.append(x.norm().item())
+        logits = self.lm_head(self.transformer.ln_f(x if tap is None else states[tap]))
+        self.largest = logits.detach().max()
+        return logits, None if targets is None else F.cross_entropy(logits.flatten(0, 1), targets.flatten())
+
+
+def nano(plan):
+    plain, ids = net(Nano), torch.arange(30).view(6, 5) * 7 % 11
+    model = backend.shard(copy.deepcopy(plain), plan)
+    for one in (model, plain):  # a penalty that comes after the forward, in the same backward
+        (one(ids, ids.flip(1))[1] + 0.1 * sum(p.square().sum() for p in one.parameters())).backward()
+    torch.testing.assert_close(*([one.calls, one.norms, one.largest] for one in (model, plain)))
+    (expected := plain(ids, ids.roll(1, 1))[1]).backward()
+    torch.testing.assert_close(backend.forward_backward(model, {"idx": ids, "targets": ids.roll(1, 1)}), expected)
+    assert_same(backend.full_gradients(model), plain_gradients(plain), 1e-10)
+    torch.testing.assert_close(model(ids, tap=3)[0], plain(ids, tap=3)[0])
+    with pytest.raises(EquishardError, match="no chain"):  # the same kind of call, on another path
+        model(ids, tap=0)
+
+
+@pytest.mark.parametrize("schedule", ["1f1b", "interleaved"])
+def test_a_script_in_the_style_of_nanogpt(ranks, schedule):
+    ranks.run(2, nano, Plan(mesh=Mesh(pipeline=2), schedule=schedule))
+
+
+class Reentrant(Net):
+    def forward(self, x):
+        x = self.first(x)
+        for block in self.blocks:
+            x = checkpoint(block, x, use_reentrant=True)
+        return self.last(x)
+
+
+class Noisy(Net):
+    def forward(self, x):
+        return super().forward(x + random.random())
+
+
 class Skips(Net):
     def forward(self, x):
         x, seen = self.first(x), []
@@ -179,6 +233,9 @@ def refusals():
         model = backend.shard(net(kind), Plan(mesh=Mesh(pipeline=3)))
         with pytest.raises(EquishardError, match=f"{kind.__name__} cannot be cut .* no chain"):
             model(**net_batches()[0])
+    for kind, why in ((Noisy, "another result each time"), (Reentrant, "reentrant")):
+        with pytest.raises(EquishardError, match=why):
+            backend.shard(net(kind), Plan(mesh=Mesh(pipeline=3)))(net_batches()[0]["x"])
     with pytest.raises(EquishardError, match="Block 0 of blocks was called alone"):
         model.blocks[0](torch.ones(7))
 
