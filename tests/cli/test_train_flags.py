@@ -15,7 +15,7 @@ from equishard.research.train.folder import RunFolder
 from equishard.research.train.local import count_ranks
 
 EVERYTHING = Plan(
-    mesh=Mesh(replica=2, data=1, sequence=3, tensor=4),
+    mesh=Mesh(replica=2, data=1, sequence=3, tensor=4, pipeline=5),
     zero=3,
     precision="fp16",
     reduce_dtype="fp16",
@@ -28,6 +28,7 @@ EVERYTHING = Plan(
     kernels=False,
     timeout=7.5,
     microbatches=3,
+    schedule="gpipe",
 )
 
 
@@ -41,7 +42,7 @@ def test_flags_override_the_file_one_by_one(tmp_path):
     assert all(getattr(EVERYTHING, field.name) != field.default for field in dataclasses.fields(Plan))
     (tmp_path / "plan.toml").write_text(EVERYTHING.to_toml())
     args = parse(["train", "--plan", str(tmp_path / "plan.toml"), "--mesh", "tensor=1", "--chunk", "8", "--kernels"])
-    mesh, fpdt = Mesh(replica=2, data=1, sequence=3), dataclasses.replace(EVERYTHING.fpdt, chunk=8)
+    mesh, fpdt = Mesh(replica=2, data=1, sequence=3, pipeline=5), dataclasses.replace(EVERYTHING.fpdt, chunk=8)
     assert plan_from_args(args) == dataclasses.replace(EVERYTHING, mesh=mesh, fpdt=fpdt, kernels=True)
 
 

@@ -1,6 +1,5 @@
 """`equishard train` deletes nothing until something better is on disk, and the remedies in its messages work."""
 
-import gzip
 import json
 import os
 import random
@@ -17,11 +16,11 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from equishard.checkpoint import read_checkpoint
-from tests.cli.train_runner import SMALL, Runner, advised, checkpoints, files, metrics, until
+from tests.cli.run_folders import CURVE, assert_same_run, assert_same_weights, edit_json, leftovers, refuse_unchanged
+from tests.cli.train_runner import SMALL, Runner, advised, checkpoints, metrics, until
 from tests.sampling import slow, slow_except
 
 STEPS = 8
-CURVE = ("step", "loss", "grad_norm", "lr")
 RESUME = ("--resume", "--out", "run")
 
 
@@ -48,38 +47,6 @@ def stopped(run, unbroken):
     """That run as if it had been killed during step 7."""
     shutil.copytree(unbroken, run, ignore=shutil.ignore_patterns("step-[78]", "model"))
     return run
-
-
-def assert_same_run(run, unbroken, tolerance=0.0, model="model"):
-    assert metrics(run, *CURVE) == pytest.approx(metrics(unbroken, *CURVE), rel=tolerance, abs=0)
-    assert_same_weights(run / model, unbroken / "model", tolerance)
-
-
-def assert_same_weights(folder, expected_folder, tolerance=0.0):
-    got, expected = (load_file(place / "model.safetensors") for place in (folder, expected_folder))
-    assert got.keys() == expected.keys() and (folder / "tokenizer.json").is_file()
-    for name in expected:
-        if not (tolerance and name.endswith("k_proj.bias")):  # its gradient is nearly 0, and Adam scales up the noise
-            np.testing.assert_allclose(got[name], expected[name], rtol=0, atol=tolerance * 10, err_msg=name)
-
-
-def leftovers(train, run):
-    hidden = [*run.rglob(".*"), *run.glob("*.tmp")]
-    unfinished = [path for path in run.glob("step-*") if not (path / "manifest.json").exists()]
-    return hidden + unfinished + list(train.temporary.glob("equishard-scratch-*"))
-
-
-def refuse_unchanged(train, run, *flags):
-    before = files(run)
-    message = train.refuse(*flags)
-    assert files(run) == before
-    return message
-
-
-def edit_json(path, edit):
-    data = json.loads(path.read_text())
-    edit(data)
-    path.write_text(json.dumps(data))
 
 
 def test_a_bare_resume_inherits_its_settings(train, stopped, unbroken):
@@ -397,60 +364,6 @@ def test_a_run_inside_its_data_is_not_data(train, tmp_path, model, data, unbroke
     )
     train("--resume", "--out", out, "--steps", STEPS)
     assert_same_run(tmp_path / out, unbroken)
-
-
-@pytest.mark.parametrize(
-    ("flags", "message"),
-    [
-        ("--data newlines.txt.gz", "blank characters in a row"),
-        ("--data empty.jsonl.gz", "nothing to learn"),
-        ("--data endless.jsonl.gz", "at most 67,108,864 characters"),
-        ("--data endless.json.gz", "at most 67,108,864 characters"),
-        ("--data endless.csv.gz", "at most 67,108,864 characters"),
-        ("--data commas.csv.gz", "empty rows in a row"),
-        ("--data commas.json.gz", "without a record"),
-        ("--data deep.jsonl", "nested too deeply"),
-        ("--data chat.jsonl --tokenizer raises", "ZeroDivisionError"),
-        ("--plan dots.toml", "at most 32 dotted parts"),
-        ("--timeout 1e300 --mesh data=2", "seconds, at most 1e9"),
-        ("--lora 2000000000", "from 1 to 16384"),
-        ("--seq-len 2000000000", "too large"),
-        ("--batch 2000000000", "too large"),
-    ],
-)
-@pytest.mark.sample(1)
-def test_each_limit_is_a_refusal_under_a_memory_cap(train, tmp_path, flags, message):
-    from equishard.research.data import byte_tokenizer
-
-    def bomb(start, unit):
-        """8 GiB when unpacked."""
-        return gzip.compress(start) + gzip.compress(unit * (2**23 // len(unit))) * 2**10
-
-    reply = '{"messages": [{"role": "assistant", "content": "a", "note": %s}]}'
-    contents = {
-        "newlines.txt.gz": lambda: bomb(b"", b"\n"),
-        "empty.jsonl.gz": lambda: bomb(b"", b'{"text": ""}   \n'),
-        "endless.jsonl.gz": lambda: bomb(b'{"text": "', b"a"),
-        "endless.json.gz": lambda: bomb(b'[{"text": "', b"a"),
-        "endless.csv.gz": lambda: bomb(b"text\n", b"a"),
-        "commas.csv.gz": lambda: bomb(b"text\n", b",\n"),
-        "commas.json.gz": lambda: bomb(b"[", b","),
-        "deep.jsonl": lambda: (reply % ("[" * 900 + "]" * 900)).encode(),
-        "chat.jsonl": lambda: (reply % 1).encode(),
-        "dots.toml": lambda: b"a." * 20_000 + b"a = 1",
-    }
-    if (name := flags.split()[1]) in contents:
-        (tmp_path / name).write_bytes(contents[name]())
-    if "raises" in flags:
-        tokenizer = byte_tokenizer()
-        tokenizer.chat_template = "{{ 1 // 0 }}"
-        tokenizer.save_pretrained(tmp_path / "raises")
-    assert message in train.refuse(*flags.split(), memory=2**30)
-
-
-@pytest.mark.slow
-def test_the_longest_timeout_works(train):
-    assert "Finished" in train("--timeout", 1e9, "--mesh", "data=2", "--steps", 1, "--seq-len", 8).out
 
 
 @pytest.mark.slow

@@ -176,7 +176,7 @@ class Group:
     def receive(self, tensor: Tensor, peer: int) -> Pending:
         """In place: `tensor` → what `peer` sends next."""
         data = tensor.view(-1).view(torch.uint8)
-        return self.uncounted()._start("receive", tensor, 0, lambda pg: [dist.irecv(data, group=pg, group_src=peer)])
+        return self._start("receive", tensor, 0, lambda pg: [dist.irecv(data, group=pg, group_src=peer)])
 
     def exchange(self, value: Any) -> list[Any]:
         """Every rank's JSON-able `value`, through the host. It is bookkeeping, and is not counted."""
@@ -223,7 +223,8 @@ class Group:
     def _start(self, collective: str, tensor: Tensor, sent: int, start: Callable[[Any], list[Any]]) -> Pending:
         if self.size == 1:
             return Pending()
-        self.traffic.add(collective, self.name, sent)
+        if collective != "receive":  # its send is counted
+            self.traffic.add(collective, self.name, sent)
         operation = f"{collective} over the {self.name} group"
         try:
             return Pending(start(self.host if tensor.is_cpu else self.device), operation, self.explain)

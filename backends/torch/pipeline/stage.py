@@ -166,7 +166,7 @@ class StageForward:
             _tables(args, kwargs)[place].update(entries)
         place = itertools.count()  # only the hidden states get memory, since a model may work on them in place
         self._latest = map_tensors(lambda blank: self._fill(blank, next(place) == 0), call.result, Blank)
-        self._note(call._replace(result=self._latest))
+        self._note(BlockCall(index, self._latest, call.written))
         return self._latest
 
     def _fill(self, blank: Blank, writable: bool) -> Tensor:
@@ -180,9 +180,8 @@ class StageForward:
 
     @torch.compiler.disable
     def _note(self, call: BlockCall) -> None:
-        self._calls.append(
-            call._replace(result=None if self.last else map_tensors(_Seen, _without_objects(call.result)))
-        )
+        result = None if self.last else map_tensors(_Seen, _without_objects(call.result))
+        self._calls.append(BlockCall(call.block, result, call.written))
 
     @torch.compiler.disable
     def _enter(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
@@ -216,7 +215,7 @@ class StageForward:
             travelling.add(id(tensor))
             return tensor
 
-        calls = [call._replace(result=map_tensors(keep, call.result, _Seen)) for call in self._calls]
+        calls = [BlockCall(block, map_tensors(keep, result, _Seen), written) for block, result, written in self._calls]
         return Handover(calls, next((tensor for tensor in needed[:1] if id(tensor) not in travelling), None))
 
 

@@ -74,6 +74,12 @@ def the_running_backward(name):
     assert torch_compat.backward_pass() is None
 
 
+@checks("is_view")
+def views(name):
+    x = torch.ones(2, 2)
+    assert torch_compat.is_view(x[0]) and not torch_compat.is_view(x)
+
+
 @checks("version", "versions", "unguarded")
 def versions(name):
     class Loud(torch.Tensor):
