@@ -253,7 +253,7 @@ class Mixing(nn.Module):
 def refusals():
     with pytest.raises(EquishardError, match=r"must divide data × sequence, which is 4.*data=4.*expert=2,"):
         backend.shard(mixture(), Plan(mesh=Mesh(expert=3)))
-    with pytest.raises(EquishardError, match=r"layers.0.mlp.experts has 3.*expert=2\)"):
+    with pytest.raises(EquishardError, match=r"layers.0.mlp.experts has 3.*expert=2,"):
         backend.shard(mixture(experts=3), Plan(mesh=Mesh(expert=4)))
     with pytest.raises(EquishardError, match=r"needs a mixture of experts.*expert=1\)"):
         backend.shard(build("llama"), Plan(mesh=Mesh(expert=2)))
