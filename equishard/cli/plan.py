@@ -128,7 +128,7 @@ def run(args: argparse.Namespace) -> int:
     # The search keeps the precision, so flags that set only the precision do not name a plan.
     only_precision = plan == Plan(precision=plan.precision, reduce_dtype=plan.reduce_dtype, kernels=plan.kernels)
     given = not args.memory or (plan_given(args) and not (only_precision and args.zero is None))
-    answer = _Answer(model, hardware, predict(model, plan, workload, hardware) if given else None)
+    answer = _Answer(model, hardware, predict(model, plan, workload, hardware, rank=None) if given else None)
     if args.memory:
         answer.ranked = rank_plans(model, workload, hardware, plan)[: args.top]
         answer.rounded = _with_rounded_gradients(answer, workload, plan)

@@ -147,7 +147,7 @@ class Prediction:
 
 
 def predict(
-    model: Architecture, plan: Plan, workload: Workload, hardware: Hardware | None = None, rank: int | None = None
+    model: Architecture, plan: Plan, workload: Workload, hardware: Hardware | None = None, rank: int | None = 0
 ) -> Prediction:
     """Predict the memory and traffic of a plan on one rank.
 
@@ -156,7 +156,7 @@ def predict(
         plan: the plan to evaluate.
         workload: the batch and sequence length of one step.
         hardware: defaults to as many GPUs as the mesh has ranks, with unlimited memory.
-        rank: the rank to predict for. Defaults to the fullest: rank 0, or in a pipeline the first of some stage.
+        rank: the rank to predict for. None is the fullest: rank 0, or in a pipeline the first of some stage.
     """
     hardware = hardware or Hardware(devices=plan.mesh.size())
     if rank is not None and not 0 <= rank < hardware.devices:

@@ -208,7 +208,7 @@ def longest_context(
     best, known = None, 0
 
     def cost(plan: Plan, index: int) -> Prediction:
-        return predict(model, plan, dataclasses.replace(workload, seq_len=lengths[index]), hardware)
+        return predict(model, plan, dataclasses.replace(workload, seq_len=lengths[index]), hardware, rank=None)
 
     for plan in plans:
         if known < len(lengths) and cost(plan, known).fits:

@@ -61,7 +61,7 @@ def _predict_cost(
     )
     try:
         model = Architecture.from_config(source.config.to_dict())
-        return model, predict(model, plan, workload, hardware)
+        return model, predict(model, plan, workload, hardware, rank=None)
     except EquishardError:
         return None
 

@@ -138,7 +138,7 @@ def test_the_fullest_rank_is_shown_and_decides_the_fit():
     model = Architecture.from_config(llama(256, 2, vocab_size=50000))
     plan, step = Plan(mesh=Mesh(pipeline=2, data=2)), Workload(seq_len=1024)
     first, last = along(model, plan, step)
-    shown = predict(model, plan, step)
+    shown = predict(model, plan, step, rank=None)
     assert (shown.pipeline_rank, shown.peak) == (1, last.peak) and last.peak > first.peak
     for room, fits in ((first.peak, False), (last.peak, True)):
         assert predict(model, plan, step, Hardware(devices=4, memory=int(room / 0.9) + 2), rank=0).fits == fits
@@ -184,7 +184,7 @@ def test_the_search_takes_a_pipeline_only_on_a_slow_network(network, pipelined):
     found = rank_plans(EIGHT_B, Workload(seq_len=8192, batch=16), hardware)
     assert (found[0].plan.mesh.pipeline > 1) == pipelined and any(cost.plan.mesh.pipeline > 1 for cost in found)
     for cost in found:
-        again = predict(EIGHT_B, cost.plan, cost.workload, hardware)
+        again = predict(EIGHT_B, cost.plan, cost.workload, hardware, rank=None)
         assert again.fits and (again.peak, again.seconds, again.batch) == (cost.peak, cost.seconds, 16)
 
 

@@ -255,9 +255,9 @@ def refusals():
         backend.shard(mixture(), Plan(mesh=Mesh(expert=3)))
     with pytest.raises(EquishardError, match=r"layers.0.mlp.experts has 3.*expert=2,"):
         backend.shard(mixture(experts=3), Plan(mesh=Mesh(expert=4)))
-    with pytest.raises(EquishardError, match=r"needs a mixture of experts.*expert=1\)"):
+    with pytest.raises(EquishardError, match=r"needs a mixture of experts.*expert=1,"):
         backend.shard(build("llama"), Plan(mesh=Mesh(expert=2)))
-    with pytest.raises(EquishardError, match=r"not the weighted sum.*expert=1\)"):
+    with pytest.raises(EquishardError, match=r"not the weighted sum.*expert=1,"):
         backend.shard(nn.Sequential(Mixing()), Plan(mesh=Mesh(expert=2)))
     model = backend.shard(mixture(balancing=False), Plan(mesh=Mesh(expert=2)))
     with pytest.raises(EquishardError, match=r"out of step.*the experts of model.layers.0"):
