@@ -34,6 +34,14 @@ PINNED = {
     ),
 }
 FOUND = {
+    **{
+        f"dynamic RoPE sees one micro-batch's positions, {name}": Case(
+            plan=es.Plan(microbatches=2, fpdt=fpdt),
+            model=Decoder(layers=1, rope="dynamic"),
+            data=Data(steps=2, rows=2, tokens=9, mask="documents"),
+        )
+        for name, fpdt in (("whole", None), ("in chunks", es.FPDT(chunk=4)))
+    },
     "a window that hides every key from a padding token": Case(
         plan=es.Plan(fpdt=es.FPDT(chunk=4)), model=Decoder(family="mistral", window=1), data=Data(mask="holes")
     ),

@@ -96,7 +96,7 @@ class _Run:
 
     def train(self) -> Tensor:
         state = self.state
-        with in_parts(state, len(self.parts)), self._balanced():
+        with in_parts(state, self.whole.batch, len(self.parts)), self._balanced():
             terms = [] if self.adds_up or len(self.parts) == 1 else self._count()
 
             def loss_of(rows: range) -> Tensor:
@@ -112,7 +112,7 @@ class _Run:
         formulas = list[Formula]()
         finish = functools.partial(self._terms, formulas)
         parts = self._each(self._plain if self.adds_up else lambda rows: self._traced(rows, finish))
-        with in_parts(self.state, len(parts)), self._balanced():
+        with in_parts(self.state, self.whole.batch, len(parts)), self._balanced():
             terms = run_forwards(self.state, as_one_forward(self.state, parts))
 
         def loss() -> Tensor:

@@ -39,9 +39,13 @@ def as_one_forward(state: "Sharded", parts: list[Part]) -> list[Part]:
 
 
 @contextlib.contextmanager
-def in_parts(state: "Sharded", count: int) -> Iterator[None]:
-    check = state.state_check
-    with temporarily([(check, "split", check.split or count > 1)]):
+def in_parts(state: "Sharded", inputs: dict[str, Any], count: int) -> Iterator[None]:
+    """`inputs` are the global batch's, or empty if the caller has only this rank's rows."""
+    check, lm, positions = state.state_check, state.lm, inputs.get("position_ids")
+    changes: list[Any] = [(check, "split", check.split or count > 1)]
+    if lm is not None and lm.decoder.scaled_ropes and positions is not None:
+        changes.append((lm, "last_position", int(positions.max())))
+    with temporarily(changes):
         yield
 
 

@@ -49,7 +49,7 @@ class PipelineCalls:
         pieces = self._cut(state.model.get_submodule(entry), inputs, bool((world.rows.pinned or share).weight))
         pieces = map_tensors(lambda t: world.rows.mark(t[:], share) if t.ndim else t, pieces)
         calls = [functools.partial(forward, *args, **kwargs) for args, kwargs in pieces]
-        with parts.in_parts(state, len(calls)), parts.balanced(state, kwargs, list(calls)):
+        with parts.in_parts(state, {}, len(calls)), parts.balanced(state, kwargs, list(calls)):
             run = parts.pipeline_run(state, parts.as_one_forward(state, list(calls)))
             run.forwards()
         with world.together():

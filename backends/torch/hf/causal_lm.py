@@ -60,6 +60,7 @@ class CausalLM:
     Attributes:
         keeps_own_loss: True for a multimodal model on whole tokens. Unless `return_logits=False` is passed, it computes
             its own logits and loss, which may treat images in a way that the probe has not seen.
+        last_position: while a batch runs in parts, its largest position, on which dynamic and long RoPE depend.
     """
 
     def __init__(
@@ -77,6 +78,7 @@ class CausalLM:
         self.plan, self.world, self.traits, self.tensor = plan, world, traits, tensor
         self.names = list(inspect.signature(decoder.stock).parameters)
         self.keeps_own_loss = decoder.multimodal and chunks is None
+        self.last_position: int | None = None
         self.by_pieces = False  # True during a call that splits the tokens
         self.routers = Routers(model, traits.balancing, world)
         self.pieces = Pieces(decoder, plan, world, patches, chunks, self.routers, offset) if chunks else None
@@ -253,6 +255,7 @@ class CausalLM:
         if targets is not None:
             check_labels(targets, self.head.size)  # on whole rows, so that every rank sees a bad one
             batch.last_position = self._largest(batch.last_position)
+        batch.last_position = self.last_position or batch.last_position
 
         if targets is None or only_logits:
             logits = batch.join(pieces(lambda arguments, _: self.decoder.stock(**arguments).logits))
@@ -303,8 +306,8 @@ class CausalLM:
         return total
 
     def _last_position(self, inputs: dict[str, Any], targets: Tensor | None) -> int | None:
-        if targets is None or not self.decoder.scaled_ropes:
-            return None
+        if self.last_position is not None or targets is None or not self.decoder.scaled_ropes:
+            return self.last_position
         return self._largest(int(inputs["position_ids"].max()) if "position_ids" in inputs else targets.shape[-1] - 1)
 
     def _largest(self, position: int) -> int:
