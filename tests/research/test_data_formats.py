@@ -110,7 +110,7 @@ def test_a_spreadsheets_csv_reads_like_a_clean_one(tmp_path, write, variant):
         ("a.txt", '{"question": "a", "answer": "b"}', "--columns.*read as JSON"),
         ("a.parquet", "version https://git-lfs.github.com/spec/v1", "git lfs pull"),
         ("a.parquet", "PAR1 and then cut short", "not a whole Parquet"),
-        ("a.parquet.gz", gzip.compress(b"PAR1"), "Unpack it"),
+        ("a.parquet.gz", gzip.compress(b"PAR1", mtime=0), "Unpack it"),
         ("a.jsonl", '{"prompt": "a", "chosen": "b", "rejected": "c"}', "DPO example.*completion=chosen"),
         ("a.jsonl", '{"conversations": [{"from": "humen", "value": "a"}]}', "Did you mean 'human'"),
         ("a.jsonl", '{"input_ids": [1, 2, 3], "labels": [2, 3, -100]}', r"labels\[0\] is 2.*shifts"),
