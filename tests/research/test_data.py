@@ -168,7 +168,7 @@ def test_a_broken_record_is_named(tmp_path, encoder, line, cause):
     [
         ("a.txt", b"\xef\xbb\xbf\n \n", "is empty"),
         ("a.txt", b"short", "too short: it has 6 tokens"),
-        ("a.txt.gz", gzip.compress(b"some text" * 500)[:-12], "cut short"),
+        ("a.txt.gz", gzip.compress(b"some text" * 500, mtime=0)[:-12], "cut short"),
         ("a.xlsx", b"PK", "CSV UTF-8"),
         ("a.txt", None, "does not exist"),
     ],
