@@ -114,8 +114,8 @@ def test_activations_grow_with_the_micro_batches_only_under_gpipe(settings):
     assert [cost.held for cost in costs("gpipe", 1000)] == [1000] * 4
     assert [cost.peak for cost in costs("1f1b", 1000)] == [cost.peak for cost in costs("1f1b", 8)]
     _, three, two, _ = (cost.peak for cost in costs("1f1b", 8))
-    hundred, next_one, thousand = (costs("gpipe", count)[1].peak for count in (100, 101, 1000))
-    assert thousand - hundred == 900 * (next_one - hundred) >= 900 * (three - two) > 0
+    sent = 0 if "fpdt" in settings else 4 * 1024 * 1024  # the peak is at the last forward, with every output still held
+    assert costs("gpipe", 1000)[1].peak - costs("gpipe", 100)[1].peak == 900 * (three - two + sent) > 0
 
 
 def test_a_waiting_micro_batch_holds_what_its_blocks_save():
