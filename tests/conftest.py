@@ -2,6 +2,7 @@ import collections
 import contextlib
 import functools
 import os
+import sys
 
 import pytest
 
@@ -80,3 +81,11 @@ def gpu_ranks(simulated):
 
     with Ranks(cuda=True) if torch.cuda.is_available() else contextlib.nullcontext(simulated()) as pool:
         yield pool
+
+
+@pytest.fixture(scope="module", autouse=True)
+def compiled_programs_freed():
+    """Each program that XLA keeps has memory mappings of its own, and it aborts once the process may have no more."""
+    yield
+    if jax := sys.modules.get("jax"):
+        jax.clear_caches()

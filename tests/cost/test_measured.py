@@ -86,7 +86,7 @@ def test_a_multimodal_wrapper_has_its_tower_counted_and_its_whole_logits(ranks):
     config = small("gemma3")
     config["text_config"] = config["text_config"] | {"vocab_size": 4096}
     model = measure_architecture(config, device="cpu")
-    assert [block.calls for block in model.blocks] == [0, 1, 1, 1, 1] and not model.splits_tokens
+    assert [block.calls for block in model.blocks] == [0, 1, 1, 1, 1] and model.splits_tokens
     cost = predict(model, CHECKPOINTED, LONG, Hardware(devices=2, kind="cpu"))
     counted = ranks.run(2, count, config, CHECKPOINTED, LONG)[0]
     assert cost.state.parameters == counted.state["parameters"]
@@ -160,13 +160,14 @@ def test_a_curve_gives_back_any_count_of_tensor_sizes():
 
 
 @pytest.mark.slow
-def test_the_search_offers_only_what_the_backend_takes():
-    """OLMo 2 has a norm across its heads, and Mamba's tokens meet outside attention."""
+def test_the_search_offers_only_what_the_backend_takes(ranks):
+    """Every axis takes OLMo 2, with its norm across heads. Mamba's tokens meet outside attention."""
     hardware = Hardware(devices=2, memory=2**26, kind="cpu")
     olmo, mamba = (measured(family, tensor=2) for family in ("olmo2", "mamba"))
-    assert {cost.plan.mesh for cost in rank_plans(olmo, LONG, hardware)} == {Mesh(data=2), Mesh(data=1, sequence=2)}
-    with pytest.raises(EquishardError, match="cannot be split over 2 tensor ranks"):
-        predict(olmo, TENSOR, LONG, dataclasses.replace(hardware, memory=None))
+    offered = {cost.plan.mesh: cost for cost in rank_plans(olmo, LONG, hardware)}
+    assert set(offered) == {Mesh(**{"data": 1, axis: 2}) for axis in ("data", "sequence", "tensor", "pipeline")}
+    for cost in offered.values():
+        assert ranks.run(2, count, small("olmo2"), cost.plan, cost.workload)[0].state == dataclasses.asdict(cost.state)
     longest = longest_context(mamba, frugal_plans(mamba, hardware), Workload(seq_len=1), hardware)
     for cost in (longest, *rank_plans(mamba, LONG, hardware)):
         assert cost.plan.fpdt is None and cost.plan.mesh.sequence == 1

@@ -3,10 +3,17 @@
 import functools
 
 from hypothesis import HealthCheck, Phase, given, seed, settings
+from hypothesis.internal.conjecture import providers
 
 import equishard as es
 from equishard.research.equivalence import Case, Data, Decoder
 from equishard.research.equivalence.strategies import cases
+
+# Hypothesis also draws the constants that it finds in imported source files. The cases would then change with every
+# edit, and with the tests that ran before.
+_NO_CONSTANTS = providers.Constants()
+assert callable(providers._get_local_constants)
+providers._get_local_constants = lambda: _NO_CONSTANTS
 
 SCALE = max(settings().max_examples // 100, 1)
 ROUNDS, CASES = 8, 25

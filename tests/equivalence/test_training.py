@@ -78,6 +78,12 @@ FOUND_WITH_HEADS_AND_STATE = {
     "the tensor probe gives BART's classifier no end tokens": Case(
         plan=TENSOR, model=Head(kind="sequence-classification", family="bart")
     ),
+    **{
+        f"the tensor probe compares the NaN loss of rows without labels, {family}": Case(
+            plan=es.Plan(mesh=es.Mesh(data=2, tensor=2)), model=Head(kind=kind, family=family), data=Data(rows=1)
+        )
+        for kind, family in (("sequence-classification", "bart"), ("speech", "whisper"))
+    },
 }
 
 

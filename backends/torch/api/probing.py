@@ -60,8 +60,8 @@ def probe_tensors(model: nn.Module, plan: Plan, world: World) -> dict[str, str] 
 
 def check_tensor_split(
     model: nn.Module, entry: str, args: Any, kwargs: Any, plan: Plan, world: World, replicated: Any = ()
-) -> None:
+) -> bool:
     with seeded(0, world.device), torch.autocast("cpu", enabled=False):
         stand_in = make_stand_in(model, whole_shape)
         blocks = token_blocks(find_causal_lm(stand_in), plan)
-        probe_split(stand_in, entry, plan, world.tensor, blocks, dict(replicated), args, kwargs)
+        return probe_split(stand_in, entry, plan, world.tensor, blocks, dict(replicated), args, kwargs)

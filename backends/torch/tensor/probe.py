@@ -57,10 +57,10 @@ def accepts(stand_in: nn.Module, inputs: dict[str, Tensor]) -> bool:
 
 class FirstCalls:
     """Runs `probe(model, entry, args, kwargs)` before the model's first call, or before that of each child that is
-    called without it. `entry` is the name of what is called.
+    called without it. `entry` is the name of what is called. A probe that returns False runs again on the next call.
     """
 
-    def __init__(self, model: nn.Module, patches: Patches, probe: Callable[..., None], group: Group) -> None:
+    def __init__(self, model: nn.Module, patches: Patches, probe: Callable[..., bool], group: Group) -> None:
         self.model, self.probe, self.group = model, probe, group
         self._refusals: dict[str, str | None] = {}
         for name, module in [("", model), *callable_children(model)]:
@@ -76,7 +76,8 @@ class FirstCalls:
         if entry not in self._refusals:
             why, plain = None, {k: v for k, v in kwargs.items() if not k.startswith(("equishard_", "return_logits"))}
             try:
-                self.probe(self.model, entry, args, plain)
+                if not self.probe(self.model, entry, args, plain):
+                    return
             except EquishardError as error:
                 why = str(error)
             self._refusals[entry] = next(filter(None, self.group.exchange(why)), None)
@@ -119,20 +120,30 @@ def probe_split(
     replicated: dict[str, str],
     args: Any,
     kwargs: Any,
-) -> None:
-    """Splits `stand_in` on every rank of `group`, and raises if that changes a gradient or the result of `entry`."""
+) -> bool:
+    """Splits `stand_in` on every rank of `group`, and raises if that changes a gradient or the result of `entry`.
+
+    Only what the whole model gives as finite numbers is compared: its loss is NaN on rows without labels. Returns False
+    if that leaves nothing.
+    """
+    finite: list[Tensor] = []
 
     def run(trace: Trace) -> tuple[Tensor, dict[str, Tensor]]:
         given = on_cpu((args, kwargs))
         with ModuleState(stand_in).restored(), trace.watching(stand_in):  # each run starts from the same state
             results = tensors_in(stand_in.get_submodule(entry)(*given[0], **given[1]))
-        result = torch.cat([tensor.flatten() for tensor in results if tensor.is_floating_point()])
+        results = [tensor for tensor in results if tensor.is_floating_point()]
+        finite[:] = finite or [tensor.isfinite() for tensor in results]
+        kept = [tensor[mask] for tensor, mask in zip(results, finite, strict=True) if mask.any()]
+        result = torch.cat(kept) if kept else torch.zeros(0)
         return result.detach(), gradients(stand_in, result)
 
     whole, dry, split = Trace(), Trace(), Trace()
     with torch.inference_mode(False), torch.enable_grad():
         tree = ModuleTree(stand_in)
         expected, expected_grads = run(whole)
+        if not expected.numel():
+            return False
         if tree.changed():
             raise EquishardError(
                 "This model replaces modules in its forward, and the new ones would not be split over the tensor "
@@ -171,6 +182,7 @@ def probe_split(
         why = f"{wrong} gets another gradient than when the model is whole"
     if why := next(filter(None, group.exchange(why)), None):
         raise _Differs(group.size, why)
+    return True
 
 
 def _names_a_module(stand_in: nn.Module, pattern: str) -> bool:

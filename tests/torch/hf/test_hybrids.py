@@ -166,13 +166,14 @@ def wrapper(family):
 
 
 def text_through_a_wrapper(family, folder):
-    plain, batch = wrapper(family).eval(), make_batch(2, 17, "right")
+    """In float64, since the plain Gemma 4's own fp32 gradients are further from the exact ones than the tolerance."""
+    plain, batch = wrapper(family).double().eval(), make_batch(2, 17, "right")
     plain.save_pretrained(folder)
     torch.distributed.barrier()
     model = backend.from_pretrained(folder, Plan(mesh=Mesh(sequence=2), zero=3, fpdt=FPDT(chunk=8)))
     assert type(model) is type(plain) and "not split" not in backend.describe(model)
     losses = [one(**batch).loss for one in (model, plain)]
-    torch.testing.assert_close(*losses)
+    torch.testing.assert_close(*(loss.float() for loss in losses))
     sum(losses).backward()
     for name, grad in backend.full_gradients(model).items():
         torch.testing.assert_close(grad, plain.get_parameter(name).grad, atol=1e-5, rtol=1e-4)
