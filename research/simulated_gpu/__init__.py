@@ -2,6 +2,6 @@
 
 from equishard.research.simulated_gpu.process import current, install
 from equishard.research.simulated_gpu.ranks import SimulatedRanks
-from equishard.research.simulated_gpu.report import Report
+from equishard.research.simulated_gpu.report import Report, write_trace
 
-__all__ = ["Report", "SimulatedRanks", "current", "install"]
+__all__ = ["Report", "SimulatedRanks", "current", "install", "write_trace"]

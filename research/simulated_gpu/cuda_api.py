@@ -12,9 +12,13 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from equishard.research.simulated_gpu import attention
-from equishard.research.simulated_gpu.gpu import Event, SimulatedGPU, Stream, allocation_of, place_of
+from equishard.research.simulated_gpu.durations import Duration
+from equishard.research.simulated_gpu.gpu import SimulatedGPU, allocation_of, place_of
 from equishard.research.simulated_gpu.operators import Operators
 from equishard.research.simulated_gpu.placement import Placement
+from equishard.research.simulated_gpu.streams import Event, Stream
+
+_HERTZ = 2e9
 
 
 def wrap(owner: Any, name: str, around: Callable[..., Any]) -> None:
@@ -141,7 +145,7 @@ def _patch_streams(gpu: SimulatedGPU) -> None:
         synchronize=lambda device=None: gpu.host_waits("synchronize", [stream.clock for stream in gpu.streams]),
         set_sync_debug_mode=set_sync_debug_mode,
         get_sync_debug_mode=lambda: gpu.sync_debug_mode,
-        _sleep=lambda cycles: gpu.launch("sleep", []),
+        _sleep=lambda cycles: gpu.launch("sleep", [], Duration("sleep", cycles / _HERTZ, 0.0)),
     )
 
 

@@ -5,8 +5,9 @@ numbers its operations, and a clock says up to which number each stream is known
 same bytes race if one writes and neither clock covers the other.
 """
 
+import concurrent.futures
 import contextlib
-import math
+import copy
 import threading
 import warnings
 from collections.abc import Callable, Iterable, Iterator
@@ -16,73 +17,29 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
+from equishard.research.simulated_gpu.durations import Duration, Durations
 from equishard.research.simulated_gpu.profiles import Profile
 from equishard.research.simulated_gpu.report import Report, Site, call_site, format_site
+from equishard.research.simulated_gpu.streams import Clock, Stream
+from equishard.research.simulated_gpu.timeline import Timeline
 
 Place = Literal["gpu", "pinned", "host"]
-Clock = dict["Stream", int]
+
+LARGE = 2**20
+"""Floating-point elements from which a tensor has no values on a GPU that was installed with `values=False`."""
+HUGE = 2**24
+"""The same for integers, which hold positions and masks, and for tensors on the host."""
 
 _GRAIN = 512  # bytes; torch's caching allocator rounds every block up to this
 
 
-def merge(clock: Clock, other: Clock) -> None:
-    for stream, tick in other.items():
-        if tick > clock.get(stream, 0):
-            clock[stream] = tick
+class Transfer(NamedTuple):
+    """Operation number `tick` of `stream`, which ends only when another rank has launched its counterpart."""
 
-
-class Stream:
-    """`torch.cuda.Stream`."""
-
-    def __init__(self, gpu: "SimulatedGPU") -> None:
-        self.gpu, self.device = gpu, gpu.device
-        self.clock: Clock = {self: 0}
-        gpu.streams.append(self)
-
-    def wait_stream(self, other: "Stream") -> None:
-        merge(self.clock, other.clock)
-
-    def wait_event(self, event: "Event") -> None:
-        event.wait(self)
-
-    def record_event(self, event: "Event | None" = None) -> "Event":
-        event = event or Event(self.gpu)
-        event.record(self)
-        return event
-
-    def synchronize(self) -> None:
-        self.gpu.host_waits("Stream.synchronize", [self.clock])
-
-    def __enter__(self) -> None:
-        self._outer, self.gpu.thread.stream = self.gpu.current_stream(), self
-
-    def __exit__(self, *_: object) -> None:
-        self.gpu.thread.stream = self._outer
-
-
-class Event:
-    """`torch.cuda.Event`."""
-
-    def __init__(self, gpu: "SimulatedGPU") -> None:
-        self.gpu = gpu
-        self.clock: Clock = {}
-
-    def record(self, stream: Stream | None = None) -> None:
-        self.clock = dict((stream or self.gpu.current_stream()).clock)
-
-    def wait(self, stream: Stream | None = None) -> None:
-        merge((stream or self.gpu.current_stream()).clock, self.clock)
-
-    def synchronize(self) -> None:
-        self.gpu.host_waits("Event.synchronize", [self.clock], debugged=False)
-
-    def elapsed_time(self, end: "Event") -> float:
-        """There is no time here."""
-        return math.nan
-
-    def query(self) -> bool:
-        merge(self.gpu.host_clock, self.clock)
-        return True
+    stream: Stream
+    tick: int
+    what: str
+    done: concurrent.futures.Future[None]
 
 
 class Access(NamedTuple):
@@ -183,15 +140,22 @@ class SimulatedGPU:
         report: the findings and counts since the last `take_report`.
         values: False if operations on large tensors only allocate their results.
         used: bytes that tensors hold now, by place.
+        patience: the real seconds after which a rank that NCCL waits for is taken never to come.
     """
 
-    def __init__(self, profile: Profile, values: bool) -> None:
-        self.profile, self.values, self.report = profile, values, Report()
+    def __init__(self, profile: Profile, values: bool, trace: bool) -> None:
+        self.profile = profile
+        self.values = values
+        self.report = Report()
+        self.patience = 300.0
         self.device = torch.device("cuda", 0)
         self.thread = _ThreadState()
         self.streams: list[Stream] = []
-        self.default_stream = Stream(self)
-        self.host_clock: Clock = {}
+        self.default_stream = Stream(self, "compute")
+        self.host_clock = Clock()
+        self.durations = Durations(profile.rates)
+        self.timeline = Timeline(self.host_clock, self.default_stream, trace)
+        self._unfinished: list[Transfer] = []
         self.used = {"gpu": 0, "pinned": 0}
         self.most_used = 0  # since `torch.cuda.reset_peak_memory_stats`
         self.generator = torch.Generator()
@@ -203,8 +167,20 @@ class SimulatedGPU:
     def take_report(self) -> Report:
         """The report so far. The next one starts from zero, and its peaks from what is held now."""
         report = self.report
+        self.timeline.restart(self.timeline.close(report))
         self.report = Report(peak_device_bytes=self.used["gpu"], peak_pinned_bytes=self.used["pinned"])
         return report
+
+    def peek_report(self) -> Report:
+        """A copy of the report so far, which goes on."""
+        report = copy.copy(self.report)
+        report.exposed = report.exposed.copy()
+        self.timeline.close(report)
+        return report
+
+    def has_values(self, tensors: Iterable[Tensor]) -> bool:
+        """Whether an operation on these tensors of the GPU is computed."""
+        return self.values or all(t.numel() < (LARGE if t.is_floating_point() else HUGE) for t in tensors)
 
     def current_stream(self) -> Stream:
         return self.thread.stream or self.default_stream
@@ -236,16 +212,30 @@ class SimulatedGPU:
         self.report.peak_device_bytes = max(self.report.peak_device_bytes, self.used["gpu"])
         self.report.peak_pinned_bytes = max(self.report.peak_pinned_bytes, self.used["pinned"])
 
-    def launch(self, name: str, touched: Iterable[Access], stream: Stream | None = None) -> None:
+    def launch(self, name: str, touched: Iterable[Access], duration: Duration, stream: Stream | None = None) -> None:
         """Queue one operation on `stream`, by default the current one."""
         stream, site = stream or self.current_stream(), call_site()
-        merge(stream.clock, self.host_clock)
+        self.timeline.launch(duration)
+        stream.clock.merge(self.host_clock)
+        self.timeline.run(self.report, stream, name, duration)
         stream.clock[stream] += 1
         self.report.operations[name] += 1
         for access in touched:
             if access.start < access.stop:
                 access.allocation.check(access, stream.clock, site)
                 access.allocation.history.setdefault(stream, {})[access[1:]] = stream.clock[stream], site
+
+    def add_unfinished(self, stream: Stream, name: str, done: concurrent.futures.Future[None]) -> Transfer:
+        """The operation that was last launched on `stream` ends only when `done` is."""
+        transfer = Transfer(stream, stream.clock[stream], f"{name} at {format_site(call_site())}", done)
+        self._unfinished = [other for other in self._unfinished if not other.done.done()] + [transfer]
+        return transfer
+
+    def finish(self, transfer: Transfer) -> None:
+        try:
+            transfer.done.result(self.patience)
+        except TimeoutError:
+            self.fail("deadlock", f"no rank launches the counterpart of {transfer.what}, for which the host waits")
 
     def host_touches(self, touched: Iterable[Access]) -> None:
         for access in touched:
@@ -254,7 +244,10 @@ class SimulatedGPU:
     def host_waits(self, cause: str, clocks: Iterable[Clock] | None = None, debugged: bool = True) -> None:
         """The host waits for `clocks`, by default the current stream's. Sync debug mode sees `debugged` waits."""
         for clock in [self.current_stream().clock] if clocks is None else clocks:
-            merge(self.host_clock, clock)
+            self.host_clock.merge(clock)
+        for transfer in self._unfinished:
+            if self.host_clock.get(transfer.stream, 0) >= transfer.tick:
+                self.finish(transfer)
         self.report.host_waits[f"{cause} at {format_site(call_site())}"] += 1
         if debugged and self.sync_debug_mode == 2:
             self.fail("host wait", f"{cause} called a synchronizing CUDA operation")

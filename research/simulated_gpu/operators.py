@@ -11,7 +11,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
 from equishard.research.simulated_gpu import attention
+from equishard.research.simulated_gpu.durations import Duration, bytes_of
 from equishard.research.simulated_gpu.gpu import (
+    HUGE,
     Place,
     SimulatedGPU,
     accesses,
@@ -21,15 +23,15 @@ from equishard.research.simulated_gpu.gpu import (
     storage_of,
 )
 
-LARGE = 2**20
-"""Elements from which a tensor has no values on a GPU that was installed with `values=False`."""
-
 _READ_BACK = {"_local_scalar_dense", "equal", "is_nonzero", "allclose"}
 _SIZED_BY_VALUES = {"nonzero", "masked_select", "_unique2", "unique_dim", "unique_consecutive", "bincount"}
 _INDEXING = {"index", "index_put", "index_put_", "_index_put_impl_", "_unsafe_index"}
 _UNWRITTEN = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}
 _METADATA = {"_unsafe_view", "set_", "is_set_to", "is_same_size", "_has_compatible_shallow_copy_type", "resize_"}
-_PRODUCTS = {"mm": 0, "bmm": 0, "addmm": 1, "addmm_": 1, "baddbmm": 1}  # the position of the left factor
+_PRODUCTS = {"mm": 0, "bmm": 0, "addmm": 1, "addmm_": 1, "baddbmm": 1, "_grouped_mm": 0}  # the left factor's position
+_OVERWRITING = {"copy_", "fill_", "zero_"}
+_PICKING = {"embedding", "index_select", "gather", "index", "nll_loss_forward", "nll_loss_backward"}
+"""These read only a few elements of their largest argument."""
 
 
 class _Kind(NamedTuple):
@@ -66,6 +68,7 @@ class Operators(TorchDispatchMode):
     def __init__(self, gpu: SimulatedGPU) -> None:
         super().__init__()
         self.gpu = gpu
+        self._blanks: dict[Any, Any] = {}  # torch works out many meta results in Python, which is slow
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kind, thread = _kind(operator), self.gpu.thread
@@ -107,15 +110,25 @@ class Operators(TorchDispatchMode):
             if (allocation := allocation_of(tensor)) and allocation.size < storage_of(tensor).nbytes():
                 allocation.resize(storage_of(tensor).nbytes())
         if kind.launches and (place == "gpu" or (on_gpu and kind.reads)):
-            gpu.launch(kind.name, accesses(read, False) + accesses(written + made, True))
-            if kind.name in _PRODUCTS:
-                left, right = args[_PRODUCTS[kind.name] :][:2]
-                gpu.report.product_flops += 2 * left.numel() * right.shape[-1]
+            duration = self._duration(kind.name, given, args, _bytes_moved(kind.name, given, read, written + made))
+            gpu.launch(kind.name, accesses(read, False) + accesses(written + made, True), duration)
             if _waits(kind.name, given):
                 gpu.host_waits(kind.name)
         elif kind.launches:
             gpu.host_touches(accesses(read, False) + accesses(written, True))
+            gpu.timeline.spend_on_host(gpu.durations.on_host(_bytes_moved(kind.name, given, read, written + made)))
         return result
+
+    def _duration(self, name: str, given: dict[str, Any], args: Any, moved: int) -> Duration:
+        gpu = self.gpu
+        if name in attention.TIMED:
+            return attention.duration(gpu, name, given)
+        if name not in _PRODUCTS:
+            return gpu.durations.memory_bound(moved)
+        left, right = args[_PRODUCTS[name] :][:2]
+        flops = 2 * left.numel() * right.shape[-1]
+        gpu.report.product_flops += flops
+        return gpu.durations.product(flops, moved, left.dtype)
 
     def _compute(
         self, operator: Any, kind: _Kind, given: Any, args: Any, kwargs: Any, inputs: list[Tensor], on_gpu: bool
@@ -123,9 +136,10 @@ class Operators(TorchDispatchMode):
         if kind.name in attention.OPERATORS:
             return attention.run(self.gpu, operator, given, self._has_values(inputs))
         if not on_gpu:
-            return operator(*args, **kwargs)
+            skipped = kind.launches and not self.gpu.values and _updates_huge_tensor(kind, given)
+            return self._without_values(operator, kind, given, args, kwargs) if skipped else operator(*args, **kwargs)
         if kind.launches and not self._has_values(inputs, given.get("size")) and not _waits(kind.name, given):
-            return _without_values(operator, kind, given, args, kwargs)
+            return self._without_values(operator, kind, given, args, kwargs)
         if kind.name in _PRODUCTS and "out_dtype" in given:  # the CPU lacks these
             factors = [tensor.to(given["out_dtype"]) for tensor in tensors_in(args)]
             return getattr(torch, kind.name)(*factors, **{k: v for k, v in kwargs.items() if k != "out_dtype"})
@@ -137,7 +151,8 @@ class Operators(TorchDispatchMode):
     def _copy(self, target: Tensor, source: Tensor, non_blocking: bool) -> Tensor:
         """Between the host and the GPU. Only a copy from or to pinned memory can leave the host free."""
         gpu, inward = self.gpu, place_of(target) == "gpu"
-        gpu.launch(f"copy to {'device' if inward else 'host'}", accesses([source], False) + accesses([target], True))
+        duration = gpu.durations.copy(target.nbytes, inward)
+        gpu.launch(duration.kind, accesses([source], False) + accesses([target], True), duration)
         gpu.report.bytes_to_device += target.nbytes * inward
         gpu.report.bytes_to_host += target.nbytes * (not inward)
         if not non_blocking:
@@ -171,8 +186,27 @@ class Operators(TorchDispatchMode):
                 self.gpu.fail("use after free", f"{name} got a tensor whose storage was resized to 0")
 
     def _has_values(self, tensors: list[Tensor], size: Any = None) -> bool:
-        sizes = [tensor.numel() for tensor in tensors] + ([torch.Size(size).numel()] if isinstance(size, list) else [])
-        return self.gpu.values or max(sizes, default=0) < LARGE
+        """`size` is that of the result, for an operator that is given one."""
+        large_result = isinstance(size, list) and torch.Size(size).numel() >= HUGE
+        return self.gpu.values or (self.gpu.has_values(tensors) and not large_result)
+
+    def _without_values(self, operator: Any, kind: _Kind, given: dict[str, Any], args: Any, kwargs: Any) -> Any:
+        """Results of the right shapes, in memory that is never touched and so costs nothing."""
+
+        def blank(tensor: Tensor, device: str = "meta") -> Tensor:
+            return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=device)
+
+        def on_cpu(tensor: Tensor) -> Tensor:
+            result = blank(tensor, "cpu")
+            return result.zero_() if self.gpu.has_values([result]) else result
+
+        if kind.written:
+            return given[kind.written[0]] if operator._schema.returns else None
+        key = operator, _described(args), _described(list(kwargs.items()))
+        if key not in self._blanks:
+            args, kwargs = tree_map_only(Tensor, blank, (args, kwargs))
+            self._blanks[key] = operator(*args, **(kwargs | {"device": "meta"} if "device" in kwargs else kwargs))
+        return tree_map_only(Tensor, on_cpu, self._blanks[key])
 
     @contextlib.contextmanager
     def _gpu_generator(self) -> Iterator[None]:
@@ -195,19 +229,23 @@ def _waits(name: str, given: dict[str, Any]) -> bool:
     return name in _READ_BACK or name in _SIZED_BY_VALUES or counted
 
 
-def _without_values(operator: Any, kind: _Kind, given: dict[str, Any], args: Any, kwargs: Any) -> Any:
-    """Results of the right shapes, in memory that is never touched and so costs nothing."""
+def _updates_huge_tensor(kind: _Kind, given: dict[str, Any]) -> bool:
+    """As an offloaded optimizer does."""
+    return sum(t.numel() for t in tensors_in([given.get(name) for name in kind.written])) >= HUGE
 
-    def on_meta(tensor: Tensor) -> Tensor:
-        return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
 
-    def on_cpu(tensor: Tensor) -> Tensor:
-        blank = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype)
-        return blank.zero_() if blank.numel() < LARGE else blank
+def _bytes_moved(name: str, given: dict[str, Any], read: list[Tensor], written: list[Tensor]) -> int:
+    unread = [given.get("out"), given.get("self") if name in _OVERWRITING else None]
+    sizes = [bytes_of(tensor) for tensor in read if not any(tensor is other for other in unread)]
+    stored = sum(map(bytes_of, written))
+    if name in _PICKING:
+        sizes[sizes.index(max(sizes))] = 0 if name.startswith("nll_loss") else stored
+    if name == "_fused_adamw_":  # its schema says that it writes the gradients, which it does only to unscale them
+        stored -= sum(map(bytes_of, given["grads"]))
+    return sum(sizes) + stored
 
-    if kind.written:
-        return given[kind.written[0]] if operator._schema.returns else None
-    args, kwargs = tree_map_only(Tensor, on_meta, (args, kwargs))
-    return tree_map_only(
-        Tensor, on_cpu, operator(*args, **(kwargs | {"device": "meta"} if "device" in kwargs else kwargs))
-    )
+
+def _described(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return value.shape, value.stride(), value.dtype
+    return tuple(map(_described, value)) if isinstance(value, list | tuple) else (type(value), value)

@@ -7,6 +7,7 @@ import json
 import multiprocessing.connection
 import multiprocessing.spawn
 import os
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -23,20 +24,31 @@ from equishard.research.simulated_gpu.report import Report
 _ATTRIBUTE = "_simulated_gpu"
 
 
-def install(profile: str = "h100", *, gpus: int = 1, values: bool = True, folder: Path | None = None) -> SimulatedGPU:
+def install(
+    profile: str = "h100",
+    *,
+    gpus: int = 1,
+    values: bool = True,
+    trace: bool = False,
+    stands_for: int = 1,
+    folder: Path | None = None,
+) -> SimulatedGPU:
     """Give this process a simulated GPU. It changes torch and Triton for good, so call it in a process of its own.
 
     Args:
-        profile: "h100", "a100" or "rocm".
+        profile: "h100", "h200", "a100" or "rocm".
         gpus: how many `torch.cuda.device_count()` reports. A process uses one of them.
         values: False skips the arithmetic on large tensors, so that a real model's bytes and operations can be counted.
+        trace: keep each operation's start and length in the reports, for `write_trace`.
+        stands_for: be the first of this many ranks, eight to a machine. The others do not exist, so collectives take
+            their time but bring no values.
         folder: where this process, and those that `multiprocessing` starts from it, each write their report.
     """
     if profile not in PROFILES:
         raise EquishardError(f"There is no GPU profile {profile!r}. {suggest(profile, PROFILES)}")
     if current() is not None:
         raise EquishardError("This process already has a simulated GPU. Use `current()` to get it.")
-    gpu = vars(torch.cuda)[_ATTRIBUTE] = SimulatedGPU(PROFILES[profile], values)
+    gpu = vars(torch.cuda)[_ATTRIBUTE] = SimulatedGPU(PROFILES[profile], values, trace)
     if importlib.util.find_spec("triton"):
         from equishard.research.simulated_gpu.triton_kernels import patch_triton
 
@@ -44,7 +56,11 @@ def install(profile: str = "h100", *, gpus: int = 1, values: bool = True, folder
     Nccl(gpu).patch()
     patch_torch(gpu, gpus)
     atexit.register(setattr, gpu, "running", False)
-    inheritance = _Inheritance(profile, gpus, values, folder)
+    if stands_for > 1:
+        from torch.testing._internal.distributed.fake_pg import FakeStore
+
+        torch.distributed.init_process_group("fake", rank=0, world_size=stands_for, store=FakeStore())
+    inheritance = _Inheritance(functools.partial(install, profile, gpus=gpus, values=values, trace=trace, folder=folder))
     wrap(multiprocessing.spawn, "get_preparation_data", lambda original, name: original(name) | {"gpu": inheritance})
     if folder is not None:
         _keep_report_written(gpu, folder)
@@ -67,13 +83,10 @@ def read_reports(folder: Path) -> list[Report]:
 class _Inheritance:
     """Travels with a new process's start-up data, and installs its GPU as it is unpickled."""
 
-    profile: str
-    gpus: int
-    values: bool
-    folder: Path | None
+    install: Callable[[], SimulatedGPU]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return functools.partial(install, gpus=self.gpus, values=self.values, folder=self.folder), (self.profile,)
+        return self.install, ()
 
 
 def _keep_report_written(gpu: SimulatedGPU, folder: Path) -> None:
@@ -82,7 +95,7 @@ def _keep_report_written(gpu: SimulatedGPU, folder: Path) -> None:
     def write() -> None:
         if folder.exists():
             partial = folder / f"{os.getpid()}.partial"
-            partial.write_text(json.dumps(vars(gpu.report)))
+            partial.write_text(json.dumps(vars(gpu.peek_report())))
             partial.replace(partial.with_suffix(".json"))
 
     def send(original: Any, *args: Any) -> None:

@@ -2,17 +2,20 @@
 
 from dataclasses import dataclass
 
+from equishard import rates
+
 GIB = 2**30
 
 
 @dataclass(frozen=True)
 class Profile:
-    """What torch would report of a GPU.
+    """What torch would report of a GPU, and its speed.
 
     Attributes:
         name: as `torch.cuda.get_device_name` gives it.
         capability: the compute capability. ROCm reports its architecture's digits in this form.
         memory: bytes of device memory.
+        rates: how fast the clock takes it to be.
         cudnn: cuDNN's version number, or None without cuDNN. torch 2.11 ships 9.19.
         rocm: the architecture's name on an AMD GPU, or None on NVIDIA's.
     """
@@ -20,12 +23,14 @@ class Profile:
     name: str
     capability: tuple[int, int]
     memory: int
+    rates: rates.Rates
     cudnn: int | None = 91900
     rocm: str | None = None
 
 
 PROFILES = {
-    "h100": Profile("Simulated H100", (9, 0), 80 * GIB),
-    "a100": Profile("Simulated A100", (8, 0), 80 * GIB),
-    "rocm": Profile("Simulated MI300X", (9, 4), 192 * GIB, cudnn=None, rocm="gfx942"),
+    "h100": Profile("Simulated H100", (9, 0), 80 * GIB, rates.H100),
+    "h200": Profile("Simulated H200", (9, 0), 140 * GIB, rates.H200),
+    "a100": Profile("Simulated A100", (8, 0), 80 * GIB, rates.A100),
+    "rocm": Profile("Simulated MI300X", (9, 4), 192 * GIB, rates.MI300X, cudnn=None, rocm="gfx942"),
 }

@@ -14,7 +14,7 @@ class SimulatedRanks(Ranks):
     """`Ranks` whose processes each have a simulated GPU. The calling process stays as it is.
 
     Args:
-        profile, values: as for `install`.
+        profile, values, trace: as for `install`.
         timeout, preload: as for `Ranks`.
 
     Attributes:
@@ -22,9 +22,15 @@ class SimulatedRanks(Ranks):
     """
 
     def __init__(
-        self, profile: str = "h100", *, values: bool = True, timeout: float = 600, preload: Sequence[str] = ()
+        self,
+        profile: str = "h100",
+        *,
+        values: bool = True,
+        trace: bool = False,
+        timeout: float = 600,
+        preload: Sequence[str] = (),
     ) -> None:
-        setup = functools.partial(install, profile, values=values)
+        setup = functools.partial(install, profile, values=values, trace=trace)
         super().__init__(cuda=True, timeout=timeout, preload=preload, simulate=setup)
         self.reports: list[Report] = []
 

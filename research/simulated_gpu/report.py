@@ -1,13 +1,14 @@
 """What a simulated GPU found and counted, and the source lines that it blames."""
 
 import functools
+import json
 import os
 import sys
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from types import FrameType
-from typing import Any
+from typing import IO, Any, NamedTuple
 
 from equishard.tables import format_table
 
@@ -41,6 +42,16 @@ def format_site(site: Site) -> str:
     return " < ".join(f"{os.sep.join(filename.split(os.sep)[-2:])}:{line}" for filename, line in site)
 
 
+class Span(NamedTuple):
+    """One operation on a stream, in modelled seconds since its report began."""
+
+    stream: str
+    name: str
+    kind: str
+    start: float
+    seconds: float
+
+
 @dataclass
 class Report:
     """One process's findings and counts.
@@ -53,6 +64,10 @@ class Report:
         cudnn_plans: the distinct shapes for which cuDNN would have built a plan.
         bytes_to_device, bytes_to_host: what crossed the host link.
         peak_device_bytes, peak_pinned_bytes: the most that tensors held at one time.
+        seconds: the modelled time from the last report until all work has ended.
+        exposed: the seconds for which the default stream did not compute, by what it waited for.
+        busy: the seconds of work on all streams, by kind.
+        spans: every operation, if the GPU was installed with `trace=True`.
     """
 
     findings: Counter[str] = field(default_factory=Counter)
@@ -64,11 +79,38 @@ class Report:
     bytes_to_host: int = 0
     peak_device_bytes: int = 0
     peak_pinned_bytes: int = 0
+    seconds: float = 0.0
+    exposed: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
+    busy: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
+    spans: list[Span] = field(default_factory=list)
 
     @classmethod
     def from_dict(cls, values: dict[str, Any]) -> "Report":
-        counters = {key: Counter(value) for key, value in values.items() if isinstance(value, dict)}
-        return cls(**(values | counters))  # type: ignore[arg-type]
+        typed: dict[str, Any] = {key: Counter(values[key]) for key in ("findings", "host_waits", "operations")}
+        typed |= {key: defaultdict(float, values[key]) for key in ("exposed", "busy")}
+        typed["spans"] = [Span(*span) for span in values["spans"]]
+        return cls(**(values | typed))
+
+
+def write_trace(reports: Sequence[Report], file: IO[str]) -> None:
+    """Write the reports' spans in Chrome's trace format, which Perfetto opens, with a row for each stream.
+
+    Args:
+        reports: one for each process, from GPUs that were installed with `trace=True`.
+        file: open for writing text.
+    """
+    events: list[dict[str, Any]] = []
+    for process, report in enumerate(reports, 1):
+        events.append({"ph": "M", "name": "process_name", "pid": process, "args": {"name": f"GPU {process - 1}"}})
+        streams = dict.fromkeys(["compute", *(span.stream for span in report.spans)])
+        rows = {stream: {"pid": process, "tid": 1000 * process + index} for index, stream in enumerate(streams)}
+        events += [{"ph": "M", "name": "thread_name", "args": {"name": name}} | row for name, row in rows.items()]
+        for span in report.spans:
+            # In whole nanoseconds, so that no rounding makes two neighbours overlap.
+            start, end = (round(1e9 * time) for time in (span.start, span.start + span.seconds))
+            times = {"ts": start / 1000, "dur": max(end - start - 1, 0) / 1000}
+            events.append({"ph": "X", "name": span.name, "cat": span.kind} | times | rows[span.stream])
+    json.dump({"traceEvents": events}, file)
 
 
 def summarise(reports: Sequence[Report]) -> str:
@@ -82,8 +124,11 @@ def summarise(reports: Sequence[Report]) -> str:
     for name in ("product_flops", "cudnn_plans", "bytes_to_device", "bytes_to_host", "peak_device_bytes"):
         counts[name.replace("_", " ")] = [getattr(report, name) for report in reports]
     counts["peak pinned bytes"] = [report.peak_pinned_bytes for report in reports]
-    headers = ["counted", *(f"process {index}" for index in range(len(reports)))]
+    headers = ["", *(f"process {index}" for index in range(len(reports)))]
     rows = [[name, *(f"{count:,}" for count in row)] for name, row in counts.items()]
+    rows.append(["modelled seconds", *(f"{report.seconds:.4f}" for report in reports)])
+    for cause in sorted({cause for report in reports for cause in report.exposed}):
+        rows.append([f"  waiting for {cause}", *(f"{report.exposed.get(cause, 0):.4f}" for report in reports)])
     lines = [format_table(rows, headers, right=range(1, len(headers)))] if reports else []
     for title, attribute in (("Host waits", "host_waits"), ("Findings", "findings")):
         total = sum((getattr(report, attribute) for report in reports), Counter[str]())

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from equishard.research.simulated_gpu.cuda_api import wrap
 from equishard.research.simulated_gpu.gpu import Access, SimulatedGPU, accesses, place_of, storage_of
 from equishard.research.simulated_gpu.interpreter import Interpreter
-from equishard.research.simulated_gpu.operators import LARGE, tensors_in
+from equishard.research.simulated_gpu.operators import tensors_in
 
 
 class KernelMemory:
@@ -50,11 +50,12 @@ def patch_triton(gpu: SimulatedGPU) -> None:
         arguments = inspect.getcallargs(kernel.fn, *args, **{key: v for key, v in kwargs.items() if key in known})
         with gpu.bypassed():
             touched = accesses(tensors, False)
-            if gpu.values or all(tensor.numel() < LARGE for tensor in tensors):
+            if gpu.has_values(tensors):
                 memory = KernelMemory(gpu, name, tensors)
                 interpreter.launch(kernel, grid(arguments) if callable(grid) else grid, arguments, memory)
                 touched = list(memory.touched.values())
-            gpu.launch(f"triton.{kernel.fn.__module__.rpartition('.')[2]}.{name}", touched)
+            module = kernel.fn.__module__.rpartition(".")[2]
+            gpu.launch(f"triton.{module}.{name}", touched, gpu.durations.triton(name, arguments))
 
     def run_first_config(_: Any, tuner: Any, *args: Any, **kwargs: Any) -> Any:
         return tuner.fn.run(*args, **kwargs, **tuner.configs[0].all_kwargs())

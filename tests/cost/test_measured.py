@@ -171,7 +171,7 @@ def test_the_search_offers_only_what_the_backend_takes(ranks):
     longest = longest_context(mamba, frugal_plans(mamba, hardware), Workload(seq_len=1), hardware)
     for cost in (longest, *rank_plans(mamba, LONG, hardware)):
         assert cost.plan.fpdt is None and cost.plan.mesh.sequence == 1
-    with pytest.raises(EquishardError, match="tokens cannot be split"):
+    with pytest.raises(EquishardError, match="2 of 2 blocks run on all tokens at once"):
         predict(mamba, Plan(fpdt=FPDT()), LONG, CPU)
 
 
