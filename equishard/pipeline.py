@@ -1,8 +1,8 @@
 """Pipeline parallelism without a framework: where a model is cut, and what each rank does in which order.
 
 A model is cut into stages of consecutive blocks. Stage s runs on pipeline rank s % ranks, so a rank has several stages
-only under the interleaved schedule. A schedule is one list of actions for each rank. Sends never block, so an action
-waits only for its input: a forward for the stage before it, and a backward for the stage after it.
+only under the interleaved schedule. A schedule is one list of actions for each rank. An action waits only for its
+input: a forward for the stage before it, and a backward for the stage after it.
 """
 
 import itertools
@@ -180,3 +180,33 @@ def simulate(actions: Sequence[Sequence[Action]], forward: Sequence[float], back
         needed, (rank, *_) = next(iter(waiting.items()))
         raise EquishardError(f"The schedule deadlocks: rank {rank} waits for {needed}, which never runs.")
     return Timeline(spans)
+
+
+class Transfer(NamedTuple):
+    """One end of the message that `action`, on another rank, has as its input."""
+
+    end: Literal["send", "receive"]
+    action: Action
+
+
+def with_transfers(actions: Sequence[Sequence[Action]], stages: int) -> list[list[Action | Transfer]]:
+    """Each rank's actions, with its sends and receives between them.
+
+    A send on a GPU ends only when its receive is posted, and any wait for the whole device waits for it. So all ranks
+    take the transfers in one order: that in which the simulated clock makes them. A receive then never stands behind
+    an action that needs a later send, and two neighbours launch a crossing pair together, in the same order.
+
+    Args:
+        actions: each rank's, as from `make_schedule`.
+        stages: how many the model has.
+    """
+    ranks = len(actions)
+    events: list[list[tuple[float, bool, Action, Action | Transfer]]] = [[] for _ in actions]
+    for rank, spans in enumerate(simulate(actions, [1] * stages, [2] * stages).spans):
+        for action, start, end in spans:
+            events[rank].append((start, True, action, action))
+            following = action._replace(stage=action.stage + (1 if action.kind == "forward" else -1))
+            if 0 <= following.stage < stages:
+                events[rank].append((end, False, following, Transfer("send", following)))
+                events[following.stage % ranks].append((end, False, following, Transfer("receive", following)))
+    return [[step for *_, step in sorted(own, key=lambda event: event[:3])] for own in events]

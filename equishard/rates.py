@@ -2,7 +2,7 @@
 
 import dataclasses
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 NODE = 8
 """GPUs in a machine."""
@@ -60,7 +60,7 @@ class Rates:
     def scaled(self, *, matmul: float, memory: float, host_link: float, within_node: float) -> "Rates":
         """Assumed rates for another GPU. Its attention is taken to keep the same share of its matrix products' rate."""
         ratio = matmul / self.matmul.value
-        attention = {
+        attention: dict[str, Any] = {
             name: AttentionRate(*(Rate(rate.value * ratio) for rate in getattr(self, name)))
             for name in ("cudnn", "flash", "triton")
         }

@@ -137,7 +137,7 @@ def _run_varlen(gpu: SimulatedGPU, name: str, given: dict[str, Any], values: boo
         f"the log-sum-exp must be contiguous, fp32 and of shape {list(lse_shape)}": lse is not None
         and (lse.dtype, lse.shape, lse.is_contiguous()) != (torch.float32, lse_shape, True),
     }
-    why = objection(gpu, "flash", *(t.transpose(0, 1)[None] for t in (q, k, v)), True)
+    why = objection(gpu, "flash", q.transpose(0, 1)[None], k.transpose(0, 1)[None], v.transpose(0, 1)[None], True)
     if why := why or next((why for why, broken in rules.items() if broken), None):
         gpu.fail("operator contract", f"{name} cannot run: {why}")
 
@@ -145,7 +145,10 @@ def _run_varlen(gpu: SimulatedGPU, name: str, given: dict[str, Any], values: boo
     for start, stop in itertools.pairwise(edges.tolist()) if values else ():
         distance = torch.arange(stop - start)[:, None] - torch.arange(stop - start)
         hidden = (distance < 0) | (distance >= (_window(given) or stop - start))
-        settings = {"attn_mask": torch.zeros(hidden.shape).masked_fill_(hidden, -torch.inf), "scale": given.get("scale")}
+        settings = {
+            "attn_mask": torch.zeros(hidden.shape).masked_fill_(hidden, -torch.inf),
+            "scale": given.get("scale"),
+        }
         names = ("grad_out", "query", "key", "value", "out") if backward else ("query", "key", "value")
         wide = [given[key][start:stop].float().transpose(0, 1)[None] for key in names]
         if lse is None:

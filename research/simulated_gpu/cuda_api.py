@@ -31,6 +31,7 @@ def patch_torch(gpu: SimulatedGPU, gpus: int) -> None:
     _patch_tensors(gpu)
     _patch_device_queries(gpu, gpus)
     _patch_streams(gpu)
+    _patch_accelerator()
     _patch_generators(gpu, gpus)
     _patch_attention_queries(gpu)
     _patch_autocast()
@@ -146,6 +147,20 @@ def _patch_streams(gpu: SimulatedGPU) -> None:
         set_sync_debug_mode=set_sync_debug_mode,
         get_sync_debug_mode=lambda: gpu.sync_debug_mode,
         _sleep=lambda cycles: gpu.launch("sleep", [], Duration("sleep", cycles / _HERTZ, 0.0)),
+    )
+
+
+def _patch_accelerator() -> None:
+    """A CUDA build of torch answers these from the driver. They get the answers of `torch.cuda`."""
+    cuda = vars(torch.cuda)
+    same: tuple[str, ...] = ("is_available", "device_count", "current_stream", "synchronize", "empty_cache")
+    same += ("memory_allocated", "max_memory_allocated", "reset_peak_memory_stats")
+    vars(torch.accelerator).update(
+        {name: cuda[name] for name in same},
+        current_accelerator=lambda check_available=False: torch.device("cuda"),
+        current_device_index=cuda["current_device"],
+        set_device_index=cuda["set_device"],
+        get_memory_info=cuda["mem_get_info"],
     )
 
 

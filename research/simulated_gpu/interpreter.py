@@ -175,6 +175,7 @@ class Interpreter:
         self._one, self._lockstep = _OneProgram(), _Lockstep()
         self._rewritten: dict[Any, Callable[..., Any]] = {}
         stock._get_np_dtype = lambda dtype: _numpy_dtype(dtype.scalar)
+        vars(stock)["TritonSemantic"] = lambda _: stock.interpreter_semantic  # 3.6 makes one for each builtin
         stock._patch_lang(types.SimpleNamespace(__globals__={"tl": tl, "core": tl.core}))
         stock_reduce, stock_scan = tl.core.reduce, tl.core.associative_scan
         for module in (tl, tl.core):

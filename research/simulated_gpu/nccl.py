@@ -118,9 +118,9 @@ class Nccl:
         backend = str(call.arguments.get("backend") or self._backend(None))
         members = sorted(call.arguments.get("ranks") or range(dist.get_world_size()))
         with _unbound() as bound:
-            if bound and ("nccl" in backend or dist.get_rank() not in members):
-                if not self._meet(dist.group.WORLD, ("ncclCommSplit", members), 0.0)[0]:
-                    self.gpu.fail("deadlock", f"ncclCommSplit for the ranks {members} is not called by all ranks")
+            splits = bound and ("nccl" in backend or dist.get_rank() not in members)
+            if splits and not self._meet(dist.group.WORLD, ("ncclCommSplit", members), 0.0)[0]:
+                self.gpu.fail("deadlock", f"ncclCommSplit for the ranks {members} is not called by all ranks")
             return self._make_group(original, call, backend)
 
     def _make_group(self, original: Any, call: inspect.BoundArguments, backend: str) -> Any:

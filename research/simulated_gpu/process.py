@@ -14,11 +14,13 @@ from typing import Any
 
 import torch
 
+from equishard.backends.torch.sequence import host_memory
 from equishard.errors import EquishardError, suggest
+from equishard.rates import NODE
 from equishard.research.simulated_gpu.cuda_api import patch_torch, wrap
 from equishard.research.simulated_gpu.gpu import SimulatedGPU
 from equishard.research.simulated_gpu.nccl import Nccl
-from equishard.research.simulated_gpu.profiles import PROFILES
+from equishard.research.simulated_gpu.profiles import HOST_MEMORY, PROFILES
 from equishard.research.simulated_gpu.report import Report
 
 _ATTRIBUTE = "_simulated_gpu"
@@ -55,12 +57,16 @@ def install(
         patch_triton(gpu)
     Nccl(gpu).patch()
     patch_torch(gpu, gpus)
+    if not values:  # chunks then take no real memory
+        wrap(host_memory, "available", lambda _: HOST_MEMORY * min(max(gpus, stands_for), NODE))
     atexit.register(setattr, gpu, "running", False)
     if stands_for > 1:
         from torch.testing._internal.distributed.fake_pg import FakeStore
 
         torch.distributed.init_process_group("fake", rank=0, world_size=stands_for, store=FakeStore())
-    inheritance = _Inheritance(functools.partial(install, profile, gpus=gpus, values=values, trace=trace, folder=folder))
+    inheritance = _Inheritance(
+        functools.partial(install, profile, gpus=gpus, values=values, trace=trace, folder=folder)
+    )
     wrap(multiprocessing.spawn, "get_preparation_data", lambda original, name: original(name) | {"gpu": inheritance})
     if folder is not None:
         _keep_report_written(gpu, folder)

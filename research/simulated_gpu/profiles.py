@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from equishard import rates
 
 GIB = 2**30
+HOST_MEMORY = 128 * GIB
+"""What is free on the host for each GPU, if tensors have no values."""
 
 
 @dataclass(frozen=True)

@@ -58,6 +58,9 @@ class Stream:
     def synchronize(self) -> None:
         self.gpu.host_waits("Stream.synchronize", [self.clock])
 
+    def is_capturing(self) -> bool:
+        return False
+
     def __enter__(self) -> None:
         self._outer = self.gpu.current_stream()
         self.gpu.thread.stream = self

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from equishard.backends.torch.comm.world import World
+from equishard.backends.torch.comm.world import World, why_out_of_step
 from equishard.backends.torch.utils import hf_compat
 from equishard.backends.torch.utils.patches import Patches
 from equishard.backends.torch.utils.randomness import draw_seed, fingerprint, seeded
@@ -58,9 +58,11 @@ class SharedCalls:
         readable = [t for t in tensors if not t.is_floating_point() and (t.is_cpu or not self._checked)]
         sums = [int((t.flatten().long() * torch.arange(1, t.numel() + 1, device=t.device)).sum()) for t in readable]
         self._checked = True
-        said = self.world.model.exchange(
-            [fingerprint(self.world.device) if random else None, [list(t.shape[:1]) for t in tensors], sums]
-        )
+        own = [fingerprint(self.world.device) if random else None, [list(t.shape[:1]) for t in tensors], sums]
+        said = self.world.model.exchange([*own, self.world.process_groups.launches(("tensor", "sequence"))])
+        if why := why_out_of_step([other.pop() for other in said]):  # as after an error that one rank caught
+            self.world.process_groups.end(why)
+            raise EquishardError(why)
         if any(other[1:] != said[0][1:] for other in said):
             raise EquishardError(
                 "Ranks that differ only in sequence or tensor were given different inputs, but must get the same "

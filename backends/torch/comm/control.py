@@ -96,11 +96,13 @@ class Control:
     Attributes:
         rounds: how many this rank has taken part in.
         patience: if set, the seconds for which a round waits, instead of the plan's timeout.
+        ended: if set, why the ranks can no longer work together.
     """
 
     def __init__(self, group: Group, ranks: Sequence[int], timeout: float, servers: Servers) -> None:
         self.group, self.ranks, self.timeout, self.rounds, self._servers = group, ranks, timeout, 0, servers
         self.patience: float | None = None
+        self.ended: str | None = None
         self._count = 0
         self._talks = group.size > 1 and not group.fake
         self._orders, self._agreed = Orders(), deque[Request]()
@@ -187,6 +189,8 @@ class Control:
     def _round(self, own: str, operation: str) -> list[str]:
         if len(own.encode()) > _MESSAGE:
             raise ValueError(f"A control message holds {_MESSAGE} bytes, too few for {own!r}. Send its digest.")
+        if self.ended is not None:
+            raise EquishardError(self.ended)
         while self._agreed:
             self._serve(self._agreed.popleft(), asked=False)
         messages = self._share(own, operation) if self._talks else [own]

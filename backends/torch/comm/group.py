@@ -2,6 +2,7 @@
 
 import io
 import json
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -44,7 +45,10 @@ class Pending:
 
 @dataclass
 class Group:
-    """`host` carries CPU tensors and `device` the others. Every tensor is contiguous."""
+    """`host` carries CPU tensors and `device` the others. Every tensor is contiguous.
+
+    `launched` counts what this rank has started on `device`, under the names of all groups that share it.
+    """
 
     name: str = "alone"
     rank: int = 0
@@ -53,6 +57,7 @@ class Group:
     device: Any = None
     traffic: Traffic = field(default_factory=Traffic)
     explain: Callable[[str], str] = _stalled
+    launched: Counter[str] = field(default_factory=Counter)
 
     @staticmethod
     def of(group: "Group | dist.ProcessGroup | None") -> "Group":
@@ -200,7 +205,7 @@ class Group:
             yield torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
 
     def uncounted(self) -> "Group":
-        return Group(self.name, self.rank, self.size, self.host, self.device, explain=self.explain)
+        return Group(self.name, self.rank, self.size, self.host, self.device, Traffic(), self.explain, self.launched)
 
     def _on_gloo(self, tensor: Tensor) -> bool:
         return self.size > 1 and tensor.is_cpu and "gloo" in dist.get_backend_config(self.host)
@@ -225,6 +230,7 @@ class Group:
             return Pending()
         if collective != "receive":  # its send is counted
             self.traffic.add(collective, self.name, sent)
+        self.launched[self.name] += not tensor.is_cpu
         operation = f"{collective} over the {self.name} group"
         try:
             return Pending(start(self.host if tensor.is_cpu else self.device), operation, self.explain)

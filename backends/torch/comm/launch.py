@@ -3,7 +3,6 @@
 import os
 import re
 import socket
-import sys
 import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -12,6 +11,7 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
+from equishard.backends.torch.comm.interface import choose_interface, interface_advice
 from equishard.errors import EquishardError
 
 _LAUNCHERS = (  # rank, ranks, rank on this node, ranks on this node
@@ -33,7 +33,7 @@ class Launch:
 
 
 def find_launch(environ: Mapping[str, str] = os.environ) -> Launch | None:
-    """What the launcher says of this process; None if there is no launcher."""
+    """What the launcher says of this process; None without one, or if it started one rank, as `srun -n1` does."""
     found = [names for names in _LAUNCHERS if names[0] in environ and names[1] in environ]
     if not found:
         return None
@@ -46,11 +46,11 @@ def find_launch(environ: Mapping[str, str] = os.environ) -> Launch | None:
         raise EquishardError(f"{', '.join(names)} must be whole numbers: {error}.") from None
     if not 0 <= rank < ranks:
         raise EquishardError(f"{names[0]}={rank} is outside {names[1]}={ranks}. Fix the launcher's environment.")
-    return Launch(rank, ranks, local_rank, local_ranks)
+    return Launch(rank, ranks, local_rank, local_ranks) if ranks > 1 else None
 
 
 def launched() -> bool:
-    """Whether torchrun, srun or mpirun started this process."""
+    """Whether torchrun, srun or mpirun started this process as one of several."""
     return find_launch() is not None
 
 
@@ -73,7 +73,6 @@ def _store(address: str, port: int, launch: Launch, limit: timedelta) -> dist.St
     listener = None
     if address in ("127.0.0.1", "localhost"):
         address = "127.0.0.1"
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
         listener = socket.create_server((address, port)).detach() if hosts else None
     store = dist.TCPStore(address, port, None, hosts, limit, wait_for_workers=False, master_listen_fd=listener)
     return dist.PrefixStore(f"attempt {os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
@@ -85,7 +84,7 @@ def start(timeout: float = 1800.0) -> torch.device:
     cuda = torch.cuda.is_available() and (not dist.is_initialized() or "nccl" in str(dist.get_backend_config()))
     if cuda and launch and torch.cuda.current_device() == 0:
         torch.cuda.set_device(launch.local_rank % torch.cuda.device_count())
-    if launch and launch.ranks > 1 and not dist.is_initialized():
+    if launch and not dist.is_initialized():
         join(launch, *rendezvous(launch), cuda, timeout)
     return torch.device("cuda", torch.cuda.current_device()) if cuda else torch.device("cpu")
 
@@ -95,11 +94,13 @@ def join(launch: Launch, address: str, port: int, cuda: bool, timeout: float) ->
     limit = timedelta(seconds=max(timeout, 60))  # ranks start at different times
     try:
         store = _store(address, port, launch, limit)
+        choose_interface(store, address, launch.ranks)
         dist.init_process_group(
             "nccl" if cuda else "gloo", store=store, rank=launch.rank, world_size=launch.ranks, timeout=limit
         )
     except (RuntimeError, OSError) as error:
         raise EquishardError(
             f"Rank {launch.rank} of {launch.ranks} could not meet the others at {address}:{port}. "
-            f"Check that all started, and that MASTER_ADDR and MASTER_PORT are reachable and free. ({error})"
+            f"Check that all started, and that MASTER_ADDR and MASTER_PORT are reachable and free. "
+            f"{interface_advice()} ({error})"
         ) from None

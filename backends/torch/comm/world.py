@@ -2,7 +2,9 @@
 
 import contextlib
 import os
+import socket
 import weakref
+from collections import Counter
 from collections.abc import Collection, Iterator
 from datetime import timedelta
 from typing import Any
@@ -12,11 +14,14 @@ import torch.distributed as dist
 
 from equishard.backends.torch.comm.control import Control, Servers, name_ranks
 from equishard.backends.torch.comm.group import Group
+from equishard.backends.torch.comm.interface import choose_interface, interface_advice
 from equishard.backends.torch.comm.launch import find_launch
 from equishard.backends.torch.comm.rows import Rows, Share
 from equishard.backends.torch.comm.traffic import Traffic
+from equishard.backends.torch.utils import torch_compat
 from equishard.errors import EquishardError
 from equishard.mesh import AXES, Mesh
+from equishard.rates import NODE
 
 
 class ProcessGroups:
@@ -26,9 +31,13 @@ class ProcessGroups:
         self.device, self.timeout = device, timeout
         self.rank, self.size = (0, 1) if alone else (dist.get_rank(), dist.get_world_size())
         self._made: dict[tuple[str, tuple[int, ...]], tuple[Any, Any]] = {}
+        self._launched: dict[tuple[str, tuple[int, ...]], Counter[str]] = {}
         self._controls: dict[tuple[int, ...], Control] = {}
         self._servers = Servers()
         self.control = self.control_of([list(range(self.size))])
+        machine = socket.gethostname()
+        neighbours = self.control.group.exchange(machine).count(machine)
+        self.machine_ranks = min(neighbours, NODE) if self.control.group.fake else neighbours
         self.uneven: list[Share] = []  # the batches with unequal rows that were dealt out since the last update
 
     def control_of(self, scopes: list[list[int]]) -> Control:
@@ -55,14 +64,44 @@ class ProcessGroups:
     def _group(self, name: str, partition: list[list[int]], purpose: str = "") -> Group:
         for ranks in map(tuple, partition):
             if len(ranks) > 1 and (purpose, ranks) not in self._made:
-                fake, limit = dist.get_backend() == "fake", timedelta(seconds=self.timeout)
-                host = dist.new_group(list(ranks), limit, "fake" if fake else "gloo")
-                gpu = self.device.type == "cuda" and not fake
-                self._made[purpose, ranks] = host, dist.new_group(list(ranks), limit, "nccl") if gpu else host
+                self._made[purpose, ranks] = self._connect(list(ranks))
         own = next((ranks for ranks in partition if self.rank in ranks), [])
         if len(own) < 2:
             return Group(name)
-        return Group(name, own.index(self.rank), len(own), *self._made[purpose, tuple(own)])
+        launched = self._launched.setdefault((purpose, tuple(own)), Counter())
+        launched[name] += 0
+        return Group(name, own.index(self.rank), len(own), *self._made[purpose, tuple(own)], launched=launched)
+
+    def _connect(self, ranks: list[int]) -> tuple[Any, Any]:
+        """A process group for the host's tensors, and one for the device's."""
+        limit = timedelta(seconds=self.timeout)
+        fake = dist.get_backend() == "fake"
+        with torch_compat.groups_made_apart():
+            try:
+                host = dist.new_group(ranks, limit, "fake" if fake else "gloo")
+            except RuntimeError as error:
+                raise EquishardError(
+                    f"Rank {self.rank} could not connect to {name_ranks(ranks)} over gloo. Check that all of them "
+                    f"reach shard(). {interface_advice()} ({error})"
+                ) from error
+            return host, dist.new_group(ranks, limit, "nccl") if self.device.type == "cuda" and not fake else host
+
+    def launches(self, names: Collection[str] | None = None) -> dict[str, int]:
+        """How many collectives this rank has launched on its GPU, by group. `names` picks some, as "tensor" does."""
+        return {
+            f"the {name} group of {name_ranks(ranks)}": count
+            for (purpose, ranks), counts in self._launched.items()
+            for name, count in counts.items()
+            if not purpose and (names is None or name in names)
+        }
+
+    def end(self, message: str) -> None:
+        """Make every later collective call raise `message`, and stop the GPU's that wait for ever."""
+        for control in self._controls.values():
+            control.ended = message
+        for host, device in self._made.values():
+            if device is not host and isinstance(device, dist.ProcessGroup):
+                device.abort()
 
 
 # The groups belong to torch's default process group, and are forgotten with it.
@@ -76,6 +115,9 @@ def find_process_groups(device: torch.device, timeout: float) -> ProcessGroups:
         return ProcessGroups(device, timeout, alone=True)
     known = _PROCESS_GROUPS.setdefault(dist.group.WORLD, {})
     if (device, timeout) not in known:
+        master = os.environ.get("MASTER_ADDR")
+        if master and dist.get_backend() != "fake" and not known:  # the user may have started the default group
+            choose_interface(torch_compat.default_store(), master, dist.get_world_size())
         process_groups = ProcessGroups(device, timeout)
         if device.type == "cuda" and not process_groups.control.group.fake:
             # NCCL lets ranks share a GPU if it takes them for separate hosts.
@@ -83,6 +125,21 @@ def find_process_groups(device: torch.device, timeout: float) -> ProcessGroups:
             refuse_shared_gpus(process_groups.control.group, gpu)
         known[device, timeout] = process_groups
     return known[device, timeout]
+
+
+def why_out_of_step(launches: list[dict[str, int]]) -> str | None:
+    """From each rank's `ProcessGroups.launches`. NCCL does not block the host, so one rank may have run ahead."""
+    counts: dict[str, set[int]] = {}
+    for own in launches:
+        for group, count in own.items():
+            counts.setdefault(group, set()).add(count)
+    for group, seen in counts.items():
+        if len(seen) > 1:
+            return (
+                f"The GPUs in {group} have launched different numbers of collectives, {sorted(seen)}, so later ones "
+                "would pair the wrong tensors. The run cannot go on: start it again from its last checkpoint."
+            )
+    return None
 
 
 def refuse_shared_gpus(everyone: Group, gpu: str) -> None:

@@ -29,6 +29,7 @@ from equishard.backends.torch.optim.whole_state import (
     scatter_state,
 )
 from equishard.backends.torch.utils.devices import to_device
+from equishard.backends.torch.utils.labels import labelled
 from equishard.backends.torch.utils.streams import LateFlag
 from equishard.backends.torch.zero.bucket import Bucket
 from equishard.backends.torch.zero.module_hooks import ModuleHooks
@@ -310,7 +311,8 @@ class ShardedOptimizer(optim.Optimizer):
                 following.prefetch()
             for bucket in sending.keys() & update.buckets:
                 sending[bucket].wait()
-            needs_cast = update.step(self.param_groups, factor, finite)
+            with labelled("update"):
+                needs_cast = update.step(self.param_groups, factor, finite)
             changed = update.buckets if isinstance(update, WholeUpdate) else update.used_buckets()
             sending |= {bucket: bucket.publish(needs_cast) for bucket in changed}
         for pending in sending.values():

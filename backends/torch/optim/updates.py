@@ -54,6 +54,7 @@ class Update:
         own = [[t for param, t in tensors.items() if self.members[param] == index] for index in range(len(groups))]
         inner = [settings_of(group) | overrides | {"params": params} for group, params in zip(groups, own, strict=True)]
         self.inner = self.cls(inner, **(self.defaults | overrides))
+        self.buckets[0].context.optimizers.add(self.inner)
 
     def state(self, param: ShardedParam) -> dict[str, Any]:
         """This rank's state for `param`, which the caller may change. A rank with no share of it has none."""

@@ -2,7 +2,8 @@
 
 The ranks of a stage agree after each pass on whether one of them has raised. If so, the stage runs no more passes, but
 still receives what it is sent, and sends the error in place of its results. So all messages stay matched, and the model
-can be used again. If a rank is gone, or cannot get an answer from its stage, it leaves word and raises at once.
+can be used again. On GPUs that needs the stage's ranks to have launched the same collectives, which is checked at the
+end. If a rank is gone, or cannot get an answer from its stage, it leaves word and raises at once.
 """
 
 import contextlib
@@ -10,7 +11,7 @@ from collections.abc import Iterator
 from typing import NoReturn
 
 from equishard.backends.torch.comm.control import OutOfStep, leave_word
-from equishard.backends.torch.comm.world import World
+from equishard.backends.torch.comm.world import World, why_out_of_step
 from equishard.backends.torch.utils.patches import temporarily
 from equishard.errors import EquishardError
 
@@ -64,7 +65,12 @@ class Failure:
         except EquishardError as error:
             self._end_run(self.message or str(error), error)
         if "failed" in notes:
-            message = next(filter(None, self.world.all.exchange(self.message)))
+            process_groups = self.world.process_groups
+            messages, launches = zip(*self.world.all.exchange([self.message, process_groups.launches()]), strict=True)
+            message = next(filter(None, messages))
+            if why := why_out_of_step(list(launches)):
+                process_groups.end(f"{message} {why}")
+                raise EquishardError(f"{message} {why}") from self._own
             raise self._own or EquishardError(message)
         return notes
 

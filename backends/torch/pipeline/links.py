@@ -7,7 +7,7 @@ both directions, two neighbours that send to each other would wait for ever.
 
 import json
 from collections import deque
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,6 +16,19 @@ from equishard.backends.torch.comm.group import Group, Pending
 from equishard.backends.torch.comm.world import World
 from equishard.backends.torch.pipeline import messages
 from equishard.backends.torch.pipeline.messages import Header
+
+
+class Arriving(NamedTuple):
+    """A message whose header is here, and whose tensors are on their way."""
+
+    header: Header
+    tensors: list[Tensor]
+    receives: list[Pending]
+
+    def wait(self) -> tuple[Header, list[Tensor]]:
+        for pending in self.receives:
+            pending.wait()
+        return self.header, self.tensors
 
 
 class Link:
@@ -46,17 +59,16 @@ class Link:
             for pending in self._sending.popleft():
                 pending.wait()
 
-    def receive(self) -> tuple[Header, list[Tensor]]:
+    def post_receive(self) -> Arriving:
+        """It waits for the header, so the other end has begun to send."""
         length = torch.empty(1, dtype=torch.long, device="cpu")
         self.pair.receive(length, self._other).wait()
         text = torch.empty(int(length), dtype=torch.uint8, device="cpu")
         self.pair.receive(text, self._other).wait()
         header = json.loads(text.numpy().tobytes())
         tensors = messages.allocate(header, self.device)
-        for pending in [self.pair.receive(tensor, self._other) for tensor in tensors if tensor.numel()]:
-            pending.wait()
         self.count += 1
-        return header, tensors
+        return Arriving(header, tensors, [self.pair.receive(t, self._other) for t in tensors if t.numel()])
 
 
 class Links:
@@ -78,13 +90,13 @@ class Links:
                     first_use(torch.zeros(1, device=world.device), 1 - pair.rank).wait()
 
     def send(self, kind: str, header: Header, tensors: list[Tensor]) -> None:
-        """The header also tells the neighbour how many of its own messages have arrived here."""
+        """The header also tells the neighbour for how many of its own messages a receive is posted here."""
         self.outgoing[kind].send(header | {"arrived": self.incoming[_opposite(kind)].count}, tensors)
 
-    def receive(self, kind: str) -> tuple[Header, list[Tensor]]:
-        header, tensors = self.incoming[kind].receive()
-        self.outgoing[_opposite(kind)].release(header["arrived"])
-        return header, tensors
+    def post_receive(self, kind: str) -> Arriving:
+        arriving = self.incoming[kind].post_receive()
+        self.outgoing[_opposite(kind)].release(arriving.header["arrived"])
+        return arriving
 
 
 def from_last_rank(value: Any, ranks: Group, device: torch.device) -> tuple[Header, list[Tensor]]:

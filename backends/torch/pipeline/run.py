@@ -1,6 +1,7 @@
-"""Runs a schedule: receive, one pass of one micro-batch through one stage, send."""
+"""Runs a schedule: passes of one micro-batch through one stage, and the sends and receives between them."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol
@@ -12,10 +13,11 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 from equishard.backends.torch.pipeline import messages
 from equishard.backends.torch.pipeline.apply import Pipeline
 from equishard.backends.torch.pipeline.failure import Failure
+from equishard.backends.torch.pipeline.links import Arriving, Link
 from equishard.backends.torch.pipeline.messages import Header
 from equishard.backends.torch.pipeline.stage import StageEnded
 from equishard.backends.torch.utils.randomness import draw_seed, fingerprint, mix, seeded
-from equishard.pipeline import Action, make_schedule
+from equishard.pipeline import Action, Transfer, make_schedule, with_transfers
 
 Part = Callable[[], Any]
 """Calls the model once, on one micro-batch. It returns on the last stage only."""
@@ -26,6 +28,11 @@ Roots = list[tuple[Tensor | GradientEdge, Tensor | None]]
 Message = tuple[Header, list[Tensor]]
 
 _SENDS_PER_RANK = 4  # without backwards, nothing else bounds the messages that wait for a slower stage
+
+
+@functools.lru_cache(16)
+def _steps(schedule: str, ranks: int, microbatches: int, stages: int) -> list[list[Action | Transfer]]:
+    return with_transfers(make_schedule(schedule, ranks, microbatches, stages), stages)
 
 
 class Gradients(Protocol):
@@ -57,59 +64,72 @@ class Run:
         self.pipeline, self.gradients, self.parts, self.world = pipeline, gradients, parts, pipeline.world
         self.results: list[Any] = []
         self._saved: dict[tuple[int, int], _Saved] = {}
+        self._arriving: dict[Action, Arriving] = {}
+        self._made: Message | None = None  # by the last pass, until it is sent
         self._seed, self._drew, self._keep_graph = 0, False, False
         self._roots: Callable[[int], Roots] = self._from_loss
 
     def train(self, schedule: str) -> None:
         """Each part returns a loss, whose backward runs when `schedule` says."""
-        self._execute(self._actions(schedule))
+        self._execute(schedule, "forward", "backward")
 
     def forwards(self) -> None:
-        self._execute([action for action in self._actions("gpipe") if action.kind == "forward"])
+        self._execute("gpipe", "forward")
 
     def backwards(self, roots: Callable[[int], Roots], keep_graph: bool) -> None:
         """After `forwards`. `roots` gives those of each micro-batch, on the last stage."""
         self._roots, self._keep_graph = roots, keep_graph
-        self._execute([action for action in self._actions("gpipe") if action.kind == "backward"])
+        self._execute("gpipe", "backward")
 
-    def _actions(self, schedule: str) -> list[Action]:
-        ranks = self.world.pipeline
-        return make_schedule(schedule, ranks.size, len(self.parts), len(self.pipeline.layout.cut))[ranks.rank]
-
-    def _execute(self, actions: list[Action]) -> None:
+    def _execute(self, schedule: str, *kinds: str) -> None:
+        """The passes of these `kinds`."""
         world, failure, has_graph = self.world, Failure(self.world), torch.is_grad_enabled()
+        steps = _steps(schedule, world.pipeline.size, len(self.parts), len(self.pipeline.layout.cut))
         seeds = world.control.meet("a pass through the pipeline", str(fingerprint(world.device)))
         self._seed, self._drew = int(seeds[world.mesh.group(world.rank, ("pipeline",))[0]]), False
         with self.pipeline.buffers.sharing_changes(), self.pipeline.attributes.sharing_changes():
             with world.within_stage(), torch.inference_mode(False), torch.set_grad_enabled(has_graph):
-                for action in actions:
-                    self._step(action, failure)
+                for step in steps[world.pipeline.rank]:
+                    if isinstance(step, Transfer) and step.action.kind in kinds:
+                        self._transfer(step, failure)
+                    elif isinstance(step, Action) and step.kind in kinds:
+                        self._pass(step, failure)
                 self._release(failure, keep=0)
             if "drew" in failure.finish("drew" * self._drew):
                 draw_seed()  # so that the next batch gets other streams
 
-    def _step(self, action: Action, failure: Failure) -> None:
-        links, stages = self.pipeline.links, range(len(self.pipeline.layout.cut))
-        direction = 1 if action.kind == "forward" else -1
-        source, target, received, result = action.stage - direction, action.stage + direction, None, None
-        if source in stages:
-            with failure.talking_to(source, links.incoming[action.kind].peer):
-                received = links.receive(action.kind)
+    def _pass(self, action: Action, failure: Failure) -> None:
+        received = None
+        if action in self._arriving:
+            arriving = self._arriving.pop(action)
+            with self._talking(failure, self.pipeline.links.incoming[action.kind]):
+                received = arriving.wait()
             failure.message = failure.message or received[0].get("failure")
         if failure.message is None:
             with failure.catching(action.stage):
-                result = (self._forward if action.kind == "forward" else self._backward)(action, received)
-        if target in stages:
-            if failure.message is not None or result is None:
-                result = {"failure": failure.message, "tensors": []}, []
-            with failure.talking_to(target, links.outgoing[action.kind].peer):
-                links.send(action.kind, *result)
-        if not self._saved and action.kind == "forward":
+                self._made = (self._forward if action.kind == "forward" else self._backward)(action, received)
+
+    def _transfer(self, transfer: Transfer, failure: Failure) -> None:
+        links = self.pipeline.links
+        kind = transfer.action.kind
+        if transfer.end == "receive":
+            with self._talking(failure, links.incoming[kind]):
+                self._arriving[transfer.action] = links.post_receive(kind)
+            return
+        message, self._made = self._made, None
+        if failure.message is not None or message is None:
+            message = {"failure": failure.message, "tensors": []}, []
+        with self._talking(failure, links.outgoing[kind]):
+            links.send(kind, *message)
+        if not self._saved and kind == "forward":
             self._release(failure, keep=_SENDS_PER_RANK * self.world.pipeline.size)
+
+    def _talking(self, failure: Failure, link: Link) -> AbstractContextManager[None]:
+        return failure.talking_to(self.world.mesh.coordinate(link.peer, "pipeline"), link.peer)
 
     def _release(self, failure: Failure, keep: int) -> None:
         for link in self.pipeline.links.outgoing.values():
-            with failure.talking_to(self.world.mesh.coordinate(link.peer, "pipeline"), link.peer):
+            with self._talking(failure, link):
                 link.release(link.count - keep)
 
     def _forward(self, action: Action, received: Message | None) -> Message | None:

@@ -1,45 +1,68 @@
 """Whether the chunks of a forward fit in host memory, decided before it runs."""
 
 import functools
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import psutil
 
 from equishard.backends.torch.comm.group import Group
-from equishard.backends.torch.comm.launch import find_launch
 from equishard.backends.torch.sequence.batch import Batch
 from equishard.errors import EquishardError
 from equishard.plan import FPDT
 
 _SHARE = 0.85  # of the free memory; the rest is for data loading, checkpoints and the system
-_CGROUPS = (("memory.max", "memory.current"), ("memory/memory.limit_in_bytes", "memory/memory.usage_in_bytes"))
+_CGROUP_FILES = {
+    "": ("memory.max", "memory.current", ""),
+    "memory": ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
+}
+"""For cgroups of version 2 and 1, by controller: the files of the limit and the usage, and the statistics' prefix."""
 
 
-def available() -> int:
-    """Free bytes of this machine, or of this container if it has a limit."""
-    free, root = psutil.virtual_memory().available, Path("/sys/fs/cgroup")
-    for limit, usage in _CGROUPS:
-        try:
-            stat = dict(line.split() for line in (root / limit).with_name("memory.stat").read_text().splitlines())
-            cache = int(stat.get("inactive_file", 0)) + int(stat.get("active_file", 0))
-            free = min(free, int((root / limit).read_text()) - int((root / usage).read_text()) + cache)
-        except (OSError, ValueError):  # no such controller, or its limit is "max"
-            continue
-    return free
+def available(root: Path = Path("/")) -> int:
+    """Free bytes of this machine, or fewer if this process's cgroup has a limit, or any above it, as under SLURM."""
+    free = psutil.virtual_memory().available
+    membership = root / "proc/self/cgroup"
+    for line in membership.read_text().splitlines() if membership.exists() else ():
+        _, controllers, path = line.split(":", 2)
+        for controller in _CGROUP_FILES.keys() & controllers.split(","):
+            own = Path(path.lstrip("/"))
+            folders = (root / "sys/fs/cgroup" / controller / group for group in (own, *own.parents))
+            free = min(free, *(_free_in(folder, *_CGROUP_FILES[controller]) for folder in folders))
+    return int(free)
+
+
+def _free_in(cgroup: Path, limit: str, usage: str, prefix: str) -> float:
+    """Cached files count as free, since the kernel drops them first."""
+    if not (cgroup / limit).exists() or (most := (cgroup / limit).read_text().strip()) == "max":
+        return math.inf
+    statistics = dict(line.split() for line in (cgroup / "memory.stat").read_text().splitlines())
+    cache = sum(int(statistics.get(f"{prefix}{state}_file", 0)) for state in ("active", "inactive"))
+    return int(most) - int((cgroup / usage).read_text()) + cache
 
 
 class HostMemory:
-    """`attention` has, for each layer and each attention in it: its heads, KV heads, key width and value width."""
+    """`attention` has, for each layer and each attention in it: its heads, KV heads, key width and value width.
 
-    def __init__(self, settings: FPDT, hidden_size: int, attention: Sequence[Sequence[Sequence[int]]]) -> None:
-        self.settings, self.hidden_size, self.attention = settings, hidden_size, attention
+    Attributes:
+        promised: gives the bytes of host memory that this rank will take later, for its optimizer's state.
+    """
+
+    def __init__(
+        self, settings: FPDT, hidden_size: int, attention: Sequence[Sequence[Sequence[int]]], machine_ranks: int
+    ) -> None:
+        self.settings = settings
+        self.hidden_size = hidden_size
+        self.attention = attention
+        self.machine_ranks = machine_ranks
+        self.promised: Callable[[], int] = lambda: 0
 
     @functools.cached_property
     def room(self) -> int:
         """This rank's share. It is read once: memory pinned in one step is reused by the next, but counts as taken."""
-        launch = find_launch()
-        return int(_SHARE * available()) // (launch.local_ranks if launch else 1) + self.settings.device_budget
+        share = int(_SHARE * available()) // self.machine_ranks
+        return max(share - self.promised(), 0) + self.settings.device_budget
 
     def must_recompute(self, batch: Batch, itemsize: int, peers: Group) -> bool:
         """Collective over the ranks that share the rows, and over `peers`, which must all run the same passes."""
@@ -57,7 +80,7 @@ class HostMemory:
         for layer in self.attention:
             keys.append(sum(stored(chunk, -(-kv // ranks) * width) for _, kv, *widths in layer for width in widths))
             outputs.append(sum(stored(chunk, -(-heads // ranks) * width) for heads, *_, width in layer))
-        always = (len(self.attention) + 2) * hidden + 2 * max(keys)  # and one layer's gradients of keys, in fp32
+        always = (len(self.attention) + 2) * hidden + 3 * max(keys)  # one layer's dK and dV, in 16 bits and in fp32
         least, most = always + max(keys) + max(outputs), always + sum(keys) + sum(outputs)
         room = min(world.model.exchange(self.room))
         recompute = any(peers.exchange(most > room)) if self.settings.recompute is None else self.settings.recompute

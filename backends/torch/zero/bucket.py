@@ -4,6 +4,7 @@ Cutting the buffer rather than each parameter's rows lets every collective work 
 it or after it, and balances the ranks exactly.
 """
 
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -13,6 +14,7 @@ from torch import Tensor
 from equishard.backends.torch.comm.group import Group, Pending
 from equishard.backends.torch.comm.world import World
 from equishard.backends.torch.utils import torch_compat
+from equishard.backends.torch.utils.labels import labelled
 from equishard.backends.torch.utils.streams import SideStream
 from equishard.backends.torch.zero.gradients import Gradients
 from equishard.backends.torch.zero.parameter import ShardedParam
@@ -55,6 +57,7 @@ class ShardingContext:
         self.node_groups = self.world.node_groups() if self.plan.hierarchical_gather else None
         self.dense = Replication(self.world.shard, self.world.replica)
         self.divisor = self.world.tokens.size  # turns a sum of gradients over the ranks into that of the global loss
+        self.optimizers: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()  # those that step the masters
         self.gradients_cleared = False  # True if any were cleared since the last backward
 
 
@@ -106,7 +109,7 @@ class Bucket:
             whole = self.whole
             if not self.resident:
                 self.storage.allocate()
-        with torch.no_grad(), self.context.gather_stream.running() as done:
+        with torch.no_grad(), labelled("gather"), self.context.gather_stream.running() as done:
             if not self.resident:
                 self.own(whole).copy_(self.shard, non_blocking=True)
                 self.context.parameters.evict(self.shard)

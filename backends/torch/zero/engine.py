@@ -14,6 +14,7 @@ import torch.distributed as dist
 from equishard.backends.torch.comm.control import digest
 from equishard.backends.torch.comm.group import Group
 from equishard.backends.torch.utils import torch_compat
+from equishard.backends.torch.utils.labels import labelled
 from equishard.backends.torch.zero.bucket import Bucket, ShardingContext
 from equishard.backends.torch.zero.scaler import Scaler
 from equishard.backends.torch.zero.unit import Unit
@@ -62,6 +63,14 @@ class Engine:
     def gradient_factor(self) -> float:
         """Turns held sums into true gradients: the mean over the ranks that see other tokens, without loss scale."""
         return 1 / (self.context.divisor * self.loss_scale)
+
+    def promised_host_bytes(self) -> int:
+        """What Adam's two moments will take of host memory. An optimizer makes its state only in its first step."""
+        if self.plan.offload.optimizer != "cpu":
+            return 0
+        state = [value for one in self.context.optimizers for own in one.state.values() for value in own.values()]
+        taken = sum(value.nbytes for value in state if isinstance(value, torch.Tensor))
+        return max(2 * sum(bucket.master.nbytes for bucket in self.buckets if bucket.trainable) - taken, 0)
 
     def hold(self, unit: Unit, prefetch: bool = True) -> None:
         """Make `unit` whole until the matching `release`, and start gathering the unit that is likely next."""
@@ -236,8 +245,9 @@ class Engine:
             for bucket in earlier.trainable:
                 bucket.gradients.finish()
         self._drain(keep=1)
-        for bucket in unit.trainable:
-            bucket.gradients.reduce()
+        with labelled("reduce"):
+            for bucket in unit.trainable:
+                bucket.gradients.reduce()
         self._reducing.append(unit)
 
     def _drain(self, keep: int) -> None:

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from equishard.backends.torch.comm.group import Pending
 from equishard.backends.torch.utils import torch_compat
+from equishard.backends.torch.utils.labels import labelled
 from equishard.backends.torch.utils.streams import Event
 from equishard.backends.torch.zero.parameter import ShardedParam
 from equishard.backends.torch.zero.tiers import on_huge_pages
@@ -132,7 +133,8 @@ class Gradients:
         if self.ranks.replica.size > 1 and not self.replicas_summed:
             self._scrub()
             total = self._on_device()
-            self.ranks.replica.all_reduce(total).wait()
+            with labelled("reduce"):
+                self.ranks.replica.all_reduce(total).wait()
             self._keep(total)
             self.replicas_summed = True
 
@@ -219,7 +221,7 @@ class Gradients:
             self.reduced = value
             return
         self.release_device_copy()
-        with self.bucket.context.gradient_stream.running() as done:
+        with labelled("copy"), self.bucket.context.gradient_stream.running() as done:
             self.reduced = self._offloaded.copy_(value, non_blocking=True)
         self._leaving = done, value
         self._square = square_sum([value]) if value.is_cuda else None

@@ -90,6 +90,9 @@ def test_killing_one_rank_ends_the_others_under_slurms_variables():
 
 def test_reading_the_environment():
     assert find_launch({"SLURM_PROCID": "0", "SLURM_NTASKS": "8"}) is None  # the batch script itself
+    one_task = {"SLURM_PROCID": "0", "SLURM_STEP_NUM_TASKS": "1", "SLURM_LOCALID": "0"}  # `srun -n1`, or `srun --pty`
+    assert find_launch(one_task) is None
+    assert find_launch(one_task | {"RANK": "3", "WORLD_SIZE": "4", "LOCAL_RANK": "3"}) == Launch(3, 4, 3, 4)
     slurm = {"SLURM_PROCID": "5", "SLURM_STEP_NUM_TASKS": "8", "SLURM_LOCALID": "1", "SLURM_JOB_ID": "77"}
     slurm |= {
         "SLURM_STEP_TASKS_PER_NODE": "4(x2)",
