@@ -6,7 +6,7 @@ past the end of a chunk are padding, which the all-to-all drops.
 """
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -41,6 +41,16 @@ class Schedule:
         return self.span(index)[rank * width : (rank + 1) * width]
 
 
+class Sequences(NamedTuple):
+    """A mask under which each of some runs of tokens attends causally to itself, fewer than `window` positions back.
+
+    `first` is [rows, tokens], and true where a run begins.
+    """
+
+    first: NDArray[np.bool_]
+    window: int | None
+
+
 @dataclass(frozen=True)
 class Visibility:
     """An attention mask in linear space: query t of row b sees the keys start[b, t] <= s < stop[b, t] that are `valid`.
@@ -66,6 +76,37 @@ class Visibility:
             if queries == keys and (stop == np.arange(keys.start, keys.stop) + 1).all():
                 return "causal"
         return "cut"
+
+    def sequences(self, span: range) -> Sequences | None:
+        """The block `span` × `span` in that form. None if it has another."""
+        index = np.arange(len(span))
+        start = np.maximum(self.start[:, span.start : span.stop] - span.start, 0)
+        stop = self.stop[:, span.start : span.stop] - span.start
+        has_holes = self.valid is not None and not self.valid[:, span.start : span.stop].all()
+        if has_holes or (stop != index + 1).any() or (start > index).any():
+            return None
+        first = start == index
+        run_start = np.maximum.accumulate(np.where(first, index, 0), axis=1)
+        if (start == run_start).all():
+            return Sequences(first, None)
+        window = int((index - start).max()) + 1
+        return Sequences(first, window) if (start == np.maximum(run_start, index - window + 1)).all() else None
+
+    def has_blind_query(self) -> bool:
+        """Whether some query sees no key."""
+        if self.valid is None:
+            return bool((self.start >= self.stop).any())
+        before = np.pad(self.valid.cumsum(1), ((0, 0), (1, 0)))
+        return bool((np.take_along_axis(before, self.stop, 1) <= np.take_along_axis(before, self.start, 1)).any())
+
+    def joined(self, kept: NDArray[np.bool_]) -> "Visibility":
+        """The mask of one row that has each row's `kept` tokens. Those are one run, with all the row's valid ones."""
+        count = kept.sum(1, keepdims=True)
+        first = kept.argmax(1)[:, None]
+        offset = count.cumsum(0) - count
+        start, stop = (np.clip(bound - first, 0, count) + offset for bound in (self.start, self.stop))
+        valid = None if self.valid is None else self.valid[kept][None]
+        return Visibility(start[kept][None].astype(np.int32), stop[kept][None].astype(np.int32), valid)
 
     def blocks(self, schedule: Schedule, index: int) -> list[tuple[int, Kind]]:
         """The key chunks that chunk `index` attends to, latest first."""

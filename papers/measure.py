@@ -95,7 +95,7 @@ def measure(
             first = torch.randint(model.config.vocab_size, (rows, 1), generator=generator)
             ids = backend.local_batch(model, {"first": first})["first"]
             ids = (ids + torch.arange(workload.seq_len, device=ids.device)) % model.config.vocab_size
-            padding = {"attention_mask": (ids != ids[:, :1]).long()} if workload.masked else {}
+            padding = {"attention_mask": (ids != ids[:, 1:2]).long()} if workload.masked else {}
             if plan.mesh.pipeline > 1:
                 whole = (first + torch.arange(workload.seq_len)) % model.config.vocab_size
                 batch = {"input_ids": whole, "labels": whole, "num_items_in_batch": labelled}

@@ -338,8 +338,8 @@ def _speeds(hardware: Hardware) -> list[str]:
         [name, f"{hardware.speed(name):g}", "given" if name in hardware.speeds else "assumed", speed.meaning]
         for name, speed in SPEEDS.items()
     ]
-    machine = "H100s with NVLink and InfiniBand" if hardware.kind == "cuda" else "one core for each rank"
-    intro = f"Times are estimates. The assumed speeds are round figures for {machine}; set yours with --speed NAME=X."
+    machine = "H200s with NVLink and InfiniBand" if hardware.kind == "cuda" else "one core for each rank"
+    intro = f"Times are estimates. The assumed speeds are those of {machine}; set yours with --speed NAME=X."
     return ["", intro, _table(["speed", "value", "source", "meaning"], rows, right=(1,))]
 
 

@@ -104,9 +104,8 @@ class Formulas:
         # Each half of a block has its norms, and a column layer that saves its input whole even if tokens are split.
         norms = norm * (1 + model.output_norms) + self.hidden
         attention, feed_forward = self._attention(), self._feed_forward()
-        mask, masked, shared_masks = self._masks()
 
-        waiting = 2 * norms + attention.saved + feed_forward.saved + mask * masked // model.layers  # on average
+        waiting = 2 * norms + attention.saved + feed_forward.saved
         held = own  # the gradient of the block's output
         if rank.fpdt:  # also the output, and the input unless the norm saves just that; the last gradient is whole
             held += own * (1 + (size < 4)) + self.hidden * (rank.by_token and rank.last)
@@ -115,7 +114,7 @@ class Formulas:
         second_half = (
             norms + feed_forward.saved + max(feed_forward.backward - freed, norm_backward * model.output_norms)
         )
-        first_half = norms + attention.saved + (mask if masked else 0)
+        first_half = norms + attention.saved
         working = held + first_half + max(second_half, norm + norm_backward, attention.backward - freed)
 
         if rank.plan.checkpointing and not rank.fpdt:
@@ -130,7 +129,7 @@ class Formulas:
         summing = 1.5 if rank.by_token else rank.mesh.tensor > 1
         return Activations(
             blocks=[Held(waiting, working, 0 if rank.workload.frozen else gradient)] * len(model.runs),
-            around=16 * rank.rows * length + rotations + shared_masks * rank.plan.checkpointing,
+            around=16 * rank.rows * length + rotations,
             forward_end=round(self.hidden * (2 * bool(model.positions) + rank.by_token + 1 + summing)),
             tail=round(self.hidden * (self._norm()[0] + 2)),
             tail_backward=round(self.hidden * sum(self._norm())),
@@ -139,7 +138,7 @@ class Formulas:
         )
 
     def split_attention(self) -> tuple[int, int]:
-        """What splitting the tokens adds to what fused attention saves, and to what its backward holds."""
+        """What our attention adds to what fused attention saves, and to what its backward holds."""
         rank, heads, attention = self.rank, self.rank.slices.heads, self._attention(norms=False)
         head = self.tokens * rank.model.head_size * rank.itemsize
         whole = 2 * head * (len(heads.query) + len(heads.expand))  # queries, keys, values, output; or their gradients
@@ -160,23 +159,10 @@ class Formulas:
         backward = 2 * attended + 2 * attended_keys + travelled
         if rank.chunks > 1:  # the sum of dq so far, and dK and dV, in fp32
             backward += attended * 4 // size + (4 * attended_keys if size < 4 else 0)
-        if rank.splits_tokens and not rank.fused and (rank.masked_layers or model.capped):
+            backward += attended * (min(rank.chunks, 5) - 2) * rank.fused  # blocks' dq that wait for one kernel
+        if not rank.fused and (rank.masked_layers or model.capped):
             backward += self._score_tiles() + 4 * attended_keys * 4 // size
-        if model.capped and not rank.splits_tokens:  # transformers attends eagerly: the cap, the softmax and its cast
-            scores, cast = query // head * rank.workload.seq_len, size if size < 4 else 0
-            return _Layer(saved + scores * (size + 4 + cast) + 2 * (query - keys), backward + scores * (8 - cast))
         return _Layer(saved, backward, output)
-
-    def _masks(self) -> tuple[int, int, int]:
-        """What a tokens × tokens mask adds to a layer, in how many layers, and the masks that the layers are given."""
-        rank, heads = self.rank, self.rank.slices.heads
-        square = self.tokens * rank.workload.seq_len
-        if rank.splits_tokens or not (rank.model.capped or rank.masked_layers):
-            return 0, 0, 0
-        if rank.model.capped:
-            return 0, 0, 2 * square * rank.itemsize
-        repeated = 2 * self.tokens * (len(heads.query) - len(heads.expand)) * rank.model.head_size  # keys and values
-        return (square + repeated) * rank.itemsize, rank.masked_layers, square
 
     def logits(self) -> int:
         rank, tile = self.rank, self.rank.loss_tile(self.tokens)
@@ -200,7 +186,9 @@ class Formulas:
             saved = 4 * inner + 2 * model.chosen * self.hidden
             backward = max(2 * inner, 3 * model.chosen * self.tokens * model.hidden * 4)
         elif model.activation == "gated":
-            saved, backward = (3 if rank.fused else 4) * inner, 2 * inner
+            recomputed = inner * (rank.fused and not rank.reruns)  # the kernel's result
+            saved = (3 if rank.fused else 4) * inner - recomputed
+            backward = 2 * inner + recomputed
         else:
             saved, backward = (count * inner for count in _FEED_FORWARD.get(model.activation, (2, 1)))
         if rank.mesh.tensor > 1:  # a collective's input and result; or the last layer's two gradients, one gathered

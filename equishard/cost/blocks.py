@@ -128,6 +128,8 @@ class Measurement:
         precision, fused, device: the plan's precision, whether the Triton kernels ran, and "cuda" or "cpu".
         before, after: the parts before the first block and after the last.
         tiled_loss: True if the backend computes the loss in tiles. Otherwise `after` includes the whole logits.
+        own_loss: for a multimodal model, which computes its whole logits unless its tokens are split: `after` then.
+        our_attention: for which rows the backend's attention runs on whole tokens: "all", "masked" or "none".
         multiple: a recurrent layer pads its rows to a multiple of this length.
         unsplit: why plans that split this model's tokens are not predicted. None if they are.
         causal: True for a causal language model, which `equishard train` takes.
@@ -146,3 +148,5 @@ class Measurement:
     causal: bool
     tensor: Mapping[int, Any]
     whole: tuple[str, ...] = ()
+    own_loss: Usages | None = None
+    our_attention: str = "none"

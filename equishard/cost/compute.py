@@ -19,10 +19,10 @@ def pass_work(rank: Rank, recompute: bool) -> Counts:
     forwards, work = 1 + rank.reruns + recompute, Counts()
     for count, _, tokens in rank.pieces:
         piece = _measured(rank, tokens, forwards) if rank.model.measured else _by_formula(rank, tokens, forwards)
-        if rank.last and (rank.model.measured is None or rank.model.measured.tiled_loss):
+        if rank.last and rank.tiled_loss:
             piece += _loss(rank, tokens)
         work.update({kind: count * amount for kind, amount in piece.items()})
-    if rank.splits_tokens or not rank.model.measured:
+    if rank.our_attention or not rank.model.measured:
         work["attention"] = _attention(rank, recompute)
     work["calls"] += 4 * rank.model.layers * rank.chunks * (rank.chunks - 1)  # FPDT's pairs of chunks
     return work
@@ -55,7 +55,7 @@ def _measured(rank: Rank, tokens: int, forwards: int) -> Counts:
             work[kind] += times * (runs * rank.count(forward, tokens) + rank.count(backward, tokens))
 
     add(rank.usage(measured.before), rank.first, 1)
-    add(rank.usage(measured.after), rank.last, 1)
+    add(rank.after_blocks, rank.last, 1)
     for block, count in Counter(rank.model.blocks).items():
         if block.usage:
             add(rank.usage(block.usage, block), count * block.calls, forwards)
@@ -69,12 +69,9 @@ def _loss(rank: Rank, tokens: int) -> Counts:
 
 
 def _attention(rank: Rank, recompute: bool) -> int:
-    """Backward takes 2.5 times the forward's operations. A mask on whole tokens lets attention skip no pair of them."""
+    """Backward takes 2.5 times the forward's operations."""
     model, length = rank.model, rank.workload.seq_len
     layers = sum(count * block.calls for count, block in model.runs if block.attends)
-    if rank.splits_tokens:
-        window = min(model.window, length)
-        seen = length / 2 * (layers - model.windowed) + (window - window**2 / (2 * length)) * model.windowed
-    else:
-        seen = length / 2 * (layers + (layers if model.capped else rank.masked_layers))
+    window = min(model.window, length)
+    seen = length / 2 * (layers - model.windowed) + (window - window**2 / (2 * length)) * model.windowed
     return round(4 * rank.rows * length * seen * len(rank.attended.query) * model.head_size * (3.5 + recompute))

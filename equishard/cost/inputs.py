@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from equishard.errors import EquishardError, suggest
+from equishard.rates import H200, NODE
 from equishard.records import check_choice, check_integer
 
 USABLE = 0.9
@@ -14,7 +15,7 @@ USABLE_HOST = 0.85
 
 
 class Speed(NamedTuple):
-    """What is assumed of one rank on "cuda" and on "cpu", unless `Hardware.speeds` says otherwise."""
+    """What is taken of one rank on "cuda" and on "cpu", unless `Hardware.speeds` says otherwise."""
 
     cuda: float
     cpu: float
@@ -22,20 +23,26 @@ class Speed(NamedTuple):
 
 
 SPEEDS = {
-    "matmul": Speed(650e12, 50e9, "FLOP/s in 16-bit matrix products"),
-    "matmul_fp32": Speed(50e12, 50e9, "FLOP/s in fp32 matrix products"),
-    "attention": Speed(0.85, 0.85, "fused attention's share of that rate, with heads of 128 or more"),
-    "memory": Speed(3e12, 10e9, "bytes/s to and from device memory"),
-    "calls": Speed(1e5, 1e5, "operators that the host starts in a second"),
-    "within_node": Speed(300e9, 1e9, "bytes/s that a rank sends within a machine"),
-    "across_nodes": Speed(40e9, 1e9, "bytes/s between machines, for each device"),
-    "hops": Speed(1e5, 1e4, "hops of a collective in a second; it has one for each doubling of its ranks"),
-    "host_link": Speed(25e9, 10e9, "bytes/s between host and device"),
-    "host_update": Speed(1e9, 3e8, "parameters/s that a rank's CPU cores update with offloaded AdamW"),
+    "matmul": Speed(H200.matmul.value, 50e9, "FLOP/s in 16-bit matrix products"),
+    "matmul_fp32": Speed(H200.matmul_fp32.value, 50e9, "FLOP/s in fp32 matrix products"),
+    "attention": Speed(
+        H200.cudnn.wide.value / H200.matmul.value, 0.85, "fused attention's share of that rate, with heads above 64"
+    ),
+    "memory": Speed(H200.memory.value, 10e9, "bytes/s to and from device memory"),
+    "calls": Speed(1 / H200.launch.value, 1e5, "operators that the host starts in a second"),
+    "within_node": Speed(H200.within_node.value, 1e9, "bytes/s that a rank sends within a machine"),
+    "across_nodes": Speed(H200.across_nodes.value, 1e9, "bytes/s between machines, for each device"),
+    "hops": Speed(
+        1 / H200.hop.value, 1e4, "hops of a collective in a second; it has one for each doubling of its ranks"
+    ),
+    "host_link": Speed(H200.host_link.value, 10e9, "bytes/s between host and device"),
+    "host_update": Speed(
+        H200.host_update.value, 3e8, "parameters/s that a rank's CPU cores update with offloaded AdamW"
+    ),
     "disk": Speed(3e9, 1e9, "bytes/s to and from the disk"),
     "overlap": Speed(0.9, 0.1, "the share of the shorter of two concurrent things that the longer one hides"),
 }
-"""Round figures for a node of H100s with NVLink and InfiniBand, and for one CPU core. None of them is measured."""
+"""The rates of the simulated H200's clock, and round figures for one CPU core."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,7 +53,7 @@ class Workload:
         seq_len: tokens per sequence.
         batch: sequences per step, over all ranks. None gives each data rank one sequence per micro-batch.
         accumulate: micro-batches per step. In a pipeline, 1 leaves their number to `Plan.microbatches`.
-        masked: True if sequences are padded or packed, for which transformers builds a tokens × tokens mask.
+        masked: True if sequences are padded or packed. All their tokens count, as if each were one document.
         frozen: True if no weight is trained. To count LoRA's adapters, measure the model with them instead.
         moments: fp32 optimizer values per parameter. Adam has 2.
     """
@@ -81,7 +88,7 @@ class Hardware:
     devices: int = 1
     memory: int | None = None
     host_memory: int | None = None
-    node: int = 8
+    node: int = NODE
     kind: str = "cuda"
     speeds: Mapping[str, float] = field(default_factory=dict, hash=False)
 

@@ -8,8 +8,8 @@ from equishard.cost.rank import Rank
 def measured_activations(rank: Rank) -> Activations:
     measured, formulas = rank.model.measured, Formulas(rank)
     assert measured is not None
-    before, after, hidden = rank.usage(measured.before), rank.usage(measured.after), formulas.hidden
-    split_saved, split_backward = formulas.split_attention() if rank.splits_tokens else (0, 0)
+    before, after, hidden = rank.usage(measured.before), rank.after_blocks, formulas.hidden
+    split_saved, split_backward = formulas.split_attention() if rank.our_attention else (0, 0)
 
     def most(*curves: Curve) -> int:
         return max((rank.count(curve, formulas.tokens) for curve in curves), default=0)
@@ -21,7 +21,7 @@ def measured_activations(rank: Rank) -> Activations:
         usage = rank.usage(block.usage, block)
         given, saved, forward = most(usage.given), most(usage.saved), most(*usage.forward)
         working, added = max(most(*usage.backward), forward * rank.reruns), split_saved * block.attends
-        if rank.splits_tokens and block.attends:
+        if rank.our_attention and block.attends:
             working = max(working, most(*usage.attending) + split_backward) + added
         # Beside that are its output's gradient, and what a rerun starts from: the input, under FPDT the output too.
         working += given * (1 + rank.reruns + (rank.fpdt is not None))
@@ -33,7 +33,7 @@ def measured_activations(rank: Rank) -> Activations:
     arguments = max(most(before.kept) - hidden, 0)
     around = arguments * rank.chunks if rank.reruns else most(before.saved)
     last_output, table = hidden * rank.reruns, rank.model.vocabulary * rank.model.embedding * rank.itemsize
-    tail = most(after.saved) + hidden if measured.tiled_loss else most(*after.forward)
+    tail = most(after.saved) + hidden if rank.tiled_loss else most(*after.forward)
     return Activations(
         blocks=[kinds[block][0] for _, block in rank.model.runs],
         around=around + 16 * rank.rows * rank.workload.seq_len,  # with the ids and labels

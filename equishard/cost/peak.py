@@ -104,7 +104,7 @@ def _pass(rank: Rank, live: Activations, recompute: bool, accumulated: bool) -> 
     top = live.around + (_stored(rank, layers, recompute, False) if rank.fpdt else waiting_below[-1])
     if not rank.reruns:
         yield Moment(gradients(layers, False), top + live.forward_end, last, evicted_below[-2])
-    if model.measured and not model.measured.tiled_loss:  # the tail has the whole logits and the head's gradient
+    if not rank.tiled_loss:  # the tail has the whole logits and the head's gradient
         yield Moment(gradients(layers, False), top + live.tail, last, every_block)
         yield Moment(gradients(layers, False), top + live.tail_backward, last, every_block)
     elif rank.last:
@@ -196,5 +196,5 @@ def host_demand(rank: Rank, recompute: bool) -> int:
     if not (rank.fpdt and rank.fpdt.offload):
         return 0
     store, layers = Store.of(rank, rank.on_gpu), rank.model.layers
-    each = (layers + 2) * store.hidden + (1 if recompute else layers) * (store.keys + store.output) + 2 * store.keys
+    each = (layers + 2) * store.hidden + (1 if recompute else layers) * (store.keys + store.output) + 3 * store.keys
     return max(rank.chunks * each - rank.fpdt.device_budget, host_chunks(rank, recompute))

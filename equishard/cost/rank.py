@@ -338,16 +338,35 @@ class Rank:
         model, workload = self.model, self.workload
         return model.layers if workload.masked else model.windowed if workload.seq_len >= model.window else 0
 
+    @property
+    def our_attention(self) -> bool:
+        """Whether the backend's attention runs, which builds nothing of the size tokens × tokens."""
+        model = self.model
+        rows = model.measured.our_attention if model.measured else "all" if model.capped else "masked"
+        return self.splits_tokens or rows == "all" or (rows == "masked" and self.masked_layers > 0)
+
+    @property
+    def tiled_loss(self) -> bool:
+        measured = self.model.measured
+        return measured is None or (measured.tiled_loss and (self.splits_tokens or measured.own_loss is None))
+
+    @property
+    def after_blocks(self) -> Usage:
+        """Of a measured model."""
+        measured = self.model.measured
+        assert measured is not None
+        return self.usage(measured.after if self.splits_tokens else measured.own_loss or measured.after)
+
     def usage(self, usages: Usages, block: Block | None = None) -> Usage:
         """The measurement that applies to `block`, or outside the blocks. A window needs a mask once a row fills it."""
         windowed = block.windowed if block else self.model.windowed
         masked = self.workload.masked or (windowed and self.workload.seq_len >= self.model.window)
-        return usages.masked if masked and not self.splits_tokens else usages.plain
+        return usages.masked if masked and not self.our_attention else usages.plain
 
     def count(self, curve: Curve, tokens: int) -> int:
         """A measured count, for a piece of `tokens` over all the rows of a pass."""
         multiple = self.model.measured.multiple if self.model.measured else 1
-        return curve.at(self.rows, -(-tokens // (self.rows * multiple)) * multiple, not self.splits_tokens)
+        return curve.at(self.rows, -(-tokens // (self.rows * multiple)) * multiple, not self.our_attention)
 
     def loss_tile(self, tokens: int) -> int:
         """The tokens whose logits exist at one time."""

@@ -6,8 +6,8 @@ from equishard.cost.activations import Store
 from equishard.cost.compute import pass_work
 from equishard.cost.rank import Rank
 from equishard.cost.traffic import Traffic, step_traffic
+from equishard.rates import H200
 
-_SMALL_HEADS = 0.75  # fused attention's rate with heads below 128, relative to that with larger ones
 _SHARDING = ("shard", "expert shard", "across nodes", "within node")  # the groups of ZeRO's collectives
 _EACH_PASS = ("tensor", "sequence", "expert", "pipeline")  # the groups whose collectives a pass waits for
 _BACKWARD = 2 / 3  # of a pass
@@ -103,7 +103,7 @@ def _exposed(rank: Rank, time: float, beside: float) -> float:
 def _pass_time(rank: Rank, recompute: bool) -> float:
     speed, work = rank.hardware.speed, pass_work(rank, recompute)
     attention = speed("matmul" if rank.itemsize < 4 else "matmul_fp32") * speed("attention")
-    attention *= _SMALL_HEADS if rank.model.head_size < 128 else 1
+    attention *= H200.cudnn.at(rank.model.head_size) / H200.cudnn.wide.value
     # Each gradient is added to its flat buffer.
     moved = work["moved"] + rank.total("trained") * (rank.itemsize + 2 * rank.gradient_itemsize)
     if rank.plan.zero == 3:  # evicted weights are cast from the master again

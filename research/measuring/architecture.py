@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from equishard.backends.torch.expert.layers import find_experts
 from equishard.backends.torch.hf.decoder import Decoder
+from equishard.backends.torch.utils import hf_compat
 from equishard.backends.torch.utils.blocks import find_blocks, largest_block_list
 from equishard.backends.torch.utils.patches import Patches
 from equishard.backends.torch.zero.bucket import DTYPES
@@ -96,9 +97,11 @@ class _Subject:
         self.table = self.model.get_input_embeddings().weight
         self.head = getattr(self.model.get_output_embeddings(), "weight", self.table)
         if has_formulas(settings) and not self.experts:  # the backend's own tests show what the probe would
-            self.tiled_loss, self.unsplit = True, None
+            self.tiled_loss, takes_masks, self.unsplit = True, True, None
         else:
-            self.tiled_loss, self.unsplit = models.probe(self.config, lora, bool(self.experts))
+            self.tiled_loss, takes_masks, self.unsplit = models.probe(self.config, lora, bool(self.experts))
+        eager = hf_compat.attention_name(self.model.config.get_text_config()) == "eager"
+        self.our_attention = "none" if not takes_masks else "all" if eager else "masked"
         self.whole = (self.model if lora is None else models.adapt(self.model, lora)).train()
         for parameter in self.whole.parameters():
             if plan.precision and parameter.is_floating_point():
@@ -130,11 +133,10 @@ class _Subject:
     def measure(
         self, tensor: Mapping[int, Architecture | str], group: LoneGroup | None = None, whole: Sequence[str] = ()
     ) -> Architecture:
-        passes = [
-            Pass(self.whole, self.kinds, functools.partial(self._forward, masked, *size), self.device, group)
-            for masked in (False, True)
-            for size in curves.batches(self.step)
-        ]
+        passes = self._passes(group, self.tiled_loss)
+        own_loss = None
+        if self.tiled_loss and hf_compat.is_multimodal_lm(self.model):
+            own_loss = self._usages(*(each.after for each in self._passes(group, tiled_loss=False)))
         if not (parts := passes[0].parts):
             raise EquishardError(f"{type(self.model).__name__} has no list of blocks, so there is nothing to plan.")
         root, blocks = self._blocks(passes)
@@ -177,15 +179,22 @@ class _Subject:
                 causal=models.is_causal(self.config),
                 tensor=tensor,
                 whole=tuple(whole),
+                own_loss=own_loss,
+                our_attention=self.our_attention,
             ),
         )
 
-    def _forward(self, masked: bool, rows: int, length: int) -> Tensor:
+    def _passes(self, group: LoneGroup | None, tiled_loss: bool) -> list[Pass]:
+        batches = [(masked, *size) for masked in (False, True) for size in curves.batches(self.step)]
+        forwards = (functools.partial(self._forward, tiled_loss, *batch) for batch in batches)
+        return [Pass(self.whole, self.kinds, forward, self.device, group) for forward in forwards]
+
+    def _forward(self, tiled_loss: bool, masked: bool, rows: int, length: int) -> Tensor:
         ids = torch.arange(rows * length).view(rows, length) % 7 + 3  # the lowest ids are often special
         inputs: dict[str, Any] = {"input_ids": ids, "use_cache": False}
         if masked:
             inputs["attention_mask"] = (torch.arange(length) > 0).long().repeat(rows, 1)
-        return Decoder(self.model).up_to_head(inputs)[1] if self.tiled_loss else self.model(**inputs, labels=ids).loss
+        return Decoder(self.model).up_to_head(inputs)[1] if tiled_loss else self.model(**inputs, labels=ids).loss
 
     def _blocks(self, passes: Sequence[Pass]) -> tuple[tuple[Weight, ...], tuple[Block, ...]]:
         """The weights outside the blocks, and the blocks: first those that did not run, then the others as they ran."""

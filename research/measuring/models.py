@@ -12,7 +12,6 @@ import transformers
 from torch import nn
 
 from equishard.backends.torch.api.fallbacks import list_fallbacks
-from equishard.backends.torch.comm.world import World
 from equishard.backends.torch.hf.decoder import find_causal_lm
 from equishard.backends.torch.hf.probe import probe_causal_lm
 from equishard.backends.torch.tensor.apply import TensorSplit
@@ -95,6 +94,7 @@ def build(config: Any, precision: str) -> Any:
             Initialiser(model, 0, _CPU).buffers()
     for buffer in model.buffers():
         buffer.nan_to_num_(1.0)
+    hf_compat.keep_to_plain_torch(model)
     return model
 
 
@@ -124,8 +124,8 @@ def adapt(model: Any, lora: Any) -> nn.Module:
         raise EquishardError(f"peft cannot add this adapter: {error}") from error
 
 
-def probe(config: Any, lora: Any, has_experts: bool) -> tuple[bool, str | None]:
-    """Whether the backend computes this model's loss in tiles, and why split tokens are not predicted, if so."""
+def probe(config: Any, lora: Any, has_experts: bool) -> tuple[bool, bool, str | None]:
+    """Whether the backend tiles the loss, whether it takes the masks, and why split tokens are not predicted."""
     config = copy.deepcopy(config)
     text = config.get_text_config()
     # The probe computes, and wide experts would take it minutes. Their width does not change how tokens meet.
@@ -134,20 +134,26 @@ def probe(config: Any, lora: Any, has_experts: bool) -> tuple[bool, str | None]:
             setattr(text, key, min(getattr(text, key), _NARROW))
     model = build(config, "fp32")
     if find_causal_lm(model) is not model:
-        return False, (
-            f"{type(model).__name__}'s tokens cannot be split: it is not a plain causal language model. "
-            "Use a plan with sequence=1 and no fpdt."
+        return (
+            False,
+            False,
+            (
+                f"{type(model).__name__}'s tokens cannot be split: it is not a plain causal language model. "
+                "Use a plan with sequence=1 and no fpdt."
+            ),
         )
     if lora is not None:
         adapt(model, lora)  # in place
     with seeded(0, _CPU):
+        traits, _ = probe_causal_lm(model, Plan())
+        found = traits.known_head, traits.masks is not None
         try:
-            traits, chunks = probe_causal_lm(model, Plan(fpdt=FPDT()), World.alone())
+            _, chunks = probe_causal_lm(model, Plan(fpdt=FPDT()))
         except EquishardError as error:
-            return probe_causal_lm(model, Plan(), World.alone())[0].known_head, str(error)
+            return *found, str(error)
     if whole := list_fallbacks(model, Plan(fpdt=FPDT()), chunks, None):
-        return traits.known_head, f"Plans that split the tokens run, but are not predicted. {whole[0]}"
-    return traits.known_head, None
+        return *found, f"Plans that split the tokens run, but are not predicted. {whole[0]}"
+    return *found, None
 
 
 @contextlib.contextmanager

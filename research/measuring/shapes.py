@@ -16,6 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from equishard.backends.torch.comm.group import Group, Pending
 from equishard.backends.torch.hf.kernels import apply_kernels
+from equishard.backends.torch.utils.blocks import find_blocks
 from equishard.backends.torch.utils.patches import Patches
 from equishard.backends.torch.utils.trees import map_tensors, tensors_in
 
@@ -184,7 +185,8 @@ def imitate_kernels(model: nn.Module, patches: Patches) -> None:
     apply_kernels(model, trial, torch.device("cpu"))
     fused = [module for module in model.modules() if "forward" in vars(module) and module not in own]
     trial.undo()
-    for module in fused:
+    blocks = {block for _, block in find_blocks(model)}  # their fused additions save nothing either
+    for module in (module for module in fused if module not in blocks):
         if not list(module.children()):
             patches.set(module, "forward", lambda x, norm=module: _Norm.apply(x, norm.weight))
         elif not hasattr(module, "is_causal"):  # a gated activation saves its two inputs, as a bare product does

@@ -13,8 +13,8 @@ from equishard.kernels.adamw import adamw_step_
 from equishard.kernels.attention import BlockMask, attention_backward, attention_forward
 from equishard.kernels.glu import glu
 from equishard.kernels.loss import linear_cross_entropy
-from equishard.kernels.merge import merge_
-from equishard.kernels.norm import rms_norm
+from equishard.kernels.merge import add_up, merge, merge_
+from equishard.kernels.norm import add_and_rms_norm, rms_norm
 from equishard.kernels.rope import rope
 from tests.kernels.support import with_gradients
 
@@ -68,7 +68,10 @@ def call_the_others(tokens, dtype=torch.bfloat16, extras=False):
     table, lse = torch.zeros(2, tokens, 32 if extras else 64, dtype=dtype), torch.zeros(2, 8, 2 * tokens)
     running = torch.zeros(2, 8, tokens, dtype=torch.float32 if extras else torch.float64)
     merge_(heads.float(), running, heads, lse[..., tokens:])
+    merge([(heads, lse[..., tokens:])] * 5, dtype)
+    add_up([heads.float(), heads, heads], dtype)
     with_gradients(rms_norm, x, x[0, 0], eps=1e-6, round_first=not extras)
+    with_gradients(lambda *tensors: torch.stack(add_and_rms_norm(*tensors, 1e-6)), x, x, x[0, 0])
     with_gradients(rope, heads.transpose(1, 2), cos=table, sin=table)
     with_gradients(glu, x, activation="gelu_tanh" if extras else "silu")
     hidden, labels = heads[0, :, 0], torch.zeros(tokens, dtype=torch.long)
@@ -106,7 +109,7 @@ def test_the_others_build_once_for_all_lengths_with_vector_loads(gpu, arch):
     built = gpu(arch)
     for tokens in (32, 1, 17):
         call_the_others(tokens, extras=arch == 80)
-    assert len(set(built)) == 12
+    assert len(set(built)) == 16
     # An AMD warp has twice the threads, so each may load 8 bytes instead of 16.
     language, load = ("amdgcn", "_load_dwordx") if arch == "gfx942" else ("ptx", "ld.global.v4")
     for kernel in set(built):
@@ -123,12 +126,12 @@ def test_an_mi300_is_not_taken_for_hopper(monkeypatch, hip, capability, hopper):
 def test_sizes_and_strides_past_32_bits_arrive_whole(gpu):
     built = gpu(90)
     x = torch.empty(2, 2**21, 8, 128, dtype=torch.bfloat16, device="meta")
-    lse, table, flat = x[..., 0].mT.float().contiguous(), x[:, :, 0], x.view(-1).float()
-    merge_(x.float(), lse, x, lse)
+    table, flat = x[:, :, 0], x.view(-1).float()
+    add_up([flat, flat], flat.dtype)
     rope(x.transpose(1, 2), table, table)
     settings = {"lr": 1, "beta1": 0.9, "beta2": 0.99, "eps": 1, "weight_decay": 0}
     adamw_step_(flat, flat, flat, flat, flat[0], None, **settings, grad_scale=flat[0], skip=flat[0].bool())
-    widths = [kernel.src.signature[name] for kernel, name in zip(built, ("out_row", "x_row", "size"), strict=True)]
+    widths = [kernel.src.signature[name] for kernel, name in zip(built, ("size", "x_row", "size"), strict=True)]
     assert widths == ["i64"] * 3
 
 
@@ -142,7 +145,7 @@ def test_every_tiling_fits_its_gpu(gpu, arch, dtype, extras):
         call_attention(32, dim, dtype, extras)
     call_the_others(32, dtype, extras)
     dk_and_dv_apart = arch == 90 and dtype != torch.float32
-    assert len(set(built)) == 3 * 3 + dk_and_dv_apart + 12
+    assert len(set(built)) == 3 * 3 + dk_and_dv_apart + 16
 
 
 @pytest.mark.slow

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from equishard.kernels.merge import merge_
+from equishard.kernels.merge import add_up, merge, merge_
 from tests.kernels.support import close
 
 
@@ -39,3 +39,20 @@ def test_kernel_equals_reference(target, tokens, dim, step, running):
     merge_(*expected, block_out, block_lse, fused=False)
     merge_(out, lse, block_out, block_lse)
     target.close((out, lse), expected, 1e-6)
+
+
+@pytest.mark.parametrize("count", [2, 5])
+def test_several_blocks_merge_into_one_softmax(target, count):
+    outs, lses = target.randn(count, 2, 9, 3, 20), target.randn(count, 2, 3, 9, dtype=torch.float32)
+    lses[1:, 0, 0], lses[:, 1, 1] = -torch.inf, -torch.inf
+    weights = lses.double().softmax(0).nan_to_num().transpose(2, 3)[..., None]
+    expected = (weights * outs).sum(0).to(target.dtype), lses.logsumexp(0)
+    out, lse = merge(list(zip(outs.clone(), lses.clone(), strict=True)), target.dtype)
+    target.close((out, lse.float()), expected)
+
+
+@pytest.mark.parametrize("size", [1, 2049])
+def test_terms_are_rounded_once(target, size):
+    terms = [target.randn(size, dtype=torch.float32), *target.randn(4, size)]
+    expected = sum(term.double() for term in terms).to(target.dtype)
+    target.close((add_up(terms, target.dtype),), (expected,))

@@ -11,6 +11,7 @@ import torch.distributed as dist
 from equishard import FPDT, Mesh, Plan
 from equishard.backends import torch as backend
 from equishard.backends.torch.sequence import operators
+from equishard.backends.torch.utils import torch_compat
 from equishard.kernels import adamw, attention_launch, glu, loss, merge, norm, rope, selfcheck
 from tests.sampling import slow_except
 from tests.torch.support import build, make_batch, plain_gradients, plain_loss
@@ -32,6 +33,11 @@ def key_gradients_too_small():
     return operator_with("cuDNN", lambda _, grads: [grads[0], grads[1] * 0.9, grads[2]])
 
 
+def window_ignored():
+    forward = torch_compat.varlen_forward
+    return mock.patch.object(torch_compat, "varlen_forward", lambda *args: forward(*args[:3], None, args[4]))
+
+
 def does_not_launch(module):
     return lambda: mock.patch.object(module, "launch", side_effect=RuntimeError("PTX assembly aborted"))
 
@@ -43,6 +49,7 @@ def skipped(module):
 FAULTS = {
     "NaN": (nan_for_very_negative_scores, "cuDNN attention in bfloat16 at size 16"),
     "wrong values": (key_gradients_too_small, "cuDNN attention"),
+    "varlen": (window_ignored, "varlen attention"),
     "attention": (does_not_launch(attention_launch), "Triton attention"),
     "merge": (skipped(merge), "Triton merge"),
     "loss": (skipped(loss), "Triton cross-entropy"),

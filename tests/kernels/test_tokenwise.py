@@ -8,7 +8,7 @@ import torch.nn.functional as F
 
 from equishard.errors import EquishardError
 from equishard.kernels.glu import glu
-from equishard.kernels.norm import rms_norm
+from equishard.kernels.norm import add_and_rms_norm, rms_norm
 from equishard.kernels.rope import rope
 from tests.kernels.support import Target, close, with_gradients
 
@@ -46,6 +46,18 @@ def test_norm_kernels_round_where_the_reference_does(target, style):
     kernel_equals_reference(target, rms_norm, x, weight, eps=0, **style)
     ours, reference = (rms_norm(x, weight.to(x.dtype), 0, **style, fused=fused) for fused in (True, False))
     assert target.dtype == torch.float32 or (ours != reference).float().mean() < 0.02
+
+
+@pytest.mark.parametrize("addends", [0, 1])
+def test_norm_with_the_residual_add_equals_torch(target, addends):
+    def ours(x, weight, addend=None):
+        return torch.stack(add_and_rms_norm(x, addend, weight, 0.1))
+
+    def plain(x, weight, addend=0):
+        return torch.stack([x + addend, F.rms_norm((x + addend).float(), [100], weight.float(), 0.1).to(x.dtype)])
+
+    inputs = target.randn(7, 3, 100).transpose(0, 1), target.randn(100), *target.randn(addends, 3, 7, 100)
+    target.close(with_gradients(ours, *inputs), with_gradients(plain, *inputs))
 
 
 def test_norm_kernel_takes_several_tiles_per_program_and_a_frozen_weight(target):

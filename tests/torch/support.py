@@ -8,6 +8,7 @@ import transformers
 from torch import nn
 
 from equishard.backends import torch as backend
+from equishard.backends.torch.hf.causal_lm import splits_tokens
 
 _LLAMA = {
     "vocab_size": 101,
@@ -156,6 +157,14 @@ def build(family, dtype=torch.float64, **changes):
     return randomise(model.to(dtype)).train()
 
 
+def copy_for(plain, plan):
+    """A registered attention runs whole. Where tokens are split, Gemma 2 gets transformers' own of the same formula."""
+    twin = copy.deepcopy(plain)
+    if getattr(getattr(twin, "config", None), "_attn_implementation", None) == "capped" and splits_tokens(plan):
+        twin.config._attn_implementation = "eager"
+    return twin
+
+
 def with_lora(model, targets="all-linear", **options):
     import peft
 
@@ -221,7 +230,7 @@ def compare(
     """On this rank: a step for each batch, plain and sharded. Loss, gradients, norm and weights must agree."""
     settings = {"lr": 0.1} | settings
     groups = groups or (lambda model: [p for p in model.parameters() if p.requires_grad])
-    model = backend.shard(copy.deepcopy(plain), plan)
+    model = backend.shard(copy_for(plain, plan), plan)
     ours, theirs = backend.optimizer(model, cls, groups(model), clip, **settings), cls(groups(plain), **settings)
     for batch in batches:
         expected = loss_of(plain, batch)

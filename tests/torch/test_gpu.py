@@ -104,7 +104,8 @@ def suits_cudnn():
 @on_a_gpu
 @pytest.mark.parametrize(
     ("name", "kind"),
-    [(name, kind) if QUICK.get(name) == kind else slow(name, kind) for name in PLANS for kind in ("plain", "packed")],
+    [(name, kind) if QUICK.get(name) == kind else slow(name, kind) for name in PLANS for kind in ("plain", "packed")]
+    + [slow(name, "left") for name in ("checkpointing", "stage 3", "tensor", "pipeline")],
 )
 @pytest.mark.sample(3)
 def test_bf16_gradients_and_step(gpu_ranks, name, kind):
@@ -180,13 +181,13 @@ def test_poisoned_buffers_change_nothing_on_the_cpu(ranks, name):
     ranks.run(PLANS[name][0], unmoved_by_timing, PLANS[name][1])
 
 
-def never_waits(options):
+def never_waits(options, kind):
     model = backend.shard(llama(), Plan(precision="bf16", **options))
     optimizer = backend.optimizer(model, torch.optim.AdamW, max_grad_norm=1.0)
     for mode in ("default", "error"):
         torch.cuda.set_sync_debug_mode(mode)
         try:
-            model(**backend.local_batch(model, make_batch(2, 333))).loss.backward()
+            model(**backend.local_batch(model, make_batch(2, 333, kind))).loss.backward()
             optimizer.step(), optimizer.zero_grad()
         finally:
             torch.cuda.set_sync_debug_mode("default")
@@ -194,9 +195,13 @@ def never_waits(options):
 
 
 @on_a_gpu
-@pytest.mark.parametrize("name", slow_except(["alone", "checkpointing", "fpdt", "stage 3", "pipeline"], "fpdt"))
-def test_a_step_never_makes_the_host_wait(gpu_ranks, name):
-    assert not any(gpu_ranks.run(PLANS[name][0], never_waits, PLANS[name][1]))
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    [("fpdt", "plain"), ("alone", "right"), slow("alone", "packed"), slow("pipeline", "left")]
+    + [slow(name, "plain") for name in ("alone", "checkpointing", "stage 3", "pipeline")],
+)
+def test_a_step_never_makes_the_host_wait(gpu_ranks, name, kind):
+    assert not any(gpu_ranks.run(PLANS[name][0], never_waits, PLANS[name][1], kind))
 
 
 def follows_the_schedule(schedule):

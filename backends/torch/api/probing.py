@@ -28,7 +28,7 @@ def probe_tokens(lm: Any, plan: Plan, world: World) -> tuple[ModelTraits, ChunkT
     found: tuple[ModelTraits, ChunkTraits | None] = ModelTraits(), None
     with seeded(0, world.device), world.together():
         if lm is not None and (world.rank == world.all.size - 1 or world.all.fake):
-            found = probe_causal_lm(lm, plan, world)
+            found = probe_causal_lm(lm, plan)
     head, blocks = world.all.exchange([one and dataclasses.asdict(one) for one in found])[-1]
     traits, chunks = ModelTraits.from_json(head), blocks and ChunkTraits(**blocks)
     if chunks and chunks.needs_stack and world.sequence.size > 1 and not world.all.fake:

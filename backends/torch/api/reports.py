@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from equishard.backends.torch.api.sharding import sharded
 from equishard.backends.torch.comm.traffic import Traffic
+from equishard.backends.torch.hf.causal_lm import CausalLM
 from equishard.backends.torch.optim.optimizer import ShardedOptimizer
 from equishard.backends.torch.utils import hf_compat
 from equishard.cost.state import State
@@ -83,7 +84,7 @@ def describe(model: nn.Module) -> str:
             f"attention: {how}; whole blocks on {state.lm.pieces.operator(dtype) or masked}, cut ones on {masked}"
         )
     elif own_attention := hf_compat.attention_name(getattr(model, "config", None)):
-        lines.append(f"attention: the model's own ({own_attention})")
+        lines.append(f"attention: the model's own ({own_attention}){_masked_rows(state.lm, own_attention)}")
     tiled = state.lm is not None and state.lm.traits.known_head
     if cuda and plan.kernels and runtime.supported(device):
         kernels = {f"Triton {kind}": f"{kind} × {count}" for kind, count in state.kernels.items()}
@@ -94,3 +95,14 @@ def describe(model: nn.Module) -> str:
         lines.append(f"kernels: plain torch{', with the loss in tiles' * tiled}")
     lines += [f"not split: {line}" for line in state.fallbacks]
     return "\n".join([*lines, *(f"not used: {use}, because {why}" for use, why in failed.items())])
+
+
+def _masked_rows(lm: CausalLM | None, own_attention: str) -> str:
+    kind = hf_compat.attention_kind(own_attention) if lm else None
+    if lm is None or kind is None:
+        return ""
+    if lm.traits.masks is None:
+        why = lm.traits.why_own_attention
+        return f", also for packed and padded rows, because {why}" if why else ""
+    ours = {"flash": "", "eager": ", computed by ours"}.get(kind, "; ours for packed, padded and windowed rows")
+    return ours + "; a loss leaves padding out" * lm.traits.masks.drops_padding

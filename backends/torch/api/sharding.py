@@ -168,6 +168,10 @@ def shard_from(model: Model, plan: Plan, read: Reader | None) -> Model:
         patches.undo()  # a refused model is left as it came
         raise
     fallbacks = list_fallbacks(model, plan, chunks, tensor.placing if tensor else None, pipeline)
+    if traits.why_unchecked:
+        fallbacks.append(
+            f"{type(lm).__name__} computes its own loss, from whole logits, because {traits.why_unchecked}."
+        )
     for line in fallbacks if world.rank == 0 else ():
         warnings.warn(line, stacklevel=3)
     move_buffers(model, world)
@@ -182,6 +186,7 @@ def shard_from(model: Model, plan: Plan, read: Reader | None) -> Model:
         tensor.sum_copies()
     if causal and causal.pieces:
         causal.pieces.holding, causal.pieces.peers = module_hooks.holding, world.expert
+        causal.pieces.host.promised = module_hooks.engine.promised_host_bytes
         if world.device.type == "cuda":
             causal.pieces.operator(module_hooks.engine.dtype)
             selfcheck.verdicts().share(world.all.exchange)
@@ -204,7 +209,7 @@ def _connect_pipeline(state: Sharded, pipeline: Pipeline, checked: bool) -> None
     """Outermost, so that all the other transforms see one stage's forward of one micro-batch."""
     calls, patches = PipelineCalls(state), state.patches
     pipeline.connect(patches, calls.call, CallCheck(state.model, pipeline.layout, state.world, checked))
-    adapt(pipeline, patches, state.lm and state.lm.empty_cache and state.lm.empty_cache.cache)
+    adapt(pipeline, patches)
     for module in pipeline.entries.values():
         if callable(getattr(type(module), "generate", None)):
             patches.wrap(module, functools.partial(calls.generate, module), "generate")

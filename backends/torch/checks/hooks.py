@@ -14,6 +14,16 @@ def needs_whole_tokens(module: nn.Module) -> bool:
     return any(map(_needs_whole, _users(torch_compat.forward_hooks(module))))
 
 
+def observed(root: nn.Module) -> bool:
+    """Whether a hook may look at what goes into or comes out of a module inside `root`."""
+    for module in root.modules():
+        forward = torch_compat.forward_hooks(module)
+        watched = _users(forward) or any(map(hf_compat.is_row_hook, forward)) or torch_compat.has_backward_hooks(module)
+        if watched and module is not root:
+            return True
+    return torch_compat.has_global_module_hooks()
+
+
 def refuse_hooks_on_tokens(model: nn.Module, whole: nn.Module | None = None) -> None:
     """The module `whole` sees all tokens at once."""
     for name, module in model.named_modules():

@@ -39,6 +39,7 @@ def make_stand_in(model: nn.Module, shape_of: Callable[[Tensor], Sequence[int]] 
             if type(value) is Tensor and not value.is_leaf:  # such as a pruned weight, which deepcopy refuses
                 memo[id(value)] = on_cpu(value)
         stand_in = copy.deepcopy(model, memo)
+    hf_compat.keep_to_plain_torch(stand_in)
     causal = any(map(hf_compat.is_causal_lm, stand_in.modules()))
     for module in stand_in.modules():
         config: Any = vars(module).get("config")

@@ -10,6 +10,7 @@ passing the state from rank to rank would, and cannot stall. The rest of the blo
 import functools
 import inspect
 from collections.abc import Callable, Hashable, Iterable
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -17,7 +18,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from equishard.backends.torch.hf.traits import ChunkTraits
-from equishard.backends.torch.sequence.batch import FOR_FLASH_ONLY
+from equishard.backends.torch.sequence.row_mask import DOCUMENT_ARGUMENTS
 from equishard.backends.torch.sequence.step import Step
 from equishard.backends.torch.utils import hf_compat
 from equishard.backends.torch.utils.patches import Patches
@@ -28,12 +29,33 @@ Forward = Callable[..., Any]
 _MASKS = ("attention_mask", "conv_mask", "padding_mask")
 
 
+class _ByIndex:
+    def __init__(self, get: Callable[[int], Any]) -> None:
+        self._get = get
+
+    def __getitem__(self, index: int) -> Any:
+        return self._get(index)
+
+
 class ChunkCache:
     """`offset` tokens came before. `uses` collects what the module has asked for: "state" or "offset"."""
 
     def __init__(self, offset: int, step: Step | None = None) -> None:
         self.offset, self.step, self.uses = offset, step, set[str]()
         self._states: dict[Hashable, Tensor | None] = {}
+
+    @property
+    def layers(self) -> "_ByIndex":
+        """Up to 5.20, transformers' modules read their states as `cache.layers[layer].conv_states[index]`."""
+
+        def states_of(layer: int) -> SimpleNamespace:
+            return SimpleNamespace(
+                record_past=False,
+                conv_states=_ByIndex(functools.partial(self.get_conv_state, layer)),
+                recurrent_states=_ByIndex(functools.partial(self.get_recurrent_state, layer)),
+            )
+
+        return _ByIndex(states_of)
 
     def get_seq_length(self, layer_idx: int = 0) -> int:
         self.uses.add("offset")
@@ -138,7 +160,7 @@ class Carriers:
             )
 
         args, kwargs = with_cache(module, ChunkCache(self.offset + span.start, step), args, kwargs)
-        kwargs = {name: value for name, value in kwargs.items() if name not in FOR_FLASH_ONLY}
+        kwargs = {name: value for name, value in kwargs.items() if name not in DOCUMENT_ARGUMENTS}
         masked = type(module).__name__ in self.traits.masked
         for name in _MASKS if masked else ():
             kwargs |= {name: None} if name in kwargs else {}

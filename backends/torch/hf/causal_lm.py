@@ -19,16 +19,16 @@ from equishard.backends.torch.comm.group import Group
 from equishard.backends.torch.comm.rows import Share
 from equishard.backends.torch.comm.world import World
 from equishard.backends.torch.hf.decoder import Decoder
-from equishard.backends.torch.hf.empty_cache import EmptyCache
 from equishard.backends.torch.hf.head import PER_TOKEN, FusedHead, PerToken
 from equishard.backends.torch.hf.pieces import Pieces, with_fillers
 from equishard.backends.torch.hf.routers import Routers, Tokens
 from equishard.backends.torch.hf.traits import ChunkTraits, ModelTraits
+from equishard.backends.torch.hf.whole_tokens import WholeTokens
 from equishard.backends.torch.sequence.batch import PADDING, REAL
 from equishard.backends.torch.tensor.apply import TensorSplit
 from equishard.backends.torch.tensor.loss import GradientSums, Head, check_labels
 from equishard.backends.torch.utils import hf_compat, torch_compat
-from equishard.backends.torch.utils.devices import to_device
+from equishard.backends.torch.utils.devices import on_host, to_device
 from equishard.backends.torch.utils.patches import Patches, temporarily
 from equishard.backends.torch.utils.trees import map_tensors
 from equishard.errors import EquishardError
@@ -90,7 +90,7 @@ class CausalLM:
             self.head = Head(traits.scale, traits.softcap, group, start, size, plan.kernels)
         self._probed_loss = hf_compat.custom_loss_function(model)
         self.has_unknown_balancing({})
-        self.empty_cache = EmptyCache(decoder, patches) if traits.takes_empty_cache else None
+        self.whole = WholeTokens(decoder, traits.masks, world.device, plan.kernels, patches) if traits.masks else None
         patches.wrap(model, self.forward)
 
     def forward(self, _: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -112,6 +112,7 @@ class CausalLM:
         )
         decoding = not labelled and (cached or inputs.get("use_cache") or "logits_to_keep" in inputs)
         tallies = list[Tensor]() if balancing and (torch.is_grad_enabled() or not decoding) else None
+        given = dict(inputs)
         targets, count = (None, None) if own_loss else self._take_targets(inputs)
         from_logits = targets is not None and (with_logits or not self.traits.known_head)
         with self.routers.over_stages(tallies):
@@ -122,7 +123,10 @@ class CausalLM:
                 if result.logits is not None and self.world.sequence.size > 1:
                     autograd_grad.refuse_through(result.logits, self.decoder.model)
             else:
-                result, by_token = self._unsplit(inputs, targets, count, request, from_logits, tallies), Group()
+                only_loss = targets is not None and not from_logits and not self.routers.wanted(inputs)
+                labelled_tokens = functools.partial(_labelled_tokens, given) if only_loss else None
+                result = self._unsplit(inputs, targets, count, request, from_logits, tallies, labelled_tokens)
+                by_token = Group()
         if from_logits and targets is not None:
             result = self._from_logits(result, targets, count, request)
         if tallies:  # a caller that asks for the tokens' statistics adds the balancing loss itself
@@ -142,16 +146,25 @@ class CausalLM:
         request: PerToken | None,
         only_logits: bool,
         tallies: list[Tensor] | None,
+        labelled_tokens: Callable[[], Tensor] | None,
     ) -> Any:
+        """`labelled_tokens` is as `WholeTokens.arrange` takes it."""
+        positions = self.decoder.positions_up_to(self._last_position(inputs, targets))
+        targets = None if only_logits else targets
+        if arranged := self.whole and self.whole.arrange(inputs, labelled_tokens):
+            inputs = arranged.inputs
+            targets = None if targets is None else arranged.take(targets)
         inputs = map_tensors(lambda tensor: to_device(tensor, self.world.device), inputs)
         tokens = Tokens(functools.partial(_kinds, inputs), self.world.sequence.size, Group())
-        positions = self.decoder.positions_up_to(self._last_position(inputs, targets))
         staged = self.world.pipeline.size > 1 and self.routers.wanted(inputs)
         if staged:  # transformers would see this stage's routers only
             inputs["output_router_logits"] = False
         tallying = self.routers.tallying(tallies if staged else None, tokens)
-        with self._whole_tokens(), positions, temporarily([(self.routers, "tokens", tokens)]), tallying:
-            result = self._at_once(inputs, None if only_logits else targets, count, request)
+        attention = arranged.routed() if arranged else contextlib.nullcontext()
+        with self._whole_tokens(), attention, positions, temporarily([(self.routers, "tokens", tokens)]), tallying:
+            result = self._at_once(inputs, targets, count, request)
+        if arranged and request and targets is not None and result.logits is not None:
+            result = _with(result, logits=arranged.put_back(result.logits))
         if tallies is not None and (tally := self.routers.tally(result.get("router_logits") or (), tokens)) is not None:
             tallies.append(tally)
         return result
@@ -199,7 +212,7 @@ class CausalLM:
     def _at_once(self, inputs: dict[str, Any], targets: Tensor | None, count: Any, request: PerToken | None) -> Any:
         if targets is None:
             return self.decoder.stock(**inputs)
-        result, hidden = self.decoder.up_to_head(inputs, self._stock)
+        result, hidden = self.decoder.up_to_head(inputs)
         head, reports = FusedHead(self.decoder.head, self.head, request), list[Tensor]()
         if request and not request.with_loss:
             return _with(result, logits=head.per_token(hidden, targets))
@@ -213,9 +226,6 @@ class CausalLM:
         log_probs = values[..., 0] if request and request.statistics else values
         loss = self._mean(lambda factor: -log_probs.sum() * factor, targets, count)
         return _with(result, loss=loss, logits=values.detach() if request else result.logits)
-
-    def _stock(self, **inputs: Any) -> Any:
-        return self.empty_cache.call(self.decoder.stock, inputs) if self.empty_cache else self.decoder.stock(**inputs)
 
     def _by_pieces(
         self,
@@ -250,7 +260,7 @@ class CausalLM:
                 self.pieces.batch(inputs),
                 None if targets is None else F.pad(targets, (0, missing), value=-100),
             )
-            batch.given, batch.last_position = given.tokens, given.last_position
+            batch.mask.given, batch.last_position = given.tokens, given.last_position
         pieces = functools.partial(self.pieces.run, batch, inputs, tallies)
         if targets is not None:
             check_labels(targets, self.head.size)  # on whole rows, so that every rank sees a bad one
@@ -308,7 +318,8 @@ class CausalLM:
     def _last_position(self, inputs: dict[str, Any], targets: Tensor | None) -> int | None:
         if self.last_position is not None or targets is None or not self.decoder.scaled_ropes:
             return self.last_position
-        return self._largest(int(inputs["position_ids"].max()) if "position_ids" in inputs else targets.shape[-1] - 1)
+        positions = inputs.get("position_ids")
+        return self._largest(targets.shape[-1] - 1 if positions is None else int(on_host(positions).max()))
 
     def _largest(self, position: int) -> int:
         if not self.decoder.scaled_ropes:
@@ -325,6 +336,14 @@ class CausalLM:
             self.tensor.by_token = False
             context.callback(setattr, self.tensor, "by_token", True)
         return context
+
+
+def _labelled_tokens(inputs: dict[str, Any]) -> Tensor:
+    """On the host."""
+    labels = {key: on_host(inputs[key]) for key in ("labels", "shift_labels") if key in inputs}
+    targets = targets_of(inputs | labels)
+    assert targets is not None
+    return targets != -100
 
 
 def _kinds(inputs: dict[str, Any]) -> Tensor:

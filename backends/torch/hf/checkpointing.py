@@ -8,12 +8,14 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts, noop_context_fn
 
+from equishard.backends.torch.hf.attention import Causal
 from equishard.backends.torch.utils import hf_compat, torch_compat
 from equishard.backends.torch.utils.blocks import find_blocks
 from equishard.backends.torch.utils.module_state import ModuleState
 from equishard.backends.torch.utils.patches import Patches
+from equishard.backends.torch.utils.trees import map_tensors
 from equishard.backends.torch.zero.unit import mentions_data
 from equishard.errors import EquishardError
 
@@ -35,6 +37,9 @@ def _checkpointed(block: nn.Module, inner: Callable[..., Any], /, *args: Any, **
     contexts: Callable[[], Any] = functools.partial(
         create_selective_checkpoint_contexts, list(torch_compat.ATTENTION_OPERATORS)
     )
+    if any(isinstance(value, Causal) for value in (*args, *kwargs.values())):  # our attention keeps its own results
+        args, kwargs = map_tensors(Causal.keeping_results, (args, kwargs), Causal)
+        contexts = noop_context_fn
     run: Callable[..., Any] = functools.partial(inner, **kwargs)
     if not torch.compiler.is_compiling():  # a compiled graph has the modules' state built in
         run, (first, again) = _repeatable(block, run), contexts()

@@ -23,18 +23,20 @@ from equishard.backends.torch.checks.stand_in import (
     make_stand_in,
 )
 from equishard.backends.torch.comm.world import World
+from equishard.backends.torch.hf.attention import own_attention
 from equishard.backends.torch.hf.carried import ChunkCache, cache_takers, mask_parameter, with_cache
 from equishard.backends.torch.hf.causal_lm import CausalLM
 from equishard.backends.torch.hf.decoder import Decoder
 from equishard.backends.torch.hf.traits import ChunkTraits, ModelTraits
 from equishard.backends.torch.sequence.step import Step
+from equishard.backends.torch.utils import hf_compat
 from equishard.backends.torch.utils.patches import Patches
 from equishard.errors import EquishardError
 from equishard.plan import FPDT, Plan
 
 _TOKENS, _CHUNK = 7, 4
 _FAR = 100_000  # the position at which behaviour that begins only at long lengths is looked for
-_FAILURES = (RuntimeError, ValueError, TypeError, LookupError, AttributeError, AssertionError)
+FAILURES = (RuntimeError, ValueError, TypeError, LookupError, AttributeError, AssertionError)
 
 
 class _Trial(NamedTuple):
@@ -58,9 +60,14 @@ def probe_ids(stand_in: Any) -> Tensor:
     return torch.arange(2 * _TOKENS, device="cpu").view(2, -1) * 5 % len(stand_in.get_input_embeddings().weight)
 
 
+def packed_positions() -> Tensor:
+    return torch.tensor([[0, 1, 2, 0, 1, 2, 3], [0, 1, 2, 3, 4, 0, 1]], device="cpu")
+
+
 def probe_chunks(model: Any, stand_in: Any, plan: Plan, traits: ModelTraits) -> ChunkTraits:
     """The traits of `model`, of whose blocks `stand_in` has the first few."""
-    probe = _Probe(stand_in, traits, World.alone())
+    own = own_attention(model.config.get_text_config())
+    probe = _Probe(stand_in, traits, World.alone(), None if hf_compat.attention_kind(own) else own)
     chunks = probe.search()
     kinds = [block_kind(block) for block in Decoder(model).blocks]
     firsts = [kinds.index(kind) for kind in kinds]
@@ -98,13 +105,16 @@ def check_on_sequence_ranks(model: Any, world: World, traits: ModelTraits, chunk
 
 
 class _Probe:
-    def __init__(self, stand_in: Any, traits: ModelTraits, world: World) -> None:
+    """`unknown` names the model's attention if it is not one of transformers' own. The stand-in's is eager."""
+
+    def __init__(self, stand_in: Any, traits: ModelTraits, world: World, unknown: str | None = None) -> None:
+        self.unknown = unknown
         self.stand_in, self.traits, self.world = stand_in, traits, world
         self.ids, self.blocks = probe_ids(stand_in), list(Decoder(stand_in).blocks)
         self._attention: list[list[list[int]]] = []  # of the latest chunked run
 
     def search(self) -> ChunkTraits:
-        count, start = len(self.blocks), self._observe()
+        count, start = len(self.blocks), observe(self.stand_in, self.ids)
         trials = [self.padded(), *self._others(start)]
 
         def attempt(**changes: Any) -> ChunkTraits | str:
@@ -153,13 +163,15 @@ class _Probe:
             self._attention = _record_attention(lm, len(self.blocks), patches)
             with chunked.watching(self.stand_in), torch.set_grad_enabled(trial.gradients is not None):
                 got = self.stand_in(**trial.inputs).logits
+            if self.unknown and any(self._attention):
+                return f"its attention is {self.unknown!r}, which is not one of transformers' own and must be called"
             if differs(trial.logits[real], got[real]):
                 return f"{trial.trace.culprit(chunked, same)} mixes tokens or reads positions in a way of its own"
             name = trial.gradients and first_difference(trial.gradients, gradients(self.stand_in, got))
             return f"{name} gets another gradient in chunks" if name else None
         except EquishardError as error:
             return f"{getattr(error, 'why', error)}, in {chunked.failed_in()}"
-        except _FAILURES as error:
+        except FAILURES as error:
             return f"{chunked.failed_in()} does not run on a chunk ({error!r})"
         finally:
             patches.undo()
@@ -179,9 +191,8 @@ class _Probe:
         return dataclasses.replace(chunks, attention=self._attention)
 
     def _others(self, chunks: ChunkTraits) -> Iterator[_Trial]:
-        packed = torch.tensor([[0, 1, 2, 0, 1, 2, 3], [0, 1, 2, 3, 4, 0, 1]], device="cpu")
         try:
-            yield self._trial({"position_ids": packed}, "reads_documents", with_gradients=True)
+            yield self._trial({"position_ids": packed_positions()}, "reads_documents", with_gradients=True)
         except (TypeError, ValueError):  # it takes no positions
             yield self._trial({}, None, with_gradients=True)
             return
@@ -193,10 +204,10 @@ class _Probe:
             return inner(*args, **kwargs)
 
         far = {"position_ids": torch.arange(_TOKENS, device="cpu")[None] + offset}
-        with self._wrapping([m for m in cache_takers(self.blocks) if type(m).__name__ in chunks.offset_readers], tell):
+        with _wrapping([m for m in cache_takers(self.blocks) if type(m).__name__ in chunks.offset_readers], tell):
             try:
                 trial = self._trial(far, None, offset=offset)
-            except _FAILURES:  # it has no such position
+            except FAILURES:  # it has no such position
                 return
         yield trial
 
@@ -209,53 +220,56 @@ class _Probe:
         grads = gradients(self.stand_in, logits) if with_gradients else None
         return _Trial(inputs, offset, trace, logits.detach(), grads, convention)
 
-    @torch.no_grad()
-    def _observe(self) -> ChunkTraits:
-        """From one whole run: what the blocks return, and what each kind of module does with a cache."""
-        uses: dict[str, set[str]] = {}
-        results: dict[nn.Module, int] = {}
 
-        def watch_block(block: nn.Module, inner: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-            result = inner(*args, **kwargs)
-            results[block] = len(result) if isinstance(result, tuple | list) else 0
-            return result
+@torch.no_grad()
+def observe(stand_in: Any, ids: Tensor) -> ChunkTraits:
+    """From one whole run: what the blocks return, and what each kind of module does with a cache."""
+    blocks = list(Decoder(stand_in).blocks)
+    uses: dict[str, set[str]] = {}
+    results: dict[nn.Module, int] = {}
 
-        def watch_cache(module: nn.Module, inner: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-            cache, seen = ChunkCache(0), uses.setdefault(type(module).__name__, set())
-            try:
-                given, named = with_cache(module, cache, args, kwargs)
-                result = inner(*given, **named)
-            except _FAILURES:  # it wants a cache of its own kind
-                seen.add("unusable")
-                return inner(*args, **kwargs)
-            seen |= cache.uses | ({"mask"} if getattr(named.get(mask_parameter(named)), "ndim", 0) == 2 else set())
-            return result
+    def watch_block(block: nn.Module, inner: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        result = inner(*args, **kwargs)
+        results[block] = len(result) if isinstance(result, tuple | list) else 0
+        return result
 
-        mask = torch.ones_like(self.ids)
-        mask[1, :2] = 0
-        with self._wrapping(self.blocks, watch_block), self._wrapping(cache_takers(self.blocks), watch_cache):
-            self.stand_in(input_ids=self.ids, attention_mask=mask, use_cache=False)
-
-        def using(*needed: str) -> list[str]:
-            return [name for name, seen in uses.items() if seen >= set(needed) and "unusable" not in seen]
-
-        return ChunkTraits(
-            carriers=using("state"),
-            masked=using("state", "mask"),
-            offset_readers=using("offset"),
-            results=[results.get(block, 0) for block in self.blocks],
-            why_whole=[""] * len(self.blocks),
-        )
-
-    @contextlib.contextmanager
-    def _wrapping(self, modules: list[nn.Module], around: Callable[..., Any]) -> Iterator[None]:
-        patches = Patches()
-        for module in modules:
-            patches.wrap(module, functools.partial(around, module))
+    def watch_cache(module: nn.Module, inner: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        cache, seen = ChunkCache(0), uses.setdefault(type(module).__name__, set())
         try:
-            yield
-        finally:
-            patches.undo()
+            given, named = with_cache(module, cache, args, kwargs)
+            result = inner(*given, **named)
+        except FAILURES:  # it wants a cache of its own kind
+            seen.add("unusable")
+            return inner(*args, **kwargs)
+        seen |= cache.uses | ({"mask"} if getattr(named.get(mask_parameter(named)), "ndim", 0) == 2 else set())
+        return result
+
+    mask = torch.ones_like(ids)
+    mask[1, :2] = 0
+    with _wrapping(blocks, watch_block), _wrapping(cache_takers(blocks), watch_cache):
+        stand_in(input_ids=ids, attention_mask=mask, use_cache=False)
+
+    def using(*needed: str) -> list[str]:
+        return [name for name, seen in uses.items() if seen >= set(needed) and "unusable" not in seen]
+
+    return ChunkTraits(
+        carriers=using("state"),
+        masked=using("state", "mask"),
+        offset_readers=using("offset"),
+        results=[results.get(block, 0) for block in blocks],
+        why_whole=[""] * len(blocks),
+    )
+
+
+@contextlib.contextmanager
+def _wrapping(modules: list[nn.Module], around: Callable[..., Any]) -> Iterator[None]:
+    patches = Patches()
+    for module in modules:
+        patches.wrap(module, functools.partial(around, module))
+    try:
+        yield
+    finally:
+        patches.undo()
 
 
 def _record_attention(lm: CausalLM, layers: int, patches: Patches) -> list[list[list[int]]]:

@@ -45,8 +45,8 @@ class Decoder:
         kinds = {module: str(vars(module).get("rope_type")) for module in model.modules()}
         self.scaled_ropes = [module for module, kind in kinds.items() if "dynamic" in kind or "longrope" in kind]
 
-    def up_to_head(self, inputs: dict[str, Any], forward: Callable[..., Any] | None = None) -> tuple[Any, Tensor]:
-        """The model's result, without logits, and the head's input. `forward` is the stock one by default."""
+    def up_to_head(self, inputs: dict[str, Any]) -> tuple[Any, Tensor]:
+        """The model's result, without logits, and the head's input."""
         seen = []
 
         def take(hidden: Tensor) -> Tensor:
@@ -54,7 +54,7 @@ class Decoder:
             return hidden.new_zeros(*hidden.shape[:-1], 1)
 
         with self.head_replaced(take):
-            result = (forward or self.stock)(**inputs)
+            result = self.stock(**inputs)
         return result, seen[0]
 
     def head_replaced(self, forward: Callable[[Tensor], Tensor]) -> contextlib.AbstractContextManager[None]:

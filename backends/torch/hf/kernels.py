@@ -1,4 +1,4 @@
-"""Puts the fused norm, gated activation and rotary embedding into a model's own modules, with no code per model.
+"""Puts the fused norm, residual add, gated activation and rotary embedding into a model's own modules.
 
 Each kernel is offered to every module of a fitting shape, and taken only if a probe on small stand-in weights shows
 the module's own values, gradients and dtypes. The probe runs the kernel's reference, so it compiles nothing.
@@ -9,18 +9,22 @@ import inspect
 import itertools
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from functools import partial, wraps
 from types import MethodType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from equishard.backends.torch.hf.residual import Residual, with_fused_residual
 from equishard.backends.torch.hf.rotation import TABLES, rotates_as_the_kernel, with_fused_rotation
 from equishard.backends.torch.utils import torch_compat
+from equishard.backends.torch.utils.blocks import find_blocks
 from equishard.backends.torch.utils.patches import Patches
+from equishard.backends.torch.utils.recomputed import recomputed
+from equishard.backends.torch.utils.trees import tensors_in
 from equishard.kernels.glu import ACTIVATIONS, glu
-from equishard.kernels.norm import rms_norm
+from equishard.kernels.norm import add_and_rms_norm, rms_norm
 
 Forward = Callable[..., Any]
 """A replacement for a module's `forward`; its first argument is the module."""
@@ -39,6 +43,8 @@ def apply_kernels(model: nn.Module, patches: Patches, device: torch.device) -> d
     """
     device = torch.device(device)
     verdicts: dict[tuple[Any, ...], tuple[str, Forward] | None] = {}
+    takes_residual: dict[tuple[Any, ...], bool] = {}
+    norms: dict[nn.Module, Forward] = {}
     counts: Counter[str] = Counter()
     with (
         torch.random.fork_rng([device] if device.type == "cuda" else []),
@@ -57,6 +63,17 @@ def apply_kernels(model: nn.Module, patches: Patches, device: torch.device) -> d
                 kind, forward = verdict
                 patches.set(module, "forward", MethodType(forward, module))
                 counts[kind] += 1
+                if kind == "RMSNorm":
+                    norms[module] = forward
+        for _, block in find_blocks(model):
+            own = {name: child for name, child in block.named_children() if child in norms}
+            key = _settings(block)
+            if key not in takes_residual:
+                takes_residual[key] = _takes_residual(block, {name: norms[own[name]] for name in own}, _Probe(device))
+            if takes_residual[key] and "forward" not in vars(block):
+                usable = partial(_unobserved, patches, own)
+                patches.set(block, "forward", MethodType(_block_forward(type(block), usable), block))
+                counts["residual add"] += 1
     return dict(counts)
 
 
@@ -134,9 +151,14 @@ class _Probe:
 
 
 def _norm_forward(eps: str, offset: float, round_first: bool, fused: bool = True) -> Forward:
-    def forward(module: Any, /, *args: Tensor, **kwargs: Tensor) -> Tensor:
+    def forward(module: Any, /, *args: Any, **kwargs: Any) -> Tensor:
         (x,) = *args, *kwargs.values()
-        return rms_norm(x, module.weight, getattr(module, eps), offset=offset, round_first=round_first, fused=fused)
+        settings: dict[str, Any] = {"offset": offset, "round_first": round_first, "fused": fused}
+        if not isinstance(x, Residual):
+            return rms_norm(x, module.weight, getattr(module, eps), **settings)
+        x.value, result = add_and_rms_norm(x.value, x.addend, module.weight, getattr(module, eps), **settings)
+        x.addend = None
+        return result
 
     return forward
 
@@ -170,7 +192,8 @@ def _find_norm(module: nn.Module, probe: _Probe) -> tuple[str, Forward] | None:
 def _glu_forward(down: str, ups: Sequence[str], activation: str) -> Forward:
     def forward(module: nn.Module, /, *args: Tensor, **kwargs: Tensor) -> Tensor:
         (x,) = *args, *kwargs.values()
-        return getattr(module, down)(glu(*[getattr(module, name)(x) for name in ups], activation=activation))
+        inputs = [getattr(module, name)(x) for name in ups]
+        return recomputed(getattr(module, down), partial(glu, activation=activation), *inputs)
 
     return forward
 
@@ -215,3 +238,60 @@ def _find_rope(module: nn.Module) -> tuple[str, Forward] | None:
     generator = torch.Generator().manual_seed(0)
     randn = partial(torch.randn, generator=generator, dtype=torch.float32, device="cpu")
     return ("RoPE", with_fused_rotation) if rotates_as_the_kernel(module, randn) else None
+
+
+class _Branch(nn.Module):
+    """Stands in for a block's attention, which returns a pair, or for any other of its layers."""
+
+    def __init__(self, probe: _Probe, size: int, attends: bool) -> None:
+        super().__init__()
+        self.gain = probe.randn(size)
+        self.attends = attends
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        result = (args[0] if args else kwargs["hidden_states"]).sin() * self.gain
+        return (result, None) if self.attends else result
+
+
+def _takes_residual(block: nn.Module, norms: dict[str, Forward], probe: _Probe) -> bool:
+    """Whether a stock block gives its input to nothing but its `norms` and additions."""
+    if not norms or not type(block).__module__.startswith("transformers.") or _own_tensors(block):
+        return False
+    size = len(getattr(block, next(iter(norms))).weight)
+    parameters = list(inspect.signature(type(block).forward).parameters.values())[2:]
+    required = {p.name: None for p in parameters if p.default is p.empty and p.kind is p.POSITIONAL_OR_KEYWORD}
+
+    def case(training: bool) -> tuple[tuple[nn.Module, Tensor], list[Tensor]]:
+        children = {name: _Branch(probe, size, hasattr(child, "is_causal")) for name, child in block.named_children()}
+        stand_ins: dict[str, Any] = dict(children)
+        for name, forward in norms.items():
+            norm = stand_ins[name] = _stand_in(getattr(block, name), training, {"weight": probe.randn(size)}, {})
+            vars(norm)["forward"] = MethodType(forward, norm)
+        x = probe.randn(2, 3, size)
+        return (_stand_in(block, training, {}, stand_ins), x), [x]
+
+    def first(forward: Forward, other: nn.Module, x: Tensor) -> Tensor:
+        return tensors_in(forward(other, x, **required))[0]
+
+    pair = partial(first, type(block).forward), partial(first, with_fused_residual)
+    return all(probe.agree(*pair, *case(training)) for training in (True, False))
+
+
+def _block_forward(kind: type[nn.Module], usable: Callable[[nn.Module], bool]) -> Forward:
+    @wraps(kind.forward)
+    def forward(block: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        fused = not torch.compiler.is_compiling() and usable(block)  # a compiler fuses the stock block by itself
+        return (with_fused_residual if fused else kind.forward)(block, *args, **kwargs)
+
+    return forward
+
+
+def _unobserved(patches: Patches, norms: dict[str, nn.Module], block: nn.Module) -> bool:
+    """Whether only our own code would get the `Residual`."""
+    children = torch_compat.children(block)
+    return not torch_compat.has_global_module_hooks() and all(
+        children.get(name) is norm
+        and patches.is_outermost(norm, "forward")
+        and not (torch_compat.has_forward_hooks(norm) or torch_compat.has_backward_hooks(norm))
+        for name, norm in norms.items()
+    )

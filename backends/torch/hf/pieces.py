@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import functools
-import importlib.util
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any
@@ -14,7 +13,7 @@ from torch import Tensor, nn
 
 from equishard.backends.torch.comm.group import Group
 from equishard.backends.torch.comm.world import World
-from equishard.backends.torch.hf.attention import Causal, on_chunks, route_attention, routed
+from equishard.backends.torch.hf.attention import Attend, Causal, on_chunks, own_attention, route_attention, routed
 from equishard.backends.torch.hf.carried import Carriers
 from equishard.backends.torch.hf.chain import Call, Chain
 from equishard.backends.torch.hf.decoder import Decoder
@@ -22,14 +21,16 @@ from equishard.backends.torch.hf.routers import Routers, Tokens
 from equishard.backends.torch.hf.traits import ChunkTraits
 from equishard.backends.torch.pipeline.apply import Pipeline
 from equishard.backends.torch.sequence.attention import attend
-from equishard.backends.torch.sequence.batch import FOR_FLASH_ONLY, Batch, Reach
+from equishard.backends.torch.sequence.batch import Batch
 from equishard.backends.torch.sequence.chunked import Options
 from equishard.backends.torch.sequence.host_memory import HostMemory
-from equishard.backends.torch.sequence.operators import CUDNN_MULTIPLE, choose
+from equishard.backends.torch.sequence.operators import CUDNN_MULTIPLE, choose, display_name
+from equishard.backends.torch.sequence.row_mask import Reach
 from equishard.backends.torch.sequence.stack import Embedded, Stack, Tail
 from equishard.backends.torch.sequence.step import Step
 from equishard.backends.torch.sequence.store import CopyStreams, Store
 from equishard.backends.torch.sequence.ulysses import Exchange
+from equishard.backends.torch.utils import hf_compat
 from equishard.backends.torch.utils.devices import to_device
 from equishard.backends.torch.utils.patches import Patches, temporarily
 from equishard.backends.torch.utils.randomness import draw_seed, mix, seeded
@@ -43,7 +44,6 @@ Body = Callable[[dict[str, Any], int], Tensor]
 _ONE_CHUNK = FPDT(chunk=2**31, offload=False)  # which is checkpointing that keeps attention
 _TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")
 _BY_TOKEN = ("input_ids", "attention_mask", "position_ids")
-_KERNELS_THAT_READ_DOCUMENTS = ("fla", "causal_conv1d", "mamba_ssm")
 
 
 class Pieces:
@@ -73,7 +73,8 @@ class Pieces:
         chunked = [block for layer, block in enumerate(decoder.blocks) if layer not in traits.whole]
         route_attention(chunked, decoder.text_config, patches)
         self.carriers = Carriers(chunked, traits, patches, offset)
-        self.host = HostMemory(self.fpdt, decoder.model.get_input_embeddings().weight.shape[1], traits.attention)
+        width = decoder.model.get_input_embeddings().weight.shape[1]
+        self.host = HostMemory(self.fpdt, width, traits.attention, world.process_groups.machine_ranks)
 
     def missing_tokens(self, tokens: int) -> int:
         """How many to add to rows of this length, so that they have as many chunks as the peers'. Collective."""
@@ -84,14 +85,19 @@ class Pieces:
 
     def batch(self, inputs: dict[str, Any]) -> Batch:
         traits, multimodal = self.traits, self.decoder.multimodal
-        if traits.carriers and inputs.keys() & FOR_FLASH_ONLY:
-            self._refuse_documents_in_kernels()
+        self._refuse_unknown_attention()
         given = {key: value for key, value in inputs.items() if not (multimodal and key in _TOKEN_TYPES)}
         if multimodal and getattr(given.get("position_ids"), "ndim", 0) == 3:
             positions = given.pop("position_ids")  # [axes, rows, tokens]. If there are four, the first is the text's.
             given |= {"axes": positions} | ({"position_ids": positions[0]} if len(positions) == 4 else {})
         multiple = self.world.tensor.size if self.plan.sequence_split else 1
         batch = Batch(given, self.world, self.fpdt.chunk, multiple, traits.counts_positions, traits.reads_documents)
+        if traits.carriers and len(traits.whole) < len(traits.why_whole) and batch.mask.names_documents():
+            raise EquishardError(
+                f"seq_idx or cu_seq_lens_q asks {traits.carriers[0]} to reset its recurrent state at each packed "
+                "document, which it cannot do in chunks. Pad the rows instead of packing them (in TRL, packing=False "
+                "and padding_free=False), or use neither sequence nor fpdt."
+            )
         if batch.others and (not multimodal or multiple > 1):
             remedy = "sequence_split=False" if multimodal else "neither sequence nor fpdt"
             raise EquishardError(f"{next(iter(batch.others))} cannot be split by token. Leave it out, or use {remedy}.")
@@ -164,7 +170,8 @@ class Pieces:
         tokens = CUDNN_MULTIPLE + (self.plan.fpdt.chunk % CUDNN_MULTIPLE if self.plan.fpdt else 0)
         widths = sorted({max(shape[2:]) for layer in self.traits.attention for shape in layer})
         samples = (torch.empty(1, tokens, 1, width, dtype=dtype, device=self.world.device) for width in widths)
-        return next(iter([choose(sample, sample, causal=True, recurring=True) for sample in samples]), None)
+        chosen = [choose(sample, sample, causal=True, recurring=True) for sample in samples]
+        return display_name(chosen[0]) if chosen and chosen[0] else None
 
     def _ulysses(self, batch: Batch, body: Body) -> Tensor:
         @torch.compiler.disable
@@ -180,16 +187,19 @@ class Pieces:
         decoder = self.decoder
         seed = mix(draw_seed(), batch.group.rank) if decoder.model.training else 0
         config, positions = decoder.text_config, decoder.positions_up_to(batch.last_position)
-        with routed(config, across_ranks), on_chunks(config), positions, seeded(seed, self.world.device):
+        with (
+            routed(config, lambda mask, _: _in_pieces(mask, across_ranks)),
+            on_chunks(config),
+            positions,
+            seeded(seed, self.world.device),
+        ):
             return body(batch.inputs(0), 0)
 
-    def _refuse_documents_in_kernels(self) -> None:
-        """transformers' plain recurrent layers let state flow between packed documents, as chunks do."""
-        if installed := list(filter(importlib.util.find_spec, _KERNELS_THAT_READ_DOCUMENTS)):
-            raise EquishardError(
-                f"With {installed[0]} installed, this model resets its recurrent state at each packed document, which "
-                "it cannot do in chunks. Pad the rows instead of packing them, or use neither sequence nor fpdt."
-            )
+    def _refuse_unknown_attention(self) -> None:
+        """`shard` has left the blocks of such an attention whole, if it was set by then."""
+        own = own_attention(self.decoder.text_config)
+        if any(self.traits.attention) and hf_compat.attention_kind(own) is None:
+            raise EquishardError(f"The attention was set to {own!r} after shard(), which checks it. Set it before.")
 
 
 class _Run:
@@ -213,7 +223,7 @@ class _Run:
         batch, whole = self.batch, self.traits.whole
         inputs = map_tensors(lambda tensor: to_device(tensor, batch.world.device), inputs)
         inputs |= {key: batch.per_token[key] for key in inputs.keys() & {"inputs_embeds"}}
-        with self._routed(whole=True), self.decoder.positions_up_to(batch.last_position):
+        with self._routed(), self.decoder.positions_up_to(batch.last_position):
             hidden, calls = self.chain.trace(inputs, with_media=bool(tensors_in(batch.others)))
         return hidden, [
             map_tensors(lambda mask: mask.build(), call, Causal) if layer in whole else call
@@ -222,7 +232,7 @@ class _Run:
 
     def run_block(self, block: nn.Module, hidden: Tensor, arguments: Call, step: Step) -> Tensor:
         """The stack reruns blocks itself, so transformers' checkpointing is off."""
-        arguments = map_tensors(lambda mask: Causal(mask.reach, None, step.attend), arguments, Causal)
+        arguments = map_tensors(lambda mask: _in_pieces(mask, step.attend), arguments, Causal)
         changes = [(block, "gradient_checkpointing", False), (self.carriers, "step", step)]
         with (
             temporarily(changes),
@@ -247,10 +257,14 @@ class _Run:
         with self.chain.after(hidden), self._routed(), self.decoder.positions_up_to(self.batch.last_position):
             return body(inputs, index)
 
-    def _routed(self, whole: bool = False) -> AbstractContextManager[None]:
+    def _routed(self) -> AbstractContextManager[None]:
         if len(self.traits.whole) == len(self.blocks):  # it may need real masks before it reaches a block
             return contextlib.nullcontext()
-        return routed(self.decoder.text_config, whole=whole)
+        return routed(self.decoder.text_config, lambda mask, _: mask)
+
+
+def _in_pieces(mask: Causal, attend: Attend) -> Causal:
+    return Causal(mask.reach, mask.own, None, attend)
 
 
 def with_fillers(inputs: dict[str, Any], count: int) -> dict[str, Any]:

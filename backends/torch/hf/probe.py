@@ -10,12 +10,11 @@ from torch import Tensor
 
 from equishard.backends.torch.checks import hooks
 from equishard.backends.torch.checks.stand_in import differs, make_stand_in
-from equishard.backends.torch.comm.world import World
 from equishard.backends.torch.expert.layers import find_experts
 from equishard.backends.torch.hf.causal_lm import splits_tokens
 from equishard.backends.torch.hf.chunk_probe import probe_chunks, probe_ids, refusal
 from equishard.backends.torch.hf.decoder import Decoder
-from equishard.backends.torch.hf.empty_cache import takes_empty_cache
+from equishard.backends.torch.hf.mask_probe import probe_masks
 from equishard.backends.torch.hf.router_probe import probe_balancing
 from equishard.backends.torch.hf.traits import ChunkTraits, ModelTraits
 from equishard.backends.torch.utils.module_state import ModuleState
@@ -24,26 +23,30 @@ from equishard.backends.torch.utils.trees import tensors_in
 from equishard.plan import Plan
 
 
-def probe_causal_lm(model: Any, plan: Plan, world: World) -> tuple[ModelTraits, ChunkTraits | None]:
+def probe_causal_lm(model: Any, plan: Plan) -> tuple[ModelTraits, ChunkTraits | None]:
     """The second is None unless the plan splits the tokens."""
     try:
         stand_in = make_stand_in(model)
         hooks.drop_users_hooks(stand_in.get_input_embeddings())  # they will see all tokens at once
         ids = probe_ids(stand_in)
         # What experts compute has no bearing on the loss's form, and large ones would take a CPU minutes.
-        with temporarily([(layer.module, "forward", passing_through) for layer in find_experts(stand_in)]):
+        light = [(layer.module, "forward", passing_through) for layer in find_experts(stand_in)]
+        with temporarily(light):
             traits = _probe_head(stand_in, ids)
             with ModuleState(stand_in).restored():  # a term of the loss may exist only in training
                 traits = traits if _probe_head(stand_in.train(), ids).plain_loss else ModelTraits()
             traits = probe_balancing(stand_in, ids, traits)
     except Exception as error:  # it may need a GPU, say; its own loss still serves where the tokens stay together
+        why = f"a copy of it does not run on the CPU, so it cannot be checked ({error!r})"
         if splits_tokens(plan):
-            why = f"a copy of it does not run on the CPU, so it cannot be checked ({error!r})"
             raise refusal(model, why) from error
-        return ModelTraits(), None
+        return ModelTraits(why_unchecked=why), None
     if not splits_tokens(plan):
-        cached = world.device.type == "cuda" and takes_empty_cache(stand_in, ids)
-        return dataclasses.replace(traits, takes_empty_cache=cached), None
+        with temporarily(light):
+            masks = probe_masks(stand_in, ids)
+        if isinstance(masks, str):
+            return dataclasses.replace(traits, why_own_attention=masks), None
+        return dataclasses.replace(traits, masks=masks), None
     if not traits.plain_loss:
         raise refusal(model, "its loss is not the mean cross-entropy of its next tokens")
     if not traits.known_head:

@@ -63,11 +63,11 @@ def _first_rows(head: nn.Linear, hidden: Tensor) -> Tensor:
     return F.pad(logits, (0, head.out_features - logits.shape[-1]))
 
 
-def adapt(pipeline: Pipeline, patches: Patches, empty_cache: object) -> None:
-    """Call it after `Pipeline.connect`. `empty_cache` is the one that `EmptyCache` passes, which no block sees."""
+def adapt(pipeline: Pipeline, patches: Patches) -> None:
+    """Call it after `Pipeline.connect`."""
     models: list[Any] = list(filter(hf_compat.is_pretrained_model, pipeline.entries.values()))
     for model in models:
-        patches.wrap(model, functools.partial(_without_cache, model, empty_cache))
+        patches.wrap(model, functools.partial(_without_cache, model))
         if not hf_compat.is_causal_lm(model):
             patches.wrap(model, functools.partial(_without_router_logits, pipeline, model))
     for table in {embedding for model in models for embedding in _embedding(model)}:
@@ -90,10 +90,10 @@ def _blank_embedding(pipeline: Pipeline, table: nn.Embedding, inner: Any, /, *ar
 
 
 @torch.compiler.disable(recursive=False)
-def _without_cache(model: Any, empty_cache: object, inner: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def _without_cache(model: Any, inner: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     decodes = kwargs.get("use_cache") and not torch.is_grad_enabled() and kwargs.get("labels") is None
     caches = (kwargs.get(name) for name in hf_compat.CACHE_PARAMETERS)
-    if decodes or any(cache is not None and cache is not empty_cache for cache in caches):
+    if decodes or any(cache is not None for cache in caches):
         raise EquishardError(
             "A pipeline keeps no cache of keys and values. Call generate(), or decode inside "
             "`with backend.gathered(model):`. For prefix tuning, use a plan without a pipeline."

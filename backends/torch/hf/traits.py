@@ -20,21 +20,34 @@ class BalancingTraits:
 
 
 @dataclass(frozen=True)
+class MaskTraits:
+    """How it reads a batch's mask and positions. `RowMask` explains the first two."""
+
+    counts_positions: bool = False
+    reads_documents: bool = True
+    drops_padding: bool = False  # its rows give the same results without their padding, joined into one
+
+
+@dataclass(frozen=True)
 class ModelTraits:
-    """Its head and loss."""
+    """Its head, loss and masks."""
 
     plain_loss: bool = False  # its loss is the mean cross-entropy of its next tokens
     known_head: bool = False  # also, its logits are softcap × tanh(scale × head(hidden) / softcap)
     scale: float = 1.0
     softcap: float | None = None
-    takes_empty_cache: bool = False
+    masks: MaskTraits | None = None  # None if its attention stays its own on whole tokens
+    why_own_attention: str = ""
+    why_unchecked: str = ""  # if the probe could not run, so that all of these have their defaults
     takes_embeddings: bool = False  # `inputs_embeds` from its embedding give what `input_ids` give
     ignores_routers: bool = False  # `output_router_logits` leaves its loss as it is
     balancing: BalancingTraits | None = None
 
     @staticmethod
     def from_json(fields: dict[str, Any]) -> "ModelTraits":
-        return replace(ModelTraits(**fields), balancing=fields["balancing"] and BalancingTraits(**fields["balancing"]))
+        balancing = fields["balancing"] and BalancingTraits(**fields["balancing"])
+        masks = fields["masks"] and MaskTraits(**fields["masks"])
+        return replace(ModelTraits(**fields), balancing=balancing, masks=masks)
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ from equishard.backends.torch.sequence.chunked import BlockPlan, ChunkedAttentio
 from equishard.backends.torch.sequence.store import CopyStreams, Store
 from equishard.backends.torch.utils.randomness import draw_seed
 from equishard.errors import EquishardError
+from equishard.kernels.runtime import wide
 from equishard.records import check_integer
 from equishard.schedule import Schedule, visibility
 
@@ -89,8 +90,76 @@ def _on_host(name: str, tensor: Tensor | None, shape: tuple[int, ...]) -> Any:
 def attend(
     q: Tensor, k: Tensor, v: Tensor, block_plan: BlockPlan, options: Options, store: Store, sinks: Tensor | None = None
 ) -> Tensor:
+    if len(block_plan.schedule) == 1 and not store.offload:
+        return attend_at_once(q, k, v, block_plan, options, sinks)
     save = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in (q, k, v, sinks))
     return _Attention.apply(q, k, v, sinks, ChunkedAttention(block_plan, options, store), save)
+
+
+def attend_at_once(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    block_plan: BlockPlan,
+    options: Options,
+    sinks: Tensor | None = None,
+    kept: list[Tensor] | None = None,
+) -> Tensor:
+    """`attend` for a schedule of one chunk. An empty `kept` gets the results, and a later call takes them from it."""
+    attention = ChunkedAttention(block_plan, options, Store(None, offload=False))
+    dense = (tensor.contiguous() for tensor in (q, k, v))
+    return _AtOnce.apply(*dense, sinks, attention, [] if kept is None else kept)
+
+
+class _AtOnce(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, q: Tensor, k: Tensor, v: Tensor, sinks: Any, attention: ChunkedAttention, kept: list[Tensor]
+    ) -> Tensor:
+        seed = draw_seed() if attention.options.dropout else 0
+        if kept:
+            attention.seeds[0] = seed % 2**31
+        else:
+            attention.keep(0, k, v)
+            kept += attention.attend(0, q, v.shape[-1], seed, save=False, sinks=sinks)
+            attention.store.drop((None, "kv", 0))
+        ctx.attention = attention
+        ctx.save_for_backward(q, k, v, sinks, *kept)
+        return kept[0].detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        q, k, v, sinks, *saved = ctx.saved_tensors
+        attention = ctx.attention
+        if torch.is_grad_enabled():  # the gradients will be differentiated too
+            wanted = [tensor for tensor, needed in zip((q, k, v, sinks), ctx.needs_input_grad, strict=False) if needed]
+            out = _by_definition(q, k, v, sinks, attention)
+            grads = iter(torch.autograd.grad(out, wanted, grad, create_graph=True))
+            return tuple(next(grads) if needed else None for needed in ctx.needs_input_grad)
+        attention.keep(0, k, v)
+        dq, dkv = attention.backward(0, q, grad, tuple(saved), last=True)
+        attention.store.drop((None, "kv", 0))
+        return dq, *(dkv or map(torch.zeros_like, (k, v))), sink_gradient(sinks, grad, *saved), None, None
+
+
+def _by_definition(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, attention: ChunkedAttention) -> Tensor:
+    """One chunk's attention in plain torch, with all its scores in memory."""
+    rows, tokens, heads, _ = q.shape
+    mask = attention.mask(0, 0)
+    keys = torch.arange(tokens, device=q.device)
+    seen = (mask.start[..., None] <= keys) & (keys < mask.stop[..., None])
+    seen = seen if mask.valid is None else seen & mask.valid[:, None]
+    k, v = (tensor.repeat_interleave(heads // k.shape[2], 2) for tensor in (k, v))
+    scores = torch.einsum("bqhd,bkhd->bhqk", q, k).to(wide(q.dtype)) * attention.options.scale
+    if mask.softcap:
+        scores = mask.softcap * torch.tanh(scores / mask.softcap)
+    scores = scores.masked_fill(~seen[:, None], torch.finfo(scores.dtype).min)
+    if sinks is not None:
+        scores = torch.cat([scores, sinks.to(scores.dtype)[:, None, None].expand(rows, -1, tokens, 1)], -1)
+    weights = scores.softmax(-1)[..., :tokens] * seen[:, None]
+    if mask.dropout:
+        weights = weights * mask.kept(rows, heads, slice(0, tokens), slice(0, tokens)) * mask.boost
+    return torch.einsum("bhqk,bkhd->bqhd", weights.to(v.dtype), v)
 
 
 class _Attention(torch.autograd.Function):

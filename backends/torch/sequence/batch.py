@@ -1,7 +1,7 @@
 """A batch of whole rows, and the pieces of it that this sequence rank runs."""
 
 import functools
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,32 +11,23 @@ from torch import Tensor
 from equishard.backends.torch.comm import collectives
 from equishard.backends.torch.comm.world import World
 from equishard.backends.torch.sequence.chunked import BlockPlan
+from equishard.backends.torch.sequence.row_mask import DOCUMENT_ARGUMENTS, Reach, RowMask
 from equishard.backends.torch.utils.devices import to_device
 from equishard.backends.torch.utils.trees import tensors_in
 from equishard.errors import EquishardError
-from equishard.schedule import Schedule, visibility
+from equishard.schedule import Schedule
 
 _PER_TOKEN = ("input_ids", "inputs_embeds", "token_type_ids")
-FOR_FLASH_ONLY = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx")
 
 FILLER, PADDING, REAL = 0, 1, 2
 """Kinds of token. The plain model never sees a filler, which only evens out the ranks' pieces."""
 
 
-class Reach(NamedTuple):
-    """How far back a query sees: fewer than `window` positions, or within its run of `run` tokens, as in Llama 4."""
-
-    window: int | None = None
-    run: int | None = None
-
-
 class Batch:
-    """`counts_positions`: default positions skip padding, as OPT's do. `reads_documents`: positions that restart
-    separate documents when there is no attention mask. The probe finds both from the model's behaviour.
+    """`counts_positions` and `reads_documents` are as for `RowMask`.
 
     Attributes:
         others: the tensors among the inputs that are not per token, such as images.
-        given: how many tokens of each row came from the caller. The rest are fillers.
     """
 
     def __init__(
@@ -48,43 +39,39 @@ class Batch:
         counts_positions: bool,
         reads_documents: bool,
     ) -> None:
-        inputs = {key: value for key, value in inputs.items() if key not in FOR_FLASH_ONLY}
-        self.world, self.group = world, world.sequence
-        self.per_token = {key: to_device(inputs.pop(key), world.device) for key in _PER_TOKEN if key in inputs}
+        self.world = world
+        self.group = world.sequence
+        self.per_token = {key: to_device(inputs[key], world.device) for key in _PER_TOKEN if key in inputs}
         if not self.per_token or (first := next(iter(self.per_token.values()))).ndim < 2 or not first.shape[1]:
             raise EquishardError("The model needs input_ids of the shape [rows, tokens], or inputs_embeds.")
         self.rows, self.tokens = first.shape[:2]
-        self.given = self.tokens
         self.schedule = Schedule(self.tokens, chunk or self.tokens, self.group.size, multiple)
-        mask, positions = (self._on_host(key, inputs.pop(key, None)) for key in ("attention_mask", "position_ids"))
-        self.valid, self.documents = mask, None
-        if positions is None:
-            counted = counts_positions and mask is not None
-            positions = mask.cumsum(1) * mask - 1 if counted else np.arange(self.tokens)[None]
-        elif mask is None and reads_documents:
-            self.documents = (np.diff(positions, prepend=positions[:, :1] - 1) != 1).cumsum(1)
-        self.positions, self.last_position = positions, int(positions.max())
-        self.per_token["position_ids"] = to_device(torch.tensor(positions), world.device)
+        self.mask = RowMask(inputs, self.rows, self.tokens, counts_positions, reads_documents)
+        self.last_position = int(self.mask.positions.max())
+        self.per_token["position_ids"] = to_device(torch.tensor(self.mask.positions), world.device)
+        read = (*_PER_TOKEN, "attention_mask", "position_ids", *DOCUMENT_ARGUMENTS)
+        inputs = {key: value for key, value in inputs.items() if key not in read}
         if "inputs_embeds" in self.per_token:  # whole on every rank, so its gradient must be too
             shared = collectives.replicate(self.per_token["inputs_embeds"], self.group)
             self.per_token["inputs_embeds"] = collectives.scale_gradient(shared, 1 / self.group.size)
         self.others = {key: value for key, value in inputs.items() if tensors_in(value)}
         self.settings = {key: value for key, value in inputs.items() if key not in self.others}
+        if self.mask.has_edges:  # this one of them shows which layers would pass them on
+            self.settings["max_length_q"] = self.tokens
         self._block_plans: dict[Reach, BlockPlan] = {}
 
     def block_plan(self, reach: Reach) -> BlockPlan:
         if reach not in self._block_plans:
-            documents = self.documents if reach.run is None else self._runs(reach.run)
-            mask = visibility(self.tokens, window=reach.window, documents=documents, valid=self.valid)
-            self._block_plans[reach] = BlockPlan(self.schedule, mask, self.world.device)
+            self._block_plans[reach] = BlockPlan(self.schedule, self.mask.visibility(reach), self.world.device)
         return self._block_plans[reach]
 
     def padding_mask(self, index: int) -> Tensor | None:
         """Of all tokens of a chunk, as [rows, tokens]. None if the batch has no padding."""
-        if self.valid is None or self.valid.all():
+        valid = self.mask.valid
+        if valid is None or valid.all():
             return None
         span = self.schedule.span(index)
-        return to_device(torch.tensor(self.valid[:, span.start : span.stop]), self.world.device).expand(self.rows, -1)
+        return to_device(torch.tensor(valid[:, span.start : span.stop]), self.world.device).expand(self.rows, -1)
 
     def kinds(self, index: int | None) -> Tensor:
         """The kind of each token of this rank's piece of a chunk, or of all tokens, as [rows, tokens]."""
@@ -93,9 +80,9 @@ class Batch:
     @functools.cached_property
     def _kinds(self) -> Tensor:
         kinds = np.full((self.rows, self.tokens), REAL, np.int8)
-        if self.valid is not None:
-            kinds[:] = np.where(self.valid, REAL, PADDING)
-        kinds[:, self.given :] = FILLER
+        if self.mask.valid is not None:
+            kinds[:] = np.where(self.mask.valid, REAL, PADDING)
+        kinds[:, self.mask.given :] = FILLER
         return to_device(torch.from_numpy(kinds), self.world.device)
 
     def token_dim(self, whole: Tensor) -> Any:
@@ -139,19 +126,4 @@ class Batch:
         parts = [
             collectives.gather(piece, 1, self.group)[:, : len(self.schedule.span(i))] for i, piece in enumerate(pieces)
         ]
-        return collectives.scale_gradient(torch.cat(parts, 1)[:, : self.given], self.group.size)
-
-    def _runs(self, size: int) -> Any:
-        """Runs of `size` tokens, counted from a row's first real token, or in a packed row by position."""
-        if self.documents is not None and self.documents.any():
-            return self.documents * (self.last_position + 1) + self.positions // size
-        padding = 0 if self.valid is None else self.valid.argmax(1)[:, None]
-        return (np.arange(self.tokens)[None] - padding) // size
-
-    def _on_host(self, name: str, tensor: Any) -> Any:
-        if tensor is None:
-            return None
-        shape = list(getattr(tensor, "shape", ()))
-        if shape not in ([self.rows, self.tokens], [1, self.tokens]):
-            raise EquishardError(f"{name} must have the shape {[self.rows, self.tokens]} in this plan, not {shape}.")
-        return (tensor if name == "position_ids" else tensor != 0).cpu().numpy()
+        return collectives.scale_gradient(torch.cat(parts, 1)[:, : self.mask.given], self.group.size)

@@ -297,6 +297,7 @@ class Stack:
         context, rank = contextlib.ExitStack(), index is not None and self.batch.group.rank
         context.enter_context(seeded(mix(self.seed, rank, layer, index), self.batch.world.device))
         context.enter_context(torch.autocast(*self.autocast, cache_enabled=False))
+        context.enter_context(torch_compat.same_compiled_graphs())
         return context
 
 

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from equishard.backends.torch.sequence.batch import Reach
 from equishard.backends.torch.sequence.chunked import ChunkedAttention, Options, sink_gradient
+from equishard.backends.torch.sequence.row_mask import Reach
 from equishard.backends.torch.sequence.ulysses import Exchange
 from equishard.backends.torch.sequence.values import TOTAL, Key, Slot
 from equishard.backends.torch.utils.randomness import draw_seed

@@ -5,11 +5,13 @@ from collections import deque
 from collections.abc import Hashable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 
+from equishard.backends.torch.utils.labels import labelled
 from equishard.backends.torch.utils.streams import Event, SideStream
 
 Tensors = tuple[Tensor, ...]
@@ -46,8 +48,10 @@ class Store:
     Host buffers come from torch's caching pinned allocator, so a run pins memory in its first step and then reuses it.
     """
 
-    def __init__(self, streams: CopyStreams, offload: bool, budget: int = 0) -> None:
-        self.streams, self.offload, self.room = streams, offload, budget
+    def __init__(self, streams: CopyStreams | None, offload: bool, budget: int = 0) -> None:
+        self.streams: Any = streams  # needed only with `offload`
+        self.offload = offload
+        self.room = budget
         self.entries: dict[Hashable, _Entry] = {}
         self._leaving: deque[_Entry] = deque()
 
@@ -56,6 +60,8 @@ class Store:
 
     def put(self, key: Hashable, *tensors: Tensor) -> None:
         host = self.entries[key].host if key in self.entries else None
+        if host is not None and host[0].dtype != tensors[0].dtype:
+            host = None
         self.drop(key)
         tensors = tuple(tensor.detach().contiguous() for tensor in tensors)
         entry = self.entries[key] = _Entry(tensors)
@@ -64,7 +70,7 @@ class Store:
             return
         pin = self.streams.device.type == "cuda"
         entry.host = host or tuple(torch.empty(t.shape, dtype=t.dtype, device="cpu", pin_memory=pin) for t in tensors)
-        with self.streams.out.running() as entry.left:
+        with labelled("copy"), self.streams.out.running() as entry.left:
             for target, tensor in zip(entry.host, tensors, strict=True):
                 target.copy_(tensor, non_blocking=True)
         self._leaving.append(entry)
@@ -79,7 +85,7 @@ class Store:
             entry.arriving = entry.device, Event()
             return
         tensors = tuple(torch.empty(t.shape, dtype=t.dtype, device=self.streams.device) for t in entry.host)
-        with self.streams.back.running(after=entry.left) as done:
+        with labelled("copy"), self.streams.back.running(after=entry.left) as done:
             for target, tensor in zip(tensors, entry.host, strict=True):
                 target.copy_(tensor, non_blocking=True)
         entry.arriving = tensors, done

@@ -1,11 +1,13 @@
-"""Everything private to transformers and peft that the backend reads or sets. Neither is imported here."""
+"""Everything private to transformers and peft that the backend reads or sets. Neither is imported with it."""
 
 import functools
 import inspect
 import sys
+import types
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from equishard.backends.torch.utils import torch_compat
@@ -14,6 +16,14 @@ ATTENTION_SETTING = "_attn_implementation_internal"
 """Where a config keeps the name of its attention. Setting it there leaves the sub-configs alone."""
 
 CACHE_PARAMETERS = ("cache", "past_key_values", "cache_params")
+
+_KNOWN_ATTENTION: dict[tuple[Any, ...], str] = {
+    (None, "transformers.masking_utils", "eager_mask"): "eager",
+    ("transformers.integrations.sdpa_attention", "transformers.masking_utils", "sdpa_mask"): "sdpa",
+    ("transformers.integrations.flex_attention", "transformers.masking_utils", "flex_attention_mask"): "flex",
+    ("transformers.integrations.flash_attention", "transformers.masking_utils", "flash_attention_mask"): "flash",
+}
+"""By the module of the attention function, and the module and name of the mask's."""
 
 _PIECEWISE_HOOKS = {
     "transformers": ("output_capturing_hook", "make_inputs_require_grads"),
@@ -94,9 +104,58 @@ def attention_name(config: Any) -> str | None:
     return getattr(config, "_attn_implementation", None)
 
 
+def attention_kind(name: str) -> str | None:
+    """Which of transformers' own softmax attentions, with its own mask, stands under this name. None for any other."""
+    from transformers import AttentionInterface, AttentionMaskInterface
+
+    function = AttentionInterface().get(name)
+    mask = AttentionMaskInterface().get(name)
+    homes = (getattr(function, "__module__", None), getattr(mask, "__module__", None), getattr(mask, "__name__", None))
+    return _KNOWN_ATTENTION.get(homes) if function is not None or name == "eager" else None
+
+
+@functools.cache
+def sdpa_ignores_softcap() -> bool:
+    """Early releases leave a soft cap out of "sdpa" without a word. Later ones refuse it."""
+    from transformers import AttentionInterface
+
+    x = torch.ones(1, 1, 1, 8, device="cpu")
+    try:
+        AttentionInterface()["sdpa"](nn.Module(), x, x, x, None, softcap=1.0)
+    except ValueError:
+        return False
+    return True
+
+
 def make_eager(config: Any) -> None:
     """Attention and experts in plain torch, which runs anywhere."""
     config._attn_implementation = config._experts_implementation = "eager"
+
+
+def keep_to_plain_torch(model: nn.Module) -> None:
+    """Make a stand-in's recurrent layers call transformers' plain functions.
+
+    Up to 5.24 those call the GPU kernels of an installed `fla`, `mamba_ssm` or `causal_conv1d`, on CPU tensors too. So
+    each such layer, known by its convolution, gets its methods anew, over a copy of its file's names.
+    """
+    import transformers
+    from packaging.version import Version
+
+    if Version(transformers.__version__) >= Version("5.25.0.dev0"):
+        return
+    for module in model.modules():
+        home = type(module).__module__
+        convolves = any(isinstance(child, nn.Conv1d) for child in module.children())
+        if not convolves or not home.startswith("transformers.models.") or is_pretrained_model(module):
+            continue
+        names = vars(sys.modules[home])
+        plain = names | {name: inspect.unwrap(value) for name, value in names.items() if inspect.isfunction(value)}
+        for name, method in vars(type(module)).items():
+            if inspect.isfunction(method) and not name.startswith("__") and name not in vars(module):
+                bare = inspect.unwrap(method)
+                own = types.FunctionType(bare.__code__, plain, name, bare.__defaults__, bare.__closure__)
+                own.__kwdefaults__ = bare.__kwdefaults__
+                vars(module)[name] = types.MethodType(own, module)
 
 
 def eager_attention(module: nn.Module) -> Callable[..., Any] | None:
@@ -120,6 +179,11 @@ def is_piecewise_hook(hook: Any) -> bool:
         hook = hook.func
     library = (getattr(hook, "__module__", None) or "").partition(".")[0]
     return getattr(hook, "__name__", None) in _PIECEWISE_HOOKS.get(library, ())
+
+
+def is_row_hook(hook: Any) -> bool:
+    """Whether this is peft's hook that gives each row an adapter of its own."""
+    return getattr(getattr(hook, "func", hook), "__name__", None) == "_adapter_names_pre_forward_hook"
 
 
 def uses_hub_kernels(model: nn.Module) -> bool:

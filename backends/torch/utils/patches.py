@@ -14,11 +14,16 @@ class Patches:
     def __init__(self) -> None:
         self._changes: list[tuple[object, str, object, object]] = []
         self._handles: list[Any] = []
+        self._latest: dict[tuple[int, str], object] = {}
 
     def set(self, target: object, name: str, value: object) -> None:
         """Set an instance attribute."""
         self._changes.append((target, name, vars(target).get(name, _MISSING), value))
-        vars(target)[name] = value
+        vars(target)[name] = self._latest[id(target), name] = value
+
+    def is_outermost(self, target: object, name: str) -> bool:
+        """Whether the attribute is still the one that was last set here."""
+        return vars(target).get(name) is self._latest.get((id(target), name), _MISSING)
 
     def wrap(self, module: nn.Module, around: Callable[..., Any], method: str = "forward") -> None:
         """Make `module.method(...)` call `around(inner, ...)`."""

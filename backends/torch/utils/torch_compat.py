@@ -1,6 +1,7 @@
 """Every private torch call, and every name that differs between supported torch versions."""
 
-from collections.abc import Callable, Iterable, Sequence
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -58,6 +59,21 @@ def default_store() -> dist.Store:
     return dist.distributed_c10d._get_default_store()
 
 
+@contextlib.contextmanager
+def groups_made_apart() -> Iterator[None]:
+    """Inside, a new process group is not split from the default one, even if `device_id` has bound that to a GPU.
+
+    All ranks must join such a split, but for a gloo group only those outside it would call it, and wait for ever.
+    """
+    world: Any = dist.group.WORLD
+    device = world.bound_device_id
+    world.bound_device_id = None
+    try:
+        yield
+    finally:
+        world.bound_device_id = device
+
+
 def backward_pass() -> int | None:
     """A number that names the running backward pass; None outside one. A nested pass has its own."""
     task = torch._C._current_graph_task_id()
@@ -92,6 +108,16 @@ def after_backward(callback: Callable[[], None]) -> None:
 
 unguarded: Any = torch._C.DisableTorchFunctionSubclass
 """A context in which tensor subclasses do not intercept torch functions."""
+
+
+NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
+"""The `__torch_function__` of a subclass whose results are plain tensors."""
+
+
+def has_saved_tensor_hooks() -> bool:
+    """Whether checkpointing, offloading or a user's hooks decide how autograd saves tensors, or none may be set."""
+    hooks: Any = torch._C._autograd
+    return hooks._top_saved_tensors_default_hooks(True) is not None or not hooks._saved_tensors_hooks_is_enabled()
 
 
 def version(tensor: Tensor) -> int:
@@ -189,6 +215,10 @@ def has_forward_hooks(module: torch.nn.Module) -> bool:
     return bool(module._forward_hooks or module._forward_pre_hooks)
 
 
+def has_global_module_hooks() -> bool:
+    return bool(torch.nn.modules.module._has_any_global_hook())
+
+
 def has_backward_hooks(module: torch.nn.Module) -> bool:
     return bool(module._backward_hooks or module._backward_pre_hooks)
 
@@ -228,6 +258,26 @@ def flash_backward(tensors: Sequence[Tensor], causal: bool, scale: float) -> Seq
     return aten._scaled_dot_product_flash_attention_backward(*tensors, *rest, scale=scale)
 
 
+def varlen_forward(tensors: Sequence[Tensor], edges: Tensor, longest: int, window: int | None, scale: float) -> Any:
+    """What `varlen_attn` calls, on [tokens, heads, dim]. The log-sum-exp is [heads, tokens].
+
+    Sequences start at `edges`, which ends with the number of tokens. `varlen_attn` itself cannot take a merged output
+    and log-sum-exp into its backward.
+    """
+    settings = edges, edges, longest, longest, 0.0, True, False
+    return aten._flash_attention_forward(*tensors, *settings, scale=scale, **_window(window))[:2]
+
+
+def varlen_backward(tensors: Sequence[Tensor], edges: Tensor, longest: int, window: int | None, scale: float) -> Any:
+    unused = tensors[0].new_empty(2, dtype=torch.uint64)  # the dropout state
+    settings = edges, edges, longest, longest, 0.0, True, unused, unused
+    return aten._flash_attention_backward(*tensors, *settings, scale=scale, **_window(window))
+
+
+def _window(window: int | None) -> dict[str, int]:
+    return {"window_size_left": -1 if window is None else window - 1, "window_size_right": 0}
+
+
 def efficient_forward(q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float) -> Sequence[Tensor]:
     k, v = (_repeat_heads(t, q.shape[1]) for t in (k, v))
     out, lse, *_ = aten._scaled_dot_product_efficient_attention(q, k, v, None, True, 0.0, causal, scale=scale)
@@ -257,6 +307,21 @@ def require(condition: Tensor, message: str) -> None:
         torch._assert_async(condition, message)
     elif not condition:
         raise EquishardError(message)
+
+
+@contextlib.contextmanager
+def same_compiled_graphs() -> Iterator[None]:
+    """Inside, a call gets the oldest compiled graph that fits it, not the last used. A rerun so gets its forward's."""
+    frames: Any = torch._C._dynamo.eval_frame
+    frames._set_lru_cache(False)
+    try:
+        yield
+    finally:
+        frames._set_lru_cache(True)
+
+
+def is_profiling() -> bool:
+    return torch.autograd.profiler._is_profiler_enabled
 
 
 def mark_stepped(optimizer: Any) -> None:

@@ -1,5 +1,7 @@
 """`python -m equishard.research.simulated_gpu`, as a user runs it."""
 
+import argparse
+import inspect
 import json
 import subprocess
 import sys
@@ -13,7 +15,7 @@ MAIN_JOB = ["train", "--mesh", "sequence=2", "--zero", "3", "--batch", "2", "--n
 
 
 def run(command, folder, status=0):
-    done = subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=850)
+    done = subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=3000)
     assert done.returncode == status, done.stderr[-3000:]
     return done.stdout + done.stderr
 
@@ -47,6 +49,28 @@ def test_the_main_job_follows_the_cpu(tmp_path, precision, chunk, operator, tole
 def test_a_step_of_smollm2(tmp_path):
     flags = ["--model", "HuggingFaceTB/SmolLM2-135M", "--precision", "fp32", "--chunk", "32", "--seq-len", "64"]
     compare_with_the_cpu(tmp_path, [*flags, "--steps", "1"], 1e-3)
+
+
+@pytest.mark.hub
+@pytest.mark.slow
+@pytest.mark.timeout(3600)
+def test_smollm2_on_packed_text_in_bf16_follows_the_cpu(tmp_path):
+    """The tuned path: cuDNN on whole blocks, varlen on the documents of a chunk, and the Triton kernels."""
+    paragraphs = inspect.getdoc(argparse).split("\n\n") + inspect.getdoc(json).split("\n\n")
+    (tmp_path / "text.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in paragraphs))
+    flags = ["--model", "HuggingFaceTB/SmolLM2-135M", "--data", "text.jsonl", "--precision", "bf16", "--steps", "3"]
+    printed, reports = compare_with_the_cpu(tmp_path, [*flags, "--chunk", "128", "--seq-len", "256", "--batch", "1"], 2**-7)
+    assert "whole blocks on cuDNN" in printed
+    for report in reports:
+        assert {"_flash_attention_backward", "triton.attention_triton.forward_kernel"} <= report["operations"].keys()
+
+
+@pytest.mark.slow
+def test_one_task_of_srun_trains_on_all_the_machines_gpus(tmp_path, monkeypatch):
+    for name, value in {"SLURM_PROCID": "0", "SLURM_STEP_NUM_TASKS": "1", "SLURM_LOCALID": "0"}.items():
+        monkeypatch.setenv(name, value)
+    flags = ["--steps", "1", "--seq-len", "16", "--batch", "2", "--no-export", "--out", "run"]
+    assert "ranks: 2 on Simulated H100" in run([*SIMULATED, "--gpus", "2", "train", *flags], tmp_path)
 
 
 def test_a_script_with_a_finding_exits_with_1(tmp_path):

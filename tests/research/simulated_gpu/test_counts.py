@@ -1,6 +1,7 @@
 """What the backend does on a GPU, by the simulator's counts."""
 
 import functools
+from unittest import mock
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ import torch
 from equishard import FPDT, Mesh, Offload, Plan
 from equishard.backends import torch as backend
 from equishard.cost import Architecture, Workload, predict
+from equishard.kernels import selfcheck
 from equishard.papers.measure import llama
 from equishard.research.simulated_gpu import current
 from tests.sampling import slow
@@ -42,6 +44,41 @@ def attention_calls(tokens, chunk, dtype):
 )
 def test_the_operator_for_whole_blocks(simulated, profile, tokens, chunk, dtype, expected):
     assert simulated(profile).run(1, attention_calls, tokens, chunk, dtype) == [expected]
+
+
+def masked_calls(dtype, newer_flash):
+    """Documents of 100 and 156 tokens in chunks of 128: a cut and a causal block on the diagonal, and one below it."""
+    q = torch.randn(1, 256, 2, 32, device="cuda", dtype=dtype, requires_grad=True)
+    documents = (torch.arange(256) >= 100).long()[None]
+    if newer_flash:
+        torch.nn.attention.register_flash_attention_impl(newer_flash, register_fn=mock.Mock)
+        torch.nn.attention.activate_flash_attention_impl(newer_flash)
+    for _ in range(2):
+        current().take_report()
+        backend.fpdt_attention(q, q, q, chunk=128, documents=documents).sum().backward()
+    torch.nn.attention.restore_flash_attention_impl(_raise_warn=False)
+    forwards = {
+        name for name in current().take_report().operations if name.endswith(("attention", "forward", "d_kernel"))
+    }
+    return forwards - {MASKED}, {use.name for use in selfcheck.verdicts().checked if "FA3" in use.name}
+
+
+MASKED, VARLEN = "triton.attention_triton.forward_kernel", "_flash_attention_forward"
+
+
+@pytest.mark.parametrize(
+    ("profile", "dtype", "newer_flash", "expected"),
+    [
+        ("h100", torch.bfloat16, None, {VARLEN, "_scaled_dot_product_cudnn_attention"}),
+        ("h100", torch.bfloat16, "FA3", {VARLEN, "_scaled_dot_product_flash_attention"}),
+        slow("h100", torch.float32, None, {"_scaled_dot_product_efficient_attention"}),
+        slow("rocm", torch.bfloat16, None, {"_scaled_dot_product_flash_attention"}),
+    ],
+)
+def test_the_operators_for_packed_documents(simulated, profile, dtype, newer_flash, expected):
+    ((operators, checked),) = simulated(profile).run(1, masked_calls, dtype, newer_flash)
+    assert operators == expected
+    assert not newer_flash or checked == {"varlen (FA3) attention", "flash (FA3) attention"}
 
 
 def described_after_a_step():

@@ -1,6 +1,9 @@
 """Recurrent state, sinks, shared keys, latent attention and towers, against the plain models."""
 
 import copy
+import os
+import subprocess
+import sys
 import warnings
 
 import pytest
@@ -198,3 +201,29 @@ def test_buffers_that_only_the_files_fill(tmp_path):
     torch.testing.assert_close(
         backend.from_pretrained(tmp_path, Plan(fpdt=FPDT(chunk=8)))(**batch).loss, plain(**batch).loss
     )
+
+
+WITH_FLA = """
+import torch, equishard as es
+from equishard.backends import torch as backend
+from equishard.research.families.models import tiny_model
+for plan in (es.Plan(), es.Plan(fpdt=es.FPDT(chunk=4))):
+    print(backend.describe(backend.shard(tiny_model("qwen3_5_text"), plan)))
+"""
+
+
+def test_an_installed_kernel_package_is_not_called_by_the_probes(tmp_path):
+    """Its kernels take no CPU tensors. `make test-floors` has a transformers that would call them with those."""
+    (tmp_path / "fla/ops").mkdir(parents=True)
+    kernel = "def chunk_gated_delta_rule(q, k, v, **_):\n    raise RuntimeError('needs a GPU')\n"
+    (tmp_path / "fla/ops/gated_delta_rule.py").write_text(kernel)
+    paths = os.pathsep.join([str(tmp_path), *sys.path])
+    described = subprocess.check_output([sys.executable, "-c", WITH_FLA], env=os.environ | {"PYTHONPATH": paths}, text=True)
+    assert described.count("with the loss in tiles") == 2 and "not split" not in described
+
+
+def test_a_model_whose_copy_does_not_run_says_that_its_loss_is_not_tiled():
+    plain = tiny_model("llama")
+    plain.model.norm.register_forward_pre_hook(lambda norm, _: None if norm is plain.model.norm else 1 / 0)
+    with pytest.warns(UserWarning, match="computes its own loss, from whole logits, because.*ZeroDivisionError"):
+        backend.shard(plain, Plan())

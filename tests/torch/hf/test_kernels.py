@@ -1,5 +1,6 @@
 import copy
 import functools
+import weakref
 from collections import Counter
 
 import pytest
@@ -17,11 +18,11 @@ from tests.kernels.support import close
 
 CPU = torch.device("cpu")
 FAMILIES = {
-    "llama": ({"mlp_bias": True}, {"RMSNorm": 5, "SwiGLU": 2, "RoPE": 2}),
-    "qwen3": ({}, {"RMSNorm": 9, "SwiGLU": 2, "RoPE": 2}),
-    "gemma2": ({}, {"RMSNorm": 9, "GeGLU": 2, "RoPE": 2}),
-    "gemma3_text": ({}, {"RMSNorm": 13, "GeGLU": 2, "RoPE": 2}),
-    "phi3": ({"partial_rotary_factor": 0.5}, {"RMSNorm": 5, "SwiGLU": 2, "RoPE": 2}),
+    "llama": ({"mlp_bias": True}, {"RMSNorm": 5, "SwiGLU": 2, "RoPE": 2, "residual add": 2}),
+    "qwen3": ({}, {"RMSNorm": 9, "SwiGLU": 2, "RoPE": 2, "residual add": 2}),
+    "gemma2": ({}, {"RMSNorm": 9, "GeGLU": 2, "RoPE": 2, "residual add": 2}),
+    "gemma3_text": ({}, {"RMSNorm": 13, "GeGLU": 2, "RoPE": 2, "residual add": 2}),
+    "phi3": ({"partial_rotary_factor": 0.5}, {"RMSNorm": 5, "SwiGLU": 2, "RoPE": 2, "residual add": 2}),
     "cohere": ({}, {"SwiGLU": 2}),  # Its norm subtracts the mean, and its rotation pairs neighbours.
     "gpt2": ({}, {}),
 }
@@ -53,7 +54,7 @@ def calls(monkeypatch):
         counts[function.__name__] += 1
         return function(*args, **kwargs)
 
-    for home, name in ((fused, "rms_norm"), (fused, "glu"), (rotation, "rope")):
+    for home, name in ((fused, "rms_norm"), (fused, "add_and_rms_norm"), (fused, "glu"), (rotation, "rope")):
         monkeypatch.setattr(home, name, functools.partial(counted, getattr(home, name)))
     return counts
 
@@ -66,7 +67,10 @@ def test_a_model_keeps_its_logits_and_gradients(family, calls):
     assert torch.equal(state, torch.get_rng_state())
     calls.clear()
     close(results(model), expected, 1e-5)
-    assert calls == Counter(rms_norm=kinds["RMSNorm"], glu=kinds["SwiGLU"] + kinds["GeGLU"], rope=2 * kinds["RoPE"])
+    with_add = 2 * kinds["residual add"]
+    activations = 2 * (kinds["SwiGLU"] + kinds["GeGLU"])  # backward computes each again
+    norms = {"rms_norm": kinds["RMSNorm"] - with_add, "add_and_rms_norm": with_add}
+    assert calls == Counter(**norms, glu=activations, rope=2 * kinds["RoPE"])
     calls.clear()
     patches.undo()
     close(results(model), expected, 0)
@@ -160,9 +164,41 @@ def test_a_hook_or_a_forward_of_the_users_is_kept():
     model, seen = build("llama"), []
     model.model.layers[1].mlp.act_fn.register_forward_hook(lambda *args: seen.append("hook"))
     model.model.norm.forward = lambda x: seen.append("forward") or x * model.model.norm.weight
-    assert apply_kernels(model, Patches(), CPU) == {"RMSNorm": 4, "SwiGLU": 1, "RoPE": 2}
+    assert apply_kernels(model, Patches(), CPU) == {"RMSNorm": 4, "SwiGLU": 1, "RoPE": 2, "residual add": 2}
     results(model)
     assert seen == ["hook", "forward"]
+
+
+@pytest.mark.parametrize("way", ["hook", "wrapper", "new module"])
+def test_code_added_to_a_norm_later_sees_a_tensor(way):
+    plain, model, seen = build("llama"), build("llama"), []
+    apply_kernels(model, Patches(), CPU)
+    for one in (plain, model):
+        block = one.model.layers[0]
+        norm = block.post_attention_layernorm
+        if way == "hook":
+            norm.register_forward_pre_hook(lambda _, args: seen.append(args[0].detach().clone()))
+        elif way == "wrapper":
+            norm.forward = lambda x, inner=norm.forward: seen.append(x.detach().clone()) or inner(x * 2)
+        else:
+            block.post_attention_layernorm = nn.Sequential(nn.Tanh(), norm)
+    close(results(model), results(plain), 1e-5)
+    assert len(seen) == 2 * (way != "new module")
+
+
+def test_the_half_rotation_is_not_computed_and_the_activation_not_saved():
+    model, saved = build("llama"), []
+    apply_kernels(model, Patches(), CPU)
+    down = model.model.layers[0].mlp.down_proj
+    down.register_forward_pre_hook(lambda _, args: saved.append(weakref.ref(args[0].untyped_storage())))
+    with torch.profiler.profile() as profile:
+        loss = model(input_ids=torch.arange(9)[None]).logits.sum()
+    assert "aten::neg" not in {event.name for event in profile.events()}
+    assert saved[0]() is None
+    with torch.no_grad():
+        down.weight.mul_(2)
+    with pytest.raises(RuntimeError, match="inplace operation"):
+        loss.backward()
 
 
 @pytest.mark.gpu
