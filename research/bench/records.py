@@ -28,6 +28,8 @@ class Size:
     chunk: int = 16384
     window: int = 4096  # also the length of a packed document
     precision: str = "bf16"
+    document: int = 0  # the length of the documents that are packed into a training step's rows, if any are
+    padding: float = 0.0  # the share of each of those rows that is padding
     experts: int = 0  # in each layer, of the width `mlp`; a token goes to two. With any, the model is a Mixtral.
 
     @property
@@ -138,6 +140,7 @@ class Workload:
     contenders: tuple[Contender, ...]
     targets: tuple[Target, ...]
     gpu: bool = True
+    modelled: bool = True  # False if the simulated GPU's clock cannot see what it times
     warmup: int = 2
     steps: int = 5
     rounds: int = 1

@@ -11,6 +11,15 @@ from equishard.research.bench.report import Result, judge, machine, markdown, pl
 from equishard.research.bench.workloads import WORKLOADS
 
 
+def start_file(path: Path) -> None:
+    """Make an empty file and its folder, so that a bad --out is found before any work."""
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text("")
+    except OSError as error:
+        raise EquishardError(f"Cannot write to {path.parent}: {error.strerror}. Choose another --out.") from None
+
+
 def run_workloads(
     names: Sequence[str], out: Path, tiny: bool = False, only: Sequence[str] = (), timeout: float = 900, **counts: int
 ) -> int:
@@ -27,11 +36,7 @@ def run_workloads(
         if name not in known:
             raise EquishardError(f"There is no contender {name!r} in {', '.join(chosen)}. {suggest(name, known)}")
     log = out.resolve() / "log.txt"
-    try:
-        out.mkdir(parents=True, exist_ok=True)
-        log.write_text("")
-    except OSError as error:
-        raise EquishardError(f"Cannot write to {out}: {error.strerror}. Choose another --out.") from None
+    start_file(log)
 
     about, results = machine(), []
     for name, workload in chosen.items():

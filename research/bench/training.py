@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from equishard.backends import torch as backend
+from equishard.backends.torch.utils.devices import to_device
 from equishard.backends.torch.utils.torch_compat import ATTENTION_OPERATORS
 from equishard.mesh import Mesh
 from equishard.plan import FPDT, Offload, Plan
@@ -32,8 +33,13 @@ def ours(
     offload: bool = False,
     fp32_gradients: bool = True,
     divide_experts: bool = False,
+    whole_logits: bool = False,
+    **settings: Any,
 ) -> Trial:
-    """Without `fp32_gradients`, gradients add up in the compute precision, as FSDP2's do on one rank."""
+    """Without `fp32_gradients`, gradients add up in the compute precision, as FSDP2's do on one rank.
+
+    With `whole_logits` the loss is not tiled. `settings` are further fields of the plan.
+    """
     plan = Plan(
         mesh=Mesh(expert=size.ranks if divide_experts else 1),
         zero=3,
@@ -41,12 +47,13 @@ def ours(
         reduce_dtype=None if fp32_gradients else size.precision,
         fpdt=FPDT(chunk=size.chunk) if fpdt else None,
         offload=Offload(optimizer="cpu" if offload else None),
+        **settings,
     )
     model = backend.shard(llama(size, device), plan)
     optimizer = backend.optimizer(model, torch.optim.AdamW, max_grad_norm=CLIP, **ADAMW)
 
     def step(batch: dict[str, Any]) -> tuple[Tensor, Any]:
-        loss = model(**batch).loss
+        loss = model(**batch, **{"return_logits": True} if whole_logits else {}).loss
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()
@@ -249,15 +256,23 @@ def random_rows(size: Size, rank: int) -> Tensor:
 
 def training_trial(step: Step, size: Size, device: torch.device, note: str = "", seed: int | None = None) -> Trial:
     """Without a `seed`, each rank has rows of its own."""
-    tokens = random_rows(size, dist.get_rank() if seed is None else seed).to(device)
+    tokens = random_rows(size, dist.get_rank() if seed is None else seed)
+    batch = {"input_ids": tokens, "labels": tokens}
+    index = torch.arange(size.tokens).expand_as(tokens)
+    length = round(size.tokens * (1 - size.padding))
+    if size.document:
+        batch["position_ids"] = index % size.document
+    if size.padding:
+        batch |= {"attention_mask": (index < length).long(), "labels": tokens.masked_fill(index >= length, -100)}
+    batch = {key: to_device(value, device) for key, value in batch.items()}
 
     def run() -> dict[str, Tensor]:
-        loss, norm = step({"input_ids": tokens, "labels": tokens})
+        loss, norm = step(batch)
         return {"loss": loss.detach(), "grad_norm": torch.as_tensor(norm)}
 
     blocks = size.layers * size.hidden * (2 * size.hidden + 2 * size.kv_heads * size.dim + size.experts)
     feed_forward = size.layers * size.hidden * 3 * size.mlp
     used, held = blocks + feed_forward * (2 if size.experts else 1), blocks + feed_forward * max(size.experts, 1)
     head, norms = size.vocabulary * size.hidden, (2 * size.layers + 1) * size.hidden
-    flops = 6 * tokens.numel() * (used + head + size.layers * size.hidden * (size.tokens + 1))
+    flops = 6 * size.rows * length * (used + head + size.layers * size.hidden * ((size.document or length) + 1))
     return Trial(run, ("loss",), flops=flops, parameters=held + norms + head * (2 - size.tied), note=note)

@@ -75,6 +75,13 @@ _LENGTHS: dict[str, Callable[[Size], Size]] = {
 }
 _LONGEST = replace(_FPDT, case="8× length, 2 layers", resize=lambda s: replace(s, tokens=8 * s.tokens, layers=2))
 
+_MASKED_BATCHES: dict[str, Callable[[Size], Size]] = {
+    "one document": lambda size: size,
+    "16 documents": lambda size: replace(size, document=size.tokens // 16),
+    "full rows": lambda size: replace(size, rows=4, tokens=size.tokens // 4),
+    "half padding": lambda size: replace(size, rows=4, tokens=size.tokens // 4, padding=0.5),
+}
+
 _KERNELS: dict[str, tuple[Callable[..., Trial], tuple[str, ...]]] = {
     "RMSNorm": (tokenwise.norm, ("torch", "Liger")),
     "RoPE": (tokenwise.rotary, ("torch", "Liger")),
@@ -194,6 +201,21 @@ WORKLOADS = {
         warmup=3,
         steps=10,
     ),
+    "masked-step": Workload(
+        summary="A training step on 16K tokens without FPDT: one row, whole or packed, and four rows, full or padded",
+        full=Size(tokens=16 * K),
+        tiny=TINY,
+        contenders=tuple(
+            Contender(name, build, case, resize)
+            for case, resize in _MASKED_BATCHES.items()
+            for name, build in ((OURS, training.ours), (_TORCH_A.name, training.fsdp2))
+        ),
+        targets=tuple(
+            Target(f"{case}: time ÷ that of {whole}", time_share, (f"{case}: {OURS}", f"{whole}: {OURS}"), most=most)
+            for case, whole, most in (("16 documents", "one document", 0.75), ("half padding", "full rows", 0.65))
+        ),
+        warmup=3,
+    ),
     "attention-layer": Workload(
         summary="One attention layer with its projections at 128K tokens, with offload",
         full=Size(tokens=128 * K, hidden=4096),
@@ -245,6 +267,7 @@ WORKLOADS = {
         tiny=replace(TINY, rows=4, tokens=16),
         contenders=_TRAINERS,
         targets=_TRAINER_TARGETS,
+        modelled=False,
         warmup=3,
         steps=10,
     ),

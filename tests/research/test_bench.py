@@ -46,7 +46,11 @@ def compared(ranks, contenders, size):
 
 @pytest.mark.parametrize(
     "name",
-    [slow(name) if name in ("trainers", "long-step") else name for name, w in WORKLOADS.items() if w.tiny.ranks == 1],
+    [
+        slow(name) if name in ("trainers", "long-step", "masked-step") else name
+        for name, w in WORKLOADS.items()
+        if w.tiny.ranks == 1
+    ],
 )
 @pytest.mark.sample(2)
 def test_contenders_on_one_rank_agree(ranks, name):
