@@ -6,7 +6,7 @@ PIP := $(BIN)/python -m pip install --quiet --no-compile --constraint constraint
 # Modules are compiled when first imported, which is far quicker than compiling all that is installed.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-all gpu lint
+.PHONY: demo test test-slice test-floors test-all gpu lint
 
 demo: $(VENV)/.product
 	$(BIN)/equishard train --mesh sequence=2 --zero 3 --chunk 64 --out runs/demo-$$(date +%Y%m%d-%H%M%S)
@@ -14,7 +14,14 @@ demo: $(VENV)/.product
 test: $(VENV)/.development
 	$(BIN)/python -m pytest -m "not slow" --numprocesses 2 --dist loadfile
 
-test-all: $(VENV)/.development
+test-slice: $(VENV)/.development
+	$(BIN)/python -m pytest -m slow --slice "$$(git rev-parse HEAD)" --numprocesses 2 --dist loadfile
+
+test-floors: $(VENV)-floors/.installed
+	$(VENV)-floors/bin/python -m pytest -m "not slow" --numprocesses 2 --dist loadfile \
+		tests/torch tests/kernels tests/research/simulated_gpu
+
+test-all: $(VENV)/.development test-floors
 	$(BIN)/python -m pytest
 
 # A PYTHON that has torch is used as it is, with no venv and no download.
@@ -41,3 +48,9 @@ $(VENV)/.product: pyproject.toml constraints.txt | $(BIN)/python
 $(VENV)/.development: pyproject.toml constraints.txt | $(BIN)/python
 	$(PIP) --editable '.[dev]'
 	@touch $@ $(VENV)/.product
+
+$(VENV)-floors/.installed: pyproject.toml floors.txt
+	$(PYTHON) -m venv $(VENV)-floors
+	$(VENV)-floors/bin/python -m pip install --quiet --no-compile --constraint floors.txt \
+		--editable '.[lora,equivalence]' triton pytest pytest-timeout pytest-xdist
+	@touch $@

@@ -3,11 +3,20 @@ import contextlib
 import functools
 import os
 import sys
+import zlib
 
 import pytest
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # the tensors are tiny, and spinning threads would starve the ranks
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # TRL would report each trainer that it builds
+
+
+SLICES = 32
+
+
+def pytest_addoption(parser):
+    help = f"of the slow tests, run only the one in {SLICES} that this text, such as a commit's hash, picks"
+    parser.addoption("--slice", metavar="TEXT", help=help)
 
 
 def pytest_configure(config):
@@ -18,7 +27,17 @@ def pytest_configure(config):
 
 
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
+    mark_samples(items)
+    if text := config.getoption("--slice"):
+        chosen = zlib.crc32(text.encode()) % SLICES
+        slow = [item for item in items if item.get_closest_marker("slow")]
+        left_out = {item for index, item in enumerate(slow) if index % SLICES != chosen}
+        config.hook.pytest_deselected(items=list(left_out))
+        items[:] = [item for item in items if item not in left_out]
+
+
+def mark_samples(items):
     """Of the quick cases of a test marked `sample(n)`, n stay quick: the last, and others evenly spread."""
     cases = collections.defaultdict(list)
     for item in items:

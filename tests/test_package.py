@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -91,3 +92,9 @@ def test_help_imports_neither_torch_nor_jax():
     assert done.returncode == 0 and all(name in done.stdout for name in ("train", "verify", "plan", "export", "bench"))
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert "equishard.plan" in imported and imported.isdisjoint({"torch", "jax", "transformers"})
+
+
+def test_the_floors_that_are_tested_are_those_that_the_package_declares():
+    declared = (ROOT / "pyproject.toml").read_text()
+    pins = [line.removesuffix(".*").split("==") for line in (ROOT / "floors.txt").read_text().splitlines()[1:]]
+    assert pins and all(re.search(rf'"{name}>={re.escape(version)}[",;]', declared) for name, version in pins)
