@@ -1,12 +1,12 @@
-"""Reads users' text files: UTF-8, UTF-16 or UTF-32, gzipped or not. Every reader of such files goes through here."""
+"""Reads users' text files: UTF-8, UTF-16 or UTF-32, compressed or not. All their readers go through here."""
 
-import gzip
+import contextlib
+import importlib.util
 import io
 import json
 import os
 import re
 import tomllib
-import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -20,9 +20,34 @@ MAX_KEY_PARTS = 32
 """Parts of a dotted key in TOML. tomllib's time and memory grow with the square of their number."""
 
 _KEY_DOT = re.compile(r"""\.[ \t]*[\w"'-]""")
-_GZIP_MAGIC = b"\x1f\x8b"
 # Signs of a wrong encoding: NUL, an undecodable byte, or a newline in the wrong byte order (U+0A00 is unassigned).
 _NOT_TEXT = re.compile("[\x00\ud800-\udfff\u0a00]")
+
+
+@contextlib.contextmanager
+def _open(path: Path) -> Iterator[io.TextIOWrapper]:
+    """`xopen` knows the compression, and `json` the encoding. Plain files also read where `xopen` is not installed."""
+    # Opened by its number, the file has no name, and so is judged by its content: browsers unpack what keeps its .gz.
+    with path.open("rb") as named, open(named.fileno(), "rb", closefd=False) as file:
+        binary: Any = file
+        if importlib.util.find_spec("xopen"):
+            from xopen import xopen
+
+            binary = xopen(file, "rb", threads=0)
+        encoding = json.detect_encoding(binary.peek(4))
+        # Bad bytes become surrogates instead of raising, so that the error can name their line.
+        errors = "surrogateescape" if encoding.startswith("utf-8") else "surrogatepass"
+        with io.TextIOWrapper(binary, encoding, errors) as text:
+            yield text
+
+
+def _not_text(path: Path, line: int) -> EquishardError:
+    unpack = "" if importlib.util.find_spec("xopen") else " If it is compressed, run: pip install xopen"
+    return EquishardError(
+        f"{path}, line {line}: this is not UTF-8 text, nor UTF-16 or UTF-32 that starts with a byte-order mark or an "
+        "ASCII character. Save the file as UTF-8 (for example, from Windows' encoding: iconv -f cp1252 -t utf-8)."
+        + unpack
+    )
 
 
 def read_lines(path: Path, limit: int) -> Iterator[tuple[int, str]]:
@@ -35,37 +60,32 @@ def read_lines(path: Path, limit: int) -> Iterator[tuple[int, str]]:
     Yields:
         The line number, from 1, and the line. Every kind of line ending becomes "\\n".
     """
-    number, blank = 1, 0
+    number = 1
+    blank = 0
     try:
-        with path.open("rb") as file:
-            binary: Any = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(_GZIP_MAGIC) else file
-            encoding = json.detect_encoding(binary.peek(4))
-            # Bad bytes become surrogates instead of raising, so that the error can name their line.
-            errors = "surrogateescape" if encoding.startswith("utf-8") else "surrogatepass"
-            with io.TextIOWrapper(binary, encoding, errors) as text:
-                while line := text.readline(limit):
-                    if _NOT_TEXT.search(line):
-                        raise EquishardError(
-                            f"{path}, line {number}: this is not UTF-8 text, nor UTF-16 or UTF-32 that starts with a "
-                            "byte-order mark or an ASCII character. Save the file as UTF-8 (for example, from "
-                            "Windows' encoding: iconv -f cp1252 -t utf-8)."
-                        )
-                    size, line = len(line), line.removeprefix("\ufeff")  # files joined by `cat` keep each one's mark
-                    blank = 0 if line.strip() else blank + size
-                    if blank > MAX_BLANK:
-                        raise EquishardError(
-                            f"{path}, line {number}: more than {MAX_BLANK:,} blank characters in a row. "
-                            "Check that it is the right file, and remove them."
-                        )
-                    yield number, line
-                    number += line.endswith("\n")
-    except (EOFError, UnicodeDecodeError, gzip.BadGzipFile, zlib.error) as error:
+        with _open(path) as text:
+            while line := text.readline(limit):
+                if _NOT_TEXT.search(line):
+                    raise _not_text(path, number)
+                size = len(line)
+                line = line.removeprefix("\ufeff")  # files joined by `cat` keep each one's mark
+                blank = 0 if line.strip() else blank + size
+                if blank > MAX_BLANK:
+                    raise EquishardError(
+                        f"{path}, line {number}: more than {MAX_BLANK:,} blank characters in a row. "
+                        "Check that it is the right file, and remove them."
+                    )
+                yield number, line
+                number += line.endswith("\n")
+    except (EquishardError, MemoryError):
+        raise
+    except Exception as error:  # each decompressor has errors of its own
+        if isinstance(error, OSError) and error.errno:
+            raise EquishardError(f"Cannot read {path}: {error.strerror}. Check the path and its permissions.") from None
         raise EquishardError(
             f"{path}, line {number} or later: the file is cut short or damaged ({error}). "
             "Copy it again, or save it as UTF-8."
         ) from None
-    except OSError as error:
-        raise EquishardError(f"Cannot read {path}: {error.strerror}. Check the path and its permissions.") from None
 
 
 def read_text(path: Path, limit_mib: int) -> str:
