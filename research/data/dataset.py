@@ -12,8 +12,9 @@ from typing import Any
 import numpy as np
 
 from equishard.errors import EquishardError, suggest
+from equishard.research.data import version_1
 from equishard.research.data.batches import Batch, Packer, Row
-from equishard.research.data.files import TABLE_SUFFIXES, Exclude, find_files, suffix
+from equishard.research.data.files import SUFFIXES, Exclude, find_files, suffix
 from equishard.research.data.forms import FIELDS
 from equishard.research.data.hub import find_shards, is_hub_name
 from equishard.research.data.position import ChangedData, Position, Tally, begins_with
@@ -22,6 +23,8 @@ from equishard.research.data.records import IGNORED, BrokenRecord, Record, Text,
 from equishard.research.data.tokens import Encoder, Tokens
 from equishard.research.digests import digest_files
 
+VERSION = 2
+"""Of the reader. It rises when the same files would give other batches. Checkpoints of version 1 do not name theirs."""
 CHECKED_CHARACTERS = 2**24
 """`Dataset.check` reads about this many characters."""
 _CHECKED_RECORDS = 100  # are also tokenised
@@ -48,6 +51,7 @@ class Dataset:
         skip_broken: pass over a record that cannot be used, with a warning, instead of raising.
         exclude: says which files and subfolders of a folder are not data.
         pack: False starts each document in a new row, for a model that cannot keep packed documents apart.
+        files_version: 1 chooses a folder's files as version 1 of the reader did, for a run that it started.
     """
 
     def __init__(
@@ -65,6 +69,7 @@ class Dataset:
         skip_broken: bool = False,
         exclude: Exclude | None = None,
         pack: bool = True,
+        files_version: int = VERSION,
     ) -> None:
         self.path, self.encoder, self.length, self.seed = Path(path), encoder, length, seed
         self.columns, self.skip_broken, self.pack = dict(columns or {}), skip_broken, pack
@@ -78,7 +83,9 @@ class Dataset:
         if is_hub_name(os.fspath(path)):
             self.files, self.revision = find_shards(os.fspath(path), subset, split, held_out, revision)
         else:
-            self.files, self.left_out = find_files(self.path, split, held_out, exclude)
+            choose = version_1.choose_files if files_version == 1 else None
+            self.files, self.left_out = find_files(self.path, split, held_out, exclude, choose)
+        self._chosen_by_version_1 = files_version == 1 and self.path.is_dir()
         self._warned_of_cut = False
         self._skipped: list[str] = []
 
@@ -91,14 +98,17 @@ class Dataset:
     def notes(self) -> list[str]:
         """What the user should know about how the data is read."""
         notes = [note for file in self.files[:1] if (note := possible_misreading(file, self.columns))]
-        if self.left_out:
-            tables = [file for file in self.left_out if suffix(file) in TABLE_SUFFIXES]
-            if tables and suffix(Path(str(self.files[0]))) not in TABLE_SUFFIXES:
-                why = "a folder's tables are read only if it has no text or JSON. Move one kind to a folder of its own"
-            else:
-                why = "they are of another split, or their names do not end as data files do"
-            example = (tables or self.left_out)[0].name
-            notes.append(f"Left out {len(self.left_out)} other files in {self.path}, such as {example}: {why}.")
+        if self._chosen_by_version_1 and len(self.files) + len(self.left_out) > 1:
+            notes.append(
+                f"An earlier release started this run, so it keeps that release's choice of {len(self.files)} files in "
+                f"{self.path}, which may mix splits and hold licences. --allow-changed-data chooses as a new run does."
+            )
+        elif self.left_out:
+            example = next((file for file in self.left_out if suffix(file) in SUFFIXES), self.left_out[0])
+            notes.append(
+                f"Left out {len(self.left_out)} other files in {self.path}, such as {example.name}: they are not data, "
+                "or are of another split or a rarer format. --split all reads every split."
+            )
         return notes
 
     def check(self, tokens: int) -> None:
@@ -127,6 +137,38 @@ class Dataset:
         if start.pass_size and not begins_with(self._read(None), start.pass_size, start.pass_digest, shuffled):
             raise self._changed()
 
+    def upgrade(self, start: Position) -> Position:
+        """`start`, which version 1 of the reader saved, in the records and tokens of this version.
+
+        The data is first checked against it as that version read it.
+        """
+        shuffled = self.seed is not None
+        old_pass = Tally(shuffled)
+        new_pass = Tally(shuffled)
+        for old, new in self._in_both_versions(None) if start.pass_size else ():
+            room = start.pass_size - old_pass.size
+            old_pass.add(old, room)
+            new_pass.add(new, room)
+            if old_pass.size >= start.pass_size:
+                break
+        if (old_pass.size, old_pass.digest) != (start.pass_size, start.pass_digest):
+            raise self._changed()
+        epoch_start = Position(start.epoch, pass_size=new_pass.size, pass_digest=new_pass.digest)
+        if not start.records:
+            return epoch_start
+        next(self._records(start, Tally(shuffled), version=1))  # verifies the records of this epoch
+        tally = Tally(shuffled)
+        for old, new in itertools.islice(self._in_both_versions(start.epoch), start.records):  # noqa: B007
+            tally.add(new)
+        is_used = start.token and self._encode(new) is not None
+        return tally.position(epoch_start, version_1.moved_token(self.encoder, old, new, start.token) if is_used else 0)
+
+    def _in_both_versions(self, epoch: int | None) -> Iterator[tuple[Record, Record]]:
+        for old, new in itertools.zip_longest(self._read(epoch, version=1), self._read(epoch)):
+            if old is None or new is None or old.where != new.where:  # a record with a broken "system" is now skipped
+                raise self._changed()
+            yield old, new
+
     def batches(
         self, rows: int, start: Position | None = None, repeat: bool = True, epochs: int | None = None
     ) -> Iterator[tuple[Batch, Position]]:
@@ -147,10 +189,10 @@ class Dataset:
         """The rows from `start` to the end of its epoch. This tokenises them."""
         return sum(1 for _ in self._pass(start))
 
-    def _read(self, epoch: int | None) -> Iterator[Record]:
+    def _read(self, epoch: int | None, version: int = VERSION) -> Iterator[Record]:
         """The records in the order of `epoch`, or with None in the order of the files."""
         rng = None if self.seed is None or epoch is None else random.Random(f"{self.seed} {epoch}")
-        return read_records(self.files, rng, self.columns, self._skip if self.skip_broken else None)
+        return read_records(self.files, rng, self.columns, self._skip if self.skip_broken else None, version > 1)
 
     def _skip(self, error: BrokenRecord) -> None:
         if len(self._skipped) < _SKIPS_SHOWN and str(error) not in self._skipped:
@@ -177,9 +219,9 @@ class Dataset:
         while epochs is None or start.epoch < epochs:
             start = yield from self._pass(start)
 
-    def _records(self, start: Position, tally: Tally) -> Iterator[tuple[Record, Position]]:
+    def _records(self, start: Position, tally: Tally, version: int = VERSION) -> Iterator[tuple[Record, Position]]:
         """Yield the records from `start` on. Earlier ones are read to verify the checksum, but not tokenised."""
-        for record in self._read(start.epoch):
+        for record in self._read(start.epoch, version):
             before = tally.size
             tally.add(record)
             if tally.records > start.records:
@@ -189,7 +231,8 @@ class Dataset:
                     may_have_grown = is_file_piece(record) and before < start.size
                     shuffled = self.seed is not None
                     if not (
-                        may_have_grown and begins_with(self._read(start.epoch), start.size, start.digest, shuffled)
+                        may_have_grown
+                        and begins_with(self._read(start.epoch, version), start.size, start.digest, shuffled)
                     ):
                         raise self._changed(mid_epoch=True)
                 yield record, tally.position(start, start.token)

@@ -2,39 +2,54 @@
 
 import os
 import re
+from collections import Counter
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from equishard.checkpoint.files import inside, read_json, reporting
 from equishard.errors import EquishardError
+from equishard.research.data.splits import choose_split, files_of_split
 
 TEXT_SUFFIXES = (".txt", ".text", ".md")
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 CSV_SUFFIXES = (".csv", ".tsv")
-ARROW_SUFFIXES = (".parquet", ".pq", ".arrow", ".feather")
+_PARQUET_SUFFIXES = (".parquet", ".pq")
+_IPC_SUFFIXES = (".arrow", ".feather")
+ARROW_SUFFIXES = _PARQUET_SUFFIXES + _IPC_SUFFIXES
 TABLE_SUFFIXES = CSV_SUFFIXES + ARROW_SUFFIXES
 SUFFIXES = TEXT_SUFFIXES + JSON_SUFFIXES + TABLE_SUFFIXES
 
 OTHER_FORMATS = {
     **dict.fromkeys((".xlsx", ".xls", ".ods"), 'Save it as "CSV UTF-8".'),
     **dict.fromkeys((".docx", ".pdf"), "Convert it to text."),
-    **dict.fromkeys((".zip", ".tar", ".tgz", ".zst", ".bz2", ".xz"), "Unpack it; only gzip is read directly."),
+    **dict.fromkeys((".zip", ".tar", ".tgz", ".7z", ".rar"), "Unpack it, and name its folder."),
 }
 """The remedy for each kind of file that cannot be read."""
-_NOT_DATA = re.compile(r"readme\..*|dataset_infos?\.json")
-TRAIN, HELD_OUT = ("train",), ("validation", "valid", "val", "dev", "eval", "test")
-"""The usual names of splits, in order of preference."""
+_COMPRESSION = re.compile(r"\.(gz|gzip|bz2|xz|zstd?|snappy|lz4|brotli|br)$")
+_NOT_DATA = re.compile(
+    r"readme\..*|(config|dataset_dict|dataset_infos?)\.json"
+    r"|((licen[cs]e|copying|notice)([-.].*)?|changelog|contributing|code_of_conduct|citation)\.(txt|md)"
+    r"|((dev|test)[-_])?requirements([-_.].*)?\.txt"
+)
+_READ_TOGETHER = (_PARQUET_SUFFIXES, _IPC_SUFFIXES, CSV_SUFFIXES, JSON_SUFFIXES + TEXT_SUFFIXES)
+_PREFERRED = ARROW_SUFFIXES + JSON_SUFFIXES + CSV_SUFFIXES + TEXT_SUFFIXES  # of formats with as many files
 
 Exclude = Callable[[Path], bool]
+Choose = Callable[[Path, list[Path], str | None, bool], list[Path]]
+"""From a folder, its files, a split and `held_out` to the files that are read."""
 
 
 def suffix(path: Path) -> str:
-    """The suffix that names the format, in lower case and without `.gz`."""
-    return Path(path.name.lower().removesuffix(".gz")).suffix
+    """The suffix that names the format, in lower case and without that of a compression."""
+    return Path(_COMPRESSION.sub("", path.name.lower())).suffix
 
 
 def find_files(
-    path: Path, split: str | None = None, held_out: bool = False, exclude: Exclude | None = None
+    path: Path,
+    split: str | None = None,
+    held_out: bool = False,
+    exclude: Exclude | None = None,
+    choose: Choose | None = None,
 ) -> tuple[list[Path], list[Path]]:
     """The data files at `path` in order, and the other files of a folder. Hidden and excluded files are in neither."""
     if path.is_file():
@@ -54,7 +69,7 @@ def find_files(
         return _saved_dataset(path), []
     with reporting(f"read the folder {path}"):
         found = sorted(_walk(path, path.resolve(), set(), exclude))
-    data = _choose(path, [file for file in found if not _NOT_DATA.fullmatch(file.name.lower())], split, held_out)
+    data = (choose or _choose)(path, found, split, held_out)
     chosen = set(data)
     return data, [file for file in found if file not in chosen]
 
@@ -77,33 +92,19 @@ def _walk(folder: Path, root: Path, linked: set[Path], exclude: Exclude | None) 
 
 
 def _choose(folder: Path, files: list[Path], split: str | None, held_out: bool) -> list[Path]:
-    """Text and JSON, or else tables. A table beside text is often an index of it, and not data."""
-
-    def of_split(name: str, among: list[Path]) -> list[Path]:
-        word = re.compile(rf"(?<![a-z]){re.escape(name.lower())}(?![a-z])")
-        return [file for file in among if word.search(str(file.relative_to(folder).with_suffix("")).lower())]
-
-    if split and not (files := of_split(split, files)):
-        raise EquishardError(f"{folder} has no split {split!r}: no file or subfolder has that word in its name.")
-    if texts := [file for file in files if suffix(file) in TEXT_SUFFIXES + JSON_SUFFIXES]:
-        return texts
-    if not (tables := [file for file in files if suffix(file) in TABLE_SUFFIXES]):
+    """The files of one split, in the format that most of them have."""
+    data = [file for file in files if suffix(file) in SUFFIXES and not _NOT_DATA.fullmatch(file.name.lower())]
+    data = [file for file in data if not any(part.startswith("__") for part in file.relative_to(folder).parts[:-1])]
+    if not data:
         example = f" It has other files, such as {files[0].name}: rename them, or name one file." if files else ""
         raise EquishardError(
-            f"{folder} holds no data: no file ends in {', '.join(SUFFIXES)}, with or without .gz.{example}"
+            f"{folder} holds no data: no file ends in {', '.join(SUFFIXES)}, compressed or not.{example}"
         )
-    if not split and all(any(of_split(name, tables) for name in names) for names in (TRAIN, HELD_OUT)):
-        return next(found for name in (HELD_OUT if held_out else TRAIN) if (found := of_split(name, tables)))
-    return tables
-
-
-def choose_split(where: object, splits: list[str], split: str | None, held_out: bool) -> str:
-    """`split` if the data set has it. By default its only split, or the one with a usual name."""
-    usual, flag = (HELD_OUT, "--eval-split") if held_out else (TRAIN, "--split")
-    chosen = split or (splits[0] if len(splits) == 1 else next((name for name in usual if name in splits), usual[0]))
-    if chosen not in splits:
-        raise EquishardError(f"{where} has no split {chosen!r}. Name one with {flag}: {', '.join(splits)}.")
-    return chosen
+    data = files_of_split(folder, data, split, held_out)
+    counts = Counter(suffix(file) for file in data if file.stem != "metadata")  # an index of the other files
+    commonest = max((ending for ending in _PREFERRED if ending in map(suffix, data)), key=counts.__getitem__)
+    together = next(endings for endings in _READ_TOGETHER if commonest in endings)
+    return [file for file in data if suffix(file) in together]
 
 
 def _saved_split(folder: Path, split: str | None, held_out: bool) -> str:

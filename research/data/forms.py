@@ -2,11 +2,13 @@
 
 import dataclasses
 import json
+import math
 import re
 from collections.abc import Collection, Mapping
 from typing import Any
 
 from equishard.errors import suggest
+from equishard.research.data.cells import MESSAGE, MESSAGES, parse_cell
 from equishard.research.data.records import IGNORED, Chat, Completion, Record, Text, Tokenised
 from equishard.text import nests_deeper
 
@@ -31,6 +33,7 @@ FIELDS = (*CONTENT, "system", "history", "tools", "attention_mask", *_MASKS, "la
 
 _SPEAKERS = {role: role for role in ROLES} | {"human": "user", "observation": "tool", "function_response": "tool"}
 _SPEAKERS |= dict.fromkeys(("gpt", "chatgpt", "bing", "bard", "model", "function_call"), "assistant")
+_PAIR_PROMPTS = ("prompt", "messages", "conversations", "instruction", "question", "input")
 _TEXT_PARTS = ("text", "input_text", "output_text")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
@@ -43,6 +46,8 @@ def wanted(names: Collection[str], columns: Columns) -> list[str]:
     content = {*columns.values(), *CONTENT}
     if content.isdisjoint(names) or not set(columns.values()) <= set(names):
         return list(names)
+    if "chosen" in names and not columns:  # the advice for a preference pair names its prompt
+        content.update(_PAIR_PROMPTS)
     return [name for name in names if name in content or name in FIELDS]
 
 
@@ -54,15 +59,35 @@ def passed_over(data: Mapping[str, Any], columns: Columns) -> str | None:
     return next((key for key in ("conversations", "instruction", "labels") if data.get(key) is not None), None)
 
 
-def to_record(data: object, columns: Columns, where: str) -> Record:
+def to_record(data: object, columns: Columns, where: str, every_system: bool = True) -> Record:
+    """Without `every_system`, "system" counts only for ShareGPT and Alpaca records, as in version 1 of the data."""
     if not isinstance(data, dict):
         raise ValueError(f"each record must be one JSON object, not {_show(data)}.")
     if columns and data.keys().isdisjoint(columns.values()):
         raise ValueError(f"--columns names {_show(next(iter(columns.values())))}, but this record has {_keys(data)}.")
-    fields = _renamed(data, columns)
+    fields = {key: None if _is_nan(value) else value for key, value in _renamed(data, columns).items()}
     record = _form(fields, data)
+    if every_system and fields.get("system"):
+        record = _with_system(record, _message(_system(fields)[0]))
     learnt = record.learnt and fields.get("label") is not False  # 0 is a class, as in sentiment data
     return dataclasses.replace(record, where=where, learnt=learnt)
+
+
+def _is_nan(value: object) -> bool:
+    """pandas writes NaN for a missing value."""
+    return isinstance(value, float) and math.isnan(value)
+
+
+def _with_system(record: Record, system: dict[str, Any]) -> Record:
+    """With the record's "system" at its start, unless it is there already."""
+    if isinstance(record, Completion) and not record.prompt.startswith(system["content"]):
+        return dataclasses.replace(record, prompt=f"{system['content']}\n\n{record.prompt}")
+    if not isinstance(record, Chat):
+        return record
+    instructions = (message["content"] for message in record.messages if message["role"] in ("system", "developer"))
+    if system["content"] in instructions:
+        return record
+    return dataclasses.replace(record, messages=[system, *record.messages], first=record.first + bool(record.first))
 
 
 def _renamed(data: Mapping[str, Any], columns: Columns) -> Mapping[str, Any]:
@@ -77,15 +102,19 @@ def _renamed(data: Mapping[str, Any], columns: Columns) -> Mapping[str, Any]:
 
 def _form(data: Mapping[str, Any], original: Mapping[str, Any]) -> Record:
     prompt, completion = data.get("prompt"), data.get("completion")
+    is_pair = data.get("chosen") is not None and data.get("rejected") is not None
     if data.get("messages") is not None:
-        return _chat(_turns(data["messages"], "messages"), 0, data)
-    if isinstance(prompt, list) and isinstance(completion, list):
-        return _chat(prompt + completion, len(prompt), data)
+        turns = _turns(data["messages"], "messages")
+        if not is_pair or (turns and _message(turns[-1])["role"] == "assistant"):  # else they are the pair's prompt
+            return _chat(turns, 0, data)
+    if completion is not None and (isinstance(prompt, list) or isinstance(completion, list | dict)):
+        before = _as_turns(prompt, "prompt", "user")
+        return _chat(before + _as_turns(completion, "completion", "assistant"), len(before), data)
     if completion is not None:
         return Completion(_string(prompt, '"prompt"'), _string(completion, '"completion"'))
     if data.get("text") is not None:
         return Text(_string(data["text"], '"text"'))
-    if data.get("chosen") is not None and data.get("rejected") is not None:
+    if is_pair:
         raise ValueError(
             'this is a preference pair ("chosen" and "rejected"), which needs another loss: see the DPO example in '
             "docs/data.md. To fine-tune on the chosen replies alone, add --columns "
@@ -109,11 +138,20 @@ def _form(data: Mapping[str, Any], original: Mapping[str, Any]) -> Record:
 
 
 def _chosen_columns(data: Mapping[str, Any]) -> str:
+    """The --columns under which a preference pair is its prompt and its chosen reply."""
     chosen = data["chosen"]
-    if isinstance(chosen, list):
-        has_user = any(isinstance(turn, dict) and turn.get("role") == "user" for turn in chosen)
-        return "messages=chosen" if has_user else "completion=chosen"
-    return "completion=chosen" if "prompt" in data else "output=chosen" if "instruction" in data else "text=chosen"
+    if isinstance(chosen, str) and MESSAGES.match(chosen):
+        chosen = parse_cell(chosen, "chosen")
+    if isinstance(chosen, list) and any(_message(turn)["role"] == "user" for turn in chosen):
+        return "messages=chosen"
+    prompt = next((key for key in _PAIR_PROMPTS if data.get(key) is not None), None)
+    if prompt is None:
+        return "text=chosen" if isinstance(chosen, str) else "messages=chosen"
+    if prompt == "prompt":
+        return "completion=chosen"
+    if prompt in ("messages", "conversations") or not isinstance(chosen, str):
+        return f"prompt={prompt},completion=chosen"
+    return "instruction=question,output=chosen" if prompt == "question" else "output=chosen"
 
 
 def _show(value: object) -> str:
@@ -125,20 +163,19 @@ def _keys(data: Mapping[str, Any]) -> str:
 
 
 def _string(value: object, name: str) -> str:
+    if isinstance(value, int) or (isinstance(value, float) and math.isfinite(value)):  # an answer such as 4 or true
+        return json.dumps(value)
     if not isinstance(value, str):
         raise ValueError(f"{name} must be a string, not {_show(value)}.")
     if _SURROGATE.search(value):
-        raise ValueError(f"{name} holds half of a \\u surrogate pair.")
+        raise ValueError(f"{name} holds half of a \\u surrogate pair, or bytes that are not UTF-8.")
     return value
 
 
 def _list(value: object, key: str) -> list[Any]:
-    """Tables often hold a list as a string of JSON."""
+    """Tables often hold a list as text."""
     if isinstance(value, str):
-        try:
-            value = json.loads(value, strict=False)
-        except json.JSONDecodeError:
-            raise ValueError(f'"{key}" must be a list, or a list written as JSON, not {_show(value)}.') from None
+        value = parse_cell(value, key)
     if not isinstance(value, list):
         raise ValueError(f'"{key}" must be a list.')
     return value
@@ -149,6 +186,15 @@ def _turns(value: object, key: str) -> list[Any]:
     if isinstance(value, dict) and value and all(isinstance(column, list) for column in value.values()):
         return [dict(zip(value, turn, strict=True)) for turn in zip(*value.values(), strict=True)]
     return _list(value, key)
+
+
+def _as_turns(value: object, key: str, role: str) -> list[Any]:
+    """A prompt or a completion as messages. It may be one message, or only the text of one from `role`."""
+    if isinstance(value, str) and MESSAGE.match(value) and re.search("""["'](role|from)["']""", value):
+        value = parse_cell(value, key)
+    if isinstance(value, dict):
+        return [value]
+    return value if isinstance(value, list) else [{"role": role, "content": _string(value, f'"{key}"')}]
 
 
 def _from_sharegpt(turn: dict[str, Any]) -> dict[str, Any]:
@@ -186,6 +232,8 @@ def _message(message: object) -> dict[str, Any]:
         content = "".join(_part(part, index) for index, part in enumerate(content))
     elif content is None and message.get("tool_calls"):
         content = ""
+    elif isinstance(content, dict) and message["role"] == "tool":
+        content = json.dumps(content, ensure_ascii=False)
     return message | {"content": _string(content, "a message's content")}
 
 

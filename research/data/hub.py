@@ -8,10 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from equishard.errors import EquishardError
-from equishard.research.data.files import OTHER_FORMATS, SUFFIXES, choose_split, suffix
+from equishard.research.data.cells import as_json
+from equishard.research.data.files import OTHER_FORMATS, SUFFIXES, suffix
 from equishard.research.data.forms import Columns, wanted
-from equishard.research.data.tables import without_nulls
-from equishard.research.data.text_files import Item
+from equishard.research.data.records import Item
+from equishard.research.data.splits import choose_split
 from equishard.research.extras import require
 
 
@@ -51,7 +52,7 @@ class HubShard:
                 rows = rows.select_columns(wanted(list(rows.features), columns))  # so that no image is decoded
                 kind = pa.struct(rows.features.arrow_schema)
             for number, row in enumerate(rows, 1):
-                yield f"row {number}", without_nulls(row, kind, decoded=True)
+                yield f"row {number}", as_json(row, kind, decoded=True)
 
 
 def find_shards(

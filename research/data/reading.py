@@ -10,9 +10,9 @@ from equishard.errors import EquishardError, suggest
 from equishard.research.data.files import ARROW_SUFFIXES, CSV_SUFFIXES, JSON_SUFFIXES, suffix
 from equishard.research.data.forms import MAX_DEPTH, Columns, passed_over, to_record
 from equishard.research.data.hub import HubShard
-from equishard.research.data.records import BrokenRecord, Record, Text
+from equishard.research.data.records import BrokenRecord, Item, Record, Text
 from equishard.research.data.tables import arrow_items, csv_header, csv_items
-from equishard.research.data.text_files import Item, is_json, json_items, opening, parse_line, text_pieces
+from equishard.research.data.text_files import is_json, json_items, opening, parse_line, text_pieces
 
 SHUFFLE_WINDOW = 2**26
 """Records are shuffled within runs of this many characters."""
@@ -28,6 +28,7 @@ def read_records(
     rng: random.Random | None = None,
     columns: Columns | None = None,
     on_broken: Callable[[BrokenRecord], None] | None = None,
+    every_system: bool = True,
 ) -> Iterator[Record]:
     """The records of `files`.
 
@@ -36,6 +37,7 @@ def read_records(
         rng: shuffles the files, and the records of each.
         columns: maps fields to the columns that hold them.
         on_broken: gets each broken record's error, which is otherwise raised.
+        every_system: as for `to_record`.
     """
     for file in rng.sample(files, len(files)) if rng else files:
         items, unused = _items(file, columns or {}), 0
@@ -49,7 +51,7 @@ def read_records(
                     f"{file}, {place}: {MAX_UNUSED:,} records in a row have nothing to learn. Remove them."
                 )
             try:
-                record = _parse(raw, columns or {}, file, place)
+                record = _parse(raw, columns or {}, file, place, every_system)
             except BrokenRecord as error:
                 if not on_broken:
                     raise
@@ -96,11 +98,12 @@ def _items(file: File, columns: Columns) -> Iterator[Item] | None:
     return json_items(file) if is_json(file) else None
 
 
-def _parse(raw: object, columns: Columns, file: File, place: str) -> Record:
+def _parse(raw: object, columns: Columns, file: File, place: str, every_system: bool) -> Record:
     try:
         if isinstance(raw, Exception):
             raise raw
-        return to_record(parse_line(raw) if isinstance(raw, str) else raw, columns, f"{file}, {place}")
+        data = parse_line(raw) if isinstance(raw, str) else raw
+        return to_record(data, columns, f"{file}, {place}", every_system)
     except RecursionError:
         problem = f"the record is nested too deeply; {MAX_DEPTH} levels are allowed."
     except ValueError as error:

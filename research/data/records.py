@@ -1,6 +1,7 @@
 """The kinds of record: a document, a prompt with its completion, a chat, or tokens."""
 
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from equishard.errors import EquishardError
@@ -10,9 +11,16 @@ IGNORED = -100
 MAX_RECORD = 2**26
 """Characters in one record of a text format, and bytes in one row of Parquet or Arrow."""
 
+Item = tuple[str, Any]
+"""A place in a file, and what is there: a line of JSON, parsed data, or the `ValueError` that says why it is broken."""
+
 
 class BrokenRecord(EquishardError):
     """One record cannot be used. Those after it can still be read."""
+
+
+def too_long(path: Path, line: int) -> EquishardError:
+    return EquishardError(f"{path}, line {line}: a record may have at most {MAX_RECORD:,} characters. Split it.")
 
 
 @dataclass(frozen=True, kw_only=True)

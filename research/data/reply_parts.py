@@ -1,4 +1,4 @@
-"""Finds a part of a reply that a chat template leaves out: changing that part does not change the rendered text."""
+"""Finds a part of a chat that a chat template leaves out: changing that part does not change the rendered text."""
 
 import copy
 import itertools
@@ -33,16 +33,24 @@ def mark(number: int) -> str:
     return f"qZ{number}Zq"
 
 
-def refuse_lost_parts(chat: Chat, text: str, render: Render) -> None:
-    """Raise if `text`, the rendered chat, lacks a tool call or any part of a reply that is learnt."""
+def refuse_lost_parts(chat: Chat, text: str, render: Render, joined: int) -> None:
+    """Raise if `text`, the rendered chat, lacks a message, a tool call or any part of a reply that is learnt.
+
+    The record had `joined` more messages at its start.
+    """
     replies = set(chat.replies())
-    places = [
-        place
-        for index, message in enumerate(chat.messages)
-        for key, value in message.items()
-        if message["role"] == "assistant" and _SAID.search(key) and (index in replies or "call" in key)
-        for place in _places((index, key), value)
-    ]
+    places: list[_Place] = []
+    for index, message in enumerate(chat.messages):
+        if message["role"] != "assistant":
+            places += _places((index, "content"), message["content"])
+        elif index in replies:
+            places += [place for key in filter(_SAID.search, message) for place in _places((index, key), message[key])]
+        else:  # templates drop the reasoning of earlier replies, at inference too
+            answer = len(message["content"]) - len(message["content"].rpartition("</think>")[2])
+            places += [
+                place for place in _places((index, "content"), message["content"]) if (place.offset or 0) >= answer
+            ]
+            places += [place for key in message if "call" in key for place in _places((index, key), message[key])]
     # One rendering with a mark in every place clears most of them.
     marked = try_render(render, _changed(chat.messages, places, marks_only=True))
     if marked is None:  # the template needs its numbers to be numbers
@@ -50,7 +58,16 @@ def refuse_lost_parts(chat: Chat, text: str, render: Render) -> None:
     shown = set(map(int, MARK.findall(marked))) - set(map(int, MARK.findall(text)))
     for number, place in enumerate(places):
         if number not in shown and try_render(render, _changed(chat.messages, [place])) == text:
-            raise BrokenRecord(f"{chat.where}: {_explain(chat, place, render)}")
+            raise BrokenRecord(f"{chat.where}: {_explain(chat, place, render, joined)}")
+
+
+def refuse_lost_tools(chat: Chat, text: str, render_with: Callable[[Any], str]) -> None:
+    """Raise if the record's tools make no difference to `text`."""
+    if chat.tools and try_render(render_with, None) == text:
+        raise BrokenRecord(
+            f'{chat.where}: the chat template leaves out "tools", so the model would not see them. Remove "tools", and '
+            "describe them in a system message. Or pass a --tokenizer whose chat template writes them."
+        )
 
 
 def _places(path: Path, value: Any) -> Iterator[_Place]:
@@ -92,7 +109,7 @@ def _changed(messages: Messages, places: Sequence[_Place], marks_only: bool = Fa
     return changed
 
 
-def try_render(render: Render, messages: Messages) -> str | None:
+def try_render(render: Callable[[Any], str], messages: Messages | None) -> str | None:
     """None if the template refuses the changed messages, which shows that it reads what was changed."""
     try:
         return render(messages)
@@ -100,13 +117,19 @@ def try_render(render: Render, messages: Messages) -> str | None:
         return None
 
 
-def _explain(chat: Chat, place: _Place, render: Render) -> str:
+def _explain(chat: Chat, place: _Place, render: Render, joined: int) -> str:
     index, key = int(place.path[0]), str(place.path[1])
     field = key + "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in place.path[2:])
     if key == "content" and place.offset is not None:
         near = chat.messages[index][key][max(place.offset - 20, 0) : place.offset + 20]
         field += f" (near {json.dumps(near, ensure_ascii=False)})"
-    problem = f"the chat template leaves out {field} of message {index + 1}, so the model would not learn it."
+    problem = f"the chat template leaves out {field} of message {index + joined + 1}, so the model would not"
+    if (role := chat.messages[index]["role"]) != "assistant":
+        return (
+            f'{problem} see it. It does not write a "{role}" message there: put the text into a "user" message. '
+            "Or pass a --tokenizer whose chat template writes it."
+        )
+    problem += " learn it."
     until = chat.messages[: index + 1]
     if index >= chat.first and try_render(render, until) != try_render(render, _changed(until, [place])):
         return (

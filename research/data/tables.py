@@ -10,21 +10,23 @@ from pathlib import Path
 from typing import Any
 
 from equishard.errors import EquishardError
+from equishard.research.data.cells import MESSAGES, as_json, parse_cell
+from equishard.research.data.files import suffix
 from equishard.research.data.forms import CONTENT, Columns, wanted
-from equishard.research.data.records import MAX_RECORD
-from equishard.research.data.text_files import Item, whole_lines
+from equishard.research.data.records import MAX_RECORD, Item
+from equishard.research.data.text_files import whole_lines
 from equishard.research.extras import require
 
 _DELIMITERS = ",;\t|"
-_MESSAGES = re.compile(r"""\[\s*\{\s*["'](role|content|from|value)["']""")
 _ROWS_AT_ONCE = 64
 _MAX_EMPTY_ROWS = 2**20  # a whole sheet of Excel's
+_CHARACTERS_TO_JUDGE_QUOTES = 2**24
 
 
-def csv_header(line: str, columns: Columns) -> tuple[str, list[str]] | None:
+def csv_header(line: str, columns: Columns, delimiters: str = _DELIMITERS) -> tuple[str, list[str]] | None:
     """The delimiter under which `line` names columns that hold content, and the names. Case and blanks are ignored."""
     content = {name.casefold(): name for name in (*CONTENT, *columns.values())}
-    for delimiter in _DELIMITERS:
+    for delimiter in delimiters:
         cells = [
             cell.strip().casefold() for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
         ]
@@ -40,7 +42,8 @@ def csv_items(path: Path, columns: Columns) -> Iterator[Item]:
     offset, first = next((pair for pair in before_header if not re.fullmatch(r"[\s,;|]*|sep=.\s*", pair[1])), (0, ""))
     if not first:
         return
-    if not (header := csv_header(first[: 2**16], columns)):
+    delimiters = "\t" + _DELIMITERS if suffix(path) == ".tsv" else _DELIMITERS  # one column shows no delimiter
+    if not (header := csv_header(first[: 2**16], columns, delimiters)):
         raise EquishardError(
             f"{path}, line {offset}: the first row must name the columns, such as text, or prompt and completion, but "
             f"it is {json.dumps(first.strip()[:80], ensure_ascii=False)}. Remove any rows above the names, or map "
@@ -51,7 +54,14 @@ def csv_items(path: Path, columns: Columns) -> Iterator[Item]:
     if doubled := [name for name in used if name and names.count(name) > 1]:
         raise EquishardError(f"{path} has two columns named {doubled[0]!r}. Rename or remove one.")
     spaced = first.count(delimiter) == first.count(f"{delimiter} ") > 0  # otherwise a leading space is part of the text
-    reader = csv.reader((line for _, line in lines), delimiter=delimiter, skipinitialspace=spaced, strict=True)
+    unquoted = delimiter == "\t" and _quotes_are_text(path, offset, len(names))
+    reader = csv.reader(
+        (line for _, line in lines),
+        delimiter=delimiter,
+        skipinitialspace=spaced,
+        quoting=csv.QUOTE_NONE if unquoted else csv.QUOTE_MINIMAL,
+        strict=True,
+    )
     empty = 0
     while True:
         place = f"line {offset + reader.line_num + 1}"
@@ -78,6 +88,28 @@ def csv_items(path: Path, columns: Columns) -> Iterator[Item]:
         yield place, row
 
 
+def _quotes_are_text(path: Path, header_line: int, width: int) -> bool:
+    """Whether a file with tabs is plain TSV, which has no quoting, and not the quoted kind that spreadsheets write.
+
+    It is if each line at its start is a whole row, but not each is one when its quotes are read as quoting.
+    """
+    with_quotes = []
+    size = 0
+    for _, line in itertools.dropwhile(lambda pair: pair[0] <= header_line, whole_lines(path)):
+        if line.strip() and line.count("\t") != width - 1:
+            return False
+        if '"' in line:
+            with_quotes.append(line)
+        if (size := size + len(line)) > _CHARACTERS_TO_JUDGE_QUOTES:
+            with_quotes.append("\t" * (width - 1) + 'x"')  # a whole row, or the end of a cell that the limit has cut
+            break
+    try:
+        widths = [len(row) for row in csv.reader(with_quotes, delimiter="\t", strict=True)]
+    except csv.Error:
+        return True
+    return width > 1 and widths != [width] * len(with_quotes)  # in one column, any line is a whole row
+
+
 def _repeats(cells: list[str], names: list[str]) -> bool:
     """Whether a row is the header again, as in files that were joined."""
     return len(cells) == len(names) and all(
@@ -100,11 +132,8 @@ def _csv_row(cells: list[str], names: list[str], used: list[str], columns: Colum
             continue
         if field == "label":
             row[name] = cell.strip().lower() != "false"
-        elif field in ("prompt", "completion") and _MESSAGES.match(cell):
-            try:
-                row[name] = json.loads(cell, strict=False)
-            except json.JSONDecodeError as error:
-                raise ValueError(f'"{name}" holds messages, but not as valid JSON ({error}).') from None
+        elif field in ("prompt", "completion") and MESSAGES.match(cell):
+            row[name] = parse_cell(cell, name)
         else:
             row[name] = cell
     if not row.get("text", True) and any(value for name, value in row.items() if name in CONTENT):
@@ -164,26 +193,8 @@ def _arrow_rows(batch: Any) -> Iterator[Any]:
     if batch.nbytes <= MAX_RECORD:
         batch.validate(full=True)  # Arrow trusts a file's offsets
         kind = pa.struct(batch.schema)
-        yield from (without_nulls(row, kind) for row in batch.to_pylist())
+        yield from (as_json(row, kind) for row in batch.to_pylist())
     elif len(batch) > 1:
         yield from itertools.chain.from_iterable(_arrow_rows(batch.slice(row, 1)) for row in range(len(batch)))
     else:
         yield ValueError(f"a row may have at most {MAX_RECORD:,} bytes.")
-
-
-def without_nulls(value: Any, kind: Any, decoded: bool = False) -> Any:
-    """Undo what a table does to JSON: it gives each object the keys of all others, with null values.
-
-    Args:
-        value: a row or a part of it, as Python data.
-        kind: its Arrow type, or None if that is unknown. Values of Arrow's JSON type are decoded and keep their nulls.
-        decoded: the values of the JSON type are decoded already.
-    """
-    if getattr(kind, "extension_name", None) == "arrow.json":
-        return json.loads(value) if isinstance(value, str) and not decoded else value
-    if isinstance(value, dict):
-        kinds = {field.name: field.type for field in getattr(kind, "fields", ())}
-        return {key: without_nulls(item, kinds.get(key), decoded) for key, item in value.items() if item is not None}
-    if isinstance(value, list) and value and not isinstance(value[0], int):
-        return [without_nulls(item, getattr(kind, "value_type", None), decoded) for item in value]
-    return value

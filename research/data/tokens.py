@@ -1,20 +1,18 @@
 """Turns records into tokens, and marks the tokens that count in the loss."""
 
-import functools
 import hashlib
 import json
 from dataclasses import dataclass
 from typing import Any
 
-import jinja2
 import numpy as np
 from numpy.typing import NDArray
 
 from equishard.errors import EquishardError
 from equishard.research.data import long_text
+from equishard.research.data.chats import ChatWriter
 from equishard.research.data.records import BrokenRecord, Chat, Completion, Record, Text, Tokenised
-from equishard.research.data.reply_parts import refuse_lost_parts
-from equishard.research.data.reply_spans import Span, reply_spans
+from equishard.research.data.reply_spans import Span
 
 BYTE_VOCABULARY = 257
 PLAIN_TEMPLATE = (
@@ -70,6 +68,7 @@ class Encoder:
         marked, plain = tokenizer.encode("a"), self._plain("a")
         self._begin = marked[: marked.index(plain[0])] if plain else []
         self._end = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
+        self._writers: dict[str, ChatWriter] = {}
 
     @property
     def has_plain_template(self) -> bool:
@@ -99,9 +98,7 @@ class Encoder:
             body = self._with_spans(text, [(len(record.prompt), len(text))], record.where)
             tokens = _join([begin, *body, _all_learnt(self._end)])
         else:
-            text, render = self._render(record, record.messages), functools.partial(self._render, record)
-            refuse_lost_parts(record, text, render)
-            tokens = _join(self._with_spans(text, reply_spans(record, text, render), record.where))
+            tokens = _join(self._with_spans(*self._write(record), record.where))
         if self.fold:
             np.remainder(tokens.ids, self.vocabulary, out=tokens.ids)
         elif (largest := tokens.ids.max(initial=0)) >= self.vocabulary:
@@ -151,24 +148,17 @@ class Encoder:
             parts.append(Tokens(found[:, 0].copy(), found[:, 1] < reach[latest]))
         return parts
 
-    def _render(self, chat: Chat, messages: list[dict[str, Any]]) -> str:
+    def _write(self, chat: Chat) -> tuple[str, list[Span]]:
         self.use_plain_template()
-        if self.has_plain_template and any(message.get("tool_calls") for message in messages):
+        if self.has_plain_template and any(message.get("tool_calls") for message in chat.messages):
             raise BrokenRecord(
                 f"{chat.where}: tool calls need a tokenizer with a chat template that writes tool_calls. "
                 'Pass --tokenizer, or remove "tool_calls" and write the calls into "content".'
             )
         try:
-            text = self.tokenizer.apply_chat_template(messages, tools=chat.tools, tokenize=False)
-            text.encode()  # a tokenizer cannot take half of a surrogate pair, as from a tool call
-        except jinja2.TemplateSyntaxError as error:
-            raise EquishardError(
-                f"The tokenizer's chat template is broken at its line {error.lineno}: {error.message} "
-                "Fix it, or pass another --tokenizer."
-            ) from None
-        except Exception as error:  # a template is a program, and can raise anything
-            raise BrokenRecord(
-                f"{chat.where}: the tokenizer's chat template refuses this record ({type(error).__name__}: "
-                f"{str(error)[:300]}). Fix the record, or pass another --tokenizer."
-            ) from None
-        return text
+            template = self.tokenizer.get_chat_template(tools=chat.tools)  # there may be another for tools
+        except ValueError as error:
+            raise EquishardError(f"The tokenizer has no default chat template: {error} Pass --tokenizer.") from None
+        if template not in self._writers:
+            self._writers[template] = ChatWriter(self.tokenizer, template)
+        return self._writers[template].write(chat)

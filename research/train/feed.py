@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from equishard.errors import EquishardError
-from equishard.research.data import Batch, Dataset, Position
+from equishard.research.data import Batch, Dataset, Position, version_1
+from equishard.research.data.dataset import VERSION
 from equishard.research.data.position import ChangedData
 from equishard.research.data.records import BrokenRecord
 from equishard.research.train import builtin, report
@@ -80,8 +81,11 @@ class Feed:
         same_name = job.saved and job.saved.recipe.data == recipe.data and not job.allow_changed_data
         revision = earlier.get("revision") if same_name else None
         seed = recipe.seed if recipe.shuffle else None
+        files_version = earlier.get("files_version", 1) if resumed and not job.allow_changed_data else VERSION
         try:
-            self.data = self._dataset(path, seed=seed, split=recipe.split, revision=revision)
+            self.data = self._dataset(
+                path, seed=seed, split=recipe.split, revision=revision, files_version=files_version
+            )
         except EquishardError as error:
             if job.saved and "data" not in job.given and not Path(path).exists():
                 raise EquishardError(f"{error} If the data has moved, add --data and its new place.") from error
@@ -90,12 +94,16 @@ class Feed:
             raise EquishardError(f"--subset is for a data set on the hub, and {path} is local. Name a subfolder.")
         self.data.check(1 if recipe.epochs else recipe.seq_len)
         self.fingerprint = self.engine.on_rank_zero(self.data.fingerprint)
+        self.fingerprint |= {"version": VERSION, "files_version": files_version}
         before = resumed.extra.get("recipe", {}) if resumed else {}
         choices = ("columns", "split", "subset")
         same = earlier == self.fingerprint and all(before.get(name) == getattr(recipe, name) for name in choices)
         counted = before["steps"] if same and recipe.epochs and before.get("epochs") == recipe.epochs else None
         step = resumed.step if resumed else 0
         try:
+            if resumed and "version" not in earlier:
+                self.notes.append(version_1.NOTE)
+                self.start = self.data.upgrade(self.start)
             self._seek(step, counted, verified=same and "sampled_sha256" not in earlier)
         except ChangedData as error:
             if not job.allow_changed_data:

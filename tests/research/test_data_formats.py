@@ -101,7 +101,7 @@ def test_a_spreadsheets_csv_reads_like_a_clean_one(tmp_path, write, variant):
         ("a.csv", "prompt,completion\nonly", "line 2: the row has 1 cells"),
         ("a.csv", "text,Text\na,b", "two columns named"),
         ("a.csv", "text\ncafé".encode("cp1252"), "line 2: this is not UTF-8"),
-        ("a.csv", "messages\n\"[{'role': 'user'}]\"", "written as JSON"),
+        ("a.csv", "messages\n\"[{'role': user}]\"", "written as JSON"),
         ("a.json", '[{"text": "a"},\n {"text": "b"}', "no closing"),
         ("a.json", '[{"text": "a"},\n {"text" "b"}]', "line 2: not valid JSON"),
         ("a.json", '[{"text": "a"},\n {"txt": "b"}]', r"record 2 \(line 2\)"),
@@ -219,9 +219,7 @@ def test_a_likely_misreading_gets_a_note_whose_remedy_works(tmp_path, write, enc
     assert learnt(path, encoder, columns={"instruction": "instruction"}) == ["A<|end|>"]
     table(tmp_path / "sheet.txt", ALPACA, "utf-16", delimiter="\t")
     assert "starts like a table" in Dataset(tmp_path / "sheet.txt", encoder, 8).notes()[0]
-    assert (
-        "tables are read only if" in Dataset(write(*ALPACA, name="a.csv", writer=table).parent, encoder, 8).notes()[-1]
-    )
+    assert "such as a.csv" in Dataset(write(*ALPACA, name="a.csv", writer=table).parent, encoder, 8).notes()[-1]
 
 
 def test_a_folder_of_tables_is_read_by_split(tmp_path, write, encoder):

@@ -85,8 +85,9 @@ def test_a_long_chat_is_labelled_as_reply_by_reply(monkeypatch, template):
     encoder.tokenizer.chat_template = TEMPLATES[template]
     for seed in range(4):
         record, found = chat(14, seed, odd=True), []
-        for limit in 0, 1000:
-            monkeypatch.setattr(reply_spans, "MANY_REPLIES", limit)
+        found.append(encoder(record).learnt.tolist())
+        with monkeypatch.context() as patch:
+            patch.setattr(reply_spans, "_groups", lambda replies: [{index} for index in replies])
             found.append(encoder(record).learnt.tolist())
         assert found[0] == found[1] and any(found[0])
 
@@ -95,8 +96,11 @@ def test_a_long_chat_is_labelled_as_reply_by_reply(monkeypatch, template):
 def test_a_chat_ten_times_as_long_is_rendered_no_more_often(template):
     encoder, counts = Encoder(byte_tokenizer()), []
     encoder.tokenizer.chat_template = TEMPLATES[template]
+    encoder(chat(3))  # the first chat also tries the template out
     for turns in 60, 600:
-        with mock.patch.object(encoder, "_render", wraps=encoder._render) as render:
+        with mock.patch.object(
+            encoder.tokenizer, "apply_chat_template", wraps=encoder.tokenizer.apply_chat_template
+        ) as render:
             encoder(chat(turns))
         counts.append(render.call_count)
     assert counts[0] == counts[1] < 10

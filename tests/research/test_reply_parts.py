@@ -82,3 +82,17 @@ def test_reasoning_that_only_the_last_reply_keeps_needs_a_record_for_each_reply(
 def test_a_call_in_the_prompt_must_be_written_too(learnt):
     with pytest.raises(EquishardError, match="tool_calls"):
         learnt(CONTENT, {"prompt": [USER, CALL, USER], "completion": [INLINE]})
+
+
+@pytest.mark.parametrize(
+    ("body", "record", "cause"),
+    [
+        ("{{ m.content if m.role != 'user' }}", [USER, INLINE], 'message 1, so the model would not see it.*"user"'),
+        ("{{ m.content if loop.first or loop.last }}", {"prompt": [USER, INLINE], "completion": [INLINE]}, "message 2"),
+        (CONTENT, {"messages": [USER, INLINE], "tools": [{"name": "lamp"}]}, 'leaves out "tools"'),
+        (ARGUMENTS, [USER, CALL | {"tool_calls": [FUNCTION | {"arguments": '{"cut'}]}], "not valid JSON"),
+    ],
+)
+def test_context_that_cannot_be_written_is_refused(learnt, body, record, cause):
+    with pytest.raises(EquishardError, match=f"line 1: .*{cause}"):
+        learnt(body, record)
