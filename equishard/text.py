@@ -41,12 +41,13 @@ def _open(path: Path) -> Iterator[io.TextIOWrapper]:
             yield text
 
 
-def _not_text(path: Path, line: int) -> EquishardError:
+def _not_text(path: Path, line: int, found: str) -> EquishardError:
+    nul = " The line has a NUL character: if the encoding is right, remove that." if found == "\0" else ""
     unpack = "" if importlib.util.find_spec("xopen") else " If it is compressed, run: pip install xopen"
     return EquishardError(
         f"{path}, line {line}: this is not UTF-8 text, nor UTF-16 or UTF-32 that starts with a byte-order mark or an "
         "ASCII character. Save the file as UTF-8 (for example, from Windows' encoding: iconv -f cp1252 -t utf-8)."
-        + unpack
+        f"{nul}{unpack}"
     )
 
 
@@ -65,8 +66,8 @@ def read_lines(path: Path, limit: int) -> Iterator[tuple[int, str]]:
     try:
         with _open(path) as text:
             while line := text.readline(limit):
-                if _NOT_TEXT.search(line):
-                    raise _not_text(path, number)
+                if odd := _NOT_TEXT.search(line):
+                    raise _not_text(path, number, odd[0])
                 size = len(line)
                 line = line.removeprefix("\ufeff")  # files joined by `cat` keep each one's mark
                 blank = 0 if line.strip() else blank + size

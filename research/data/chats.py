@@ -13,7 +13,8 @@ from equishard.research.data.reply_parts import Messages, refuse_lost_parts, ref
 from equishard.research.data.reply_spans import Span, reply_spans
 from equishard.research.data.turn_ends import TurnEnds
 
-_TRIAL = Chat([], where="a trial chat")
+_PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "description": "Key"}}, "required": ["key"]}
+_TRIAL_TOOL = {"type": "function", "function": {"name": "function", "description": "Tool", "parameters": _PARAMETERS}}
 
 
 class ChatWriter:
@@ -22,11 +23,12 @@ class ChatWriter:
     Args:
         tokenizer: one with a chat template.
         template: the text of that template, or of the one among several that is to be used.
+        has_tools: whether the records have tools. Some templates write no chat without them.
     """
 
-    def __init__(self, tokenizer: Any, template: str) -> None:
+    def __init__(self, tokenizer: Any, template: str, has_tools: bool) -> None:
         self._apply = functools.partial(apply_template, tokenizer, template)
-        trial = functools.partial(self._apply, _TRIAL)
+        trial = functools.partial(self._apply, Chat([], tools=[_TRIAL_TOOL] if has_tools else None))
         self._dialect = find_dialect(trial)
         self._ends = TurnEnds(lambda messages: trial(self._dialect.spell(messages)), tokenizer.eos_token or "")
 

@@ -51,7 +51,7 @@ def reply_spans(chat: Chat, text: str, render: Render, ends: TurnEnds) -> list[S
         if (found := _spans(start, as_call.get(index, change), ends)) is None:
             raise BrokenRecord(
                 f"{chat.where}: the chat template does not show where reply {replies.index(index) + 1} ends, so it "
-                "cannot be told from what follows. End the record with that reply, or pass another --tokenizer."
+                "cannot be told from what follows. Pass another --tokenizer."
             )
         spans += found
     return spans
@@ -78,10 +78,12 @@ def _shared_start(text: str, other: str) -> int:
 
 
 def _spans(start: int, change: _Change, ends: TurnEnds) -> list[Span] | None:
-    """From `start` to where the text that follows the reply begins. None if that text changes with the reply."""
+    """From `start` to where the text that follows the reply begins. None if that cannot be told."""
     results = ""
     if CALL not in change.changed:
         following = ends.after_text(change.changed.partition(TEXT)[2])
+    elif not ends.knows_calls:
+        return None
     else:
         following = ends.after_call(change.changed.rpartition(CALL)[2])
         if TEXT in following:  # the template writes the content after the calls' results

@@ -68,7 +68,7 @@ class Encoder:
         marked, plain = tokenizer.encode("a"), self._plain("a")
         self._begin = marked[: marked.index(plain[0])] if plain else []
         self._end = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
-        self._writers: dict[str, ChatWriter] = {}
+        self._writers: dict[tuple[str, bool], ChatWriter] = {}
 
     @property
     def has_plain_template(self) -> bool:
@@ -159,6 +159,7 @@ class Encoder:
             template = self.tokenizer.get_chat_template(tools=chat.tools)  # there may be another for tools
         except ValueError as error:
             raise EquishardError(f"The tokenizer has no default chat template: {error} Pass --tokenizer.") from None
-        if template not in self._writers:
-            self._writers[template] = ChatWriter(self.tokenizer, template)
-        return self._writers[template].write(chat)
+        kind = template, bool(chat.tools)
+        if kind not in self._writers:
+            self._writers[kind] = ChatWriter(self.tokenizer, *kind)
+        return self._writers[kind].write(chat)

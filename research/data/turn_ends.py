@@ -28,11 +28,13 @@ class _Ending:
         closing: whether or not the chat goes on.
         if_last: after the closing, if the chat ends.
         next_mark: the first tag after the closing, if the chat goes on. None if no tag comes first.
+        known: False if the template refuses the trial chat.
     """
 
     closing: str
     if_last: str
     next_mark: str | None
+    known: bool = True
 
     def closed_by(self, stop: str) -> "_Ending":
         """With a closing that ends at `stop`."""
@@ -53,7 +55,7 @@ def _ending(render: Render, placeholder: str, chat: Messages, *continuations: Me
     """`chat` ends with the reply. It goes on with the first continuation that the template writes."""
     last = (try_render(render, chat) or "").rpartition(placeholder)
     if not last[1]:
-        return _Ending("", "", None)
+        return _Ending("", "", None, known=False)
     texts = (try_render(render, chat + more) or "" for more in continuations)
     going_on = next((text for text in texts if mark(0) in text and placeholder in text), "".join(last))
     following = going_on.rpartition(placeholder)[2].partition(mark(0))[0]
@@ -72,6 +74,7 @@ class TurnEnds:
     Attributes:
         results_inside: a reply's content is written after the results of its calls.
         stops_before_system: a reply has its stop even if a system message follows it.
+        knows_calls: the template wrote the trial call, so `after_call` can tell where a call ends.
     """
 
     def __init__(self, render: Render, end_token: str) -> None:
@@ -92,12 +95,13 @@ class TurnEnds:
         after = (try_render(render, [QUESTION, reply, system, QUESTION]) or "").partition(TEXT)[2]
         stop_mark = self._text.closing.strip() or (self._text.next_mark or "").strip()
         self.stops_before_system = not after or after.lstrip().startswith(stop_mark)
+        self.knows_calls = self._call.known
         self._closes_text = bool(self._text.closing.strip())
         self._closes_calls = self._closes_text or self._call.if_last != self._text.if_last
 
     def missing_stop(self, last_reply: dict[str, object]) -> str:
         """The mark to add to a chat that ends with this reply, if the template writes none."""
-        if self._closes_text or self._text.if_last.strip():
+        if self._closes_text or self._text.if_last.strip() or not self._text.known:
             return ""
         ending = self._call if last_reply.get("tool_calls") else self._text
         return ending.next_mark or self._end_token

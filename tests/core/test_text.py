@@ -41,3 +41,9 @@ def test_the_size_limit_holds_after_decompression(tmp_path):
     (tmp_path / "a.gz").write_bytes(gzip.compress(b"a" * 2**21))
     with pytest.raises(EquishardError, match="larger than 1 MiB"):
         read_text(tmp_path / "a.gz", 1)
+
+
+def test_a_nul_in_utf8_is_named(tmp_path):
+    (tmp_path / "a.txt").write_text("first\nsecond\0")
+    with pytest.raises(EquishardError, match=r"line 2: .*NUL character"):
+        read_text(tmp_path / "a.txt", 1)

@@ -88,6 +88,7 @@ CALLS = {
 """Every template that can write a call and its result must take these."""
 OTHERS = {
     "tools": {"messages": [ASK, REPLY], "tools": TOOLS},
+    "calls of tools": {"messages": [ASK, call(7), result(7), REPLY, ASK_AGAIN, call(8)], "tools": TOOLS},
     "two calls at once": {"messages": [ASK, call(7, 8), result(7), result(8), REPLY]},
     "words with a call": {"messages": [ASK, call(7, content="SAID3"), result(7), REPLY]},
     "words with the last call": {"messages": [ASK, call(7, content="SAID3")]},

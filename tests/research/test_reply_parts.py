@@ -96,3 +96,9 @@ def test_a_call_in_the_prompt_must_be_written_too(learnt):
 def test_context_that_cannot_be_written_is_refused(learnt, body, record, cause):
     with pytest.raises(EquishardError, match=f"line 1: .*{cause}"):
         learnt(body, record)
+
+
+def test_a_template_that_needs_tools_learns_a_call_to_its_end(learnt):
+    body = "{{ tools[0].function.name if loop.first }}{{ tools | length }}" + CONTENT + NAMES + ARGUMENTS + "</a> <b>"
+    record = {"messages": [USER, CALL, USER], "tools": [{"function": {"name": "lamp"}}]}
+    assert learnt(body, record) == 'lamp{"id": "\\u00e9", "level": 7, "on": true}</a> <b>|'
