@@ -67,7 +67,8 @@ def packed_positions() -> Tensor:
 def probe_chunks(model: Any, stand_in: Any, plan: Plan, traits: ModelTraits) -> ChunkTraits:
     """The traits of `model`, of whose blocks `stand_in` has the first few."""
     own = own_attention(model.config.get_text_config())
-    probe = _Probe(stand_in, traits, World.alone(), None if hf_compat.attention_kind(own) else own)
+    unknown = None if hf_compat.attention_kind(own) else own
+    probe = _Probe(stand_in, traits, World.alone(), unknown)
     chunks = probe.search()
     kinds = [block_kind(block) for block in Decoder(model).blocks]
     firsts = [kinds.index(kind) for kind in kinds]
@@ -76,7 +77,7 @@ def probe_chunks(model: Any, stand_in: Any, plan: Plan, traits: ModelTraits) -> 
     }
     chunks = dataclasses.replace(chunks, **by_block)
     offloads = plan.fpdt is not None and (plan.fpdt.offload or plan.mesh.sequence > 1)
-    if all(chunks.why_whole) and not offloads:
+    if all(chunks.why_whole) and not offloads and unknown is None:
         raise refusal(model, f"nothing would be saved, as every block must run on all tokens: {chunks.why_whole[0]}")
     if chunks.needs_stack and plan.sequence_split and plan.mesh.tensor > 1:
         raise EquishardError(

@@ -99,6 +99,11 @@ def _needed_tokens(mask: RowMask, labelled: NDArray[np.bool_], kind: str) -> NDA
     return kept if 0 < kept.sum() < kept.size else None
 
 
+def _is_view(mask: Tensor | None, whole: Tensor) -> bool:
+    """Whether `mask` is all of `whole`. GPT-2 passes its mask on as a view."""
+    return mask is not None and (mask.data_ptr(), mask.shape) == (whole.data_ptr(), whole.shape)
+
+
 class Arranged:
     """One call. Its tokens are all of the batch's, or those that are `kept`, in one row.
 
@@ -149,7 +154,7 @@ class Arranged:
         """Fused attention stays the model's own where it is plainly causal, as does a mask that we do not know."""
         assert causal.build is not None
         ours = self.inputs["attention_mask"]
-        if isinstance(causal.reach, str) or arguments["attention_mask"] is not ours:
+        if isinstance(causal.reach, str) or not _is_view(arguments["attention_mask"], ours):
             if self.kept is not None or self.mask.packed:
                 raise NotImplementedError("The model has changed its attention mask since shard(). Shard it again.")
             return causal.build()

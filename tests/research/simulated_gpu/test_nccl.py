@@ -130,7 +130,7 @@ def one_tensor_rank_raises(mesh, raising):
     """Those in `raising` fail before a block's all-reduce. Returns the errors of that call and of the next."""
     plan = Plan(mesh=mesh, tensor_rules={"blocks.*.0": "column", "blocks.*.2": "row"}, kernels=False, microbatches=1)
     model, (batch,) = backend.shard(net(Net, 7, 2), plan), net_batches(2, 1)
-    model(batch["x"].cuda())
+    model(x := batch["x"].cuda())
 
     def fail(*_):
         if dist.get_rank() in raising:
@@ -139,7 +139,7 @@ def one_tensor_rank_raises(mesh, raising):
     def attempt():
         try:
             with torch.no_grad():
-                model(batch["x"].cuda())
+                model(x)
         except (EquishardError, MemoryError) as error:
             return str(error)
 
