@@ -108,7 +108,7 @@ def _launch_merge(out: Tensor, lse: Tensor, results: Sequence[Result]) -> None:
     rows = max(1024 // width, 1)
     launch(
         _merge, batch * cdiv(tokens, rows) * heads, out, lse, outs, lses, tokens, heads,
-        COUNT=len(results), DIM=dim, WIDTH=width, ROWS=rows, num_warps=8,
+        COUNT=len(results), DIM=dim, WIDTH=width, ROWS=rows, num_warps=4,
     )  # fmt: skip
 
 

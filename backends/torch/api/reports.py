@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from equishard.backends.torch.api.sharding import sharded
 from equishard.backends.torch.comm.traffic import Traffic
+from equishard.backends.torch.hf.attention_kinds import attention_kind
 from equishard.backends.torch.hf.causal_lm import CausalLM
 from equishard.backends.torch.optim.optimizer import ShardedOptimizer
 from equishard.backends.torch.utils import hf_compat
@@ -98,7 +99,7 @@ def describe(model: nn.Module) -> str:
 
 
 def _masked_rows(lm: CausalLM | None, own_attention: str) -> str:
-    kind = hf_compat.attention_kind(own_attention) if lm else None
+    kind = attention_kind(own_attention) if lm else None
     if lm is None or kind is None:
         return ""
     if lm.traits.masks is None:

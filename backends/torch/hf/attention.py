@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from equishard.backends.torch.hf.attention_kinds import attention_kind, sdpa_ignores_softcap
 from equishard.backends.torch.sequence.chunked import Options
 from equishard.backends.torch.sequence.row_mask import DOCUMENT_ARGUMENTS, Flash, Reach
 from equishard.backends.torch.utils import hf_compat
@@ -164,11 +165,11 @@ def _attention(module: Any, q: Tensor, k: Tensor, v: Tensor, attention_mask: Any
     assert mask.attend is not None
     reach = mask.reach
     softcap = kwargs.get("softcap")
-    kind = hf_compat.attention_kind(mask.own)
+    kind = attention_kind(mask.own)
     if kind == "flash":
         flash = Flash(kwargs.get("max_length_q") is not None, kwargs.get("position_ids") is not None)
-        reach = reach._replace(window=kwargs.get("sliding_window"), flash=flash)
-    elif kind == "sdpa" and softcap is not None and hf_compat.sdpa_ignores_softcap():
+        reach = Reach(kwargs.get("sliding_window"), reach.run, flash)
+    elif kind == "sdpa" and softcap is not None and sdpa_ignores_softcap():
         softcap = None
     options = Options(kwargs.get("scaling") or q.shape[-1] ** -0.5, softcap, kwargs.get("dropout") or 0.0)
     q, k, v = (t.transpose(1, 2) for t in (q, k, v))  # to [batch, tokens, heads, dim]

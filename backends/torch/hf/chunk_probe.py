@@ -24,12 +24,12 @@ from equishard.backends.torch.checks.stand_in import (
 )
 from equishard.backends.torch.comm.world import World
 from equishard.backends.torch.hf.attention import own_attention
+from equishard.backends.torch.hf.attention_kinds import attention_kind
 from equishard.backends.torch.hf.carried import ChunkCache, cache_takers, mask_parameter, with_cache
 from equishard.backends.torch.hf.causal_lm import CausalLM
 from equishard.backends.torch.hf.decoder import Decoder
 from equishard.backends.torch.hf.traits import ChunkTraits, ModelTraits
 from equishard.backends.torch.sequence.step import Step
-from equishard.backends.torch.utils import hf_compat
 from equishard.backends.torch.utils.patches import Patches
 from equishard.errors import EquishardError
 from equishard.plan import FPDT, Plan
@@ -67,7 +67,7 @@ def packed_positions() -> Tensor:
 def probe_chunks(model: Any, stand_in: Any, plan: Plan, traits: ModelTraits) -> ChunkTraits:
     """The traits of `model`, of whose blocks `stand_in` has the first few."""
     own = own_attention(model.config.get_text_config())
-    unknown = None if hf_compat.attention_kind(own) else own
+    unknown = None if attention_kind(own) else own
     probe = _Probe(stand_in, traits, World.alone(), unknown)
     chunks = probe.search()
     kinds = [block_kind(block) for block in Decoder(model).blocks]

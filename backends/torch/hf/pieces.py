@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from equishard.backends.torch.comm.group import Group
 from equishard.backends.torch.comm.world import World
 from equishard.backends.torch.hf.attention import Attend, Causal, on_chunks, own_attention, route_attention, routed
+from equishard.backends.torch.hf.attention_kinds import attention_kind
 from equishard.backends.torch.hf.carried import Carriers
 from equishard.backends.torch.hf.chain import Call, Chain
 from equishard.backends.torch.hf.decoder import Decoder
@@ -30,7 +31,6 @@ from equishard.backends.torch.sequence.stack import Embedded, Stack, Tail
 from equishard.backends.torch.sequence.step import Step
 from equishard.backends.torch.sequence.store import CopyStreams, Store
 from equishard.backends.torch.sequence.ulysses import Exchange
-from equishard.backends.torch.utils import hf_compat
 from equishard.backends.torch.utils.devices import to_device
 from equishard.backends.torch.utils.patches import Patches, temporarily
 from equishard.backends.torch.utils.randomness import draw_seed, mix, seeded
@@ -198,7 +198,7 @@ class Pieces:
     def _refuse_unknown_attention(self) -> None:
         """`shard` has left the blocks of such an attention whole, if it was set by then."""
         own = own_attention(self.decoder.text_config)
-        if any(self.traits.attention) and hf_compat.attention_kind(own) is None:
+        if any(self.traits.attention) and attention_kind(own) is None:
             raise EquishardError(f"The attention was set to {own!r} after shard(), which checks it. Set it before.")
 
 

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from equishard.backends.torch.checks import hooks
 from equishard.backends.torch.hf.attention import Causal, own_attention, own_mask, route_attention, routed
+from equishard.backends.torch.hf.attention_kinds import attention_kind
 from equishard.backends.torch.hf.decoder import Decoder
 from equishard.backends.torch.hf.traits import MaskTraits
 from equishard.backends.torch.sequence.attention import attend_at_once
@@ -52,7 +53,7 @@ class WholeTokens:
             inputs: the call's arguments.
             labelled: gives, on the host, which tokens have a target. None if more than their losses is wanted.
         """
-        kind = hf_compat.attention_kind(own_attention(self.decoder.text_config))
+        kind = attention_kind(own_attention(self.decoder.text_config))
         first = next((inputs[key] for key in _TOKENS if key in inputs), None)
         if kind is None or first is None or not self._is_ordinary(inputs, first.shape[:2], kind):
             return None

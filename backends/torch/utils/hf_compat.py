@@ -7,7 +7,7 @@ import types
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-import torch
+from packaging.version import Version
 from torch import Tensor, nn
 
 from equishard.backends.torch.utils import torch_compat
@@ -17,13 +17,6 @@ ATTENTION_SETTING = "_attn_implementation_internal"
 
 CACHE_PARAMETERS = ("cache", "past_key_values", "cache_params")
 
-_KNOWN_ATTENTION: dict[tuple[Any, ...], str] = {
-    (None, "transformers.masking_utils", "eager_mask"): "eager",
-    ("transformers.integrations.sdpa_attention", "transformers.masking_utils", "sdpa_mask"): "sdpa",
-    ("transformers.integrations.flex_attention", "transformers.masking_utils", "flex_attention_mask"): "flex",
-    ("transformers.integrations.flash_attention", "transformers.masking_utils", "flash_attention_mask"): "flash",
-}
-"""By the module of the attention function, and the module and name of the mask's."""
 
 _PIECEWISE_HOOKS = {
     "transformers": ("output_capturing_hook", "make_inputs_require_grads"),
@@ -104,29 +97,6 @@ def attention_name(config: Any) -> str | None:
     return getattr(config, "_attn_implementation", None)
 
 
-def attention_kind(name: str) -> str | None:
-    """Which of transformers' own softmax attentions, with its own mask, stands under this name. None for any other."""
-    from transformers import AttentionInterface, AttentionMaskInterface
-
-    function = AttentionInterface().get(name)
-    mask = AttentionMaskInterface().get(name)
-    homes = (getattr(function, "__module__", None), getattr(mask, "__module__", None), getattr(mask, "__name__", None))
-    return _KNOWN_ATTENTION.get(homes) if function is not None or name == "eager" else None
-
-
-@functools.cache
-def sdpa_ignores_softcap() -> bool:
-    """Early releases leave a soft cap out of "sdpa" without a word. Later ones refuse it."""
-    from transformers import AttentionInterface
-
-    x = torch.ones(1, 1, 1, 8, device="cpu")
-    try:
-        AttentionInterface()["sdpa"](nn.Module(), x, x, x, None, softcap=1.0)
-    except ValueError:
-        return False
-    return True
-
-
 def make_eager(config: Any) -> None:
     """Attention and experts in plain torch, which runs anywhere."""
     config._attn_implementation = config._experts_implementation = "eager"
@@ -138,10 +108,8 @@ def keep_to_plain_torch(model: nn.Module) -> None:
     Up to 5.24 those call the GPU kernels of an installed `fla`, `mamba_ssm` or `causal_conv1d`, on CPU tensors too. So
     each such layer, known by its convolution, gets its methods anew, over a copy of its file's names.
     """
-    import transformers
-    from packaging.version import Version
-
-    if Version(transformers.__version__) >= Version("5.25.0.dev0"):
+    transformers = sys.modules.get("transformers")
+    if transformers is None or Version(transformers.__version__) >= Version("5.25.0.dev0"):
         return
     for module in model.modules():
         home = type(module).__module__

@@ -59,7 +59,9 @@ def test_smollm2_on_packed_text_in_bf16_follows_the_cpu(tmp_path):
     paragraphs = inspect.getdoc(argparse).split("\n\n") + inspect.getdoc(json).split("\n\n")
     (tmp_path / "text.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in paragraphs))
     flags = ["--model", "HuggingFaceTB/SmolLM2-135M", "--data", "text.jsonl", "--precision", "bf16", "--steps", "3"]
-    printed, reports = compare_with_the_cpu(tmp_path, [*flags, "--chunk", "128", "--seq-len", "256", "--batch", "1"], 2**-7)
+    printed, reports = compare_with_the_cpu(
+        tmp_path, [*flags, "--chunk", "128", "--seq-len", "256", "--batch", "1"], 2**-7
+    )
     assert "whole blocks on cuDNN" in printed
     for report in reports:
         assert {"_flash_attention_backward", "triton.attention_triton.forward_kernel"} <= report["operations"].keys()

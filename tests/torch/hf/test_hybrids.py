@@ -218,7 +218,9 @@ def test_an_installed_kernel_package_is_not_called_by_the_probes(tmp_path):
     kernel = "def chunk_gated_delta_rule(q, k, v, **_):\n    raise RuntimeError('needs a GPU')\n"
     (tmp_path / "fla/ops/gated_delta_rule.py").write_text(kernel)
     paths = os.pathsep.join([str(tmp_path), *sys.path])
-    described = subprocess.check_output([sys.executable, "-c", WITH_FLA], env=os.environ | {"PYTHONPATH": paths}, text=True)
+    described = subprocess.check_output(
+        [sys.executable, "-c", WITH_FLA], env=os.environ | {"PYTHONPATH": paths}, text=True
+    )
     assert described.count("with the loss in tiles") == 2 and "not split" not in described
 
 

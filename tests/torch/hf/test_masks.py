@@ -16,6 +16,7 @@ from transformers import modeling_flash_attention_utils as flash_utils
 
 from equishard import FPDT, EquishardError, Mesh, Plan
 from equishard.backends import torch as backend
+from equishard.backends.torch.hf.attention_kinds import attention_kind, sdpa_ignores_softcap
 from equishard.backends.torch.utils.trees import tensors_in
 from equishard.research.families.models import tiny_model
 from equishard.schedule import visibility
@@ -156,6 +157,14 @@ def test_a_masks_other_forms_hold_the_same_pairs(seed, window, kind):
         kept = (ends[:, :1] - random.integers(0, 2) <= index) & (index < ends[:, 1:] + random.integers(0, 2))
         blocks = [torch.tensor(pairs[own][:, own]) for pairs, own in zip(dense(mask), kept, strict=True)]
         assert (dense(mask.joined(kept))[0] == torch.block_diag(*blocks).numpy()).all()
+
+
+def test_transformers_own_attentions_are_known():
+    names = "eager", "sdpa", "flex_attention", "flash_attention_2", "flash_attention_3", "unknown"
+    assert list(map(attention_kind, names)) == ["eager", "sdpa", "flex", "flash", "flash", None]
+    q, sdpa = torch.randn(1, 1, 3, 8), transformers.AttentionInterface()["sdpa"]
+    if sdpa_ignores_softcap():
+        assert torch.equal(*(sdpa(torch.nn.Module(), q, q, q, None, softcap=cap)[0] for cap in (None, 0.1)))
 
 
 def sigmoid_attention(module, q, k, v, attention_mask, scaling, **_):

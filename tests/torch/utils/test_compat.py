@@ -13,6 +13,7 @@ import transformers
 from torch import nn
 
 from equishard.backends.torch.utils import hf_compat, torch_compat
+from equishard.research.families.models import tiny_model
 from tests.torch.support import build, make_batch, with_lora
 
 CHECKS = {}
@@ -234,7 +235,7 @@ def building(name):
     assert hf_compat.custom_loss_function(model) is min
 
 
-@checks("is_piecewise_hook")
+@checks("is_piecewise_hook", "is_row_hook")
 def library_hooks(name):
     model = with_lora(build("llama"))
     model.enable_input_require_grads()
@@ -242,6 +243,7 @@ def library_hooks(name):
     with model.eval().base_model._enable_peft_forward_hooks(adapter_names=["default"] * 2):
         hooks = [hook for module in model.modules() for hook in torch_compat.forward_hooks(module)]
     assert len(hooks) > 10 and all(map(hf_compat.is_piecewise_hook, hooks))
+    assert set(map(hf_compat.is_row_hook, hooks)) == {True, False}
     assert "def make_inputs_require_grad(" in inspect.getsource(peft.PeftModel)
 
 
@@ -255,7 +257,65 @@ def gradient_node(name):
     assert parameter.grad.tolist() == [1, 1] and earlier.requires_grad
 
 
+@checks("keep_to_plain_torch")
+def plain_recurrent_layers(name):
+    model, ids = tiny_model("qwen3_5_text", torch.float32).eval(), make_batch()["input_ids"] % 50
+    expected = model(ids).logits
+    hf_compat.keep_to_plain_torch(model)
+    assert torch.equal(model(ids).logits, expected)
+
+
+@checks("has_saved_tensor_hooks", "has_global_module_hooks", "is_profiling")
+def what_is_switched_on(name):
+    switches = {
+        "has_saved_tensor_hooks": torch.autograd.graph.save_on_cpu,
+        "has_global_module_hooks": lambda: nn.modules.module.register_module_forward_hook(min),
+        "is_profiling": torch.profiler.profile,
+    }
+    with switches[name]():
+        assert getattr(torch_compat, name)()
+    assert not getattr(torch_compat, name)()
+
+
+@checks("NO_TORCH_FUNCTION")
+def plain_results(name):
+    class Quiet(torch.Tensor):
+        __torch_function__ = torch_compat.NO_TORCH_FUNCTION
+
+    assert type(torch.ones(1).as_subclass(Quiet) + 1) is torch.Tensor
+
+
+@checks("varlen_forward", "varlen_backward")
+def varlen_schemas(name):
+    q, k = (torch.empty(40, heads, 8, device="meta", dtype=torch.bfloat16) for heads in (4, 2))
+    settings = torch.empty(3, device="meta", dtype=torch.int32), 30, 9, 1.0
+    out, lse = torch_compat.varlen_forward([q, k, k], *settings)
+    grads = torch_compat.varlen_backward([q, q, k, k, out, lse], *settings)
+    assert [t.shape for t in (out, *grads)] == [q.shape, q.shape, k.shape, k.shape]
+
+
+@checks("same_compiled_graphs")
+def compiled_graphs(name):
+    """The second graph takes any length, and would be tried first once it has been used."""
+    used = []
+
+    def compiler(graph, inputs):
+        dynamic = len(inputs) > 1
+        return lambda *args: used.append(dynamic) or graph(*args)
+
+    double = torch.compile(lambda x: x * 2, backend=compiler)
+    with torch_compat.same_compiled_graphs():
+        for size in (2, 3, 2):
+            double(torch.ones(size))
+    assert used == [False, True, False]
+
+
 def on_ranks():
+    dist.group.WORLD.bound_device_id = torch.device("cpu", 0)
+    with torch_compat.groups_made_apart():
+        assert dist.group.WORLD.bound_device_id is None
+    assert dist.group.WORLD.bound_device_id == torch.device("cpu", 0)
+    dist.group.WORLD.bound_device_id = None
     part, whole = torch.full((1,), dist.get_rank() + 1.0), torch.zeros(2)
     torch_compat.all_gather_single(whole, part)
     torch_compat.reduce_scatter_single(part, whole.clone())
@@ -263,7 +323,7 @@ def on_ranks():
     return whole.tolist(), part.item()
 
 
-ON_RANKS = ("all_gather_single", "reduce_scatter_single", "default_store")
+ON_RANKS = ("all_gather_single", "reduce_scatter_single", "default_store", "groups_made_apart")
 
 
 @pytest.mark.parametrize("name", CHECKS)
