@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -136,7 +137,7 @@ class Operators(TorchDispatchMode):
         if kind.name in attention.OPERATORS:
             return attention.run(self.gpu, operator, given, self._has_values(inputs))
         if not on_gpu:
-            skipped = kind.launches and not self.gpu.values and _updates_huge_tensor(kind, given)
+            skipped = kind.launches and not self.gpu.values and _is_huge(kind, given, inputs)
             return self._without_values(operator, kind, given, args, kwargs) if skipped else operator(*args, **kwargs)
         if kind.launches and not self._has_values(inputs, given.get("size")) and not _waits(kind.name, given):
             return self._without_values(operator, kind, given, args, kwargs)
@@ -229,9 +230,11 @@ def _waits(name: str, given: dict[str, Any]) -> bool:
     return name in _READ_BACK or name in _SIZED_BY_VALUES or counted
 
 
-def _updates_huge_tensor(kind: _Kind, given: dict[str, Any]) -> bool:
-    """As an offloaded optimizer does."""
-    return sum(t.numel() for t in tensors_in([given.get(name) for name in kind.written])) >= HUGE
+def _is_huge(kind: _Kind, given: dict[str, Any], inputs: list[Tensor]) -> bool:
+    """Whether work on the host is as large as an offloaded optimizer's."""
+    written = sum(t.numel() for t in tensors_in([given.get(name) for name in kind.written]))
+    sizes = [math.prod(given.get("size") or ()), *(t.numel() for t in inputs if t.is_floating_point())]
+    return max(written, *sizes) >= HUGE
 
 
 def _bytes_moved(name: str, given: dict[str, Any], read: list[Tensor], written: list[Tensor]) -> int:

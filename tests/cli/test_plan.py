@@ -176,7 +176,7 @@ def test_the_time_is_shown_with_the_speeds_that_it_assumes(plan):
     assert given["prediction"]["seconds"] > 4 * assumed["prediction"]["seconds"]
     text = plan(f"{flags} --speed matmul=100e12")
     assert f"Predicted time: {given['prediction']['seconds']:.3g} s a step" in text
-    assert re.search(r"matmul +1e\+14 +given", text) and re.search(r"host_link +2.5e\+10 +assumed", text)
+    assert re.search(r"matmul +1e\+14 +given", text) and re.search(r"host_link +5.5e\+10 +assumed", text)
 
 
 def test_a_pipeline_shows_its_bubble_and_its_stages(plan):

@@ -61,11 +61,11 @@ def measure_on_a_host_of(size, *args):
 
 def test_the_backend_starts_the_longest_context_that_the_host_allows(ranks):
     config, plan = llama(32, 4, 4), Plan(fpdt=FPDT(chunk=64))
-    hardware = Hardware(host_memory=2**18, kind="cpu")
+    hardware = Hardware(host_memory=2**19, kind="cpu")
     best = longest_context(Architecture.from_config(config), [plan], Workload(seq_len=1), hardware)
-    assert best.recompute and ranks.run(1, measure_on_a_host_of, 2**18, config, plan, best.workload)[0].losses
+    assert best.recompute and ranks.run(1, measure_on_a_host_of, 2**19, config, plan, best.workload)[0].losses
     with pytest.raises(EquishardError, match="of host memory"):
-        ranks.run(1, measure_on_a_host_of, 2**18, config, plan, Workload(seq_len=best.workload.seq_len + 65))
+        ranks.run(1, measure_on_a_host_of, 2**19, config, plan, Workload(seq_len=best.workload.seq_len + 65))
 
 
 def test_offload_moves_state_without_changing_it():

@@ -14,12 +14,13 @@ from equishard.backends.torch.comm.world import World
 from equishard.backends.torch.hf import causal_lm as causal
 from equishard.backends.torch.hf.model_loss import ModelLoss
 from equishard.backends.torch.optim import optimizer
-from equishard.backends.torch.sequence import batch, chunked
+from equishard.backends.torch.sequence import chunked, row_mask
 from equishard.backends.torch.tensor import apply, layers
 from equishard.backends.torch.utils.module_state import ModuleState
 from equishard.backends.torch.zero.engine import Engine
 from equishard.backends.torch.zero.gradients import Gradients
 from equishard.backends.torch.zero.parameter import ShardedParam
+from equishard.schedule import Visibility
 
 
 def around(owner, name, wrapper):
@@ -44,7 +45,11 @@ def labels_shifted_in_each_shard(plan):
 
 
 def lost_key_gradient(plan):
-    return around(chunked, "accumulate", lambda add, totals, parts: [parts[0], add(totals, parts)[1]])
+    def add(original, attention, key, parts, dtype):
+        own = parts[0].to(dtype, copy=True)
+        return own, original(attention, key, parts, dtype)[1]
+
+    return around(chunked.ChunkedAttention, "_with_earlier", add)
 
 
 def copies_not_summed(plan):
@@ -94,7 +99,15 @@ def rerun_changes_state_again(plan):
 
 
 def documents_attend_to_each_other(plan):
-    return around(batch, "visibility", lambda original, *args, **mask: original(*args, **mask | {"documents": None}))
+    return around(row_mask, "visibility", lambda original, *args, **mask: original(*args, **mask | {"documents": None}))
+
+
+def joined_rows_attend_to_each_other(plan):
+    def join(original, mask, kept):
+        joined = original(mask, kept)
+        return Visibility(joined.start * 0, joined.stop, joined.valid)
+
+    return around(Visibility, "joined", join)
 
 
 def adafactor_on_shards(plan):

@@ -54,6 +54,10 @@ TORCH = {  # the cases in which the faulty code runs, and where one of them must
         lambda c: (chunks(c) or splits(c, "sequence")) and c.data.mask == "documents",
         r"module \S*\.(self_)?attn\.\w+: its output",
     ),
+    faults.joined_rows_attend_to_each_other: (
+        lambda c: isinstance(c.model, Decoder) and c.data.rows > 1 and c.data.mask in ("left", "right"),
+        "^the loss",
+    ),
     faults.adafactor_on_shards: (lambda c: c.optimizer == "adafactor", "step 2"),
     faults.micro_batch_overwrites_the_last: (lambda c: c.data.micro_batches > 1 and c.plan.zero < 2, "the gradient of"),
     faults.unused_parameter_is_stepped: (

@@ -60,10 +60,10 @@ class SharedCalls:
         self._checked = True
         own = [fingerprint(self.world.device) if random else None, [list(t.shape[:1]) for t in tensors], sums]
         said = self.world.model.exchange([*own, self.world.process_groups.launches(("tensor", "sequence"))])
-        if why := why_out_of_step([other.pop() for other in said]):  # as after an error that one rank caught
+        if why := why_out_of_step([other[-1] for other in said]):  # as after an error that one rank caught
             self.world.process_groups.end(why)
             raise EquishardError(why)
-        if any(other[1:] != said[0][1:] for other in said):
+        if any(other[1:3] != said[0][1:3] for other in said):
             raise EquishardError(
                 "Ranks that differ only in sequence or tensor were given different inputs, but must get the same "
                 "whole rows. Give every rank the global batch and call backend.local_batch(model, batch)."
