@@ -70,6 +70,8 @@ class Sharded:
     gathered: bool = False
     rehearsing: bool = False  # True during a forward that only counts, and will be run again
     global_batches: Any = None  # made when a trainer first drives the model
+    state_dicts: Any = None  # likewise
+    stop_points: Any = None  # made when a run first listens for signals
     checked_losses: dict[Any, Roles] = field(default_factory=dict)  # users' `loss_fn`s, with their roles
 
     def __deepcopy__(self, memo: Any) -> None:

@@ -12,6 +12,7 @@ from typing import NoReturn
 from equishard.backends.torch.comm.control import OutOfStep, leave_word
 from equishard.backends.torch.comm.world import World
 from equishard.backends.torch.utils.patches import temporarily
+from equishard.checkpoint.signals import Interrupted
 from equishard.errors import EquishardError
 
 _PATIENCE = 20.0  # seconds for which a rank that has raised waits for its stage, which may be stuck in a collective
@@ -64,6 +65,8 @@ class Failure:
         except EquishardError as error:
             self._end_run(self.message or str(error), error)
         if "failed" in notes:
+            if number := max(self.world.all.exchange(self._own.number if isinstance(self._own, Interrupted) else 0)):
+                raise Interrupted(number)
             message = next(filter(None, self.world.all.exchange(self.message)))
             raise self._own or EquishardError(message)
         return notes
