@@ -10,7 +10,7 @@ import json
 import math
 import os
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -36,6 +36,8 @@ _TYPES: dict[str, Any] = {
 DTYPES = {code: np.dtype(kind) for code, kind in _TYPES.items()}
 """By their names in safetensors."""
 MAX_JSON_MIB = 1024
+
+Block = bytes | memoryview
 
 
 def dtype_code(dtype: np.dtype, name: str) -> str:
@@ -120,8 +122,18 @@ def read_safetensors(path: Path) -> dict[str, Lazy]:
     return tensors
 
 
-def write_safetensors(path: Path, tensors: Mapping[str, Lazy], metadata: Mapping[str, str]) -> dict[str, int]:
-    """Stream `tensors` to disk, and return the CRC-32 of each."""
+def write_blocks(path: Path, blocks: Iterable[Block]) -> None:
+    with path.open("wb") as file:
+        for block in blocks:
+            file.write(block)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def safetensors_blocks(
+    tensors: Mapping[str, Lazy], metadata: Mapping[str, str], checksums: dict[str, int]
+) -> Iterator[Block]:
+    """The bytes of a file with `tensors`. On the way, the CRC-32 of each is put into `checksums`."""
     names = sorted(tensors, key=lambda name: -tensors[name].dtype.itemsize)  # so that every tensor is aligned
     header: dict[str, Any] = {"__metadata__": dict(metadata)}
     end = 0
@@ -131,13 +143,16 @@ def write_safetensors(path: Path, tensors: Mapping[str, Lazy], metadata: Mapping
         header[name] = {"dtype": dtype_code(tensor.dtype, name), "shape": tensor.shape, "data_offsets": [start, end]}
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
-    checksums = dict.fromkeys(names, 0)
-    with path.open("wb") as file:
-        file.write(len(text).to_bytes(8, "little") + text)
-        for name in names:
-            for block in map(as_bytes, tensors[name].blocks()):
-                checksums[name] = zlib.crc32(block, checksums[name])
-                file.write(block)
-        file.flush()
-        os.fsync(file.fileno())
+    yield len(text).to_bytes(8, "little") + text
+    for name in names:
+        checksums[name] = 0
+        for block in map(as_bytes, tensors[name].blocks()):
+            checksums[name] = zlib.crc32(block, checksums[name])
+            yield block
+
+
+def write_safetensors(path: Path, tensors: Mapping[str, Lazy], metadata: Mapping[str, str]) -> dict[str, int]:
+    """Stream `tensors` to disk, and return the CRC-32 of each."""
+    checksums: dict[str, int] = {}
+    write_blocks(path, safetensors_blocks(tensors, metadata, checksums))
     return checksums

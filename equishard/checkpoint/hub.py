@@ -37,7 +37,7 @@ def source_name(name_or_path: str | os.PathLike[str]) -> str:
     return str(folder.resolve()) if folder.is_dir() else os.fspath(name_or_path)
 
 
-def _weight_files(folder: Path, name: str) -> list[Path]:
+def weight_files(folder: Path, name: str) -> list[Path]:
     if (folder / name).is_file():
         return [folder / name]
     index = f"{name}.index.json"
@@ -70,9 +70,9 @@ def read_pretrained(
     """
     read: Callable[[Path], dict[str, Lazy]] | None = read_safetensors
     folder = locate(name_or_path, [*_CONFIGS, f"{SAFETENSORS}*", "model-*.safetensors"])
-    if not (files := _weight_files(folder, SAFETENSORS)):
+    if not (files := weight_files(folder, SAFETENSORS)):
         folder = locate(name_or_path, [*_CONFIGS, f"{PICKLES}*", "pytorch_model-*.bin"])
-        files, read = _weight_files(folder, PICKLES), read_pickle
+        files, read = weight_files(folder, PICKLES), read_pickle
     if not (folder / "config.json").is_file():
         raise EquishardError(
             f"{name_or_path} has no config.json, so it is not a whole Hugging Face model. "

@@ -8,14 +8,23 @@ import contextlib
 import os
 import re
 import secrets
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from equishard.checkpoint.contents import FORMAT, MANIFEST, VERSION, Contents, Share, manifest_checksum, piece_name
-from equishard.checkpoint.files import dtype_code, read_json, reporting, sync_folder, write_json, write_safetensors
+from equishard.checkpoint.files import (
+    Block,
+    dtype_code,
+    read_json,
+    reporting,
+    safetensors_blocks,
+    sync_folder,
+    write_blocks,
+    write_json,
+)
 from equishard.checkpoint.lazy import Lazy, in_memory, tiles
 from equishard.checkpoint.values import encode
 from equishard.errors import EquishardError
@@ -40,6 +49,7 @@ class Shard:
         self._rank, self._to_array = rank, to_array
         self._pieces: dict[str, Lazy] = {}
         self._tensors: dict[str, Any] = {}
+        self._size = 0
         self._record: dict[str, Any] = {
             "weights": {name: self._add(f"model/{name}", share) for name, share in contents.weights.items()},
             "buffers": {name: self._add(f"model/{name}", share) for name, share in contents.buffers.items()},
@@ -69,22 +79,33 @@ class Shard:
         self._pieces = {name: in_memory(piece.read()) for name, piece in self._pieces.items()}
 
     def write(self, path: str | os.PathLike[str]) -> dict[str, Any]:
-        """Write the file into the folder `path`, and return JSON data for `commit`."""
+        """Write the file into the folder `path`, and return `record()`."""
         folder = Path(path)
         try:
             with reporting(f"write {folder / self.file}"):
                 folder.mkdir(parents=True, exist_ok=True)
-                checksums = write_safetensors(folder / self.file, self._pieces, {"format": FORMAT})
+                write_blocks(folder / self.file, self.blocks())
                 sync_folder(folder)
-                size = (folder / self.file).stat().st_size
         except BaseException:
             self.discard(folder)
             raise
+        return self.record()
+
+    def blocks(self) -> Iterator[Block]:
+        """The file's bytes, in place of `write`, for another process to write."""
+        checksums: dict[str, int] = {}
+        self._size = 0
+        for block in safetensors_blocks(self._pieces, {"format": FORMAT}, checksums):
+            self._size += len(block)
+            yield block
         self._pieces = {}
         for key, tensor in self._tensors.items():
             for box in tensor["boxes"]:
                 box["crc32"] = checksums[piece_name(key, box["offset"])]
-        return self._record | {"files": {self.file: size}, "tensors": self._tensors}
+
+    def record(self) -> dict[str, Any]:
+        """JSON data for `commit`, once the file is written."""
+        return self._record | {"files": {self.file: self._size}, "tensors": self._tensors}
 
     def discard(self, path: str | os.PathLike[str]) -> None:
         """Remove the file from the folder `path`, after a save that was not committed."""

@@ -1,11 +1,11 @@
 """`save`, `load` and `export`. Every rank calls them, and every rank gets the same result or an error."""
 
 import dataclasses
+import functools
 import os
 import shutil
 import tempfile
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 from torch import nn, optim
@@ -16,11 +16,11 @@ from equishard.backends.torch.checkpoint.background import Saving, finish_saving
 from equishard.backends.torch.checkpoint.generators import pack_generators, unpack_generators
 from equishard.backends.torch.checkpoint.model_state import check_model, pack_model, unpack_model
 from equishard.backends.torch.checkpoint.optimizer_state import check_optimizer, pack_optimizer, unpack_optimizer
-from equishard.backends.torch.comm.world import World
+from equishard.backends.torch.checkpoint.transfer import find_destination, readable, write_checkpoint
 from equishard.backends.torch.optim.optimizer import ShardedOptimizer
 from equishard.backends.torch.zero.engine import Engine
 from equishard.backends.torch.zero.unfreeze import adopt_unfrozen
-from equishard.checkpoint import Shard, commit, export_folder, read_checkpoint
+from equishard.checkpoint import Shard, export_folder, read_checkpoint
 from equishard.checkpoint.export import FILE_SIZE
 from equishard.checkpoint.files import reporting
 from equishard.errors import EquishardError
@@ -56,19 +56,6 @@ def _optimizers(given: Optimizers, engine: Engine) -> list[ShardedOptimizer]:
     return found
 
 
-def _write(shard: Shard, path: Path, world: World) -> None:
-    try:
-        with world.together():
-            record = shard.write(path)
-    except Exception:
-        shard.discard(path)  # only here: once rank 0 may have committed, the file is part of the checkpoint
-        raise
-    records = world.all.exchange(record)
-    with world.together():
-        if world.rank == 0:
-            commit(path, records)
-
-
 def save(
     path: Folder,
     model: nn.Module,
@@ -81,7 +68,7 @@ def save(
     """Write a checkpoint that any mesh, stage and backend can load. An earlier one at `path` stays until it is whole.
 
     Args:
-        path: a folder that all ranks share.
+        path: a folder. Rank 0's counts, and ranks that cannot reach it send their parts to rank 0.
         model: a sharded model.
         optimizer: its optimizer, or a list of them.
         extra: plain data, arrays and tensors, such as a scheduler's `state_dict()`. Rank 0's is kept.
@@ -91,7 +78,6 @@ def save(
     model, engine = _begin("save()", model)
     world = engine.world
     with world.together():
-        folder = Path(path).absolute()
         contents = pack_model(model, engine, frozen)
         contents.optimizers = [pack_optimizer(one) for one in _optimizers(optimizer, engine)]
         contents.loss_scale = dataclasses.asdict(engine.scaler)
@@ -99,9 +85,10 @@ def save(
         shard = Shard(world.rank, contents, to_array)
         if background:
             shard.snapshot()
+    folder, remote = find_destination(path, world)
     if background:
-        return start_saving(world, lambda apart: _write(shard, folder, apart))
-    _write(shard, folder, world)
+        return start_saving(world, functools.partial(write_checkpoint, shard, folder, remote))
+    write_checkpoint(shard, folder, remote, world)
     return None
 
 
@@ -112,11 +99,16 @@ def load(path: Folder, model: nn.Module, optimizer: Optimizers = None) -> Any:
     restored too.
 
     Args:
-        path: a folder that `save` wrote, on any mesh.
+        path: a folder that `save` wrote, on any mesh. Rank 0's counts, and a machine that lacks it gets a copy.
         model: a sharded model.
         optimizer: its optimizer, or the list that was saved.
     """
     model, engine = _begin("load()", model)
+    with readable(path, engine.world) as local:
+        return _load(local, model, engine, optimizer)
+
+
+def _load(path: Folder, model: nn.Module, engine: Engine, optimizer: Optimizers) -> Any:
     world = engine.world
     with world.together():
         optimizers = _optimizers(optimizer, engine)
@@ -148,7 +140,7 @@ def export(
     """Write a Hugging Face folder. The ranks pass their shards through it, so no rank holds a whole tensor.
 
     Args:
-        path: a folder that all ranks share.
+        path: a folder. Rank 0's counts, and ranks that cannot reach it send their parts to rank 0.
         model: a sharded model.
         dtype: "fp32", "bf16", "fp16" or "fp64" for the weights. By default fp32, except that fp64 stays.
         merge: add a LoRA adapter to the base weights, rather than write it alone.
@@ -162,7 +154,7 @@ def export(
                 os.makedirs(path, exist_ok=True)
                 scratch = tempfile.mkdtemp(prefix=".shards-", dir=path)
             shard = Shard(world.rank, pack_model(model, engine, frozen=True), to_array)
-        _write(shard, Path(world.all.exchange(scratch)[0]), world)
+        write_checkpoint(shard, *find_destination(scratch or path, world), world)
         with world.together():
             if scratch is not None:
                 export_folder(path, read_checkpoint(scratch), dtype=dtype, merge=merge, file_size=file_size)

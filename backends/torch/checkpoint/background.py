@@ -1,43 +1,103 @@
 """Saves that finish in a thread while training goes on. There is one at a time."""
 
+import contextlib
 import copy
+import json
+import os
+import secrets
+import sys
 import threading
 import warnings
 import weakref
 from collections.abc import Callable
 from datetime import timedelta
+from typing import Any
 
+import torch
 import torch.distributed as dist
 
-from equishard.backends.torch.comm.group import Group
+from equishard.backends.torch.comm.group import Group, Pending
 from equishard.backends.torch.comm.world import ProcessGroups, World
+from equishard.backends.torch.utils import torch_compat
 from equishard.errors import EquishardError
 
 
 class Saving:
-    """A save under way. If nobody waits for it, the next `save`, `load` or `export` does."""
+    """A save under way. If nobody waits for it, the next `save`, `load` or `export` does, or the end of the program."""
 
     def __init__(self, work: Callable[[], None]) -> None:
         self._error: Exception | None = None
-        self._thread = threading.Thread(target=self._run, args=(work,), name="equishard save")
+        self._ended = threading.Event()
+        self._awaited = threading.Event()
+        self._thread = threading.Thread(target=self._run, args=(work,), name="equishard save", daemon=False)
         self._thread.start()
 
     def done(self) -> bool:
-        return not self._thread.is_alive()
+        return self._ended.is_set()
 
     def wait(self) -> None:
         """Return once the checkpoint is committed. If any rank failed, raise, once, on every rank."""
+        self._ended.wait()
+        self._awaited.set()
         self._thread.join()
         error, self._error = self._error, None
         if error is not None:
-            raise EquishardError(f"The background save failed, and earlier checkpoints are intact: {error}") from error
+            raise EquishardError(_failure(error)) from error
 
     def _run(self, work: Callable[[], None]) -> None:
         try:
             work()
         except Exception as error:
             self._error = error
-            warnings.warn(f"A background save failed: {error}", stacklevel=1)  # the program may end without waiting
+        finally:
+            self._ended.set()
+        if self._error is not None:
+            self._report(_failure(self._error))
+
+    def _report(self, message: str) -> None:
+        """A program that ends without having heard of the failure must not end with status 0."""
+        try:
+            if not self._awaited.wait(0.1):
+                warnings.warn(message, stacklevel=1)
+        finally:
+            while not self._awaited.wait(0.1):
+                if not threading.main_thread().is_alive():
+                    _exit_with(message)
+
+
+def _failure(error: Exception) -> str:
+    return f"The background save failed, and earlier checkpoints are intact: {error}"
+
+
+def _exit_with(message: str) -> None:
+    """Once the main thread has ended, no exception and no exit handler can change the status."""
+    with contextlib.suppress(OSError, ValueError):  # the streams may be closed, or on the disk that is full
+        sys.stdout.flush()
+    with contextlib.suppress(OSError, ValueError):
+        print(f"equishard: {message}", file=sys.stderr, flush=True)
+    os._exit(1)
+
+
+class _PrivateGroup(Group):
+    """Its connections are not registered with torch.distributed, so `destroy_process_group()` leaves them open."""
+
+    @classmethod
+    def connect(cls, everyone: Group, timeout: float) -> "_PrivateGroup":
+        name = everyone.exchange(secrets.token_hex(8))[0]
+        store = dist.PrefixStore(f"equishard/save/{name}", torch_compat.default_store())
+        host = dist.ProcessGroupGloo(store, everyone.rank, everyone.size, timedelta(seconds=timeout))
+        return cls("background save", everyone.rank, everyone.size, host, host)
+
+    def exchange(self, value: Any) -> list[Any]:
+        data = json.dumps(value).encode()
+        longest = int(max(self._gather(torch.tensor(len(data), device="cpu"))))
+        rows = self._gather(torch.frombuffer(bytearray(data.ljust(longest)), dtype=torch.uint8))
+        return [json.loads(row.numpy().tobytes()) for row in rows]
+
+    def _gather(self, own: torch.Tensor) -> list[torch.Tensor]:
+        parts = [torch.empty_like(own) for _ in range(self.size)]
+        Pending([self.host.allgather([parts], [own])], "A background save").wait()
+        return parts
 
 
 # The thread talks over a group of its own, which lasts as long as the run's other groups.
@@ -50,8 +110,7 @@ def start_saving(world: World, work: Callable[[World], None]) -> Saving:
     process_groups, apart = world.process_groups, copy.copy(world)
     if process_groups.size > 1:
         if process_groups not in _GROUPS:
-            host = dist.new_group(timeout=timedelta(seconds=process_groups.timeout), backend="gloo")
-            _GROUPS[process_groups] = Group("background save", process_groups.rank, process_groups.size, host, host)
+            _GROUPS[process_groups] = _PrivateGroup.connect(world.all, process_groups.timeout)
         apart.all = _GROUPS[process_groups]
     _LATEST[process_groups] = Saving(lambda: work(apart))
     return _LATEST[process_groups]

@@ -36,7 +36,7 @@ def saved_buffers(model: nn.Module) -> dict[str, Tensor]:
     }
 
 
-def _stateful(model: nn.Module) -> dict[str, nn.Module]:
+def stateful_modules(model: nn.Module) -> dict[str, nn.Module]:
     return {name: m for name, m in model.named_modules() if type(m).get_extra_state is not nn.Module.get_extra_state}
 
 
@@ -56,7 +56,7 @@ def pack_model(model: nn.Module, engine: Engine, frozen: bool) -> Contents[Share
                 contents.buffers[name] = Share.whole(lazy(buffer))
             else:
                 contents.aliases[name] = names[id(buffer)]
-        contents.module_state = {name: module.get_extra_state() for name, module in _stateful(model).items()}
+        contents.module_state = {name: module.get_extra_state() for name, module in stateful_modules(model).items()}
         contents.model = _model_info(model)
     return contents
 
@@ -111,7 +111,7 @@ def check_model(where: object, saved: Contents[Lazy], model: nn.Module, engine: 
     check_shapes(where, tensors, shapes)
     if extra := [name for name in tensors if name not in shapes]:
         raise EquishardError(f"{where} does not fit the model, which has no {listed(extra)}.")
-    if odd := saved.module_state.keys() ^ _stateful(model).keys():
+    if odd := saved.module_state.keys() ^ stateful_modules(model).keys():
         raise EquishardError(f"{where} does not fit the model: only one of them has extra state for {min(odd)!r}.")
     for param in engine.params.values():
         if len({saved.aliases.get(name, name) for name in param.names}) > 1:
@@ -127,16 +127,22 @@ def fill_buffers(model: nn.Module, tensors: Mapping[str, Lazy]) -> None:
             buffer.copy_(to_tensor(tensors[name].read()))
 
 
-def unpack_model(saved: Contents[Lazy], model: nn.Module, engine: Engine) -> None:
-    """Set masters and their 16-bit copies, and drop all gradients. Collective."""
-    tensors = saved.state_dict()
+def fill_weights(tensors: Mapping[str, Lazy], engine: Engine) -> None:
+    """Set the masters that `tensors` names, and their 16-bit copies. Collective."""
     with engine.world.together():
         for bucket in engine.buckets:
             params = [param for param in bucket.params if param.name in tensors]
             bucket.fill(lambda name, box: to_tensor(tensors[name].read(box)), params)
     for bucket in engine.buckets:
         bucket.publish().wait()
+
+
+def unpack_model(saved: Contents[Lazy], model: nn.Module, engine: Engine) -> None:
+    """Set weights, buffers and extra state, and drop all gradients. Collective."""
+    tensors = saved.state_dict()
+    fill_weights(tensors, engine)
+    for bucket in engine.buckets:
         bucket.gradients.clear(bucket.params)
     fill_buffers(model, tensors)
-    for name, module in _stateful(model).items():
+    for name, module in stateful_modules(model).items():
         module.set_extra_state(saved.module_state[name])
