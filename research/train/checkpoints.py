@@ -6,8 +6,9 @@ import shlex
 import shutil
 import socket
 import tempfile
-import threading
 import time
+import warnings
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,7 @@ from equishard.checkpoint.files import reporting, sync_folder
 from equishard.checkpoint.hub import source_name
 from equishard.errors import EquishardError
 from equishard.research.train import report
-from equishard.research.train.engine import Engine
+from equishard.research.train.engine import Engine, Saving
 from equishard.research.train.folder import RunFolder
 from equishard.research.train.job import Options
 from equishard.research.train.source import Source
@@ -25,6 +26,15 @@ MAX_WAIT = 600
 """Seconds for which the last step's weights stay in memory while there is no room for them anywhere."""
 _RETRY = 5
 _NO_ROOM = tuple(map(os.strerror, (errno.ENOSPC, errno.EDQUOT)))
+
+
+@dataclass
+class _Unfinished:
+    """A save in the background. It is `good` once training has gone on well after its step."""
+
+    saving: Saving
+    step: int
+    good: bool = False
 
 
 class Checkpoints:
@@ -42,24 +52,59 @@ class Checkpoints:
         self.saved = self.good = 0
         self.frozen, self.rescue_prefix, self._builtin = True, "", builtin
         self._tokenizer_saved: tuple[Path, bool] | None = None
+        self._unfinished: _Unfinished | None = None
 
-    def save(self, extra: dict[str, Any]) -> None:
-        """Write the checkpoint of `extra["step"]` into the run's folder."""
+    def save(self, extra: dict[str, Any], background: bool = False) -> None:
+        """Write the checkpoint of `extra["step"]` into the run's folder. `settle` must follow a `background` save."""
         try:
-            self._write(self.folder, extra)
+            saving = self._write(self.folder, extra, background)
         except EquishardError as error:
             if _is_write_error(error):
                 self.engine.on_rank_zero(self.folder.remove_leftovers)
             raise
-        self.saved = extra["step"]
-        self._prune()
+        if saving is None:
+            self.saved = extra["step"]
+            self._prune()
+        else:
+            self._unfinished = _Unfinished(saving, extra["step"])
 
-    def save_or_rescue(self, extra: dict[str, Any], patience: float, stop: threading.Event) -> None:
+    def has_news(self) -> bool:
+        """Whether a background save has ended on this rank, so that `settle` would not wait for long."""
+        return self._unfinished is not None and self._unfinished.saving.done()
+
+    def settle(self) -> bool:
+        """Wait for the background save, if there is one. Returns False, with a warning, if it could not be written."""
+        unfinished, self._unfinished = self._unfinished, None
+        if unfinished is None:
+            return True
+        try:
+            unfinished.saving.wait()
+        except EquishardError as error:
+            if not _is_write_error(error.__cause__):
+                raise
+            warnings.warn(f"Step {unfinished.step} was not saved. {error.__cause__}", stacklevel=1)
+            self.engine.on_rank_zero(self.folder.remove_leftovers)
+            return False
+        self.saved = unfinished.step
+        if unfinished.good:
+            self.good = unfinished.step
+        self._prune()
+        return True
+
+    def close(self) -> None:
+        """On this rank alone, when an error ends the run: a save under way is still worth finishing."""
+        if self._unfinished is not None:
+            try:
+                self._unfinished.saving.wait()
+            except EquishardError as error:
+                warnings.warn(str(error), stacklevel=1)
+
+    def save_or_rescue(self, extra: dict[str, Any], patience: float, background: bool) -> None:
         """`save`. If that fails, save to the temporary folder and raise; if that fails too, try again for a while."""
         deadline, told = time.monotonic() + min(patience, MAX_WAIT), False
         while True:
             try:
-                return self.save(extra)
+                return self.save(extra, background)
             except EquishardError as error:
                 if not _is_write_error(error):
                     raise
@@ -71,7 +116,7 @@ class Checkpoints:
                     f"{self.folder.resume_command('--resume-from', rescued)}"
                 )
             may_wait = any(text in str(failure) for text in _NO_ROOM) and time.monotonic() < deadline
-            if not all(self.engine.gather(may_wait and not stop.is_set())):
+            if not all(self.engine.gather(may_wait and not self.engine.stop.number)):
                 earlier = f"step {self.saved}" if self.saved else "the first step"
                 raise EquishardError(
                     f"{failure} Free space, and continue from {earlier} with: {self.folder.resume_command()}"
@@ -82,11 +127,13 @@ class Checkpoints:
                     f"{min(patience, MAX_WAIT):g} s, and they will be saved."
                 )
             told = True
-            stop.wait(min(_RETRY, patience))
+            time.sleep(min(_RETRY, patience))
 
     def confirm(self) -> None:
         """Training has gone on well since the newest checkpoint, so it can replace older ones."""
-        if self.good != self.saved:
+        if self._unfinished is not None:
+            self._unfinished.good = True
+        elif self.good != self.saved:
             self.good = self.saved
             self._prune()
 
@@ -120,11 +167,12 @@ class Checkpoints:
         for shards in folder.model.glob(".shards-*"):  # from an export of version 0.1 that was killed
             shutil.rmtree(shards, ignore_errors=True)
 
-    def _write(self, folder: RunFolder, extra: dict[str, Any]) -> None:
+    def _write(self, folder: RunFolder, extra: dict[str, Any], background: bool = False) -> Saving | None:
         self.engine.set_tokenizer_source(self._keep_tokenizer(folder))
         folder.sync_metrics()
         extra = extra | {"good": self.good, "plain_template": self.source.encoder.has_plain_template}
-        self.engine.save(folder.checkpoint(extra["step"]), extra, not extra.get("weights_only"), self.frozen)
+        path = folder.checkpoint(extra["step"])
+        return self.engine.save(path, extra, not extra.get("weights_only"), self.frozen, background)
 
     def _rescue(self, extra: dict[str, Any]) -> Path | None:
         """Save to the system's temporary folder, which is often on another disk. Machines do not share theirs."""
@@ -166,7 +214,7 @@ class Checkpoints:
         self.engine.on_rank_zero(prune)
 
 
-def _is_write_error(error: EquishardError) -> bool:
+def _is_write_error(error: BaseException | None) -> bool:
     """As `reporting` words it. After any other failure the ranks may be out of step, and cannot save."""
     return str(error).startswith(("Cannot write", "Cannot commit"))
 

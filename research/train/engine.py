@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
+from equishard.checkpoint.signals import StopRequest
 from equishard.cost import Hardware
 from equishard.mesh import Mesh
 from equishard.plan import Plan
@@ -12,17 +13,28 @@ from equishard.research.train.job import Recipe
 from equishard.research.train.source import Source
 
 
+class Saving(Protocol):
+    """A save that goes on in the background."""
+
+    def done(self) -> bool: ...
+
+    def wait(self) -> None:
+        """If the save failed, raise an `EquishardError` whose cause is the failure."""
+
+
 class Engine(Protocol):
     """Every process makes the same calls, in the same order. Batches are global.
 
     Attributes:
         cuts_mixtures_batches: it takes the batch of a mixture of experts, or of a pipeline, whole, and cuts it into
             `Plan.microbatches` itself.
+        stop: once any process has a signal in it, `step` and `evaluate` raise `Interrupted` and change nothing.
     """
 
     rank: int
     mesh: Mesh
     cuts_mixtures_batches: bool
+    stop: StopRequest
 
     def on_rank_zero(self, action: Callable[[], Any]) -> Any:
         """Run `action` on rank 0. Every rank gets its result, which is JSON data, or its `EquishardError`."""
@@ -39,8 +51,8 @@ class Engine(Protocol):
     def step(self, batches: Sequence[Batch], lr: float) -> dict[str, float]:
         """One update from all of `batches`. Returns its metrics: `loss`, `grad_norm` before clipping, and any more."""
 
-    def evaluate(self, batch: Batch) -> float:
-        """The mean loss."""
+    def evaluate(self, batch: Batch, may_stop: bool) -> float:
+        """The mean loss. Without `may_stop`, signals are ignored."""
 
     def hardware(self) -> Hardware | None:
         """The memory that this process may use. None if the cost model does not describe this backend."""
@@ -56,8 +68,11 @@ class Engine(Protocol):
     def largest_weight(self) -> float:
         """The largest magnitude among this process's trained weights. Infinite if one is NaN."""
 
-    def save(self, path: Path, extra: dict[str, Any], optimizer: bool, frozen: bool) -> None:
-        """Write a checkpoint, with or without the optimizer's state and the frozen weights."""
+    def save(self, path: Path, extra: dict[str, Any], optimizer: bool, frozen: bool, background: bool) -> Saving | None:
+        """Write a checkpoint, with or without the optimizer's state and the frozen weights.
+
+        With `background`, it may return before the checkpoint is on disk, and then returns the save.
+        """
 
     def load(self, path: Path, optimizer: bool) -> None:
         """Verify and restore a checkpoint."""

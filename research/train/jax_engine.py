@@ -11,6 +11,7 @@ import numpy as np
 import optax
 
 from equishard.backends import jax as backend
+from equishard.checkpoint.signals import Interrupted, StopRequest
 from equishard.errors import EquishardError
 from equishard.plan import Plan
 from equishard.research.data import Batch
@@ -61,6 +62,7 @@ class JaxEngine:
         accelerators = 0 if jax.default_backend() == "cpu" else jax.device_count()
         self.asked_mesh = fit_mesh(plan.mesh, accelerators) if inherits_mesh else plan.mesh
         self.mesh = self.asked_mesh.resolve(count_ranks(self.asked_mesh, accelerators))
+        self.stop = StopRequest()
         self.devices = jax.devices()[: self.mesh.size()]
 
     def on_rank_zero(self, action: Callable[[], Any]) -> Any:
@@ -88,7 +90,11 @@ class JaxEngine:
 
     def step(self, batches: Sequence[Batch], lr: float) -> dict[str, float]:
         labelled = {"num_items_in_batch": sum(batch.labelled for batch in batches)}
-        losses = [self.train_step.backward(self.model, _inputs(batch) | labelled) for batch in batches]
+        losses: list[Any] = []
+        for batch in batches:
+            jax.block_until_ready(losses[-2:-1])  # what is queued cannot be given up, and one keeps the devices busy
+            self._check_stop()
+            losses.append(self.train_step.backward(self.model, _inputs(batch) | labelled))
         *others, rate = self.optimizer.state
         old = rate.hyperparams["lr"]
         self.optimizer.state = (*others, _Rate({"lr": jax.device_put(np.asarray(lr, old.dtype), old.sharding)}))
@@ -96,7 +102,14 @@ class JaxEngine:
         self.optimizer.zero_grad()
         return {"loss": sum(map(float, losses)), "grad_norm": float(np.asarray(self.optimizer.grad_norm))}
 
-    def evaluate(self, batch: Batch) -> float:
+    def _check_stop(self) -> None:
+        if self.stop.number:
+            self.optimizer.zero_grad()
+            raise Interrupted(self.stop.number)
+
+    def evaluate(self, batch: Batch, may_stop: bool) -> float:
+        if may_stop:
+            self._check_stop()
         return float(self.model(**_inputs(batch)).loss)
 
     def hardware(self) -> None:
@@ -116,7 +129,7 @@ class JaxEngine:
         peaks = [jnp.abs(weight).max() for weight in (self.model.weights | self.model.masters).values() if weight.size]
         return float(np.nan_to_num(np.max([float(peak) for peak in peaks]), nan=np.inf, posinf=np.inf))
 
-    def save(self, path: Path, extra: dict[str, Any], optimizer: bool, frozen: bool) -> None:
+    def save(self, path: Path, extra: dict[str, Any], optimizer: bool, frozen: bool, background: bool) -> None:
         backend.save(path, self.model, self.optimizer if optimizer else None, extra, frozen=frozen)
 
     def load(self, path: Path, optimizer: bool) -> None:

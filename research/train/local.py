@@ -1,11 +1,12 @@
 """Starts ranks on this machine, and stops them together.
 
 We do not use torch's launcher, because its store listens on every interface, and it stops ranks with SIGTERM, which our
-ranks take as a request to finish the step and save.
+ranks take as a request to save.
 """
 
 import contextlib
 import dataclasses
+import functools
 import multiprocessing
 import os
 import signal
@@ -13,11 +14,14 @@ import socket
 import sys
 import threading
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from multiprocessing.connection import Connection, wait
 from typing import Any
 
+from tqdm import tqdm
+
+from equishard.checkpoint.signals import on_stop_signal
 from equishard.errors import EquishardError
 from equishard.mesh import Mesh
 from equishard.research.ranks import share_cores
@@ -67,19 +71,6 @@ def count_ranks(mesh: Mesh, gpus: int) -> int:
     return gpus if mesh.data is None else need
 
 
-@contextlib.contextmanager
-def on_sigterm(action: Callable[[], object]) -> Iterator[None]:
-    """Call `action` on SIGTERM instead of exiting. Does nothing outside the main thread."""
-    if threading.current_thread() is not threading.main_thread():
-        yield
-        return
-    previous = signal.signal(signal.SIGTERM, lambda *_: action())
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGTERM, previous)
-
-
 def _die_with_parent() -> None:
     if parent := multiprocessing.parent_process():
         parent.join()
@@ -94,6 +85,7 @@ def _rank(work: Callable[[], int], environment: dict[str, str], threads: int, re
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     threading.Thread(target=_die_with_parent, daemon=True).start()
     os.environ.update(environment)
+    tqdm.set_lock(threading.RLock())  # its default is a named semaphore, which a killed rank would leave behind
     outcome: int | tuple[bool, str]
     try:
         import torch
@@ -117,7 +109,8 @@ def _describe_exit(rank: int, code: int) -> tuple[int, str]:
     if code >= 0:
         return 1, f"rank {rank} exited with status {code} before its work was done"
     hint = ". If the system ran out of memory, lower --batch or --seq-len" if code == -signal.SIGKILL else ""
-    return 128 - code if code == -signal.SIGTERM else 1, f"rank {rank} was ended by {signal.Signals(-code).name}{hint}"
+    status = 128 - code if -code in (signal.SIGTERM, signal.SIGUSR1) else 1
+    return status, f"rank {rank} was ended by {signal.Signals(-code).name}{hint}"
 
 
 def _wait_for_ranks(processes: Sequence[Any], reports: list[Connection]) -> int:
@@ -147,10 +140,16 @@ def _wait_for_ranks(processes: Sequence[Any], reports: list[Connection]) -> int:
     return status
 
 
+def _pass_on(processes: Sequence[Any], number: int) -> None:
+    for process in processes:
+        if process.is_alive():
+            os.kill(process.pid, number)
+
+
 def run_ranks(work: Callable[[], int], ranks: int, fork: bool, timeout: float) -> int:
     """Run `work` in `ranks` processes that meet on loopback, and return their highest status.
 
-    The first rank to fail ends all, as does Ctrl-C or the death of this process; SIGTERM is passed on to them.
+    The first rank to fail ends all, as does Ctrl-C or the death of this process. SIGTERM and SIGUSR1 are passed on.
     `fork` saves each rank its imports, but is safe only before threads or CUDA have run.
     """
     import torch
@@ -188,7 +187,7 @@ def run_ranks(work: Callable[[], int], ranks: int, fork: bool, timeout: float) -
             wait_for_workers=False,
             master_listen_fd=listener.detach(),
         )
-        with on_sigterm(lambda: [process.terminate() for process in processes]):
+        with on_stop_signal(functools.partial(_pass_on, processes)):
             return _wait_for_ranks(processes, reports)
     finally:
         listener.close()

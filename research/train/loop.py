@@ -4,13 +4,12 @@ import contextlib
 import csv
 import dataclasses
 import math
-import signal
-import threading
 import time
 import warnings
 from pathlib import Path
 from typing import Any, NoReturn
 
+from equishard.checkpoint.signals import Interrupted
 from equishard.errors import EquishardError
 from equishard.research.data import Batch, Dataset, Position
 from equishard.research.data.records import MAX_RECORD, BrokenRecord
@@ -21,7 +20,6 @@ from equishard.research.train.folder import RunFolder, new_folder
 from equishard.research.train.health import MAX_WEIGHT, Diverged, Health
 from equishard.research.train.identity import check_same_weights, identify
 from equishard.research.train.job import BUILTIN_LR, Job
-from equishard.research.train.local import on_sigterm
 from equishard.research.train.memory import watch_memory
 from equishard.research.train.record import changes, run_record
 from equishard.research.train.resume import load_checkpoint
@@ -31,20 +29,25 @@ from equishard.research.train.trackers import Trackers
 
 
 def train(job: Job, engine: Engine) -> int:
-    """Returns the exit status: 0, or 143 if SIGTERM stopped the run."""
+    """Returns the exit status: 0, or 128 + the number of the signal that stopped the run."""
     with contextlib.ExitStack() as cleanup:
         cleanup.enter_context(warnings.catch_warnings())
         warnings.showwarning = lambda message, *_, **__: (
             None if engine.rank else report.print_message(f"Warning: {message}")
         )
         warnings.filterwarnings("ignore", ".* has only a config")  # the run's first lines say so
+        warnings.filterwarnings("ignore", "The background save failed")  # the run says so when it hears of it
         cleanup.callback(csv.field_size_limit, csv.field_size_limit(MAX_RECORD))
         setup = Setup(job, engine, cleanup.enter_context(scratch_folder()), cleanup)
         cleanup.enter_context(watch_memory(engine, setup.source, setup.recipe, setup.plan, setup.rows))
         run = Run(setup, cleanup)
-        cleanup.enter_context(on_sigterm(run.stop.set))
+        cleanup.enter_context(engine.stop.listening())
         try:
-            return run.finish() if run.steps() else run.pause()
+            try:
+                run.steps()
+            except Interrupted as interruption:
+                return run.pause(interruption)
+            return run.finish()
         except Diverged as error:
             run.refuse_diverged(f"{error}. Nothing was exported")
 
@@ -55,7 +58,7 @@ class Run:
     def __init__(self, setup: Setup, cleanup: contextlib.ExitStack) -> None:
         self.setup, self.engine, self.recipe, self.options = setup, setup.engine, setup.recipe, setup.options
         engine, resumed, source = setup.engine, setup.resumed, setup.source
-        self.stop, self.trackers = threading.Event(), Trackers()
+        self.trackers = Trackers()
         cleanup.push(lambda kind, *_: self.trackers.close(failed=kind is not None))
         self.step, self.position = resumed.step if resumed else 0, setup.feed.start
         extra = resumed.extra if resumed else {}
@@ -72,6 +75,7 @@ class Run:
         folder = self.folder = setup.folder or RunFolder(Path(engine.on_rank_zero(new_folder)))
         cleanup.callback(folder.close)
         self.checkpoints = Checkpoints(engine, folder, self.options, source, builtin=not self.recipe.model)
+        cleanup.push(lambda kind, *_: None if kind is KeyboardInterrupt else self.checkpoints.close())
         if self.recipe.lora and self.recipe.model and self.identity["weights"]:  # else the base cannot be read again
             self.checkpoints.frozen = bool(resumed and resumed.has_frozen)
         if resumed:
@@ -121,8 +125,8 @@ class Run:
         if not self.engine.rank:
             report.print_message("\n".join(lines))
 
-    def steps(self) -> bool:
-        """Train until the last step, or until any rank's `stop` is set. Returns whether the last was reached."""
+    def steps(self) -> None:
+        """Train until the last step. If a signal raises `Interrupted`, the run is as after the last finished step."""
         engine, recipe, options = self.engine, self.recipe, self.options
         with report.progress_bar(self.step, recipe.steps, hidden=engine.rank > 0) as bar:
             while self.step < recipe.steps:
@@ -132,28 +136,32 @@ class Run:
                 metrics = engine.step(parts, lr)
                 loss, grad_norm = metrics["loss"], metrics["grad_norm"]
                 self.step, self.position = self.step + 1, position
-                memory, stopping = map(
-                    max, zip(*engine.gather([engine.peak_memory(), self.stop.is_set()]), strict=True)
+                memory, has_news = map(
+                    max, zip(*engine.gather([engine.peak_memory(), self.checkpoints.has_news()]), strict=True)
                 )
                 speed = len(batch.rows) * recipe.seq_len / (time.perf_counter() - began)
                 self.row = {"step": self.step, **metrics, "tokens_per_second": speed}
                 self.row |= {"peak_memory": int(memory), "lr": lr}
-                last = self.step == recipe.steps
-                if (data := self.setup.feed.eval_data) and (last or (self._due(options.eval_every) and not stopping)):
-                    self.row["eval_loss"] = self._evaluate(data)
-                if not engine.rank:
-                    self._log(self.row)
-                    report.advance(bar, self.row)
                 if math.isfinite(loss):
                     self._last_batch = next(part for part in parts if part.labelled)
                 if self.health.observe(loss, grad_norm):
                     self.checkpoints.confirm()
+                last = self.step == recipe.steps
+                try:
+                    if (data := self.setup.feed.eval_data) and (last or self._due(options.eval_every)):
+                        self.row["eval_loss"] = (
+                            self._evaluate_last(data) if last else self._evaluate(data, may_stop=True)
+                        )
+                finally:
+                    if not engine.rank:
+                        self._log(self.row)
+                        report.advance(bar, self.row)
                 self.health.check()
-                if stopping and not last:
-                    return False
-                if self._due(options.save_every) and not last and (self.health.fp16 or not self.health.bad_steps):
-                    self._save()
-        return True
+                due = self._due(options.save_every)
+                if (has_news or due) and not self.checkpoints.settle():
+                    self._save()  # in place of the step that failed, and in the foreground, where it can be rescued
+                elif due and not last and (self.health.fp16 or not self.health.bad_steps):
+                    self._save(background=True)
 
     def _split(self, batch: Batch) -> list[Batch]:
         return [batch] if self.setup.whole_batches else batch.split(self.setup.micro_steps, self.setup.data_ranks)
@@ -196,7 +204,15 @@ class Run:
         command = self.folder.resume_command()
         raise EquishardError(f"{problem} Step {self.step} is saved. Remove the cause, and continue with: {command}")
 
-    def _evaluate(self, data: Dataset) -> float:
+    def _evaluate_last(self, data: Dataset) -> float:
+        """No resume would run it again, so on a signal the step is saved and the run tries to finish."""
+        try:
+            return self._evaluate(data, may_stop=True)
+        except Interrupted:
+            self._save()
+            return self._evaluate(data, may_stop=False)
+
+    def _evaluate(self, data: Dataset, may_stop: bool) -> float:
         """NaN, with a warning, if a rank can no longer read the data. That must not end the run."""
         total, count, batches = 0.0, 0, data.batches(self.recipe.batch, repeat=False)
         while True:
@@ -210,7 +226,7 @@ class Run:
                 return math.nan
             if found is None:
                 break
-            total += sum(self.engine.evaluate(part) * part.labelled for part in self._split(found[0]))
+            total += sum(self.engine.evaluate(part, may_stop) * part.labelled for part in self._split(found[0]))
             count += found[0].labelled
         self.print_message(f"step {self.step}: evaluation loss {total / count:.4f}")
         return total / count
@@ -235,11 +251,12 @@ class Run:
             "data": self.setup.feed.fingerprint,
         }
 
-    def _save(self, weights_only: bool = False) -> None:
+    def _save(self, weights_only: bool = False, background: bool = False) -> None:
+        self.checkpoints.settle()
         if self.checkpoints.saved != self.step:
             self._check_weights()
             patience = self.setup.plan.timeout if self.step == self.recipe.steps else 0
-            self.checkpoints.save_or_rescue(self._extra() | {"weights_only": weights_only}, patience, self.stop)
+            self.checkpoints.save_or_rescue(self._extra() | {"weights_only": weights_only}, patience, background)
 
     def _plot(self) -> None:
         title = Path(self.recipe.model or "built-in Llama").name
@@ -248,12 +265,12 @@ class Run:
         except EquishardError as error:
             warnings.warn(str(error), stacklevel=1)
 
-    def pause(self) -> int:
+    def pause(self, interruption: Interrupted) -> int:
         self._save()
         self._plot()
-        saved = self.folder.checkpoint(self.step)
-        self.print_message(f"Stopped by SIGTERM and saved {saved}. Continue with: {self.folder.resume_command()}")
-        return 128 + signal.SIGTERM
+        saved = f"and saved {self.folder.checkpoint(self.step)}" if self.step else "before the first step had ended"
+        self.print_message(f"{interruption} {saved}. Continue with: {self.folder.resume_command()}")
+        return 128 + interruption.number
 
     def _judge_last_weights(self) -> str | None:
         """No step follows to show whether they are good, so run a batch again. Returns the reason for any doubt."""
@@ -264,7 +281,7 @@ class Run:
             if self.row and not self.health.is_sound(self.row["loss"]):  # a resume that had no step left to run
                 return f"the last loss was {self.row['loss']:.4g}"
             return self.setup.resumed.extra.get("doubt") if self.setup.resumed else None
-        if not math.isfinite(loss := self.engine.evaluate(self._last_batch)):
+        if not math.isfinite(loss := self.engine.evaluate(self._last_batch, may_stop=False)):
             raise Diverged("the loss of the last weights is not finite")
         if not self.health.is_sound(loss):
             return f"the loss has risen from {self.health.first_loss:.4g} to {loss:.4g}"
@@ -275,6 +292,7 @@ class Run:
     def finish(self) -> int:
         """Save the last step, and export from that checkpoint, so that a failed export loses nothing."""
         folder, checkpoints, resumed = self.folder, self.checkpoints, self.setup.resumed
+        checkpoints.settle()
         self._doubt = self._judge_last_weights()
         if resumed and not resumed.has_optimizer:
             weights, temporary = resumed.path, resumed.path == folder.checkpoint(self.step)
@@ -300,6 +318,7 @@ class Run:
         return 0
 
     def refuse_diverged(self, cause: str) -> NoReturn:
+        self.checkpoints.settle()
         self._plot()
         folder, good = self.folder, self.checkpoints.good
         good = good if good in self.engine.on_rank_zero(folder.saved_steps) else 0

@@ -6,20 +6,25 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import psutil
 import torch
 import torch.distributed as dist
 from transformers import AutoModelForCausalLM
 
 from equishard.backends import torch as backend
+from equishard.backends.torch.api.sharding import sharded
+from equishard.backends.torch.api.stopping import Stopper
 from equishard.backends.torch.comm.launch import find_launch, start
 from equishard.backends.torch.comm.world import World, find_process_groups
 from equishard.backends.torch.hf.row_probe import separates_documents
 from equishard.backends.torch.sequence.host_memory import available
+from equishard.checkpoint.signals import Interrupted, StopRequest
 from equishard.cost import Hardware
 from equishard.errors import EquishardError, suggest
 from equishard.plan import Plan
 from equishard.research.data import Batch
 from equishard.research.measuring import models
+from equishard.research.train.engine import Saving
 from equishard.research.train.job import Recipe, show
 from equishard.research.train.memory import peak_resident
 from equishard.research.train.source import Source
@@ -75,6 +80,8 @@ class TorchEngine:
 
     def __init__(self, world: World) -> None:
         self.world, self.rank, self.mesh = world, world.rank, world.mesh
+        self.stop = StopRequest()
+        self.stopper = Stopper(world, self.stop)
 
     def on_rank_zero(self, action: Callable[[], Any]) -> Any:
         result = failure = None
@@ -101,6 +108,7 @@ class TorchEngine:
         settings = {"lr": recipe.lr, "weight_decay": recipe.weight_decay, **recipe.optimizer_settings}
         kind, limit = getattr(torch.optim, recipe.optimizer), recipe.max_grad_norm or None
         self.optimizer = backend.optimizer(self.model, kind, max_grad_norm=limit, **settings)
+        self.stopper.watch(sharded(self.model))
         return backend.describe(self.model)
 
     def _loss(self, batch: Batch, labelled: int) -> torch.Tensor:
@@ -116,8 +124,13 @@ class TorchEngine:
     def step(self, batches: Sequence[Batch], lr: float) -> dict[str, float]:
         self.model.train(self.training)
         labelled = sum(batch.labelled for batch in batches)
-        with backend.expert_load(self.model) as load:
-            losses = [self._backward(batch, labelled) for batch in batches]
+        self.stopper.mark()
+        try:
+            with self.stopper.step(), backend.expert_load(self.model) as load:
+                losses = [self._backward(batch, labelled) for batch in batches]
+        except Interrupted:
+            self.stopper.rewind()
+            raise
         for group in self.optimizer.param_groups:
             group["lr"] = lr
         try:
@@ -135,11 +148,12 @@ class TorchEngine:
         return metrics | {name: value for name, value in routing.items() if value is not None}
 
     @torch.no_grad()
-    def evaluate(self, batch: Batch) -> float:
+    def evaluate(self, batch: Batch, may_stop: bool) -> float:
         self.model.eval()
-        return (
-            backend.evaluate(self.model, _inputs(batch)) if self.whole_batches else self._loss(batch, batch.labelled)
-        ).item()
+        with self.stopper.step() if may_stop else contextlib.nullcontext():
+            if self.whole_batches:
+                return backend.evaluate(self.model, _inputs(batch)).item()
+            return self._loss(batch, batch.labelled).item()
 
     def hardware(self) -> Hardware:
         device, launch = self.world.device, find_launch()
@@ -165,8 +179,19 @@ class TorchEngine:
         peaks = [torch.linalg.vector_norm(piece, math.inf).double() for piece in pieces if piece.numel()]
         return torch.stack(peaks).max().nan_to_num(math.inf, math.inf).item() if peaks else 0.0
 
-    def save(self, path: Path, extra: dict[str, Any], optimizer: bool, frozen: bool) -> None:
-        backend.save(path, self.model, self.optimizer if optimizer else None, extra, frozen=frozen)
+    def save(self, path: Path, extra: dict[str, Any], optimizer: bool, frozen: bool, background: bool) -> Saving | None:
+        background = background and all(self.gather(self._has_room_for_a_copy()))
+        saved = self.optimizer if optimizer else None
+        return backend.save(path, self.model, saved, extra, frozen=frozen, background=background)
+
+    def _has_room_for_a_copy(self) -> bool:
+        """Whether the host can spare the memory for a background save, besides what a step has ever needed."""
+        size = sum(bucket.master.nbytes for bucket in sharded(self.model).engine.buckets)
+        for update in self.optimizer.updates:
+            states = (value for param in update.tensors for value in update.state(param).values())
+            size += sum(value.nbytes for value in states if isinstance(value, torch.Tensor))
+        step_needs = max(peak_resident() - psutil.Process().memory_info().rss, 0)
+        return 2 * size + step_needs < self.hardware().host_memory
 
     def load(self, path: Path, optimizer: bool) -> None:
         (group,) = self.optimizer.param_groups

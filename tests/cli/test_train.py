@@ -245,11 +245,13 @@ def started(train, *flags):
     return run
 
 
-@pytest.mark.parametrize("send", [os.kill, slow(os.killpg)])
-def test_sigterm_saves_and_the_run_goes_on(train, tmp_path, send):
+@pytest.mark.parametrize(
+    ("send", "number"), [(os.kill, signal.SIGTERM), slow(os.killpg, signal.SIGTERM), slow(os.kill, signal.SIGUSR1)]
+)
+def test_a_signal_saves_and_the_run_goes_on(train, tmp_path, send, number):
     run = started(train, *LONG)
-    send(run.pid, signal.SIGTERM)
-    assert run.wait().status == 143 and not run.processes(), run.err
+    send(run.pid, number)
+    assert run.wait().status == 128 + number and not run.processes(), run.err
     step = len(metrics(tmp_path / "run"))
     assert f"step-{step}" in train("--resume", "--out", "run", "--steps", step + 1, "--no-export").out
     assert metrics(tmp_path / "run", "step") == list(range(1, step + 2))

@@ -187,7 +187,7 @@ def test_the_last_good_checkpoint_outlives_a_divergence(train, run, recipe, unbr
 
 @pytest.mark.slow
 def test_ending_a_run_early_does_not_make_its_last_checkpoint_good(train, run, recipe):
-    assert train.start(*recipe, "--save-every", 1, "--keep", 1, rates={4: 1e3}, stop_at=6).wait().status == 143
+    assert train.start(*recipe, "--save-every", 1, "--keep", 1, rates={4: 1e3}, stop_at=7).wait().status == 143
     assert "has diverged" in train.refuse(*RESUME, "--steps", 6) and checkpoints(run) == [3, 6]
 
 

@@ -1,11 +1,13 @@
 """Faults for one run of `equishard train`. They are installed in its own process, and its ranks inherit them."""
 
 import errno
+import functools
 import os
 import re
 import resource
 import signal
 import sys
+import time
 from pathlib import Path
 from unittest import mock
 
@@ -23,6 +25,8 @@ def install(
     log_too=False,
     rates=None,
     stop_at=None,
+    stop_inside=None,
+    slow_save=None,
     memory=None,
     plot=False,
 ):
@@ -36,7 +40,9 @@ def install(
         room_after: the number of failed writes after which there is room again.
         log_too: the standard streams go to that disk.
         rates: learning rates by step, in place of the schedule's.
-        stop_at: the step during which SIGTERM arrives.
+        stop_at: the step at whose start SIGTERM arrives.
+        stop_inside: the step in whose forward SIGTERM arrives, on the last rank alone. Steps then count as slow.
+        slow_save: the step whose checkpoint can be written only once the next step has begun.
         memory: the bytes by which the address space may grow.
         plot: draw the loss, which takes longer than a small run.
     """
@@ -49,7 +55,14 @@ def install(
         resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
     scheduled = job.Recipe.learning_rate
 
+    running = [0]
+    if stop_inside:
+        _stop_inside_a_block(lambda: running[0] == stop_inside)
+    if slow_save:
+        sys.addaudithook(functools.partial(_wait_for_the_next_step, running, slow_save))
+
     def learning_rate(recipe, step):
+        running[0] = step
         if step == stop_at:
             signal.raise_signal(signal.SIGTERM)
         return (rates or {}).get(str(step), scheduled(recipe, step))
@@ -58,6 +71,29 @@ def install(
     checkpoints._RETRY = 0.01
     if not plot:
         report.plot_loss = mock.Mock(return_value=None)
+
+
+def _stop_inside_a_block(due):
+    from transformers.models.llama.modeling_llama import LlamaMLP
+
+    from equishard.backends.torch.api import stopping
+
+    plain = LlamaMLP.forward
+
+    def forward(self, x):
+        if due() and int(os.environ.get("RANK", 0)) == int(os.environ.get("WORLD_SIZE", 1)) - 1:
+            signal.raise_signal(signal.SIGTERM)
+        return plain(self, x)
+
+    LlamaMLP.forward, stopping.SLOW_STEP = forward, 0.0
+
+
+def _wait_for_the_next_step(running, step, event, arguments):
+    if event == "open" and f"step-{step}/rank-" in str(arguments[0]):
+        deadline = time.monotonic() + 60
+        while running[0] <= step:
+            assert time.monotonic() < deadline, "training waits for the save"
+            time.sleep(0.01)
 
 
 class _Disk:

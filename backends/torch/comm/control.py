@@ -115,6 +115,10 @@ class Control:
         """Passes of one `kind` are expected to make the same requests. `settle` ends a pass."""
         self._orders.begin(kind)
 
+    def forget_orders(self) -> None:
+        """Call between passes, if the next ones will make other requests than the last."""
+        self._orders = Orders()
+
     def request(self, server: int, action: str, index: int, operation: str) -> None:
         """Have every rank do `action`. `operation` names it in errors."""
         own = server, action, index
