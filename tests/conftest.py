@@ -80,3 +80,12 @@ def gpu_ranks(simulated):
 
     with Ranks(cuda=True) if torch.cuda.is_available() else contextlib.nullcontext(simulated()) as pool:
         yield pool
+
+
+@pytest.fixture(scope="session")
+def launch():
+    """`launch(function, *args)` runs a module-level function on two fresh ranks, and returns how they ended."""
+    from tests.integrations import launcher
+
+    with launcher.started() as launch:
+        yield launch

@@ -1,13 +1,16 @@
-"""What every integration asks of the ranks before it has a sharded model."""
+"""What every integration asks of the ranks."""
 
 import random
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
+from equishard.backends.torch.api.sharding import Sharded
 from equishard.backends.torch.comm import launch
 from equishard.backends.torch.comm.world import World, find_process_groups
+from equishard.backends.torch.optim.optimizer import ShardedOptimizer
 from equishard.errors import EquishardError
 from equishard.mesh import Mesh
 from equishard.plan import Plan
@@ -42,3 +45,23 @@ def share_generators(world: World) -> None:
         state = generator.get_state()
         world.all.broadcast(state).wait()
         generator.set_state(state)
+
+
+def any_rank(world: World, operation: str, flags: Sequence[object]) -> list[bool]:
+    """For each of `flags`, whether any rank has set it."""
+    notes = world.control.meet(operation, "".join("1" if flag else "0" for flag in flags))
+    return ["1" in column for column in zip(*notes, strict=True)]
+
+
+def refuse_untrained(state: Sharded, optimizers: Sequence[Any], steps: int, last_loss: torch.Tensor | None) -> None:
+    """At the end of a run of `steps` steps. A plain optimizer would have shown the fault, by making the weights NaN."""
+    skipped = [optimizer.skipped for optimizer in optimizers if isinstance(optimizer, ShardedOptimizer)]
+    scaler = state.engine.scaler
+    if not (any(skipped) and 0 < steps <= scaler.skips):
+        return
+    if scaler.dynamic and scaler.scale > 1 and last_loss is not None and last_loss.isfinite().all():
+        return  # the loss scale was still on its way down, as in a plain fp16 run
+    raise EquishardError(
+        f"The model was not trained: the gradients held inf or NaN in every one of the run's {steps} steps. Check the "
+        "data, the loss and the model's weights" + (', or use precision="bf16".' if scaler.dynamic else ".")
+    )

@@ -1,8 +1,13 @@
 """Small scripts for the trainers, and the comparison of a run under a plan with the same script alone."""
 
 import contextlib
+import errno
+import functools
 import os
 import random
+import signal
+import sys
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -93,6 +98,54 @@ def as_under_torchrun():
             yield
         finally:
             AcceleratorState._reset_state(reset_partial_state=True)
+
+
+@contextlib.contextmanager
+def hidden(folder, from_ranks=(1,)):
+    """As if `folder` were on a disk that those ranks do not have: whatever they open, list or make in it fails."""
+    active = [dist.get_rank() in from_ranks]
+
+    def refuse(event, arguments):
+        touches = event in ("open", "os.mkdir", "os.listdir", "os.scandir") and isinstance(arguments[0], str | Path)
+        if active[0] and touches and Path(arguments[0]).absolute().is_relative_to(folder):
+            raise PermissionError(errno.EACCES, "Not on this machine", str(arguments[0]))
+
+    sys.addaudithook(refuse)
+    try:
+        yield
+    finally:
+        active[0] = False
+
+
+def signal_in_block(model, when, backward=False, number=signal.SIGTERM, ranks=(0,)):
+    """Once `when()` holds, `ranks` get a signal in their next block's forward, or its backward.
+
+    Returns a list that gets an entry for each later forward or backward of a block. Call it on a sharded model.
+    """
+    sent, later = [], []
+
+    def reach(in_backward):
+        if sent:
+            later.append(in_backward)
+        elif in_backward == backward and when():
+            sent.append(True)
+            if dist.get_rank() in ranks:
+                signal.raise_signal(number)
+
+    def forward(inner, x):
+        result = inner(x)
+        reach(False)
+        if result.requires_grad:
+            result.register_hook(lambda _: reach(True))
+        return result
+
+    for block in model.model.layers:
+        block.input_layernorm.forward = functools.partial(forward, block.input_layernorm.forward)
+    return later
+
+
+def every_step_is_slow():
+    return mock.patch("equishard.backends.torch.api.stopping.SLOW_STEP", 0.0)
 
 
 def alone():

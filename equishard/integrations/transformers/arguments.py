@@ -20,8 +20,7 @@ _CONFLICTS = {
     "activation_offloading": "which would also move the sharded weights. Use Plan(fpdt=FPDT()) to offload activations",
     "use_vllm": "whose weight updates do not know the plan. Set it to False",
     "use_transformers_continuous_batching": "which casts the model's weights. Set it to False",
-    "save_on_each_node": "but the ranks write one checkpoint together. Use an output_dir that all nodes share",
-    "enable_jit_checkpoint": "which saves on the rank that gets a signal, but all ranks save together. Use save_steps",
+    "save_on_each_node": "but the ranks write one checkpoint together. Remove it: rank 0's output_dir is enough",
 }
 _LAUNCHER_SETTINGS = ("ACCELERATE_USE_DEEPSPEED", "ACCELERATE_USE_FSDP", "ACCELERATE_USE_PARALLELISM_CONFIG")
 
@@ -62,6 +61,13 @@ def refuse_conflicts(args: Any, world: World) -> None:
         )
     if args.use_cpu and world.device.type != "cpu":
         raise EquishardError('use_cpu=True is not enough to keep a plan off the GPU. Set CUDA_VISIBLE_DEVICES="" too.')
+
+
+def share_output_dir(args: Any, world: World) -> None:
+    """Rank 0's counts. The others may have put another time into the name, or have another working directory."""
+    own = os.path.abspath(args.output_dir)
+    if (first := world.all.exchange(own)[0]) != own:
+        args.output_dir = first
 
 
 def with_precision(plan: Plan, args: Any) -> Plan:

@@ -14,17 +14,21 @@ from transformers import TrainingArguments
 
 from equishard.backends.torch.api.global_batches import GlobalBatches
 from equishard.backends.torch.api.sharding import is_sharded, shard, sharded
+from equishard.backends.torch.api.state_dicts import StateDicts
+from equishard.backends.torch.api.stopping import Stopper
 from equishard.backends.torch.utils.patches import temporarily
 from equishard.backends.torch.zero.parameter import whole_shape
+from equishard.checkpoint.signals import StopRequest
 from equishard.errors import EquishardError
 from equishard.integrations import ranks
 from equishard.integrations.transformers import arguments
 from equishard.integrations.transformers.accelerator import LoneAccelerator
 from equishard.integrations.transformers.checkpoints import Checkpoints
 from equishard.integrations.transformers.fused_head import FusedHeadCalls
+from equishard.integrations.transformers.stopping import SharedCallbacks, Stopping
 
 
-class ShardedTrainer(Checkpoints):
+class ShardedTrainer(Stopping, Checkpoints):
     """Sits directly above `Trainer`, below any subclass of it.
 
     Attributes:
@@ -37,11 +41,15 @@ class ShardedTrainer(Checkpoints):
         arguments.refuse_conflicts(args, self._ranks)
         self.plan = arguments.with_precision(self.plan, args)
         arguments.make_lone(args, self.plan, self._ranks)
+        arguments.share_output_dir(args, self._ranks)
+        self._stopper = Stopper(self._ranks, StopRequest()) if args.enable_jit_checkpoint else None
         self._global_batches: dict[str, GlobalBatches] = {}
         self._sums_log_probs = False
         if model is not None and is_sharded(model):
             sharded(model).libraries.trainer_knows = True
-        super().__init__(model, args, *others, **named)
+        with temporarily([(args, "enable_jit_checkpoint", False)]):  # the plain one saves on one rank, in mid-step
+            super().__init__(model, args, *others, **named)
+        self.callback_handler: Any = SharedCallbacks(self.callback_handler, self._ranks)
 
     def create_accelerator_and_postprocess(self) -> None:
         super().create_accelerator_and_postprocess()
@@ -66,6 +74,9 @@ class ShardedTrainer(Checkpoints):
             )
         state.libraries.trainer_knows = True
         self._global_batches[role] = GlobalBatches.of(state, [state.model])
+        StateDicts.of(state)
+        if self._stopper is not None:
+            self._stopper.watch(state)
         if fused_head is not None:
             fused_head.answer_for(state)
 
@@ -100,6 +111,8 @@ class Steps:
     args: Any
     global_batch: Any
     _ranks: Any
+    _saving_weights: Any
+    _stoppable: Any
 
     def __init__(self, *others: Any, **named: Any) -> None:
         def own(value: Any) -> Any:
@@ -118,13 +131,19 @@ class Steps:
         return super().evaluation_loop(*args, **kwargs)  # type: ignore[misc]
 
     def training_step(self, model: nn.Module, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-        with self.global_batch("training", inputs):
-            return super().training_step(model, inputs, *args, **kwargs)  # type: ignore[misc]
+        with self._stoppable(training=True), self.global_batch("training", inputs):
+            self._last_loss = super().training_step(model, inputs, *args, **kwargs)  # type: ignore[misc]
+        return self._last_loss
+
+    def save_model(self, *args: Any, **kwargs: Any) -> None:
+        with self._saving_weights():
+            super().save_model(*args, **kwargs)  # type: ignore[misc]
 
     def prediction_step(
         self, model: nn.Module, inputs: Any, prediction_loss_only: bool, *args: Any, **kwargs: Any
     ) -> Any:
-        with self.global_batch("prediction", inputs), temporarily([(self, "_wants_only_loss", prediction_loss_only)]):
+        only_loss = temporarily([(self, "_wants_only_loss", prediction_loss_only)])
+        with self._stoppable(training=False), self.global_batch("prediction", inputs), only_loss:
             return super().prediction_step(model, inputs, prediction_loss_only, *args, **kwargs)  # type: ignore[misc]
 
     def compute_loss(self, *args: Any, **kwargs: Any) -> Any:

@@ -1,5 +1,6 @@
 """What TRL's trainers need besides: their reference model, and GRPO's rewards. TRL itself is not imported here."""
 
+import contextlib
 from typing import Any
 
 from equishard.backends.torch.api.access import gathered, whole_model
@@ -27,7 +28,7 @@ def mixins(cls: type) -> list[type]:
     found: dict[str, list[type]] = {
         "SFTTrainer": [PlainSum] if own_loss else [],
         "DPOTrainer": [PrecomputedReference, SyncedReference],
-        "GRPOTrainer": [SharedRewards, SyncedReference],
+        "GRPOTrainer": [SharedRewards, SyncedReference, EntropyState],
     }
     return found.get(theirs[0].__name__, [])
 
@@ -77,3 +78,10 @@ class SharedRewards:
         rewards = super()._calculate_rewards(*columns)[:rows]  # type: ignore[misc]
         share_generators(self._ranks)  # a reward function may have drawn from them
         return rewards
+
+
+class EntropyState:
+    def _save_checkpoint(self: Any, model: Any, trial: Any) -> None:
+        """GRPO adds its entropy controller's file after the trainer's save, and a resume needs it."""
+        with self._drafting(trial) if getattr(self, "use_adaptive_entropy", False) else contextlib.nullcontext():
+            super()._save_checkpoint(model, trial)  # type: ignore[misc]

@@ -1,13 +1,15 @@
-"""Lightning under a plan. See `backends/torch/api/global_batches.py` for the method."""
+"""The strategy. See `backends/torch/api/global_batches.py` for the method."""
 
 import contextlib
 import dataclasses
+import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import lightning.pytorch as pl
 import torch
 import torch.distributed as dist
+from lightning.pytorch.plugins.io import TorchCheckpointIO
 from lightning.pytorch.plugins.precision import Precision
 from lightning.pytorch.strategies import ParallelStrategy
 from lightning.pytorch.strategies.launchers import _SubprocessScriptLauncher
@@ -18,16 +20,19 @@ from torchmetrics import Metric
 from equishard.backends.torch.api.access import load_whole_state_dict, whole_state_dict
 from equishard.backends.torch.api.global_batches import GlobalBatches
 from equishard.backends.torch.api.sharding import is_sharded, shard, sharded
+from equishard.backends.torch.api.state_dicts import StateDicts
+from equishard.backends.torch.checkpoint.transfer import readable
 from equishard.backends.torch.comm.launch import Launch, find_launch, join, launched
 from equishard.backends.torch.comm.world import World
 from equishard.backends.torch.optim.adopt import adopt
 from equishard.backends.torch.utils.blocks import callable_children
+from equishard.backends.torch.utils.patches import Patches
 from equishard.errors import EquishardError
 from equishard.integrations import ranks
 from equishard.integrations.assumptions import check_assumptions
+from equishard.integrations.lightning import files
+from equishard.integrations.lightning.stopping import Stopping
 from equishard.plan import Plan
-
-__all__ = ["Strategy"]
 
 _PRECISIONS = {"32-true": None, "64-true": None, "bf16-mixed": "bf16", "bf16-true": "bf16", "16-mixed": "fp16"}
 
@@ -46,11 +51,15 @@ class Strategy(ParallelStrategy):
 
     def __init__(self, plan: Plan) -> None:
         ranks.check_plan(plan)
-        check_assumptions("lightning", pl.Trainer, {"_run": ("setup_environment", "restore_checkpoint_after_setup")})
+        run = "setup_environment", "restore_checkpoint_after_setup", "_restore_modules_and_callbacks"
+        check_assumptions("lightning", pl.Trainer, {"_run": run})
         check_assumptions("lightning", ParallelStrategy, {"teardown": (), "setup_optimizers": ("optimizers",)})
         super().__init__()
         self.plan, self.num_nodes = plan, 1
         self._ranks: World | None = None
+        self._stopping: Stopping | None = None
+        self._patches = Patches()
+        self._last_loss: Tensor | None = None
 
     @property
     def ranks(self) -> World:
@@ -118,6 +127,8 @@ class Strategy(ParallelStrategy):
             )
         rank_zero_only.rank = self.global_rank
         super().setup_environment()
+        connector = self.lightning_module.trainer._checkpoint_connector
+        self._patches.wrap(connector, self._restore_as_first_rank, "_restore_modules_and_callbacks")
         ranks.share_generators(self.ranks)
 
     def setup(self, trainer: pl.Trainer) -> None:
@@ -135,6 +146,8 @@ class Strategy(ParallelStrategy):
         self.model_to_device()
         if trainer.state.fn == "fit":
             self.setup_optimizers(trainer)
+        StateDicts.of(state)
+        self._stopping = Stopping(trainer, state, self.ranks)
         ranks.share_generators(self.ranks)
 
     def setup_optimizers(self, trainer: pl.Trainer) -> None:
@@ -156,14 +169,22 @@ class Strategy(ParallelStrategy):
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
         return self._step(super().training_step, args, kwargs)
 
+    def post_backward(self, closure_loss: Tensor) -> None:
+        self._last_loss = closure_loss.detach()
+
+    def on_train_end(self) -> None:
+        module = self.lightning_module
+        steps = math.ceil(module.trainer.global_step / max(len(self.optimizers), 1))  # each optimizer counts its own
+        ranks.refuse_untrained(sharded(module), self.optimizers, steps, self._last_loss)
+
     def validation_step(self, *args: Any, **kwargs: Any) -> Any:
-        return self._step(super().validation_step, args, kwargs)
+        return self._evaluation_step(super().validation_step, args, kwargs)
 
     def test_step(self, *args: Any, **kwargs: Any) -> Any:
-        return self._step(super().test_step, args, kwargs)
+        return self._evaluation_step(super().test_step, args, kwargs)
 
     def predict_step(self, *args: Any, **kwargs: Any) -> Any:
-        return self._step(super().predict_step, args, kwargs)
+        return self._evaluation_step(super().predict_step, args, kwargs)
 
     def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
         """Every rank already has the global batch's value."""
@@ -197,13 +218,18 @@ class Strategy(ParallelStrategy):
         self.barrier()
         return state
 
-    def save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
+    def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
+        if self._stopping is not None and self._stopping.progress is not None:
+            checkpoint["loops"]["fit_loop"] = self._stopping.progress
         with self.ranks.together():
-            super().save_checkpoint(*args, **kwargs)
+            if type(self.checkpoint_io) is not TorchCheckpointIO or storage_options or not files.is_local(filepath):
+                super().save_checkpoint(checkpoint, filepath, storage_options)
+            elif self.is_global_zero:
+                files.write_whole(checkpoint, filepath)
 
     def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> dict[str, Any]:
-        with self.ranks.together():
-            return super().load_checkpoint(checkpoint_path, weights_only is not False)
+        with readable(checkpoint_path, self.ranks) as local, self.ranks.together():
+            return super().load_checkpoint(local, weights_only is not False)
 
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
         if is_sharded(self.lightning_module):
@@ -217,8 +243,22 @@ class Strategy(ParallelStrategy):
 
     def teardown(self) -> None:
         """The module stays sharded, on its device."""
+        if self._stopping is not None:
+            self._stopping.close()
+        self._stopping = None
+        self._patches.undo()
+        self._patches = Patches()
         self.accelerator.teardown()
         self.checkpoint_io.teardown()
+
+    def _restore_as_first_rank(self, restore: Callable[..., None], path: Any = None, *args: Any) -> None:
+        """Each rank has looked for "last" on its own disk, and rank 0's is the one that was written to."""
+        restore(self.broadcast(path), *args)
+
+    def _evaluation_step(self, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        assert self._stopping is not None
+        with self._stopping.step():
+            return self._step(run, args, kwargs)
 
     def _step(self, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         trainer = self.lightning_module.trainer
@@ -263,9 +303,9 @@ class _PlanPrecision(Precision):
 
     def state_dict(self) -> dict[str, Any]:
         scaler = sharded(self.strategy.lightning_module).engine.scaler
-        return dataclasses.asdict(scaler) if scaler.dynamic else {}
+        return dataclasses.asdict(scaler) if scaler.dynamic or scaler.skips else {}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         engine = sharded(self.strategy.lightning_module).engine
-        if engine.scaler.dynamic:
+        if state_dict.get("dynamic", False) == engine.scaler.dynamic:
             engine.scaler = dataclasses.replace(engine.scaler, **state_dict)
