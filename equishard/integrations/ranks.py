@@ -53,6 +53,11 @@ def any_rank(world: World, operation: str, flags: Sequence[object]) -> list[bool
     return ["1" in column for column in zip(*notes, strict=True)]
 
 
+def saves_alone(world: World) -> bool:
+    """Whether other ranks have gone past this save, as under `if rank == 0:`. They then wait, and serve requests."""
+    return set(world.control.settle("The start of a save", "save")) != {"save"}
+
+
 def refuse_untrained(state: Sharded, optimizers: Sequence[Any], steps: int, last_loss: torch.Tensor | None) -> None:
     """At the end of a run of `steps` steps. A plain optimizer would have shown the fault, by making the weights NaN."""
     skipped = [optimizer.skipped for optimizer in optimizers if isinstance(optimizer, ShardedOptimizer)]

@@ -150,7 +150,7 @@ class TorchEngine:
     @torch.no_grad()
     def evaluate(self, batch: Batch, may_stop: bool) -> float:
         self.model.eval()
-        with self.stopper.step() if may_stop else contextlib.nullcontext():
+        with self.stopper.step(training=False) if may_stop else contextlib.nullcontext():
             if self.whole_batches:
                 return backend.evaluate(self.model, _inputs(batch)).item()
             return self._loss(batch, batch.labelled).item()
@@ -191,7 +191,7 @@ class TorchEngine:
             states = (value for param in update.tensors for value in update.state(param).values())
             size += sum(value.nbytes for value in states if isinstance(value, torch.Tensor))
         step_needs = max(peak_resident() - psutil.Process().memory_info().rss, 0)
-        return 2 * size + step_needs < self.hardware().host_memory
+        return 2 * size + step_needs < (self.hardware().host_memory or 0)
 
     def load(self, path: Path, optimizer: bool) -> None:
         (group,) = self.optimizer.param_groups

@@ -40,11 +40,13 @@ def save_and_leave(path, fails):
     destroyed.set()
 
 
+@pytest.mark.slow
 def test_a_background_save_outlives_the_process_group(launch, tmp_path):
     launch.succeed(save_and_leave, tmp_path, False)
     assert read_checkpoint(tmp_path).extra["step"] == 1
 
 
+@pytest.mark.slow
 def test_a_background_save_that_fails_unwaited_fails_the_program(launch, tmp_path):
     statuses, log = launch(save_and_leave, tmp_path, True)
     assert statuses == [1, 1] and log.count("equishard: The background save failed") == 2 and "No space left" in log

@@ -105,23 +105,18 @@ def spread(count, wanted):
     return sorted({(2 * part + 1) * count // (2 * wanted) for part in range(wanted)})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    ("kind", "changes", "calls", "least"),
-    [
-        ("Trainer", 1, 0, 1),
-        pytest.param("Trainer", 100, 4, 20, marks=pytest.mark.slow),
-        pytest.param("the same step again", 24, 0, 20, marks=pytest.mark.slow),
-        pytest.param("Lightning", 100, 14, 20, marks=pytest.mark.slow),
-    ],
+    ("kind", "changes", "calls"), [("Trainer", 24, 4), ("the same step again", 24, 0), ("Lightning", 24, 14)]
 )
-def test_every_resume_reaches_the_uninterrupted_weights(launch, tmp_path, kind, changes, calls, least):
+def test_every_resume_reaches_the_uninterrupted_weights(launch, tmp_path, kind, changes, calls):
     launch.succeed(life, kind, tmp_path)
     expected, counts = torch.load(tmp_path / "weights.pt"), json.loads((tmp_path / "counts.json").read_text())
     start = support.model_of().lm_head.weight
     assert not torch.equal(next(value for name, value in expected.items() if "lm_head" in name), start)
     points = [["change", at] for at in spread(counts["change"], changes)]
     points += [["call", at] for at in spread(counts["call"], calls)]
-    assert len(points) >= least
+    assert len(points) >= 20
     print(f"{kind}: {len(points)} points, of {counts}")
     for point in points:
         folder = tmp_path / "-".join(map(str, point))

@@ -93,11 +93,9 @@ def fit(make, folder, plan, epochs=2, resume=None, **options):
         strategy=Strategy(plan) if plan else "auto",
         default_root_dir=folder / ("planned" if plan else f"alone-{dist.get_rank()}"),
         max_epochs=epochs,
-        accumulate_grad_batches=2,
-        gradient_clip_val=0.8,
         logger=False,
         enable_progress_bar=False,
-        **options,
+        **{"accumulate_grad_batches": 2, "gradient_clip_val": 0.8} | options,
     )
     trainer.fit(module, *loaders, ckpt_path=resume)
     return module, trainer

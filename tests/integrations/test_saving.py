@@ -253,3 +253,34 @@ def _lightning_full_disk(folder):
 @pytest.mark.slow
 def test_a_failed_save_keeps_lightnings_file(ranks, tmp_path):
     ranks.run(2, _lightning_full_disk, tmp_path)
+
+
+def _rank_zero_saves_alone(folder, plan):
+    import lightning
+
+    class Saves(transformers.TrainerCallback):
+        def on_step_end(self, args, state, control, **_):
+            if state.global_step == 1 and state.is_world_process_zero:
+                trainer.save_model(folder / "alone")
+
+    trainer = language_model(
+        folder, plan, given=lambda _: {"callbacks": [Saves()]}, save_strategy="steps", save_steps=1
+    )
+    trainer.train()
+    alone, together = (load_file(folder / name / "model.safetensors") for name in ("alone", "planned/checkpoint-1"))
+    torch.testing.assert_close(alone, together, rtol=0, atol=0)
+
+    class LightningSaves(lightning.Callback):
+        def on_train_epoch_end(self, trainer, module):
+            if trainer.is_global_zero:
+                trainer.save_checkpoint(folder / "alone.ckpt")
+
+    _, trainer = fit(language_module, folder, plan, 1, callbacks=[LightningSaves()])
+    alone, together = map(torch.load, (folder / "alone.ckpt", trainer.checkpoint_callback.best_model_path))
+    torch.testing.assert_close(alone["state_dict"], together["state_dict"], rtol=0, atol=0)
+    torch.testing.assert_close(*(one["optimizer_states"][0]["state"] for one in (alone, together)), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("plan", slow_except(["zero3", "pipeline"], "zero3"))
+def test_a_callback_may_save_on_rank_zero_alone(ranks, tmp_path, plan):
+    ranks.run(2, _rank_zero_saves_alone, tmp_path, PLANS[plan])

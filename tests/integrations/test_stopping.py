@@ -301,3 +301,47 @@ def _some_skipped(folder):
 @pytest.mark.slow
 def test_bad_batches_and_a_falling_loss_scale_are_no_failure(ranks, tmp_path):
     ranks.run(2, _some_skipped, tmp_path)
+
+
+def two_optimizers():
+    import lightning
+
+    class Module(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.automatic_optimization, self.model = False, model_of()
+
+        def training_step(self, batch, index):
+            for optimizer in self.optimizers():
+                optimizer.zero_grad()
+                self.manual_backward(self.model(**batch).loss)
+                optimizer.step()
+
+        def configure_optimizers(self):
+            parts = self.model.model.layers
+            return [torch.optim.SGD(part.parameters(), lr=0.1) for part in parts[:2]]
+
+    return Module(), language_module()[1][:1]
+
+
+def _between_two_updates_or_in_validation(folder, manual):
+    from lightning.pytorch.utilities.exceptions import SIGTERMException
+
+    make = resumable(two_optimizers if manual else language_module)
+    options = {"accumulate_grad_batches": 1, "gradient_clip_val": None} if manual else {}
+    plain, _ = fit(make, folder, None, **options)
+
+    def arm(trainer, module):
+        signal_in_block(module.model, lambda: trainer.global_step == 3 if manual else trainer.validating)
+
+    with every_step_is_slow(), pytest.raises(SIGTERMException):
+        fit(make, folder, PLANS["zero3"], callbacks=[on("on_train_start", arm)], **options)
+    (path,) = folder.glob(f"planned/checkpoints/*step={4 if manual else 2}.ckpt")
+    resumed, _ = fit(make, folder, PLANS["zero3"], resume=path, **options)
+    support.assert_same_update(support.weights_of(resumed), plain.state_dict(), make()[0].state_dict())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("manual", [False, True])
+def test_lightning_keeps_an_update_that_has_begun_to_change_weights(ranks, tmp_path, manual):
+    ranks.run(2, _between_two_updates_or_in_validation, tmp_path, manual)

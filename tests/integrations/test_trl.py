@@ -237,3 +237,25 @@ def test_device_memory_grows_by_a_few_numbers_a_token(simulated, tmp_path, kind,
 @pytest.mark.parametrize("plan", ["zero3", "tensor"])
 def test_a_reward_model(ranks, tmp_path, plan):
     ranks.run(2, _compare, reward_model, tmp_path, PLANS[plan], {})
+
+
+def _stops_and_resumes(make, folder, options):
+    plan = PLANS["zero3"]
+    with support.as_under_torchrun():
+        whole = make(folder, plan, **options)
+        whole.train()
+        stopped = make(folder, plan, enable_jit_checkpoint=True, **options)
+        stopped.shard_model(stopped.model)
+        support.signal_in_block(stopped.model, lambda: stopped.state.global_step == 1, ranks=(1,))
+        with support.every_step_is_slow():
+            assert stopped.train().global_step == 1
+        resumed = make(folder, plan, **options)
+        resumed.train(True)
+    torch.testing.assert_close(support.weights_of(resumed.model), support.weights_of(whole.model), rtol=0, atol=0)
+    assert make is not grpo or (folder / "planned/checkpoint-1/entropy_ctrl_state.json").is_file()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("make", "options"), [(dpo, {}), (grpo, {"use_adaptive_entropy": True, "entropy_coef": 0.5})])
+def test_a_signal_saves_the_last_step(ranks, tmp_path, make, options):
+    ranks.run(2, _stops_and_resumes, make, tmp_path, options)

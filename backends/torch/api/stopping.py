@@ -32,6 +32,24 @@ SLOW_STEP = 5.0
 _REMEMBERED_STEPS = 32
 
 
+class _Pace:
+    """How long the latest steps of one kind took."""
+
+    def __init__(self) -> None:
+        self._durations = deque[float](maxlen=_REMEMBERED_STEPS)
+        self._count = 0
+
+    @property
+    def is_slow(self) -> bool:
+        return max(self._durations, default=SLOW_STEP) >= SLOW_STEP
+
+    def add(self, seconds: float) -> None:
+        if self._count == 1:  # the first step also probed and compiled
+            self._durations.clear()
+        self._count += 1
+        self._durations.append(seconds)
+
+
 class Stopper:
     """Of one run. Every rank makes the same calls.
 
@@ -45,8 +63,8 @@ class Stopper:
         self.request = request
         self.polling = False
         self._models: list[StopPoints] = []
-        self._durations = deque[float](maxlen=_REMEMBERED_STEPS)
-        self._warmed_up = False
+        self._training_pace = _Pace()
+        self._evaluation_pace = _Pace()
         self._polled_before = False
         self._generators: dict[str, Any] | None = None
 
@@ -57,18 +75,18 @@ class Stopper:
             state.stop_points.stopper = self
             self._models.append(state.stop_points)
 
-    def check(self) -> bool:
-        """Raise `Interrupted` on every rank if any has got a signal. Returns whether any finds steps slow."""
-        slow = max(self._durations, default=SLOW_STEP) >= SLOW_STEP
+    def check(self, slow: bool = False) -> bool:
+        """Raise `Interrupted` on every rank if any has got a signal. Returns whether any passed `slow`."""
         notes = self.world.control.meet("the start of a step", f"{self.request.number} {int(slow)}")
         if number := max(int(note.split()[0]) for note in notes):
             raise Interrupted(number)
         return any(note.endswith(" 1") for note in notes)
 
     @contextlib.contextmanager
-    def step(self) -> Iterator[None]:
+    def step(self, training: bool = True) -> Iterator[None]:
         """Around forward and backward passes. It may raise `Interrupted`, after which the ranks are in step again."""
-        self.polling = self.check()
+        pace = self._training_pace if training else self._evaluation_pace
+        self.polling = self.check(pace.is_slow)
         if self.polling != self._polled_before:
             self._polled_before = self.polling
             self._forget_orders()
@@ -85,10 +103,7 @@ class Stopper:
             raise
         finally:
             self.polling = False
-        if self._durations and not self._warmed_up:  # the first step also probed and compiled
-            self._durations.clear()
-            self._warmed_up = True
-        self._durations.append(time.monotonic() - began)
+        pace.add(time.monotonic() - began)
 
     @contextlib.contextmanager
     def loading(self) -> Iterator[None]:

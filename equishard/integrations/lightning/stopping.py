@@ -63,9 +63,9 @@ class Stopping:
         self._cleanup.close()
 
     @contextlib.contextmanager
-    def step(self) -> Iterator[None]:
+    def step(self, training: bool) -> Iterator[None]:
         """Around a batch. On a signal, it raises what Lightning raises on SIGTERM, on every rank."""
-        with self._stopping(), self.stopper.step():
+        with self._stopping(), self.stopper.step(training):
             yield
 
     def _listen(self) -> None:
@@ -123,7 +123,7 @@ class Stopping:
             self._mark()
 
     def _optimize(self, inner: Callable[..., Any], /, *args: Any) -> Any:
-        with self.step():
+        with self.step(training=True):
             return inner(*args)
 
     def _mark(self) -> None:

@@ -59,6 +59,7 @@ class Strategy(ParallelStrategy):
         self._ranks: World | None = None
         self._stopping: Stopping | None = None
         self._patches = Patches()
+        self._saves_alone = False
         self._last_loss: Tensor | None = None
 
     @property
@@ -198,7 +199,9 @@ class Strategy(ParallelStrategy):
         return votes == {"True"} if all else "True" in votes
 
     def barrier(self, name: str | None = None) -> None:
-        if self._ranks is not None:
+        if self._saves_alone:  # this is the barrier that ends the save
+            self._saves_alone = False
+        elif self._ranks is not None:
             self.ranks.control.meet("a barrier of the Trainer")
 
     def broadcast(self, obj: Any, src: int = 0) -> Any:
@@ -211,17 +214,24 @@ class Strategy(ParallelStrategy):
 
     def lightning_module_state_dict(self) -> dict[str, Any]:
         """Checkpoints are Lightning's own files, with whole tensors. Only rank 0 holds them."""
-        return whole_state_dict(sharded(self.lightning_module), keep=self.is_global_zero)
+        state = sharded(self.lightning_module)
+        self._saves_alone = ranks.saves_alone(self.ranks)
+        if not self._saves_alone:
+            return whole_state_dict(state, keep=self.is_global_zero)
+        with StateDicts.of(state).saving():
+            entries = self.lightning_module.state_dict()
+        return {name: value.to("cpu", copy=True) for name, value in entries.items() if isinstance(value, Tensor)}
 
     def optimizer_state(self, optimizer: optim.Optimizer) -> dict[str, Any]:
         state = optimizer.state_dict() if self.is_global_zero else {}
-        self.barrier()
+        if not self._saves_alone:
+            self.barrier()
         return state
 
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
         if self._stopping is not None and self._stopping.progress is not None:
             checkpoint["loops"]["fit_loop"] = self._stopping.progress
-        with self.ranks.together():
+        with contextlib.nullcontext() if self._saves_alone else self.ranks.together():
             if type(self.checkpoint_io) is not TorchCheckpointIO or storage_options or not files.is_local(filepath):
                 super().save_checkpoint(checkpoint, filepath, storage_options)
             elif self.is_global_zero:
@@ -246,6 +256,7 @@ class Strategy(ParallelStrategy):
         if self._stopping is not None:
             self._stopping.close()
         self._stopping = None
+        self._saves_alone = False
         self._patches.undo()
         self._patches = Patches()
         self.accelerator.teardown()
@@ -257,7 +268,7 @@ class Strategy(ParallelStrategy):
 
     def _evaluation_step(self, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         assert self._stopping is not None
-        with self._stopping.step():
+        with self._stopping.step(training=False):
             return self._step(run, args, kwargs)
 
     def _step(self, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:

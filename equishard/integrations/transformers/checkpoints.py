@@ -29,6 +29,7 @@ from equishard.backends.torch.utils.patches import temporarily
 from equishard.backends.torch.zero.bucket import DTYPES
 from equishard.checkpoint.files import write_json
 from equishard.errors import EquishardError
+from equishard.integrations.ranks import saves_alone
 from equishard.integrations.transformers.arguments import share_output_dir
 from equishard.integrations.transformers.folders import CheckpointFolders
 from equishard.integrations.transformers.frozen import restore_frozen
@@ -43,6 +44,7 @@ class Checkpoints(Trainer):
     _saved_dtype: torch.dtype | None = None  # the model's own, before the plan's precision
     _per_device: int | None = None  # what the user asked for, if a resume has overridden it
     _is_drafting = False
+    _saves_alone = False
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         share_output_dir(self.args, self._ranks)
@@ -61,7 +63,7 @@ class Checkpoints(Trainer):
 
     def _save(self, output_dir: str | None = None, state_dict: Any = None) -> None:
         model, folder = self.model, Path(output_dir or self.args.output_dir)
-        if state_dict is None and is_sharded(model):
+        if state_dict is None and is_sharded(model) and not self._saves_alone:
             if isinstance(model, PreTrainedModel) and not getattr(model, "peft_config", None):
                 names = {dtype: name for name, dtype in DTYPES.items()}
                 saving.export(folder, model, dtype=names.get(self._saved_dtype))  # type: ignore[arg-type]
@@ -224,7 +226,7 @@ class Checkpoints(Trainer):
     def _saving_weights(self) -> Iterator[None]:
         """Around `save_model`, whose overrides may call `save_pretrained` themselves, on all ranks or on one."""
         weights = StateDicts.of(sharded(self.model)).saving() if is_sharded(self.model) else contextlib.nullcontext()
-        with weights, self._on_first_rank():
+        with temporarily([(self, "_saves_alone", saves_alone(self._ranks))]), weights, self._on_first_rank():
             yield
 
     def _plain_model(self) -> contextlib.AbstractContextManager[Any]:
@@ -233,6 +235,9 @@ class Checkpoints(Trainer):
     @contextlib.contextmanager
     def _on_first_rank(self) -> Iterator[None]:
         """For code in which rank 0 writes. The others wait for it, and raise too if it fails."""
+        if self._saves_alone:
+            yield
+            return
         with self._ranks.together():
             try:
                 yield

@@ -28,7 +28,7 @@ class SharedCallbacks(CallbackHandler):
     """
 
     def __init__(self, plain: CallbackHandler, world: World) -> None:
-        vars(self).update(vars(plain))
+        self.__dict__.update(plain.__dict__)
         self.world = world
         self.all_log_next = False
 
@@ -38,7 +38,8 @@ class SharedCallbacks(CallbackHandler):
         control = super().call_event(event, args, state, control, **kwargs)
         if shared:
             wishes = ranks.any_rank(self.world, f"the callbacks' {event}", [getattr(control, flag) for flag in _FLAGS])
-            vars(control).update(zip(_FLAGS, wishes, strict=True))
+            for flag, wish in zip(_FLAGS, wishes, strict=True):
+                setattr(control, flag, wish)
         return control
 
 
@@ -54,10 +55,14 @@ class _Counts:
 class Stopping(Trainer):
     """With `enable_jit_checkpoint`, a signal gives up the running step, saves the last finished one and stops."""
 
+    control: TrainerControl
+    current_flos: float
     _ranks: World
     _stopper: Stopper | None = None
     _last_loss: Tensor | None = None
-    _in_epoch = _between_steps = _interrupted = False
+    _in_epoch = False
+    _between_steps = False
+    _interrupted = False
     _saved_step: int | None = None
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
@@ -79,7 +84,7 @@ class Stopping(Trainer):
     def _stoppable(self, training: bool) -> contextlib.AbstractContextManager[None]:
         """Around a batch. An evaluation is given up only between steps, where the trainer's state can be saved."""
         if self._stopper is not None and (self._in_epoch if training else self._between_steps):
-            return self._stopper.step()
+            return self._stopper.step(training)
         return contextlib.nullcontext()
 
     def _run_epoch(self, *args: Any, **kwargs: Any) -> None:

@@ -47,6 +47,7 @@ class ShardedTrainer(Stopping, Checkpoints):
         self._sums_log_probs = False
         if model is not None and is_sharded(model):
             sharded(model).libraries.trainer_knows = True
+            StateDicts.of(sharded(model))
         with temporarily([(args, "enable_jit_checkpoint", False)]):  # the plain one saves on one rank, in mid-step
             super().__init__(model, args, *others, **named)
         self.callback_handler: Any = SharedCallbacks(self.callback_handler, self._ranks)
