@@ -108,3 +108,12 @@ def compiled_programs_freed():
     yield
     if jax := sys.modules.get("jax"):
         jax.clear_caches()
+
+
+@pytest.fixture(scope="session")
+def launch():
+    """`launch(function, *args)` runs a module-level function on two fresh ranks, and returns how they ended."""
+    from tests.integrations import launcher
+
+    with launcher.started() as launch:
+        yield launch

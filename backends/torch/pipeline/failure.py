@@ -13,6 +13,7 @@ from typing import NoReturn
 from equishard.backends.torch.comm.control import OutOfStep, leave_word
 from equishard.backends.torch.comm.world import World, why_out_of_step
 from equishard.backends.torch.utils.patches import temporarily
+from equishard.checkpoint.signals import Interrupted
 from equishard.errors import EquishardError
 
 _PATIENCE = 20.0  # seconds for which a rank that has raised waits for its stage, which may be stuck in a collective
@@ -71,6 +72,8 @@ class Failure:
             if why := why_out_of_step(list(launches)):
                 process_groups.end(f"{message} {why}")
                 raise EquishardError(f"{message} {why}") from self._own
+            if number := max(self.world.all.exchange(self._own.number if isinstance(self._own, Interrupted) else 0)):
+                raise Interrupted(number)
             raise self._own or EquishardError(message)
         return notes
 

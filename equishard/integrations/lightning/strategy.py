@@ -1,13 +1,15 @@
-"""Lightning under a plan. See `backends/torch/api/global_batches.py` for the method."""
+"""The strategy. See `backends/torch/api/global_batches.py` for the method."""
 
 import contextlib
 import dataclasses
+import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import lightning.pytorch as pl
 import torch
 import torch.distributed as dist
+from lightning.pytorch.plugins.io import TorchCheckpointIO
 from lightning.pytorch.plugins.precision import Precision
 from lightning.pytorch.strategies import ParallelStrategy
 from lightning.pytorch.strategies.launchers import _SubprocessScriptLauncher
@@ -18,16 +20,19 @@ from torchmetrics import Metric
 from equishard.backends.torch.api.access import load_whole_state_dict, whole_state_dict
 from equishard.backends.torch.api.global_batches import GlobalBatches
 from equishard.backends.torch.api.sharding import is_sharded, shard, sharded
+from equishard.backends.torch.api.state_dicts import StateDicts
+from equishard.backends.torch.checkpoint.transfer import readable
 from equishard.backends.torch.comm.launch import Launch, find_launch, join, launched
 from equishard.backends.torch.comm.world import World
 from equishard.backends.torch.optim.adopt import adopt
 from equishard.backends.torch.utils.blocks import callable_children
+from equishard.backends.torch.utils.patches import Patches
 from equishard.errors import EquishardError
 from equishard.integrations import ranks
 from equishard.integrations.assumptions import check_assumptions
+from equishard.integrations.lightning import files
+from equishard.integrations.lightning.stopping import Stopping
 from equishard.plan import Plan
-
-__all__ = ["Strategy"]
 
 _PRECISIONS = {"32-true": None, "64-true": None, "bf16-mixed": "bf16", "bf16-true": "bf16", "16-mixed": "fp16"}
 
@@ -46,11 +51,16 @@ class Strategy(ParallelStrategy):
 
     def __init__(self, plan: Plan) -> None:
         ranks.check_plan(plan)
-        check_assumptions("lightning", pl.Trainer, {"_run": ("setup_environment", "restore_checkpoint_after_setup")})
+        run = "setup_environment", "restore_checkpoint_after_setup", "_restore_modules_and_callbacks"
+        check_assumptions("lightning", pl.Trainer, {"_run": run})
         check_assumptions("lightning", ParallelStrategy, {"teardown": (), "setup_optimizers": ("optimizers",)})
         super().__init__()
         self.plan, self.num_nodes = plan, 1
         self._ranks: World | None = None
+        self._stopping: Stopping | None = None
+        self._patches = Patches()
+        self._saves_alone = False
+        self._last_loss: Tensor | None = None
 
     @property
     def ranks(self) -> World:
@@ -118,6 +128,8 @@ class Strategy(ParallelStrategy):
             )
         rank_zero_only.rank = self.global_rank
         super().setup_environment()
+        connector = self.lightning_module.trainer._checkpoint_connector
+        self._patches.wrap(connector, self._restore_as_first_rank, "_restore_modules_and_callbacks")
         ranks.share_generators(self.ranks)
 
     def setup(self, trainer: pl.Trainer) -> None:
@@ -135,6 +147,8 @@ class Strategy(ParallelStrategy):
         self.model_to_device()
         if trainer.state.fn == "fit":
             self.setup_optimizers(trainer)
+        StateDicts.of(state)
+        self._stopping = Stopping(trainer, state, self.ranks)
         ranks.share_generators(self.ranks)
 
     def setup_optimizers(self, trainer: pl.Trainer) -> None:
@@ -156,14 +170,22 @@ class Strategy(ParallelStrategy):
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
         return self._step(super().training_step, args, kwargs)
 
+    def post_backward(self, closure_loss: Tensor) -> None:
+        self._last_loss = closure_loss.detach()
+
+    def on_train_end(self) -> None:
+        module = self.lightning_module
+        steps = math.ceil(module.trainer.global_step / max(len(self.optimizers), 1))  # each optimizer counts its own
+        ranks.refuse_untrained(sharded(module), self.optimizers, steps, self._last_loss)
+
     def validation_step(self, *args: Any, **kwargs: Any) -> Any:
-        return self._step(super().validation_step, args, kwargs)
+        return self._evaluation_step(super().validation_step, args, kwargs)
 
     def test_step(self, *args: Any, **kwargs: Any) -> Any:
-        return self._step(super().test_step, args, kwargs)
+        return self._evaluation_step(super().test_step, args, kwargs)
 
     def predict_step(self, *args: Any, **kwargs: Any) -> Any:
-        return self._step(super().predict_step, args, kwargs)
+        return self._evaluation_step(super().predict_step, args, kwargs)
 
     def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
         """Every rank already has the global batch's value."""
@@ -177,7 +199,9 @@ class Strategy(ParallelStrategy):
         return votes == {"True"} if all else "True" in votes
 
     def barrier(self, name: str | None = None) -> None:
-        if self._ranks is not None:
+        if self._saves_alone:  # this is the barrier that ends the save
+            self._saves_alone = False
+        elif self._ranks is not None:
             self.ranks.control.meet("a barrier of the Trainer")
 
     def broadcast(self, obj: Any, src: int = 0) -> Any:
@@ -190,20 +214,32 @@ class Strategy(ParallelStrategy):
 
     def lightning_module_state_dict(self) -> dict[str, Any]:
         """Checkpoints are Lightning's own files, with whole tensors. Only rank 0 holds them."""
-        return whole_state_dict(sharded(self.lightning_module), keep=self.is_global_zero)
+        state = sharded(self.lightning_module)
+        self._saves_alone = ranks.saves_alone(self.ranks)
+        if not self._saves_alone:
+            return whole_state_dict(state, keep=self.is_global_zero)
+        with StateDicts.of(state).saving():
+            entries = self.lightning_module.state_dict()
+        return {name: value.to("cpu", copy=True) for name, value in entries.items() if isinstance(value, Tensor)}
 
     def optimizer_state(self, optimizer: optim.Optimizer) -> dict[str, Any]:
         state = optimizer.state_dict() if self.is_global_zero else {}
-        self.barrier()
+        if not self._saves_alone:
+            self.barrier()
         return state
 
-    def save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
-        with self.ranks.together():
-            super().save_checkpoint(*args, **kwargs)
+    def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
+        if self._stopping is not None and self._stopping.progress is not None:
+            checkpoint["loops"]["fit_loop"] = self._stopping.progress
+        with contextlib.nullcontext() if self._saves_alone else self.ranks.together():
+            if type(self.checkpoint_io) is not TorchCheckpointIO or storage_options or not files.is_local(filepath):
+                super().save_checkpoint(checkpoint, filepath, storage_options)
+            elif self.is_global_zero:
+                files.write_whole(checkpoint, filepath)
 
     def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> dict[str, Any]:
-        with self.ranks.together():
-            return super().load_checkpoint(checkpoint_path, weights_only is not False)
+        with readable(checkpoint_path, self.ranks) as local, self.ranks.together():
+            return super().load_checkpoint(local, weights_only is not False)
 
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
         if is_sharded(self.lightning_module):
@@ -217,8 +253,23 @@ class Strategy(ParallelStrategy):
 
     def teardown(self) -> None:
         """The module stays sharded, on its device."""
+        if self._stopping is not None:
+            self._stopping.close()
+        self._stopping = None
+        self._saves_alone = False
+        self._patches.undo()
+        self._patches = Patches()
         self.accelerator.teardown()
         self.checkpoint_io.teardown()
+
+    def _restore_as_first_rank(self, restore: Callable[..., None], path: Any = None, *args: Any) -> None:
+        """Each rank has looked for "last" on its own disk, and rank 0's is the one that was written to."""
+        restore(self.broadcast(path), *args)
+
+    def _evaluation_step(self, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        assert self._stopping is not None
+        with self._stopping.step(training=False):
+            return self._step(run, args, kwargs)
 
     def _step(self, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         trainer = self.lightning_module.trainer
@@ -263,9 +314,9 @@ class _PlanPrecision(Precision):
 
     def state_dict(self) -> dict[str, Any]:
         scaler = sharded(self.strategy.lightning_module).engine.scaler
-        return dataclasses.asdict(scaler) if scaler.dynamic else {}
+        return dataclasses.asdict(scaler) if scaler.dynamic or scaler.skips else {}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         engine = sharded(self.strategy.lightning_module).engine
-        if engine.scaler.dynamic:
+        if state_dict.get("dynamic", False) == engine.scaler.dynamic:
             engine.scaler = dataclasses.replace(engine.scaler, **state_dict)
