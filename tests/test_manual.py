@@ -16,6 +16,7 @@ from equishard.backends import torch as backend
 ROOT = Path(__file__).parents[1]
 PAGES = [
     ROOT / "README.md",
+    ROOT / "CHANGELOG.md",
     ROOT / "CONTRIBUTING.md",
     ROOT / "papers" / "README.md",
     *sorted((ROOT / "docs").glob("*.md")),
