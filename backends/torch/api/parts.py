@@ -43,6 +43,8 @@ def in_parts(state: "Sharded", inputs: dict[str, Any], count: int) -> Iterator[N
     """`inputs` are the global batch's, or empty if the caller has only this rank's rows."""
     check, lm, positions = state.state_check, state.lm, inputs.get("position_ids")
     changes: list[Any] = [(check, "split", check.split or count > 1)]
+    if lm is not None:
+        changes.append((lm, "has_other_parts", count > 1))
     if lm is not None and lm.decoder.scaled_ropes and positions is not None:
         changes.append((lm, "last_position", int(positions.max())))
     with temporarily(changes):

@@ -18,6 +18,8 @@ from equishard.backends.torch.comm.global_loss import sum_over_ranks
 from equishard.backends.torch.comm.group import Group
 from equishard.backends.torch.comm.rows import Share
 from equishard.backends.torch.comm.world import World
+from equishard.backends.torch.hf.attention import own_attention
+from equishard.backends.torch.hf.attention_kinds import attention_kind
 from equishard.backends.torch.hf.decoder import Decoder
 from equishard.backends.torch.hf.head import PER_TOKEN, FusedHead, PerToken
 from equishard.backends.torch.hf.pieces import Pieces, with_fillers
@@ -25,6 +27,7 @@ from equishard.backends.torch.hf.routers import Routers, Tokens
 from equishard.backends.torch.hf.traits import ChunkTraits, ModelTraits
 from equishard.backends.torch.hf.whole_tokens import WholeTokens
 from equishard.backends.torch.sequence.batch import PADDING, REAL
+from equishard.backends.torch.sequence.row_mask import EDGES
 from equishard.backends.torch.tensor.apply import TensorSplit
 from equishard.backends.torch.tensor.loss import GradientSums, Head, check_labels
 from equishard.backends.torch.utils import hf_compat, torch_compat
@@ -61,6 +64,7 @@ class CausalLM:
         keeps_own_loss: True for a multimodal model on whole tokens. Unless `return_logits=False` is passed, it computes
             its own logits and loss, which may treat images in a way that the probe has not seen.
         last_position: while a batch runs in parts, its largest position, on which dynamic and long RoPE depend.
+        has_other_parts: True while a batch runs in more than one part.
     """
 
     def __init__(
@@ -79,6 +83,7 @@ class CausalLM:
         self.names = list(inspect.signature(decoder.stock).parameters)
         self.keeps_own_loss = decoder.multimodal and chunks is None
         self.last_position: int | None = None
+        self.has_other_parts = False
         self.by_pieces = False  # True during a call that splits the tokens
         self.routers = Routers(model, traits.balancing, world)
         self.pieces = Pieces(decoder, plan, world, patches, chunks, self.routers, offset) if chunks else None
@@ -102,6 +107,8 @@ class CausalLM:
         # With a cache, transformers would not separate packed documents.
         if not cached and (labelled or "position_ids" in inputs or splits_tokens(self.plan)):
             inputs["use_cache"] = not labelled and inputs.get("use_cache", False)
+        if not cached:
+            inputs |= self._edges_of_lone_row(inputs)
         if labelled:
             inputs.pop("logits_to_keep", None)
             self._refuse_another_loss(request is not None)
@@ -314,6 +321,20 @@ class CausalLM:
         if group.size > 1:
             autograd_grad.refuse_through(total, self.decoder.model)
         return total
+
+    def _edges_of_lone_row(self, inputs: dict[str, Any]) -> dict[str, Any]:
+        """Flash attention finds documents in the positions of a batch of one row. One row of several has none."""
+        positions = inputs.get("position_ids")
+        if positions is None or positions.shape[:-1] != (1,) or EDGES[0] in inputs:
+            return {}
+        tokens = next((inputs[key] for key in ("input_ids", "inputs_embeds") if key in inputs), ())
+        if len(tokens) != 1 or not (self.has_other_parts or self.world.rows.current.total > 1):
+            return {}
+        if attention_kind(own_attention(self.decoder.text_config)) != "flash":
+            return {}
+        length = positions.shape[-1]
+        edges = to_device(torch.tensor([0, length], dtype=torch.int32, device="cpu"), self.world.device)
+        return dict(zip(EDGES, (edges, edges, length, length), strict=True))
 
     def _last_position(self, inputs: dict[str, Any], targets: Tensor | None) -> int | None:
         if self.last_position is not None or targets is None or not self.decoder.scaled_ropes:

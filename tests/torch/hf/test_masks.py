@@ -2,6 +2,7 @@
 
 import copy
 import warnings
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -196,8 +197,7 @@ def test_a_function_under_a_stock_name_is_called_and_a_late_one_refused(monkeypa
         late(**make_batch())
 
 
-@pytest.fixture
-def flash_kernels(monkeypatch):
+def flash_kernels():
     """Plain torch takes the place of the two CUDA kernels. transformers' own code still finds the documents."""
 
     def flash(q, k, v, softmax_scale, window):
@@ -214,7 +214,8 @@ def flash_kernels(monkeypatch):
         return {"softmax_scale": softmax_scale, "window": sliding_window}
 
     functions = flash, varlen, None, flash_utils._pad_input, flash_utils._unpad_input
-    monkeypatch.setattr(flash_utils, "lazy_import_flash_attention", lambda *_, **__: (functions, (settings, settings)))
+    loaded = functions, (settings, settings)
+    return mock.patch.object(flash_utils, "lazy_import_flash_attention", return_value=loaded)
 
 
 def flash_batches():
@@ -234,10 +235,30 @@ def flash_batches():
 
 
 @pytest.mark.parametrize(("family", "fpdt"), diagonal(["opt", "mistral", "gpt2"], [FPDT(chunk=8), None]))
-def test_flash_attentions_rules_for_documents_and_padding_hold(flash_kernels, family, fpdt):
+def test_flash_attentions_rules_for_documents_and_padding_hold(family, fpdt):
     plain = build(family)
     plain.config._attn_implementation_internal = "flash_attention_2"
-    compare(plain, Plan(fpdt=fpdt), flash_batches(), tolerance_of(family), lr=0.01)
+    with flash_kernels():
+        compare(plain, Plan(fpdt=fpdt), flash_batches(), tolerance_of(family), lr=0.01)
+
+
+def flash_on_single_rows(plan):
+    plain, batch = build("mistral"), make_batch(2, 17, "packed")
+    plain.config._attn_implementation_internal = "flash_attention_2"
+    with flash_kernels():
+        model = backend.shard(copy.deepcopy(plain), plan)
+        expected = plain_loss(plain, batch)
+        torch.testing.assert_close(backend.forward_backward(model, batch), expected, rtol=0, atol=1e-5)
+        torch.testing.assert_close(model(**backend.local_batch(model, batch)).loss, expected, rtol=0, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "plan",
+    [Plan(), Plan(fpdt=FPDT(chunk=8)), Plan(mesh=Mesh(pipeline=2)), Plan(mesh=Mesh(tensor=2), microbatches=2)],
+    ids=range(4),
+)
+def test_flash_attention_does_not_take_one_row_of_several_for_a_packed_batch(ranks, plan):
+    ranks.run(2, flash_on_single_rows, plan)
 
 
 @pytest.mark.parametrize("family", slow_except(["lfm2", "qwen3_5_text"], "lfm2"))
