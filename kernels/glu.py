@@ -8,9 +8,9 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from equishard.errors import EquishardError, suggest
+from equishard.kernels.first_order import first_order
 from equishard.kernels.runtime import as_rows, cdiv, jit, launch, power_of_two, tl, use_triton, wide
 from equishard.kernels.selfcheck import Random, passes, with_gradients
 
@@ -62,7 +62,7 @@ class _Glu(torch.autograd.Function):
         return out
 
     @staticmethod
-    @once_differentiable
+    @first_order("The fused gated activation")
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         gate, up = ctx.saved_tensors
         dgate, dup = gate.new_empty(gate.shape), None if up is None else up.new_empty(up.shape)

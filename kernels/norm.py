@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
+from equishard.kernels.first_order import first_order
 from equishard.kernels.runtime import as_rows, cdiv, jit, launch, power_of_two, tl, use_triton, wide
 from equishard.kernels.selfcheck import Random, passes, with_gradients
 
@@ -90,7 +90,7 @@ class _Norm(torch.autograd.Function):
         return _run_forward(x, None, weight, settings)[1]
 
     @staticmethod
-    @once_differentiable
+    @first_order("The fused RMSNorm")
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         return *_run_backward(ctx, grad, None, ctx.needs_input_grad[1]), None, None, None
 
@@ -104,7 +104,7 @@ class _AddAndNorm(torch.autograd.Function):
         return total, out
 
     @staticmethod
-    @once_differentiable
+    @first_order("The fused RMSNorm")
     def backward(ctx: Any, total_grad: Tensor, grad: Tensor) -> tuple[Tensor | None, ...]:
         dx, dweight = _run_backward(ctx, grad, total_grad, ctx.needs_input_grad[2])
         return dx, dx if ctx.needs_input_grad[1] else None, dweight, None, None, None

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
+from equishard.kernels.first_order import first_order
 from equishard.kernels.runtime import cdiv, dense_rows, jit, launch, power_of_two, tl, use_triton, wide
 from equishard.kernels.selfcheck import Random, passes, with_gradients
 
@@ -57,7 +57,7 @@ class _Rope(torch.autograd.Function):
         return _rotate(x, cos, sin, torch.promote_types(x.dtype, cos.dtype), transpose=False)
 
     @staticmethod
-    @once_differentiable
+    @first_order("The fused rotary embedding")
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         cos, sin = ctx.saved_tensors
         return _rotate(grad, cos, sin, ctx.dtype, transpose=True), None, None

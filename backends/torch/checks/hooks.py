@@ -14,6 +14,10 @@ def needs_whole_tokens(module: nn.Module) -> bool:
     return any(map(_needs_whole, _users(torch_compat.forward_hooks(module))))
 
 
+def has_users_hook(module: nn.Module) -> bool:
+    return bool(_users(torch_compat.forward_hooks(module)))
+
+
 def observed(root: nn.Module) -> bool:
     """Whether a hook may look at what goes into or comes out of a module inside `root`."""
     for module in root.modules():

@@ -80,8 +80,12 @@ def route_attention(blocks: Iterable[nn.Module], text_config: Any, patches: Patc
     AttentionInterface.register(NAME, _attention)
     AttentionMaskInterface.register(NAME, _mask)
     for module in dict.fromkeys(module for block in blocks for module in block.modules()):
-        if "config" in vars(module) and (hasattr(module, "is_causal") or "Attention" in type(module).__name__):
+        if is_attention(module):
             patches.wrap(module, functools.partial(_with_setting, module, text_config))
+
+
+def is_attention(module: nn.Module) -> bool:
+    return "config" in vars(module) and (hasattr(module, "is_causal") or "Attention" in type(module).__name__)
 
 
 def routed(config: Any, make_mask: MakeMask) -> contextlib.AbstractContextManager[None]:

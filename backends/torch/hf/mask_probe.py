@@ -67,6 +67,8 @@ class _Trial:
         patches = Patches()
         try:
             whole = WholeTokens(self.decoder, traits, torch.device("cpu"), False, patches)
+            if whole.shows_mask_to_user("eager"):
+                return "code of its own gets the mask"
             if (arranged := whole.arrange(self.inputs, lambda: self.real)) is None:
                 return "its attention is not causal"
             with arranged.routed():

@@ -14,8 +14,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from equishard.backends.torch.checks import hooks
-from equishard.backends.torch.hf.attention import Causal, own_attention, own_mask, route_attention, routed
+from equishard.backends.torch.checks import hooks, own_code
+from equishard.backends.torch.hf.attention import Causal, is_attention, own_attention, own_mask, route_attention, routed
 from equishard.backends.torch.hf.attention_kinds import attention_kind
 from equishard.backends.torch.hf.decoder import Decoder
 from equishard.backends.torch.hf.traits import MaskTraits
@@ -43,7 +43,18 @@ class WholeTokens:
         self.traits = traits
         self.device = device
         self.fused = fused
+        inner = list(decoder.model.modules())[1:]
+        self._holders_of_mask = [module for module in inner if any(map(is_attention, module.modules()))]
         route_attention(decoder.blocks, decoder.text_config, patches)
+
+    def shows_mask_to_user(self, kind: str) -> bool:
+        """Whether a hook or a function of the user's own may read or change the mask, or the attention's weights."""
+        holders = self._holders_of_mask
+        functions = [self.decoder.stock, *(module.forward for module in holders)]
+        if kind == "eager":
+            functions += [hf_compat.eager_attention(module) for module in holders if is_attention(module)]
+        hooked = any(map(hooks.has_users_hook, holders)) or torch_compat.has_global_module_hooks()
+        return hooked or not all(map(own_code.is_library_function, functions))
 
     @torch.compiler.disable
     def arrange(self, inputs: dict[str, Any], labelled: Callable[[], Tensor] | None) -> "Arranged | None":
@@ -73,7 +84,9 @@ class WholeTokens:
         """Whether it is causal attention among the call's own tokens, and nothing asks for its weights."""
         if len(shape) < 2 or not shape.numel() or inputs.keys() & set(hf_compat.CACHE_PARAMETERS):
             return False
-        if getattr(inputs.get("attention_mask"), "shape", shape) != shape or torch_compat.in_torch_func():
+        if getattr(inputs.get("attention_mask"), "shape", shape) != shape:
+            return False
+        if torch_compat.in_torch_func() or torch_compat.in_forward_mode() or self.shows_mask_to_user(kind):
             return False
         if getattr(inputs.get("position_ids"), "shape", shape) not in (shape, (1, shape[1])):
             return False
@@ -83,7 +96,9 @@ class WholeTokens:
 
     def _may_drop_padding(self, inputs: dict[str, Any]) -> bool:
         shown = self._setting(inputs, "output_hidden_states", False) or inputs.get("use_cache") is not False
-        return self.traits.drops_padding and not shown and not hooks.observed(self.decoder.model)
+        if shown or not self.traits.drops_padding or hooks.observed(self.decoder.model):
+            return False
+        return all(map(own_code.is_library_module, list(self.decoder.model.modules())[1:]))
 
     def _setting(self, inputs: dict[str, Any], name: str, default: bool) -> bool:
         return inputs.get(name, getattr(self.decoder.text_config, name, default))

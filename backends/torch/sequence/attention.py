@@ -10,6 +10,7 @@ from equishard.backends.torch.sequence.chunked import BlockPlan, ChunkedAttentio
 from equishard.backends.torch.sequence.store import CopyStreams, Store
 from equishard.backends.torch.utils.randomness import draw_seed
 from equishard.errors import EquishardError
+from equishard.kernels.first_order import first_order
 from equishard.kernels.runtime import wide
 from equishard.records import check_integer
 from equishard.schedule import Schedule, visibility
@@ -186,7 +187,7 @@ class _Attention(torch.autograd.Function):
         return outs[0] if len(outs) == 1 else torch.cat(outs, 1)
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
+    @first_order("Attention in chunks", "Use a plan with sequence=1 and no fpdt, or torch's own attention.")
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         attention, saved = ctx.attention, iter(ctx.saved_tensors)
         store, schedule = attention.store, attention.block_plan.schedule

@@ -12,6 +12,7 @@ from equishard.backends.torch.comm.group import Group
 from equishard.backends.torch.utils import torch_compat
 from equishard.errors import EquishardError
 from equishard.kernels import loss as kernel
+from equishard.kernels.first_order import first_order
 
 
 def linear_cross_entropy(
@@ -189,6 +190,9 @@ def check_labels(labels: Tensor, size: int) -> None:
     torch_compat.require(known.all(), f"A label is outside the vocabulary of {size}. Mark tokens to ignore with -100.")
 
 
+_first_order = first_order("The fused loss", "Pass return_logits=True, or compute the loss from the logits.")
+
+
 class _Losses(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, head: Head, *tensors: Any) -> Tensor:
@@ -197,7 +201,7 @@ class _Losses(torch.autograd.Function):
         return head.run(tensors)[0]
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
+    @_first_order
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         tensors = ctx.saved_tensors
         sums = _zero_gradients(ctx, *tensors[1:3])
@@ -213,7 +217,7 @@ class _Statistics(torch.autograd.Function):
         return table
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
+    @_first_order
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         *tensors, entropy = ctx.saved_tensors
         sums, entropy_terms = _zero_gradients(ctx, *tensors[1:3]), torch.stack([grad[:, 1], entropy], 1)
@@ -237,7 +241,7 @@ class _Total(torch.autograd.Function):
         return losses.sum() * factor
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
+    @_first_order
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         return None, *(None if saved is None else scaled(saved, grad) for saved in ctx.saved_tensors), *[None] * 4
 

@@ -167,6 +167,11 @@ def backward_keeps_graph() -> bool:
     return torch._C._autograd._get_current_graph_task_keep_graph()
 
 
+def in_forward_mode() -> bool:
+    """Whether forward-mode differentiation is on."""
+    return torch.autograd.forward_ad._current_level >= 0
+
+
 def in_torch_func() -> bool:
     """Whether a transform of `torch.func`, such as `grad` or `vmap`, is running."""
     return torch._C._are_functorch_transforms_active()

@@ -265,11 +265,12 @@ def plain_recurrent_layers(name):
     assert torch.equal(model(ids).logits, expected)
 
 
-@checks("has_saved_tensor_hooks", "has_global_module_hooks", "is_profiling")
+@checks("has_saved_tensor_hooks", "has_global_module_hooks", "is_profiling", "in_forward_mode")
 def what_is_switched_on(name):
     switches = {
         "has_saved_tensor_hooks": torch.autograd.graph.save_on_cpu,
         "has_global_module_hooks": lambda: nn.modules.module.register_module_forward_hook(min),
+        "in_forward_mode": torch.autograd.forward_ad.dual_level,
         "is_profiling": torch.profiler.profile,
     }
     with switches[name]():
