@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from equishard.backends.torch.hf.attention_kinds import attention_kind, sdpa_ignores_softcap
+from equishard.backends.torch.hf.attention_kinds import attention_kind, runs_restart_at_documents, sdpa_ignores_softcap
 from equishard.backends.torch.sequence.chunked import Options
 from equishard.backends.torch.sequence.row_mask import DOCUMENT_ARGUMENTS, Flash, Reach
 from equishard.backends.torch.utils import hf_compat
@@ -146,7 +146,7 @@ def _reach(function: Callable[..., Tensor], size: int | None, kwargs: dict[str, 
         if function(rows, rows * 0, q, q + 1).any():
             return "its image tokens attend in both directions"
     if overlays:
-        return Reach(run=size) if "chunked" in overlays else Reach(size)
+        return Reach(run=size, restarts=runs_restart_at_documents()) if "chunked" in overlays else Reach(size)
     reach = size or 1 << 20
     points = torch.tensor([0, 1, 2, reach - 1, reach, reach + 1, reach + 2, 2 * reach, 2 * reach + 1], device="cpu")
     q, k, zero = points[:, None], points[None], points[0]
@@ -172,7 +172,7 @@ def _attention(module: Any, q: Tensor, k: Tensor, v: Tensor, attention_mask: Any
     kind = attention_kind(mask.own)
     if kind == "flash":
         flash = Flash(kwargs.get("max_length_q") is not None, kwargs.get("position_ids") is not None)
-        reach = Reach(kwargs.get("sliding_window"), reach.run, flash)
+        reach = Reach(kwargs.get("sliding_window"), reach.run, flash, reach.restarts)
     elif kind == "sdpa" and softcap is not None and sdpa_ignores_softcap():
         softcap = None
     options = Options(kwargs.get("scaling") or q.shape[-1] ** -0.5, softcap, kwargs.get("dropout") or 0.0)

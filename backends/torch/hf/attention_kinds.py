@@ -36,3 +36,10 @@ def sdpa_ignores_softcap() -> bool:
     except ValueError:
         return False
     return True
+
+
+def runs_restart_at_documents() -> bool:
+    """Whether chunked attention counts its runs from each packed document's start. Early releases count by row."""
+    from transformers import masking_utils
+
+    return hasattr(masking_utils, "remap_positions_for_packed_sequence")

@@ -26,11 +26,13 @@ class Reach(NamedTuple):
     """How far back a query sees: fewer than `window` positions, or within its run of `run` tokens, as in Llama 4.
 
     `flash` is None unless the model is set to flash attention, which has rules of its own for documents and padding.
+    With `restarts`, each packed document starts a new run.
     """
 
     window: int | None = None
     run: int | None = None
     flash: Flash | None = None
+    restarts: bool = True
 
 
 class RowMask:
@@ -86,7 +88,7 @@ class RowMask:
     def visibility(self, reach: Reach) -> Visibility:
         if reach.flash is not None and reach.run is None:
             return self._under_flash(reach.window, reach.flash)
-        documents = self.documents if reach.run is None else self._runs(reach.run)
+        documents = self.documents if reach.run is None else self._runs(reach.run, reach.restarts)
         return visibility(self.tokens, window=reach.window, documents=documents, valid=self.valid)
 
     def _under_flash(self, window: int | None, flash: Flash) -> Visibility:
@@ -116,10 +118,11 @@ class RowMask:
             start = np.take_along_axis(real_first, np.maximum(self.valid.cumsum(1) - window, 0), 1).astype(np.int32)
         return Visibility(start, np.where(self.valid, mask.stop, start), mask.valid)
 
-    def _runs(self, size: int) -> NDArray[np.int64]:
-        """Runs of `size` tokens, counted from a row's first real token, or in a packed row by position."""
+    def _runs(self, size: int, restarts: bool) -> NDArray[np.int64]:
+        """Runs of `size` tokens, counted from a row's first real token, or as `Reach.restarts` says in a packed row."""
         if self.packed:
-            return self.documents * (self.positions.max() + 1) + self.positions // size
+            runs = (self.positions if restarts else np.arange(self.tokens)) // size
+            return self.documents * (runs.max() + 1) + runs
         padding = 0 if self.valid is None else self.valid.argmax(1)[:, None]
         return (np.arange(self.tokens)[None] - padding) // size
 

@@ -410,4 +410,8 @@ def _hub_kernels():
 
 
 def test_hub_kernels_cannot_undo_the_sharding(ranks):
+    from transformers.utils import is_kernels_available
+
+    if not is_kernels_available():
+        pytest.skip("The kernels package is not installed.")
     ranks.run(2, _hub_kernels)

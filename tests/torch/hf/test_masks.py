@@ -1,6 +1,7 @@
 """Packed, padded and windowed rows on whole tokens, and the model's own attention setting under every plan."""
 
 import copy
+import inspect
 import warnings
 from unittest import mock
 
@@ -214,7 +215,8 @@ def flash_kernels():
         return {"softmax_scale": softmax_scale, "window": sliding_window}
 
     functions = flash, varlen, None, flash_utils._pad_input, flash_utils._unpad_input
-    loaded = functions, (settings, settings)
+    one_for_both = "process_flash_kwargs_fn = " in inspect.getsource(flash_utils._flash_attention_forward)  # in 5.17
+    loaded = functions, settings if one_for_both else (settings, settings)
     return mock.patch.object(flash_utils, "lazy_import_flash_attention", return_value=loaded)
 
 
