@@ -127,6 +127,8 @@ class Operators(TorchDispatchMode):
         if name not in _PRODUCTS:
             return gpu.durations.memory_bound(moved)
         left, right = args[_PRODUCTS[name] :][:2]
+        if left.shape[-1] == 1:  # an outer product, as of positions and frequencies, sums nothing
+            return gpu.durations.memory_bound(moved)
         flops = 2 * left.numel() * right.shape[-1]
         gpu.report.product_flops += flops
         return gpu.durations.product(flops, moved, left.dtype)

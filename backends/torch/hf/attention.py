@@ -117,13 +117,18 @@ def _with_setting(module: Any, text_config: Any, inner: Callable[..., Any], /, *
     config = module.config
     in_chunk = getattr(text_config, _IN_CHUNK, False)
     if in_chunk or any(isinstance(value, Causal) for value in (*args, *kwargs.values())):
-        changes = [(config, hf_compat.ATTENTION_SETTING, NAME), (config, _IN_CHUNK, in_chunk)]
-    elif route := getattr(config, _ROUTE, None):
-        changes = [(config, hf_compat.ATTENTION_SETTING, route.own)]
-    else:
+        with temporarily([(config, hf_compat.ATTENTION_SETTING, NAME), (config, _IN_CHUNK, in_chunk)]):
+            return inner(*args, **kwargs)
+    route = getattr(config, _ROUTE, None)
+    if route is None:
         return inner(*args, **kwargs)
-    with temporarily(changes):
+    # `temporarily` would break the graph of a compiled block.
+    setting = getattr(config, hf_compat.ATTENTION_SETTING)
+    object.__setattr__(config, hf_compat.ATTENTION_SETTING, route.own)
+    try:
         return inner(*args, **kwargs)
+    finally:
+        object.__setattr__(config, hf_compat.ATTENTION_SETTING, setting)
 
 
 @torch.compiler.disable

@@ -354,6 +354,6 @@ def test_no_other_file_reads_a_private_attribute():
         if not path.name.endswith("_compat.py")
         for node in ast.walk(ast.parse(path.read_text("utf-8")))
         if isinstance(node, ast.Attribute) and node.attr.startswith("_") and not node.attr.startswith("__")
-        if getattr(node.value, "id", None) != "self"
+        if getattr(node.value, "id", None) not in ("self", "os")  # `os._exit` is public
     ]
     assert found == []
