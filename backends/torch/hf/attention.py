@@ -124,11 +124,11 @@ def _with_setting(module: Any, text_config: Any, inner: Callable[..., Any], /, *
         return inner(*args, **kwargs)
     # `temporarily` would break the graph of a compiled block.
     setting = getattr(config, hf_compat.ATTENTION_SETTING)
-    object.__setattr__(config, hf_compat.ATTENTION_SETTING, route.own)
+    setattr(config, hf_compat.ATTENTION_SETTING, route.own)
     try:
         return inner(*args, **kwargs)
     finally:
-        object.__setattr__(config, hf_compat.ATTENTION_SETTING, setting)
+        setattr(config, hf_compat.ATTENTION_SETTING, setting)
 
 
 @torch.compiler.disable

@@ -284,7 +284,9 @@ def compiled(plan):
 
 
 def test_compiled_blocks(ranks):
-    assert set(ranks.run(2, compiled, Plan(zero=3))[0]) == {4}  # a block's four matmuls, with no break between them
+    """A block's four matmuls have no break between them. With older compilers there is one, at the attention."""
+    graphs = set(ranks.run(2, compiled, Plan(zero=3))[0])
+    assert graphs == {4} or (torch.__version__ < "2.13" and graphs == {2})
 
 
 @pytest.mark.parametrize("plan", [Plan(mesh=Mesh(tensor=2)), Plan(mesh=Mesh(sequence=2), zero=3, fpdt=FPDT(chunk=9))])
