@@ -32,9 +32,14 @@ def pytest_collection_modifyitems(config, items):
     if text := config.getoption("--slice"):
         chosen = zlib.crc32(text.encode()) % SLICES
         slow = [item for item in items if item.get_closest_marker("slow")]
-        left_out = {item for index, item in enumerate(slow) if index % SLICES != chosen}
+        left_out = {item for index, item in enumerate(slow) if index % SLICES != chosen or outlasts_ci(item)}
         config.hook.pytest_deselected(items=list(left_out))
         items[:] = [item for item in items if item not in left_out]
+
+
+def outlasts_ci(item):
+    limit = item.get_closest_marker("timeout")
+    return limit is not None and limit.args[0] >= 3600
 
 
 def mark_samples(items):
