@@ -5,7 +5,8 @@ import re
 
 import pytest
 
-from equishard.research.equivalence import Decoder, Head, Network, on_torch, oracle
+import equishard as es
+from equishard.research.equivalence import Case, Data, Decoder, Head, Network, on_torch, oracle
 from equishard.research.equivalence.report import Report, first_module
 from tests.equivalence import faults
 from tests.equivalence.search import EVERYTHING, torch_cases
@@ -65,6 +66,10 @@ TORCH = {  # the cases in which the faulty code runs, and where one of them must
         "step [23]|the final value of",
     ),
 }
+UNDRAWN = [  # what the drawn cases lack: ranks with unequal rows and no filler; reruns of a state in one micro-batch
+    Case(plan=es.Plan(mesh=es.Mesh(data=2)), model=Network(), data=Data(rows=2, missing_rows=1)),
+    Case(plan=es.Plan(checkpointing=True), model=Network(stateful=True), data=Data(rows=2)),
+]
 QUICK = (faults.bias_added_on_every_rank, faults.lost_key_gradient)
 JAX = {
     "world size with sequence ranks": "module model.norm: the gradient",
@@ -79,7 +84,7 @@ JAX = {
 @pytest.mark.parametrize("fault", slow_except(TORCH, *QUICK), ids=lambda fault: fault.__name__)
 def test_fault_in_torch_is_caught(harness, fault):
     reaches, place = TORCH[fault]
-    for case in sorted(filter(reaches, torch_cases()), key=lambda case: case.plan.mesh.size()):
+    for case in sorted(filter(reaches, torch_cases() + UNDRAWN), key=lambda case: case.plan.mesh.size()):
         try:
             report = harness.run(case, shard=functools.partial(faults.shard_with, fault))
         finally:

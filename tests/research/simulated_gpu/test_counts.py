@@ -119,7 +119,9 @@ def test_fpdt_does_no_more_products_than_checkpointing_and_attends_once(simulate
     config = llama(64, 2, 2, model_type=family, head_dim=32, num_key_value_heads=1, attn_logit_softcapping=None)
     (plain,) = simulated().run(1, second_step, config, None, 1, 48)
     (ours,) = simulated().run(1, second_step, config, Plan(precision="bf16", fpdt=FPDT(chunk=16)), 1, 48)
-    assert 0.95 * plain.product_flops < ours.product_flops <= plain.product_flops
+    # Eager attention, which is Gemma 2's only one, counts among the products: two in each of four passes of two layers.
+    eager = 2 * 4 * 2 * (2 * 2 * 48 * 48 * 32) if plain.operations["bmm"] > 2 else 0
+    assert 0.95 * (plain.product_flops - eager) < ours.product_flops <= plain.product_flops - eager
     blocks = 2 * (1 + 2 + 3)
     calls = [count for name, count in ours.operations.items() if "attention" in name]
     assert calls == [blocks, blocks]  # forward, and backward
@@ -163,7 +165,7 @@ def growth(family):
     from equishard.research.families.models import tiny_model
 
     model, peaks = backend.shard(tiny_model(family), Plan(precision="bf16", fpdt=FPDT(chunk=32), kernels=False)), []
-    for tokens in (32, 256, 320):  # the first runs the safety net; the store's copies in flight level off at 8 chunks
+    for tokens in (32, 288, 352):  # the first runs the safety net; the store's copies in flight level off at 9 chunks
         ids = torch.full((1, tokens), 5)
         model.zero_grad()
         current().take_report()
