@@ -15,7 +15,7 @@ test: $(VENV)/.development
 	$(BIN)/python -m pytest -m "not slow" --numprocesses 2 --dist loadfile
 
 test-slice: $(VENV)/.development
-	$(BIN)/python -m pytest -m slow --slice "$$(git rev-parse HEAD)" --numprocesses 2 --dist loadfile
+	$(BIN)/python -m pytest -m slow --slice "$$(git rev-parse 'HEAD^{tree}')" --numprocesses 2 --dist loadfile
 
 test-floors: $(VENV)-floors/.installed
 	$(VENV)-floors/bin/python -m pytest -m "not slow" --numprocesses 2 --dist loadfile \

@@ -29,7 +29,7 @@ def pytest_configure(config):
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
     mark_samples(items)
-    if text := config.getoption("--slice"):
+    if (text := config.getoption("--slice")) is not None:
         chosen = zlib.crc32(text.encode()) % SLICES
         slow = [item for item in items if item.get_closest_marker("slow")]
         left_out = {item for index, item in enumerate(slow) if index % SLICES != chosen or outlasts_ci(item)}
