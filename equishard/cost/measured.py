@@ -20,8 +20,10 @@ def measured_activations(rank: Rank) -> Activations:
             return Held(0, 0), 0
         usage = rank.usage(block.usage, block)
         given, saved, forward = most(usage.given), most(usage.saved), most(*usage.forward)
-        working, added = max(most(*usage.backward), forward * rank.reruns), split_saved * block.attends
-        if rank.our_attention and block.attends:
+        working = max(most(*usage.backward), forward * rank.reruns)
+        added = 0
+        if rank.runs_our_attention(block):
+            added = split_saved
             working = max(working, most(*usage.attending) + split_backward) + added
         # Beside that are its output's gradient, and what a rerun starts from: the input, under FPDT the output too.
         working += given * (1 + rank.reruns + (rank.fpdt is not None))

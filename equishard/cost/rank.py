@@ -345,6 +345,12 @@ class Rank:
         rows = model.measured.our_attention if model.measured else "all" if model.capped else "masked"
         return self.splits_tokens or rows == "all" or (rows == "masked" and self.masked_layers > 0)
 
+    def runs_our_attention(self, block: Block) -> bool:
+        """Of a measured model. Beside windowed blocks, the others' plain rows stay with the model's own."""
+        assert self.model.measured is not None
+        in_all = self.splits_tokens or self.workload.masked or self.model.measured.our_attention == "all"
+        return self.our_attention and block.attends and (in_all or block.windowed)
+
     @property
     def tiled_loss(self) -> bool:
         measured = self.model.measured

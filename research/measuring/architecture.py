@@ -239,7 +239,8 @@ def _step(multiple: int, window: int, positions: int | None) -> int:
     """The shortest of the three lengths. All are whole chunks, and on one side of the window."""
     step = multiple * math.ceil(_STEP / multiple)
     if step < window <= 3 * step:
-        step = multiple * math.ceil(window / multiple)
+        below = (window - 1) // (3 * multiple) * multiple  # there, as under our attention, no mask is built
+        step = below if 2 * below >= step else multiple * math.ceil(window / multiple)
     return min(step, max(positions // 4, 1)) if positions else step
 
 
