@@ -11,7 +11,7 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")  # the tensors are tiny, and spinn
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # TRL would report each trainer that it builds
 
 
-SLICES = 32
+SLICES = 64
 
 
 def pytest_addoption(parser):

@@ -5,7 +5,8 @@ masks, positions and routing. Where those come from floating-point values, they 
 experts in turn, and anything else is zero.
 """
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -18,6 +19,7 @@ from equishard.backends.torch.comm.group import Group, Pending
 from equishard.backends.torch.hf.kernels import apply_kernels
 from equishard.backends.torch.utils.blocks import find_blocks
 from equishard.backends.torch.utils.patches import Patches
+from equishard.backends.torch.utils.recomputed import recomputed
 from equishard.backends.torch.utils.trees import map_tensors, tensors_in
 
 _CHOICES = ("topk", "sort", "argmax", "argmin", "max", "min")
@@ -183,12 +185,21 @@ def imitate_kernels(model: nn.Module, patches: Patches) -> None:
     """Make the modules that get a Triton kernel on a GPU save what the kernel saves. RoPE saves nothing either way."""
     trial, own = Patches(), {module for module in model.modules() if "forward" in vars(module)}
     apply_kernels(model, trial, torch.device("cpu"))
-    fused = [module for module in model.modules() if "forward" in vars(module) and module not in own]
+    fused = {module: module.forward for module in model.modules() if "forward" in vars(module) and module not in own}
     trial.undo()
     blocks = {block for _, block in find_blocks(model)}  # their fused additions save nothing either
     for module in (module for module in fused if module not in blocks):
         if not list(module.children()):
             patches.set(module, "forward", lambda x, norm=module: _Norm.apply(x, norm.weight))
-        elif not hasattr(module, "is_causal"):  # a gated activation saves its two inputs, as a bare product does
-            for activation in (child for child in module.children() if not hasattr(child, "in_features")):
-                patches.set(activation, "forward", lambda x: x)
+        elif projections := getattr(fused[module], "projections", None):
+            patches.set(module, "forward", functools.partial(_gated, module, *projections))
+
+
+def _gated(module: nn.Module, down: str, ups: Sequence[str], x: Tensor) -> Tensor:
+    """The kernel saves its inputs, as a bare product does, and runs again for backward."""
+    return recomputed(getattr(module, down), _product, *(getattr(module, name)(x) for name in ups))
+
+
+def _product(*inputs: Tensor) -> Tensor:
+    gate, up = inputs if len(inputs) == 2 else inputs[0].chunk(2, -1)
+    return gate * up

@@ -195,6 +195,7 @@ def _glu_forward(down: str, ups: Sequence[str], activation: str) -> Forward:
         inputs = [getattr(module, name)(x) for name in ups]
         return recomputed(getattr(module, down), partial(glu, activation=activation), *inputs)
 
+    vars(forward)["projections"] = down, ups  # for the planner, which imitates this
     return forward
 
 
