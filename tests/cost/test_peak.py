@@ -133,7 +133,7 @@ def peaks_with_interpreted_kernels(cases):
     from equishard.backends.torch.utils.patches import Patches
 
     def shard_as_on_a_gpu(model, plan, shard=backend.shard):
-        assert len(apply_kernels(model, Patches(), "cpu")) == 3
+        assert len(apply_kernels(model, Patches(), "cpu")) == 4
         return shard(model, plan)
 
     torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
