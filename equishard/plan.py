@@ -6,7 +6,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from equishard.deepspeed_settings.reader import open_config, translate
 from equishard.errors import EquishardError
 from equishard.mesh import Mesh
 from equishard.pipeline import SCHEDULES
@@ -134,5 +133,7 @@ class Plan(Record):
         Args:
             path_or_dict: the config file, or its contents.
         """
+        from equishard.deepspeed.reader import open_config, translate  # that package imports this module
+
         with open_config(path_or_dict) as table:
             return cls.from_dict(translate(table, cls.field_names()).plan)

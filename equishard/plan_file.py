@@ -5,7 +5,7 @@ import os
 from typing import NamedTuple
 
 from equishard.deepspeed.config import DeepSpeedConfig, read_config
-from equishard.deepspeed_settings.keys import TOP_LEVEL
+from equishard.deepspeed.keys import TOP_LEVEL
 from equishard.errors import EquishardError
 from equishard.plan import Plan
 from equishard.settings_file import read_settings

@@ -32,6 +32,8 @@ def supported(device: torch.device) -> bool:
 def use_triton(fused: bool, first: Tensor, *others: Tensor | None) -> bool:
     """Whether an operation on these tensors runs as a kernel rather than as its reference."""
     tensors = [first, *(tensor for tensor in others if tensor is not None)]
+    if any(hasattr(type(tensor), "map_piece") for tensor in tensors):  # a part has no memory of its own
+        return False
     return fused and supported(first.device) and all(tensor.dtype in DTYPES and tensor.numel() for tensor in tensors)
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from equishard.backends.torch.api.sharding import sharded
+from equishard.backends.torch.runtime.state import sharded
 from equishard.backends.torch.sequence.store import Store
 from equishard.backends.torch.utils.trees import tensors_in
 

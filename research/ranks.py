@@ -25,7 +25,7 @@ _PRELOAD = [
     "transformers.models.llama.modeling_llama",
     *(
         f"equishard.backends.torch.api.{name}"
-        for name in ("access", "microbatches", "pretrained", "reports", "saving", "training")
+        for name in ("access", "batches", "pretrained", "reports", "saving", "training")
     ),
 ]
 

@@ -3,9 +3,13 @@
 The two share no logic, so each is an independent check of the other.
 """
 
-from equishard.backends.jax.attention import fpdt_attention
 from equishard.backends.jax.checkpoint import export, load, save
-from equishard.backends.jax.collectives import (
+from equishard.backends.jax.decoder.module import Decoder
+from equishard.backends.jax.decoder.pretrained import from_pretrained
+from equishard.backends.jax.model import full_gradients, full_state_dict, gathered, local_batch, shard
+from equishard.backends.jax.optim import optimizer
+from equishard.backends.jax.parallel.attention import fpdt_attention
+from equishard.backends.jax.parallel.collectives import (
     all_gather,
     all_reduce,
     all_to_all,
@@ -14,12 +18,8 @@ from equishard.backends.jax.collectives import (
     reduce_from,
     reduce_scatter,
 )
-from equishard.backends.jax.decoder import Decoder
-from equishard.backends.jax.model import full_gradients, full_state_dict, gathered, local_batch, shard
-from equishard.backends.jax.optim import optimizer
-from equishard.backends.jax.pretrained import from_pretrained
+from equishard.backends.jax.parallel.tensor import column_linear, row_linear, vocab_cross_entropy, vocab_embedding
 from equishard.backends.jax.step import train_step
-from equishard.backends.jax.tensor import column_linear, row_linear, vocab_cross_entropy, vocab_embedding
 
 __all__ = [
     "Decoder",

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import PartitionSpec
 
-from equishard.backends.jax.collectives import BATCH
-from equishard.backends.jax.config import Config
-from equishard.backends.jax.tensor import IGNORE
+from equishard.backends.jax.decoder.config import Config
+from equishard.backends.jax.parallel.collectives import BATCH
+from equishard.backends.jax.parallel.tensor import IGNORE
 from equishard.errors import EquishardError
 
 

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from equishard.backends.jax.graph import as_numbers
 from equishard.backends.jax.model import ShardedModel, check_model
+from equishard.backends.jax.modules.graph import as_numbers
 from equishard.backends.jax.optim import Optimizer, check_optimizer
 from equishard.backends.jax.optim_state import pack_state, unpack_state
 from equishard.checkpoint import Contents, Lazy, Shard, Share, commit, export_folder, read_checkpoint

@@ -13,16 +13,17 @@ from flax import nnx
 from jax import Array
 from jax.sharding import PartitionSpec
 
-from equishard.backends.jax import chained, partitioned, pipelined
 from equishard.backends.jax.arrays import check_dtype
 from equishard.backends.jax.batch import as_array, check_numbers, check_rows, check_tokens, row_specs
-from equishard.backends.jax.collectives import BATCH
-from equishard.backends.jax.config import Config
-from equishard.backends.jax.decoder import Decoder, match_weights
-from equishard.backends.jax.graph import Graph, as_numbers, from_numbers, named_arrays, take_apart
-from equishard.backends.jax.llama import Output
+from equishard.backends.jax.decoder.config import Config
+from equishard.backends.jax.decoder.llama import Output
+from equishard.backends.jax.decoder.module import Decoder, match_weights
+from equishard.backends.jax.modules import partitioned
+from equishard.backends.jax.modules.graph import Graph, as_numbers, from_numbers, named_arrays, take_apart
+from equishard.backends.jax.parallel.collectives import BATCH
+from equishard.backends.jax.pipeline import chained, pipelined
+from equishard.backends.jax.pipeline.transfers import by_rank
 from equishard.backends.jax.structure import Structure, make_structure
-from equishard.backends.jax.transfers import by_rank
 from equishard.checkpoint import Lazy, ModelInfo
 from equishard.checkpoint.lazy import in_memory
 from equishard.errors import EquishardError

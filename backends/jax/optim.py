@@ -12,12 +12,12 @@ import optax
 from jax import Array
 from jax.sharding import PartitionSpec
 
-from equishard.backends.jax import elementwise, zero
 from equishard.backends.jax.arrays import accumulation_dtype
-from equishard.backends.jax.layout import Layout
 from equishard.backends.jax.model import ShardedModel, check_model
+from equishard.backends.jax.parallel import elementwise, zero
+from equishard.backends.jax.parallel.layout import Layout
+from equishard.backends.jax.pipeline.transfers import by_rank, move, run_on_holders
 from equishard.backends.jax.structure import Structure
-from equishard.backends.jax.transfers import by_rank, move, run_on_holders
 from equishard.errors import EquishardError
 
 Tensors = dict[str, Array]

@@ -17,9 +17,9 @@ import jax
 import numpy as np
 import optax
 
-from equishard.backends.jax.elementwise import owner
-from equishard.backends.jax.graph import as_numbers, from_numbers
+from equishard.backends.jax.modules.graph import as_numbers, from_numbers
 from equishard.backends.jax.optim import Optimizer, adam_count, whole_state
+from equishard.backends.jax.parallel.elementwise import owner
 from equishard.checkpoint import Lazy, OptimizerState, Share
 from equishard.errors import EquishardError
 

@@ -8,14 +8,15 @@ import jax
 from jax import Array, lax
 from jax.sharding import PartitionSpec
 
-from equishard.backends.jax import chained, partitioned, pipelined
 from equishard.backends.jax.batch import check_loss, row_specs
-from equishard.backends.jax.collectives import BATCH
-from equishard.backends.jax.graph import Graph
 from equishard.backends.jax.model import ShardedModel, check_model, local_batch
+from equishard.backends.jax.modules import partitioned
+from equishard.backends.jax.modules.graph import Graph
 from equishard.backends.jax.optim import Optimizer, check_optimizer
+from equishard.backends.jax.parallel.collectives import BATCH
+from equishard.backends.jax.pipeline import chained, pipelined
+from equishard.backends.jax.pipeline.transfers import add_gradients
 from equishard.backends.jax.structure import Structure
-from equishard.backends.jax.transfers import add_gradients
 from equishard.errors import EquishardError
 
 LossFunction = Callable[[Any, Any], Array]

@@ -13,15 +13,15 @@ import numpy as np
 from jax import Array
 from jax.sharding import NamedSharding, PartitionSpec
 
-from equishard.backends.jax import zero
 from equishard.backends.jax.arrays import check_dtype
-from equishard.backends.jax.collectives import SHARDS
-from equishard.backends.jax.config import Config
-from equishard.backends.jax.graph import Graph
-from equishard.backends.jax.layout import Layout, decoder_layouts
-from equishard.backends.jax.llama import LocalDecoder
-from equishard.backends.jax.stages import Stage, decoder_stages, module_stages
-from equishard.backends.jax.styles import module_layouts
+from equishard.backends.jax.decoder.config import Config
+from equishard.backends.jax.decoder.llama import LocalDecoder
+from equishard.backends.jax.modules.graph import Graph
+from equishard.backends.jax.modules.styles import module_layouts
+from equishard.backends.jax.parallel import zero
+from equishard.backends.jax.parallel.collectives import SHARDS
+from equishard.backends.jax.parallel.layout import Layout, decoder_layouts
+from equishard.backends.jax.pipeline.stages import Stage, decoder_stages, module_stages
 from equishard.errors import EquishardError, suggest
 from equishard.mesh import AXES
 from equishard.plan import Plan

@@ -9,14 +9,14 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from equishard.backends.torch import collectives
     from equishard.backends.torch.api.access import full_gradients, full_state_dict, gathered
-    from equishard.backends.torch.api.batches import local_batch
+    from equishard.backends.torch.api.batches import evaluate, forward_backward, global_batch, local, local_batch
     from equishard.backends.torch.api.expert_load import expert_load
-    from equishard.backends.torch.api.microbatches import evaluate, forward_backward
     from equishard.backends.torch.api.pretrained import from_pretrained
     from equishard.backends.torch.api.reports import describe, memory, traffic
     from equishard.backends.torch.api.saving import export, load, save
     from equishard.backends.torch.api.sharding import shard
     from equishard.backends.torch.api.training import optimizer, token_log_probs, token_statistics
+    from equishard.backends.torch.loss.tiled import linear_cross_entropy, vocab_parallel_cross_entropy
     from equishard.backends.torch.sequence.attention import fpdt_attention
     from equishard.backends.torch.sequence.ulysses import ulysses
     from equishard.backends.torch.tensor.layers import (
@@ -24,7 +24,6 @@ if TYPE_CHECKING:
         row_parallel_linear,
         vocab_parallel_embedding,
     )
-    from equishard.backends.torch.tensor.loss import linear_cross_entropy, vocab_parallel_cross_entropy
 
 __all__ = [
     "collectives",
@@ -39,8 +38,10 @@ __all__ = [
     "full_gradients",
     "full_state_dict",
     "gathered",
+    "global_batch",
     "linear_cross_entropy",
     "load",
+    "local",
     "local_batch",
     "memory",
     "optimizer",
@@ -57,9 +58,8 @@ __all__ = [
 
 _NAMES_BY_MODULE = {
     "api.access": ("full_gradients", "full_state_dict", "gathered"),
-    "api.batches": ("local_batch",),
+    "api.batches": ("evaluate", "forward_backward", "global_batch", "local", "local_batch"),
     "api.expert_load": ("expert_load",),
-    "api.microbatches": ("evaluate", "forward_backward"),
     "api.pretrained": ("from_pretrained",),
     "api.reports": ("describe", "memory", "traffic"),
     "api.saving": ("export", "load", "save"),
@@ -68,7 +68,7 @@ _NAMES_BY_MODULE = {
     "sequence.attention": ("fpdt_attention",),
     "sequence.ulysses": ("ulysses",),
     "tensor.layers": ("column_parallel_linear", "row_parallel_linear", "vocab_parallel_embedding"),
-    "tensor.loss": ("linear_cross_entropy", "vocab_parallel_cross_entropy"),
+    "loss.tiled": ("linear_cross_entropy", "vocab_parallel_cross_entropy"),
 }
 
 

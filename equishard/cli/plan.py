@@ -11,7 +11,6 @@ from typing import Any
 from equishard.cli.plan_flags import (
     add_plan_flags,
     byte_count,
-    plan_flags,
     plan_from_args,
     plan_given,
     take_microbatches,
@@ -24,6 +23,7 @@ from equishard.cost.prediction import MARGIN
 from equishard.cost.search import frugal_plans, tensor_sizes
 from equishard.cost.words import duration, need, size
 from equishard.errors import EquishardError
+from equishard.flags import plan_flags
 from equishard.plan import Plan
 from equishard.tables import format_table
 

@@ -7,11 +7,9 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from equishard.errors import EquishardError
-from equishard.flags import FPDT_FLAGS, PLAN_FLAGS, plan_flags
+from equishard.flags import FPDT_FLAGS, PLAN_FLAGS
 from equishard.pipeline import SCHEDULES
 from equishard.plan import PRECISIONS, Plan
-
-__all__ = ["add_plan_flags", "byte_count", "plan_flags", "plan_from_args", "plan_given", "take_microbatches"]
 
 _UNITS = {"": 1} | {
     prefix + kind: base ** (power + 1)

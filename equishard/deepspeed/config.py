@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from equishard.deepspeed_settings.reader import open_config, translate
-from equishard.deepspeed_settings.schedules import Schedule
+from equishard.deepspeed.reader import open_config, translate
+from equishard.deepspeed.schedules import Schedule
 from equishard.errors import EquishardError
 from equishard.plan import Plan
 

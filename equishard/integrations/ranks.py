@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from equishard.backends.torch.api.sharding import Sharded
 from equishard.backends.torch.comm import launch
 from equishard.backends.torch.comm.world import World, find_process_groups
 from equishard.backends.torch.optim.optimizer import ShardedOptimizer
+from equishard.backends.torch.runtime.state import Sharded
 from equishard.errors import EquishardError
 from equishard.mesh import Mesh
 from equishard.plan import Plan

@@ -9,9 +9,9 @@ from flax import nnx
 
 from equishard.backends.jax.arrays import check_dtype
 from equishard.backends.jax.checkpoint import lazy_contents
-from equishard.backends.jax.decoder import Decoder, match_weights
-from equishard.backends.jax.graph import Graph, dotted, named_arrays, take_apart
+from equishard.backends.jax.decoder.module import Decoder, match_weights
 from equishard.backends.jax.model import ShardedModel
+from equishard.backends.jax.modules.graph import Graph, dotted, named_arrays, take_apart
 from equishard.checkpoint import Lazy
 from equishard.checkpoint.lazy import in_memory
 from equishard.errors import EquishardError, suggest

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from equishard.backends.torch.comm.group import Group
-from equishard.backends.torch.tensor.loss import Head
+from equishard.backends.torch.loss.tiled import Head
 from equishard.kernels.adamw import adamw_step_
 from equishard.kernels.glu import glu
 from equishard.kernels.merge import merge_

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from equishard.backends import torch as backend
-from equishard.backends.torch.api.sharding import sharded
+from equishard.backends.torch.runtime.state import sharded
 from equishard.errors import EquishardError
 from equishard.mesh import Mesh
 from equishard.plan import FPDT, Plan

@@ -11,9 +11,9 @@ import torch
 import transformers
 from torch import nn
 
-from equishard.backends.torch.api.fallbacks import list_fallbacks
 from equishard.backends.torch.hf.decoder import find_causal_lm
-from equishard.backends.torch.hf.probe import probe_causal_lm
+from equishard.backends.torch.probes.fallbacks import list_fallbacks
+from equishard.backends.torch.probes.head import probe_causal_lm
 from equishard.backends.torch.tensor.apply import TensorSplit
 from equishard.backends.torch.tensor.placing import Placing
 from equishard.backends.torch.utils import hf_compat

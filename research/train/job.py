@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from equishard.deepspeed.config import DeepSpeedConfig
-from equishard.deepspeed_settings.schedules import Schedule
+from equishard.deepspeed.schedules import Schedule
 from equishard.errors import EquishardError
 from equishard.plan import Plan
 from equishard.records import Record, check_choice, check_integer

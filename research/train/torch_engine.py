@@ -12,11 +12,11 @@ import torch.distributed as dist
 from transformers import AutoModelForCausalLM
 
 from equishard.backends import torch as backend
-from equishard.backends.torch.api.sharding import sharded
-from equishard.backends.torch.api.stopping import Stopper
 from equishard.backends.torch.comm.launch import find_launch, start
 from equishard.backends.torch.comm.world import World, find_process_groups
-from equishard.backends.torch.hf.row_probe import separates_documents
+from equishard.backends.torch.probes.documents import why_documents_meet
+from equishard.backends.torch.runtime.state import sharded
+from equishard.backends.torch.runtime.stopping import Stopper
 from equishard.backends.torch.sequence.host_memory import available
 from equishard.checkpoint.signals import Interrupted, StopRequest
 from equishard.cost import Hardware
@@ -59,7 +59,7 @@ def _inputs(batch: Batch) -> dict[str, Any]:
 
 def _separates_documents(source: Source) -> bool:
     try:
-        return separates_documents(models.build(source.config, "fp32"))
+        return why_documents_meet(models.build(source.config, "fp32")) is None
     except EquishardError:  # loading the model will say why
         return True
 

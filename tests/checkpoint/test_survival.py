@@ -13,8 +13,8 @@ import torch.distributed as dist
 
 import equishard as es
 from equishard.backends import torch as backend
-from equishard.backends.torch.api.sharding import sharded
-from equishard.backends.torch.api.stopping import Stopper
+from equishard.backends.torch.runtime.state import sharded
+from equishard.backends.torch.runtime.stopping import Stopper
 from equishard.checkpoint import is_checkpoint, read_checkpoint
 from equishard.checkpoint.signals import Interrupted, StopRequest
 from tests.checkpoint.runs import Run, assert_same, layout

@@ -7,8 +7,9 @@ import pytest
 
 from equishard import FPDT, EquishardError, Mesh, Offload, Plan
 from equishard.cli import parse
-from equishard.cli.plan_flags import byte_count, plan_flags, plan_from_args, plan_given
+from equishard.cli.plan_flags import byte_count, plan_from_args, plan_given
 from equishard.cli.train import run
+from equishard.flags import plan_flags
 from equishard.plan_file import read_plan_file
 from equishard.research.train import start
 from equishard.research.train.folder import RunFolder

@@ -76,7 +76,7 @@ def install(
 def _stop_inside_a_block(due):
     from transformers.models.llama.modeling_llama import LlamaMLP
 
-    from equishard.backends.torch.api import stopping
+    from equishard.backends.torch.runtime import stopping
 
     plain = LlamaMLP.forward
 

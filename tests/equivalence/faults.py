@@ -8,11 +8,11 @@ import torch
 
 from equishard.backends import torch as backend
 from equishard.backends.torch.api import sharding
-from equishard.backends.torch.comm.global_loss import sum_over_ranks
 from equishard.backends.torch.comm.rows import Share
 from equishard.backends.torch.comm.world import World
 from equishard.backends.torch.hf import causal_lm as causal
 from equishard.backends.torch.hf.model_loss import ModelLoss
+from equishard.backends.torch.loss.global_sum import sum_over_ranks
 from equishard.backends.torch.optim import optimizer
 from equishard.backends.torch.sequence import chunked, row_mask
 from equishard.backends.torch.tensor import apply, layers
@@ -155,7 +155,8 @@ def plant_in_jax(name):
     import jax
     import jax.numpy as jnp
 
-    from equishard.backends.jax import attention, llama, tensor, zero
+    from equishard.backends.jax.decoder import llama
+    from equishard.backends.jax.parallel import attention, tensor, zero
 
     def shift(original, labels):
         return jnp.concatenate([original(part) for part in jnp.array_split(labels, 2, 1)], 1)

@@ -145,7 +145,7 @@ def signal_in_block(model, when, backward=False, number=signal.SIGTERM, ranks=(0
 
 
 def every_step_is_slow():
-    return mock.patch("equishard.backends.torch.api.stopping.SLOW_STEP", 0.0)
+    return mock.patch("equishard.backends.torch.runtime.stopping.SLOW_STEP", 0.0)
 
 
 def alone():

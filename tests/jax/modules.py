@@ -7,7 +7,7 @@ import optax
 from flax import nnx
 from flax.nnx.nn.attention import dot_product_attention_weights
 
-from equishard.backends.jax.graph import as_numbers, dotted
+from equishard.backends.jax.modules.graph import as_numbers, dotted
 
 F64 = {"param_dtype": jnp.float64}
 RULES = {"up": "column", "down": "row", "embed": "vocabulary"}

@@ -8,7 +8,7 @@ import transformers
 
 import equishard as es
 from equishard.backends import jax as backend
-from equishard.backends.jax.config import read_config
+from equishard.backends.jax.decoder.config import read_config
 
 
 def config(model_type="llama", **changes):

@@ -9,7 +9,7 @@ from flax import nnx
 
 import equishard as es
 from equishard.backends import jax as backend
-from equishard.backends.jax.rowwise import mixing_operation
+from equishard.backends.jax.pipeline.rowwise import mixing_operation
 from tests.jax.modules import F64, RULES, Transformer, arrays, text, text_loss, train_plainly
 from tests.jax.network import Network
 from tests.jax.reference import assert_close, plan

@@ -12,7 +12,7 @@ from flax import nnx
 
 import equishard as es
 from equishard.backends import jax as backend
-from equishard.backends.jax.config import read_config
+from equishard.backends.jax.decoder.config import read_config
 from tests.jax.reference import Float64, Reference, assert_close, batch, config, gpt2, plan, sharded, weights
 
 ORIGINAL = {"original_max_position_embeddings": 64, "factor": 4.0}

@@ -12,7 +12,7 @@ from flax import nnx
 
 import equishard as es
 from equishard.backends import jax as backend
-from equishard.backends.jax import partitioned
+from equishard.backends.jax.modules import partitioned
 from equishard.checkpoint import Contents, OptimizerState, Shard, Share, commit, read_checkpoint
 from tests.jax import network
 from tests.jax.modules import (

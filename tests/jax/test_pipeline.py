@@ -17,7 +17,7 @@ import transformers
 
 import equishard as es
 from equishard.backends import jax as backend
-from equishard.backends.jax import passes
+from equishard.backends.jax.pipeline import passes
 from equishard.checkpoint import read_checkpoint
 from equishard.pipeline import SCHEDULES, make_schedule
 from tests.jax.reference import Reference, assert_close, batch, config, gpt2, plan, sharded, weights

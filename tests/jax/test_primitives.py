@@ -7,7 +7,7 @@ from jax.sharding import PartitionSpec
 
 import equishard as es
 from equishard.backends import jax as backend
-from equishard.backends.jax.mask import make_mask
+from equishard.backends.jax.parallel.mask import make_mask
 from tests.jax.reference import assert_close
 
 RNG = np.random.default_rng

@@ -42,6 +42,17 @@ def does_not_launch(module):
     return lambda: mock.patch.object(module, "launch", side_effect=RuntimeError("PTX assembly aborted"))
 
 
+def skipped_in_merge(adds_up):
+    """`merge.py` has two kernels."""
+    launch = merge.launch
+
+    def launch_the_other(kernel, *args, **constants):
+        if ("COUNT" in constants) != adds_up:
+            launch(kernel, *args, **constants)
+
+    return lambda: mock.patch.object(merge, "launch", launch_the_other)
+
+
 def skipped(module):
     return lambda: mock.patch.object(module, "launch")
 
@@ -51,7 +62,8 @@ FAULTS = {
     "wrong values": (key_gradients_too_small, "cuDNN attention"),
     "varlen": (window_ignored, "varlen attention"),
     "attention": (does_not_launch(attention_launch), "Triton attention"),
-    "merge": (skipped(merge), "Triton merge"),
+    "merge": (skipped_in_merge(adds_up=False), "Triton merge"),
+    "sum": (skipped_in_merge(adds_up=True), "Triton sum"),
     "loss": (skipped(loss), "Triton cross-entropy"),
     "norm": (skipped(norm), "Triton RMSNorm"),
     "rope": (does_not_launch(rope), "Triton RoPE"),

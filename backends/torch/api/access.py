@@ -2,14 +2,14 @@
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from equishard.backends.torch.api.sharding import Sharded, shard, sharded, unshard_for_good
+from equishard.backends.torch.api.sharding import shard, unshard_for_good
+from equishard.backends.torch.runtime.state import Sharded, sharded
+from equishard.backends.torch.runtime.whole_model import whole_model
 from equishard.backends.torch.utils import hf_compat, torch_compat
-from equishard.backends.torch.utils.patches import Patches
 from equishard.backends.torch.zero.bucket import keep_precision
 from equishard.backends.torch.zero.parameter import ShardedParam, sharded_param, whole_shape
 from equishard.backends.torch.zero.whole import assemble
@@ -99,46 +99,27 @@ def gathered(model: nn.Module) -> contextlib.AbstractContextManager[nn.Module]:
     Args:
         model: a sharded model.
     """
-    return whole_model(sharded(model), model, keep_edits=True)
+    return _gathered(sharded(model), model)
 
 
 @contextlib.contextmanager
-def whole_model(state: Sharded, model: nn.Module, keep_edits: bool) -> Iterator[nn.Module]:
-    """`gathered`. A caller that promises to edit nothing saves the traffic of writing the weights back."""
-    engine, world = state.engine, state.world
-    world.control.meet("gathered()")
-    state.module_hooks.recover()
-    engine.absorb_edits()
-    params, fusing = list(engine.params.values()), Patches()
-    trainable = [param.parameter.requires_grad for param in params]
-    for param in params:
-        local = param.bucket.resident and not param.spread
-        param.unshard(None if local else assemble(param, param.piece(param.bucket.shard)))
-        param.parameter.requires_grad_(False)
-    state.gathered, rebuilt = True, False
-    try:
-        with state.patches.suspended():
-            for module in model.modules():
-                if hasattr(type(module), "generate") and hf_compat.is_pretrained_model(module):
-                    fusing.wrap(module, lambda inner, /, *a, **k: _generate_fused(model, inner, a, k), "generate")
-            try:
-                yield model
-            finally:
-                fusing.undo()
+def _gathered(state: Sharded, model: nn.Module) -> Iterator[nn.Module]:
+    rebuilt = False
+
+    def keep_edits() -> bool:
+        nonlocal rebuilt
+        params = state.engine.params.values()
         changed = state.tree.changed() or any(param.parameter.shape != param.shape for param in params)
-        rebuilt = "changed" in world.control.meet("the end of gathered()", "changed" * changed)
-        if keep_edits and not rebuilt:
+        rebuilt = "changed" in state.world.control.meet("the end of gathered()", "changed" * changed)
+        if not rebuilt:
             _write_back(state)
-    finally:
-        state.gathered = False
-        for param, flag in zip(params, trainable, strict=True):
-            param.forget_data()
-            param.parameter.requires_grad_(flag)
-            if not rebuilt:
-                param.reshard()
+        return rebuilt
+
+    with whole_model(state, model, keep_edits):
+        yield model
     if rebuilt:
         _shard_anew(state)
-    for bucket in engine.buckets if keep_edits and not rebuilt else ():
+    for bucket in () if rebuilt else state.engine.buckets:
         bucket.publish().wait()
 
 
@@ -168,22 +149,3 @@ def _shard_anew(old: Sharded) -> None:
                 precise = before[box.slices()].to(master.device)
                 keep_precision(precise, master.to(param.dtype))
                 master.copy_(precise)
-
-
-def _generate_fused(model: nn.Module, generate: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    """Merges LoRA into copies of the weights, so that undoing it is exact."""
-    layers: list[Any] = [m for m in model.modules() if hf_compat.is_lora_layer(m)]
-    layers = [m for m in layers if not (m.merged or m.disable_adapters or "adapter_names" in kwargs)]
-    kept = [(m.base_layer, name, p) for m in layers for name, p in m.base_layer.named_parameters(recurse=False)]
-    try:
-        for base, name, parameter in kept:
-            # A copy also leaves a tied weight alone.
-            torch_compat.own_parameters(base)[name] = nn.Parameter(parameter.detach().clone(), False)
-        for layer in layers:
-            layer.merge()
-        return generate(*args, **kwargs)
-    finally:
-        for base, name, parameter in kept:
-            torch_compat.own_parameters(base)[name] = parameter
-        for layer in layers:
-            layer.merged_adapters.clear()

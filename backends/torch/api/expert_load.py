@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from equishard.backends.torch.api.sharding import Sharded, sharded
-from equishard.backends.torch.expert.balancing import balancing_loss
+from equishard.backends.torch.loss.balancing import balancing_loss
+from equishard.backends.torch.runtime.state import Sharded, sharded
 from equishard.backends.torch.utils import torch_compat
 from equishard.backends.torch.utils.patches import Patches
 from equishard.backends.torch.utils.trees import tensors_in
@@ -68,14 +68,14 @@ def expert_load(model: nn.Module) -> Iterator[ExpertLoad]:
 @torch.compiler.disable(recursive=False)
 def _count(state: Sharded, counts: Tensor, inner: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     world, tokens = state.world, state.lm.routers.tokens if state.lm else None
-    if torch_compat.backward_pass() is None and not state.rehearsing and world.rows.current.weight:
+    if torch_compat.backward_pass() is None and not state.rehearsing and not world.filler:
         index = next(tensor for tensor in tensors_in((args, kwargs)) if not tensor.is_floating_point())
         index = index.reshape(-1, index.shape[-1]).long()
         if tokens is None:
             weights = counts.new_full((len(index),), 1 / world.model.size)
         else:
             weights = tokens.weights(len(index)) * tokens.by_token.size / world.tensor.size
-        weights = weights * world.batch.size / world.rows.group.size  # the data ranks may all be running the same rows
+        weights = weights * world.batch.size / world.data_ranks.size  # the data ranks may all be running the same rows
         known = index < len(counts)
         counts.index_add_(0, (index * known).flatten(), (weights[:, None] * known).flatten())
     return inner(*args, **kwargs)

@@ -6,11 +6,11 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor, nn
 
-from equishard.backends.torch.api.sharding import sharded
 from equishard.backends.torch.comm.traffic import Traffic
 from equishard.backends.torch.hf.attention_kinds import attention_kind
 from equishard.backends.torch.hf.causal_lm import CausalLM
 from equishard.backends.torch.optim.optimizer import ShardedOptimizer
+from equishard.backends.torch.runtime.state import Sharded, sharded
 from equishard.backends.torch.utils import hf_compat
 from equishard.cost.state import State
 from equishard.kernels import adamw, attention, loss, runtime, selfcheck
@@ -95,7 +95,16 @@ def describe(model: nn.Module) -> str:
     else:
         lines.append(f"kernels: plain torch{', with the loss in tiles' * tiled}")
     lines += [f"not split: {line}" for line in state.fallbacks]
+    lines += _slow_paths(state)
     return "\n".join([*lines, *(f"not used: {use}, because {why}" for use, why in failed.items())])
+
+
+def _slow_paths(state: Sharded) -> list[str]:
+    """What the calls so far have shown."""
+    kinds = {type(module).__name__: why for module, why in state.calls.verdicts.on_parts().items()}
+    lines = [f"on parts: {kind}, because {why}" for kind, why in kinds.items()]
+    gathers = sorted(state.world.gathers.items(), key=lambda gather: -gather[1])
+    return lines + [f"gathered: {size:,} bytes for {operation}, at {line}" for (operation, line), size in gathers]
 
 
 def _masked_rows(lm: CausalLM | None, own_attention: str) -> str:

@@ -10,7 +10,6 @@ from typing import Any
 
 from torch import nn, optim
 
-from equishard.backends.torch.api.sharding import sharded
 from equishard.backends.torch.checkpoint.arrays import to_array, to_tensor
 from equishard.backends.torch.checkpoint.background import Saving, finish_saving, start_saving
 from equishard.backends.torch.checkpoint.generators import pack_generators, unpack_generators
@@ -18,6 +17,7 @@ from equishard.backends.torch.checkpoint.model_state import check_model, pack_mo
 from equishard.backends.torch.checkpoint.optimizer_state import check_optimizer, pack_optimizer, unpack_optimizer
 from equishard.backends.torch.checkpoint.transfer import find_destination, readable, write_checkpoint
 from equishard.backends.torch.optim.optimizer import ShardedOptimizer
+from equishard.backends.torch.runtime.state import sharded
 from equishard.backends.torch.zero.engine import Engine
 from equishard.backends.torch.zero.unfreeze import adopt_unfrozen
 from equishard.checkpoint import Shard, export_folder, read_checkpoint

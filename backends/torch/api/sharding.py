@@ -4,39 +4,48 @@ import difflib
 import functools
 import hashlib
 import warnings
-from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
-import torch
 from torch import nn
 
-from equishard.backends.torch.api.fallbacks import list_fallbacks
-from equishard.backends.torch.api.pipeline_calls import PipelineCalls
-from equishard.backends.torch.api.probing import check_tensor_split, probe_tensors, probe_tokens, token_blocks
-from equishard.backends.torch.api.same_batch import SameBatch
-from equishard.backends.torch.api.shared_calls import SharedCalls
-from equishard.backends.torch.api.stage_probing import CallCheck, cut_model
 from equishard.backends.torch.checks.libraries import LibraryCheck, drop_hub_kernels
-from equishard.backends.torch.checks.loss_trace import Roles
 from equishard.backends.torch.checks.module_tree import ModuleTree, refuse_stored_views
+from equishard.backends.torch.checks.state import StateCheck
 from equishard.backends.torch.comm import launch
 from equishard.backends.torch.comm.world import World, find_process_groups
 from equishard.backends.torch.expert.apply import ExpertSplit
-from equishard.backends.torch.expert.layers import ExpertLayer, find_experts
 from equishard.backends.torch.hf.causal_lm import CausalLM, splits_tokens
 from equishard.backends.torch.hf.checkpointing import checkpoint_blocks
 from equishard.backends.torch.hf.decoder import find_causal_lm
-from equishard.backends.torch.hf.model_loss import ModelLoss
+from equishard.backends.torch.hf.kernels import apply_kernels
 from equishard.backends.torch.hf.stages import adapt
-from equishard.backends.torch.hf.state_check import StateCheck
 from equishard.backends.torch.pipeline.apply import Pipeline
+from equishard.backends.torch.probes.cut_stages import CallCheck
+from equishard.backends.torch.probes.fallbacks import list_fallbacks
+from equishard.backends.torch.probes.start import (
+    Findings,
+    check_tensor_split,
+    probe,
+    token_blocks,
+)
+from equishard.backends.torch.probes.tensors import FirstCalls
+from equishard.backends.torch.runtime.calls import Calls
+from equishard.backends.torch.runtime.decoder_calls import DecoderCalls
+from equishard.backends.torch.runtime.generation import generate_on_parts
+from equishard.backends.torch.runtime.own_rows import make_losses_global
+from equishard.backends.torch.runtime.pipeline_calls import PipelineCalls
+from equishard.backends.torch.runtime.same_batch import SameBatch
+from equishard.backends.torch.runtime.shared_calls import SharedCalls
+from equishard.backends.torch.runtime.state import ATTRIBUTE, Sharded
+from equishard.backends.torch.runtime.windows import Windows
 from equishard.backends.torch.tensor.apply import TensorSplit
-from equishard.backends.torch.tensor.probe import FirstCalls
+from equishard.backends.torch.tensor.hooks import FeatureHooks
+from equishard.backends.torch.utils import hf_compat
 from equishard.backends.torch.utils.patches import Patches
+from equishard.backends.torch.utils.randomness import draw_seed
 from equishard.backends.torch.zero.apply import apply_zero, move_buffers
 from equishard.backends.torch.zero.batch_norm import synchronise_batch_norms
 from equishard.backends.torch.zero.bucket import Reader
-from equishard.backends.torch.zero.engine import Engine
 from equishard.backends.torch.zero.initial import Initialiser
 from equishard.backends.torch.zero.module_hooks import ModuleHooks
 from equishard.backends.torch.zero.parameter import sharded_param
@@ -46,63 +55,6 @@ from equishard.mesh import Mesh
 from equishard.plan import Plan
 
 Model = TypeVar("Model", bound=nn.Module)
-_ATTRIBUTE = "_equishard"
-
-
-@dataclass
-class Sharded:
-    """All that the backend keeps about one model. It hangs on the model, so nothing is global."""
-
-    plan: Plan
-    world: World
-    patches: Patches
-    module_hooks: ModuleHooks
-    lm: CausalLM | None
-    loss: ModelLoss
-    state_check: StateCheck
-    same_batch: SameBatch
-    tree: ModuleTree
-    kernels: dict[str, int]
-    libraries: LibraryCheck
-    fallbacks: list[str]  # what the plan leaves whole, and what that costs
-    experts: list[ExpertLayer]
-    pipeline: Pipeline | None
-    gathered: bool = False
-    rehearsing: bool = False  # True during a forward that only counts, and will be run again
-    global_batches: Any = None  # made when a trainer first drives the model
-    state_dicts: Any = None  # likewise
-    stop_points: Any = None  # made when a run first listens for signals
-    checked_losses: dict[Any, Roles] = field(default_factory=dict)  # users' `loss_fn`s, with their roles
-
-    def __deepcopy__(self, memo: Any) -> None:
-        """A copy of the model is a plain one."""
-
-    @property
-    def model(self) -> nn.Module:
-        """Without wrappers such as torch.compile's."""
-        return self.module_hooks.model
-
-    @property
-    def engine(self) -> Engine:
-        return self.module_hooks.engine
-
-
-def is_sharded(model: nn.Module) -> bool:
-    return getattr(model, _ATTRIBUTE, None) is not None
-
-
-def sharded(model: nn.Module) -> Sharded:
-    state = getattr(model, _ATTRIBUTE, None)  # torch.compile's and peft's wrappers pass this on
-    if state is None:
-        raise EquishardError(f"This {type(model).__name__} is not sharded. Call backend.shard(model, plan) first.")
-    if state.gathered:
-        raise EquishardError("This cannot be done inside `with backend.gathered(model):`. Leave it first.")
-    if state.tree.changed() and (late := [name for name, p in model.named_parameters() if sharded_param(p) is None]):
-        raise EquishardError(
-            f"{late[0]} was added after shard(). Add adapters and heads before sharding the model, or inside "
-            "`with backend.gathered(model):`."
-        )
-    return state
 
 
 def shard(model: Model, plan: Plan) -> Model:
@@ -124,92 +76,158 @@ def shard_from(model: Model, plan: Plan, read: Reader | None) -> Model:
         raise EquishardError(
             f"shard takes an nn.Module and a Plan, not {type(model).__name__} and {type(plan).__name__}."
         )
-    process_groups = find_process_groups(launch.start(plan.timeout), plan.timeout)
-    everyone = World(process_groups, Mesh())
-    everyone.control.meet("shard()")
-    process_groups.uneven.clear()  # those batches were for earlier models
-    _compare_ranks(model, plan, everyone)
-    world = World(process_groups, plan.mesh)
+    world = _start(model, plan)
     lm = find_causal_lm(model)
     _check(model, lm, plan)
-    fresh = any(world.all.exchange(any(p.is_meta for p in model.parameters())))
-    seed = world.all.exchange(int(torch.randint(2**62, (), device="cpu")) if fresh else 0)[0]
-    initialiser = Initialiser(model, seed, world.device)
-    with world.together():
-        initialiser.buffers()
-
-    patches = Patches()
+    initialiser = _initialiser(model, world)
     drop_hub_kernels(model)
+    patches = Patches()
     try:
-        traits, chunks = probe_tokens(lm, plan, world)
-        replicated = probe_tensors(model, plan, world)
-        layers = find_experts(model)
-        layout, checked = cut_model(model, plan, world, layers) if world.pipeline.size > 1 else (None, False)
-        kernels = {}
-        if plan.kernels and world.device.type == "cuda":
-            from equishard.backends.torch.hf.kernels import apply_kernels
-
-            kernels = apply_kernels(model, patches, world.device)
-        experts = ExpertSplit(model, layers, world, patches) if world.expert.size > 1 else None
-        tensor = None
-        if world.tensor.size > 1:
-            tensor = TensorSplit(
-                model, plan, world.tensor, patches, world.device, token_blocks(lm, plan), replicated or {}
-            )
-        synchronise_batch_norms(model, world, patches)
-        if plan.checkpointing and not splits_tokens(plan):
-            checkpoint_blocks(model, patches)
-        causal = None if lm is None else CausalLM(lm, plan, world, patches, traits, chunks, tensor)
-        loss = ModelLoss(
-            model, world, patches, handled=lm if causal and traits.plain_loss and not causal.keeps_own_loss else None
-        )
-        if causal:
-            loss.prepare = causal.routers.imitate
-        pipeline = Pipeline(model, layout, world, patches) if layout else None
+        found = probe(model, lm, plan, world)
+        split = _split_modules(model, lm, plan, world, patches, found)
     except BaseException:
         patches.undo()  # a refused model is left as it came
         raise
-    fallbacks = list_fallbacks(model, plan, chunks, tensor.placing if tensor else None, pipeline)
-    if traits.why_unchecked:
-        fallbacks.append(
-            f"{type(lm).__name__} computes its own loss, from whole logits, because {traits.why_unchecked}."
-        )
+    fallbacks = list_fallbacks(model, plan, found, split.tensor.placing if split.tensor else None, split.pipeline)
     for line in fallbacks if world.rank == 0 else ():
         warnings.warn(line, stacklevel=3)
-    move_buffers(model, world)
-    placements, routed = tensor.placements if tensor else {}, experts.routed if experts else {}
-    if experts:
-        experts.free_first_dimension(placements)
-    holders = pipeline.holders if pipeline else None
-    module_hooks = apply_zero(model, plan, world, patches, placements, initialiser, read, routed, holders)
-    if experts:
-        experts.row_weight = lambda: module_hooks.engine.row_weight
-    if tensor:
-        tensor.sum_copies()
-    if causal and causal.pieces:
-        causal.pieces.holding, causal.pieces.peers = module_hooks.holding, world.expert
-        causal.pieces.host.promised = module_hooks.engine.promised_host_bytes
-        if world.device.type == "cuda":
-            causal.pieces.operator(module_hooks.engine.dtype)
-            selfcheck.verdicts().share(world.all.exchange)
-    SharedCalls(model, world, patches, plan.zero == 3, lm if splits_tokens(plan) else None)
-    by_chunks = plan.fpdt is not None
-    state_check, tree = StateCheck(model, world.batch.size > 1 or splits_tokens(plan), by_chunks), ModuleTree(model)
-    for check in filter(None, (state_check.check, tree.refuse_removals if tensor else None)):
-        patches.wrap(model, check)
-    if replicated is None:
-        FirstCalls(model, patches, functools.partial(check_tensor_split, plan=plan, world=world), world.tensor)
-    parts = causal, loss, state_check, SameBatch(world), tree, kernels, LibraryCheck(model, patches), fallbacks
-    vars(model)[_ATTRIBUTE] = state = Sharded(plan, world, patches, module_hooks, *parts, layers, pipeline)
-    if pipeline:
-        _connect_pipeline(state, pipeline, checked)
+    module_hooks = _shard_parameters(model, plan, world, patches, split, initialiser, read)
+    tree = ModuleTree(model)
+    _check_calls(model, lm, plan, world, patches, found, split, tree)
+    vars(model)[ATTRIBUTE] = state = Sharded(
+        plan=plan,
+        world=world,
+        patches=patches,
+        module_hooks=module_hooks,
+        lm=split.lm,
+        calls=Calls(model, world, patches, tokenwise=[layer.module for layer in found.experts]),
+        same_batch=SameBatch(world),
+        tree=tree,
+        kernels=split.kernels,
+        libraries=LibraryCheck(model, patches),
+        fallbacks=fallbacks,
+        experts=found.experts,
+        pipeline=split.pipeline,
+    )
+    _route_calls(state, found)
     world.traffic.reset()
     return model
 
 
+class _Split(NamedTuple):
+    """The transforms that change what a module computes. Each is None if the plan does not ask for it."""
+
+    kernels: dict[str, int]
+    experts: ExpertSplit | None
+    tensor: TensorSplit | None
+    lm: CausalLM | None
+    pipeline: Pipeline | None
+
+
+def _start(model: nn.Module, plan: Plan) -> World:
+    process_groups = find_process_groups(launch.start(plan.timeout), plan.timeout)
+    everyone = World(process_groups, Mesh())
+    everyone.control.meet("shard()")
+    _compare_ranks(model, plan, everyone)
+    return World(process_groups, plan.mesh)
+
+
+def _initialiser(model: nn.Module, world: World) -> Initialiser:
+    fresh = any(world.all.exchange(any(p.is_meta for p in model.parameters())))
+    seed = world.all.exchange(draw_seed() if fresh else 0)[0]
+    initialiser = Initialiser(model, seed, world.device)
+    with world.together():
+        initialiser.buffers()
+    return initialiser
+
+
+def _split_modules(model: nn.Module, lm: Any, plan: Plan, world: World, patches: Patches, found: Findings) -> _Split:
+    """Innermost first."""
+    kernels = apply_kernels(model, patches, world.device) if plan.kernels and world.device.type == "cuda" else {}
+    experts = ExpertSplit(model, found.experts, world, patches) if world.expert.size > 1 else None
+    tensor = None
+    if world.tensor.size > 1:
+        blocks = token_blocks(lm, plan)
+        tensor = TensorSplit(model, plan, world.tensor, patches, world.device, blocks, found.replicated or {})
+    synchronise_batch_norms(model, world, patches)
+    if plan.checkpointing and not splits_tokens(plan):
+        checkpoint_blocks(model, patches)
+    causal = None if lm is None else CausalLM(lm, plan, world, patches, found.traits, found.chunks, tensor)
+    pipeline = Pipeline(model, found.layout, world, patches) if found.layout else None
+    return _Split(kernels, experts, tensor, causal, pipeline)
+
+
+def _shard_parameters(
+    model: nn.Module,
+    plan: Plan,
+    world: World,
+    patches: Patches,
+    split: _Split,
+    initialiser: Initialiser,
+    read: Reader | None,
+) -> ModuleHooks:
+    move_buffers(model, world)
+    placements = split.tensor.placements if split.tensor else {}
+    routed = split.experts.routed if split.experts else {}
+    if split.experts:
+        split.experts.free_first_dimension(placements)
+    holders = split.pipeline.holders if split.pipeline else None
+    module_hooks = apply_zero(model, plan, world, patches, placements, initialiser, read, routed, holders)
+    if split.tensor:
+        split.tensor.sum_copies()
+    if split.lm and (pieces := split.lm.pieces):
+        pieces.holding = module_hooks.holding
+        pieces.peers = world.expert
+        pieces.host.promised = module_hooks.engine.promised_host_bytes
+        if world.device.type == "cuda":
+            pieces.operator(module_hooks.engine.dtype)
+            selfcheck.verdicts().share(world.all.exchange)
+    return module_hooks
+
+
+def _check_calls(
+    model: nn.Module,
+    lm: Any,
+    plan: Plan,
+    world: World,
+    patches: Patches,
+    found: Findings,
+    split: _Split,
+    tree: ModuleTree,
+) -> None:
+    """The wrappers that refuse a call whose result the plan would change."""
+    hooks = FeatureHooks(split.tensor) if split.tensor else None
+    SharedCalls(model, world, patches, plan.zero == 3, lm if splits_tokens(plan) else None, hooks)
+    if splits_tokens(plan) or world.data_ranks.size > 1:
+        patches.wrap(model, StateCheck(model, world, splits_tokens(plan), by_chunks=plan.fpdt is not None).check)
+    if split.tensor:
+        patches.wrap(model, tree.refuse_removals)
+    if found.replicated is None:
+        FirstCalls(model, patches, functools.partial(check_tensor_split, plan=plan, world=world), world.tensor)
+
+
+def _route_calls(state: Sharded, found: Findings) -> None:
+    """The outermost wrappers: from parts to bare pieces, and from one call to a pipeline's schedule."""
+    model, world, patches, lm = state.model, state.world, state.patches, state.lm
+    if world.data_ranks.size > 1 or state.pipeline is not None:
+        state.take_parts()
+    windows = Windows(lm.decoder.model, state.calls, splits_tokens(state.plan)) if lm else None
+    if state.pipeline is not None:
+        if windows is not None:
+            windows.prepare(state.pipeline.blocks)
+        _connect_pipeline(state, state.pipeline, found.stages_checked)
+    if lm is not None and windows is not None:
+        state.decoder_calls = DecoderCalls(lm, state.calls, windows, state.engine)
+    make_losses_global(model, world, patches, lm.decoder.model if lm else None)
+    for module in hf_compat.outermost_models(model) if world.data_ranks.size > 1 else ():
+        if callable(getattr(module, "generate", None)):
+            patches.wrap(module, functools.partial(generate_on_parts, state, module), "generate")
+
+
 def _connect_pipeline(state: Sharded, pipeline: Pipeline, checked: bool) -> None:
-    """Outermost, so that all the other transforms see one stage's forward of one micro-batch."""
+    """The transforms inside it see one stage's forward of one micro-batch."""
     calls, patches = PipelineCalls(state), state.patches
+    state.calls.always_on_parts = set(pipeline.entries.values())
     pipeline.connect(patches, calls.call, CallCheck(state.model, pipeline.layout, state.world, checked))
     adapt(pipeline, patches)
     for module in pipeline.entries.values():
@@ -228,7 +246,7 @@ def unshard_for_good(state: Sharded) -> None:
     for param in state.engine.params.values():
         param.detach()
     state.engine.retired = True
-    del vars(state.model)[_ATTRIBUTE]
+    del vars(state.model)[ATTRIBUTE]
 
 
 def _compare_ranks(model: nn.Module, plan: Plan, world: World) -> None:

@@ -7,9 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from equishard.backends.torch.api.sharding import sharded
-from equishard.backends.torch.hf.head import PER_TOKEN, PerToken
+from equishard.backends.torch.loss.head import PER_TOKEN, PerToken
 from equishard.backends.torch.optim.optimizer import ShardedOptimizer
+from equishard.backends.torch.runtime.state import sharded
 from equishard.errors import EquishardError
 
 

@@ -1,1 +1,1 @@
-"""Stand-in models, and the refusals that keep a plan from changing a result."""
+"""Refusals that keep a plan from changing a result."""

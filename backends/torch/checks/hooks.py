@@ -1,4 +1,4 @@
-"""Users' hooks that a plan would show only a part of a tensor are refused, unless they say that this is enough."""
+"""Finds users' hooks. Those that a plan cannot show a whole tensor are refused, unless a piece is enough for them."""
 
 import functools
 from collections.abc import Callable, Iterable, Mapping, Set
@@ -14,8 +14,15 @@ def needs_whole_tokens(module: nn.Module) -> bool:
     return any(map(_needs_whole, _users(torch_compat.forward_hooks(module))))
 
 
-def has_users_hook(module: nn.Module) -> bool:
-    return bool(_users(torch_compat.forward_hooks(module)))
+def sees_whole(module: nn.Module) -> bool:
+    """Whether a user's hook, of any kind, expects whole tensors in and out of `module`."""
+    found = [*torch_compat.module_hooks(module), *torch_compat.global_module_hooks()]
+    return bool(found) and any(map(_needs_whole, _users(found)))
+
+
+def has_users_hook(module: nn.Module, before: bool = True) -> bool:
+    """A forward hook. With `before`, a pre-hook counts too."""
+    return bool(_users(torch_compat.forward_hooks(module, before)))
 
 
 def observed(root: nn.Module) -> bool:
@@ -44,14 +51,6 @@ def drop_users_hooks(module: nn.Module) -> None:
     for table in torch_compat.forward_hook_tables(module):
         for key in [key for key, hook in table.items() if _users([hook])]:
             del table[key]
-
-
-def refuse_hooks_on_head(head: nn.Module) -> None:
-    if _users(torch_compat.forward_hooks(head, before=False)):
-        raise EquishardError(
-            "The model's head has a forward hook, but the fused loss makes no logits for it to see. "
-            "Remove it, or call the model without labels and compute the loss from its logits."
-        )
 
 
 def refuse_hooks_inside(model: nn.Module, reason: str, remedy: str) -> None:

@@ -12,7 +12,7 @@ _LIBRARIES = {"torch", "transformers", "kernels", "peft", "accelerate", "equisha
 
 def is_library_module(module: nn.Module) -> bool:
     """Whether its class and its `forward` are both as a library wrote them."""
-    return _is_library(type(module).__module__) and is_library_function(module.forward)
+    return is_library_name(type(module).__module__) and is_library_function(module.forward)
 
 
 def is_library_function(function: Callable[..., Any] | None) -> bool:
@@ -22,11 +22,13 @@ def is_library_function(function: Callable[..., Any] | None) -> bool:
         if isinstance(bare, functools.partial):
             function = bare.func
             continue
-        if not _is_library(bare.__globals__.get("__name__", "") if inspect.isfunction(bare) else type(bare).__module__):
+        if not is_library_name(
+            bare.__globals__.get("__name__", "") if inspect.isfunction(bare) else type(bare).__module__
+        ):
             return False
         function = getattr(bare, "__wrapped__", None)
     return True
 
 
-def _is_library(module_name: str) -> bool:
+def is_library_name(module_name: str) -> bool:
     return module_name.partition(".")[0] in _LIBRARIES

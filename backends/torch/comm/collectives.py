@@ -27,7 +27,9 @@ Sizes = Sequence[int] | None
 Map = Callable[[Tensor], Tensor]
 
 
-class _Linear(torch.autograd.Function):
+class LinearMap(torch.autograd.Function):
+    """A linear function and its adjoint. Each is the other's backward, so it has derivatives of any order."""
+
     @staticmethod
     def forward(ctx: Any, x: Tensor, forward: Map, adjoint: Map) -> Tensor:
         ctx.maps = adjoint, forward
@@ -35,13 +37,15 @@ class _Linear(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        return _Linear.apply(grad, *ctx.maps), None, None
+        return LinearMap.apply(grad, *ctx.maps), None, None
 
 
 @torch.compiler.disable
 def linear_map(x: Tensor, forward: Map, adjoint: Map) -> Tensor:
-    """`forward(x)`, with `adjoint` as its backward."""
-    return _Linear.apply(x, forward, adjoint)
+    """`forward(x)`, with `adjoint` as its backward. Both act on the piece of a part, and so leave its cut alone."""
+    if type(x) is not Tensor and hasattr(x, "map_piece"):
+        return x.map_piece(lambda piece: LinearMap.apply(piece, forward, adjoint))
+    return LinearMap.apply(x, forward, adjoint)
 
 
 def scale_gradient(x: Tensor, factor: float) -> Tensor:
@@ -135,6 +139,20 @@ def all_to_all(x: Tensor, split_dim: int, join_dim: int, group: AnyGroup = None,
     before = _Cut(ranks, join_dim, sizes, part=x.shape[join_dim])
     after = _Cut(ranks, split_dim, None, whole=x.shape[split_dim])
     return linear_map(x, lambda t: before.turn(t, after), lambda t: after.turn(t, before))
+
+
+def lengths(x: Tensor, dim: int, group: AnyGroup) -> list[int]:
+    """Each rank's length along `dim`. On a GPU, the host waits for them."""
+    ranks = Group.of(group)
+    table = torch.full((ranks.size,), x.shape[dim], device=x.device)
+    if not ranks.fake:
+        ranks.uncounted().all_gather(table).wait()
+    return table.tolist()
+
+
+def join(x: Tensor, dim: int, group: Group, sizes: Sequence[int]) -> Tensor:
+    """Split → whole, outside autograd."""
+    return _Cut(group, dim, sizes).join(x)
 
 
 def _same(x: Tensor) -> Tensor:

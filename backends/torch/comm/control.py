@@ -34,6 +34,16 @@ class OutOfStep(EquishardError):
     """The ranks have reached different calls. All of them raise it, and can go on talking."""
 
 
+class InsideStage(EquishardError):
+    """Code in a stage of a pipeline needs the other stages, which may be waiting for it."""
+
+    def __init__(self, what: str) -> None:
+        super().__init__(
+            f"{what} needs the other stages of a pipeline, but was reached while a stage runs. Move it out of the "
+            "model's forward: into the loss, or before the call."
+        )
+
+
 class Server(Protocol):
     def serve(self, action: str, index: int, asked: bool) -> None: ...
 
@@ -96,6 +106,7 @@ class Control:
     Attributes:
         rounds: how many this rank has taken part in.
         patience: if set, the seconds for which a round waits, instead of the plan's timeout.
+        in_stage: True while this rank runs a stage of a pipeline, and some of these ranks are in other stages.
         ended: if set, why the ranks can no longer work together.
     """
 
@@ -103,6 +114,7 @@ class Control:
         self.group, self.ranks, self.timeout, self.rounds, self._servers = group, ranks, timeout, 0, servers
         self.patience: float | None = None
         self.ended: str | None = None
+        self.in_stage = False
         self._count = 0
         self._talks = group.size > 1 and not group.fake
         self._orders, self._agreed = Orders(), deque[Request]()
@@ -195,6 +207,8 @@ class Control:
             raise ValueError(f"A control message holds {_MESSAGE} bytes, too few for {own!r}. Send its digest.")
         if self.ended is not None:
             raise EquishardError(self.ended)
+        if self.in_stage:
+            raise InsideStage("Another sharded model")
         while self._agreed:
             self._serve(self._agreed.popleft(), asked=False)
         messages = self._share(own, operation) if self._talks else [own]

@@ -16,7 +16,6 @@ from equishard.backends.torch.comm.control import Control, Servers, name_ranks
 from equishard.backends.torch.comm.group import Group
 from equishard.backends.torch.comm.interface import choose_interface, interface_advice
 from equishard.backends.torch.comm.launch import find_launch
-from equishard.backends.torch.comm.rows import Rows, Share
 from equishard.backends.torch.comm.traffic import Traffic
 from equishard.backends.torch.utils import torch_compat
 from equishard.errors import EquishardError
@@ -38,7 +37,6 @@ class ProcessGroups:
         machine = socket.gethostname()
         neighbours = self.control.group.exchange(machine).count(machine)
         self.machine_ranks = min(neighbours, NODE) if self.control.group.fake else neighbours
-        self.uneven: list[Share] = []  # the batches with unequal rows that were dealt out since the last update
 
     def control_of(self, scopes: list[list[int]]) -> Control:
         """The control messages of this rank's scope. Ranks of other scopes neither hear nor wait for them."""
@@ -158,6 +156,11 @@ class World:
     Attributes:
         all, control: of the ranks that run the same collectives. That is the whole run, except `within_stage`.
         stage: the ranks that hold the same blocks.
+        data_ranks: the ranks among which a batch's rows are divided.
+        batch: the same while plain tensors hold this rank's own rows, and this rank alone while they are whole.
+        on_pieces: True while a module runs on the bare pieces of parts.
+        filler: True if those are another rank's rows, which count in nothing.
+        gathers: the most bytes that an operation on parts has gathered, by its name and the line that called it.
     """
 
     def __init__(self, process_groups: ProcessGroups, mesh: Mesh) -> None:
@@ -183,7 +186,11 @@ class World:
             self.expert = self._group("expert", self.mesh.expert_groups())
             self.expert_shard = self._group("expert shard", self.mesh.expert_shard_groups())
         self._split = self.batch, self.tokens
-        self.rows = Rows(self.batch, self.control, process_groups.uneven)
+        self.data_ranks = self.batch
+        self.on_pieces = False
+        self.filler = False
+        self.gathers: dict[tuple[str, str], int] = {}
+        self._data_rank_numbers = self.mesh.group(self.rank, ("replica", "data"))
 
     @staticmethod
     def alone() -> "World":
@@ -205,12 +212,25 @@ class World:
         """While a schedule runs, a stage may be waiting for its input, and so cannot answer the other stages."""
         before = self.all, self.control, self.in_stage
         self.all, self.control, self.in_stage = self.stage, self._stage_control, True
-        self.rows.control = self.control
+        self.process_groups.control.in_stage = self.pipeline.size > 1
         try:
             yield
         finally:
             self.all, self.control, self.in_stage = before
-            self.rows.control = self.control
+            self.process_groups.control.in_stage = self.in_stage
+
+    def notes_of_data_ranks(self, operation: str, note: str) -> list[str]:
+        """`control.meet`, with the notes of this rank's data ranks alone."""
+        if self.data_ranks.size == 1:
+            return [note]
+        notes = self.control.meet(operation, note)
+        if self.data_ranks.fake:
+            return [note] * self.data_ranks.size
+        by_rank = dict(zip(self.control.ranks, notes, strict=True))
+        return [by_rank[rank] for rank in self._data_rank_numbers]
+
+    def note_gather(self, operation: str, line: str, size: int) -> None:
+        self.gathers[operation, line] = max(size, self.gathers.get((operation, line), 0))
 
     def copies(self, holders: Collection[int]) -> Group:
         """The ranks with this one's shard of a parameter that the pipeline ranks `holders` hold. Collective."""

@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from equishard.backends.torch.comm.collectives import linear_map
 from equishard.backends.torch.comm.world import World
 from equishard.backends.torch.expert.exchange import Exchange
 from equishard.backends.torch.expert.layers import ExpertLayer, as_top_1, why_undivided
@@ -28,14 +27,11 @@ class ExpertSplit:
 
     Attributes:
         routed: as `apply_zero` takes it.
-        row_weight: gives the factor on this rank's gradients. An expert's gradient mixes the ranks' tokens, so the
-            factor is applied before they travel.
     """
 
     def __init__(self, model: nn.Module, layers: list[ExpertLayer], world: World, patches: Patches) -> None:
         _check(model, layers, world)
         self.world, self.routed = world, dict[int, range | None]()
-        self.row_weight: Callable[[], float] = lambda: 1.0
         self._dimensions: dict[int, torch.Size] = {}
         for layer in layers:
             runs = split(layer.count, world.expert.size)
@@ -65,20 +61,16 @@ class ExpertSplit:
         # A rank that took another path would otherwise wait for ever, or pair its rows with another layer's.
         self.world.control.meet(f"the experts of {layer.name}")
         exchange = Exchange(index.reshape(-1, index.shape[-1]), runs, self.world.expert)
-        tokens = _scale_gradient(hidden.reshape(-1, hidden.shape[-1]), lambda: 1 / (self.row_weight() or 1))
+        tokens = hidden.reshape(-1, hidden.shape[-1])
         rows, experts = exchange.dispatch(tokens), exchange.local_index
         if len(rows):
             results = as_top_1(inner, rows, experts)
         else:  # one row of zeros gives the weights their gradient of zero, and keeps this rank in backward
             results = as_top_1(inner, torch.cat([rows, rows.new_zeros(1, rows.shape[1])]), experts.new_zeros(1))[:0]
         meet = functools.partial(self.world.control.meet, f"the backward of {layer.name}")
-        terms = _scale_gradient(exchange.combine(results, meet), self.row_weight)
+        terms = exchange.combine(results, meet)
         total = (terms * weights.reshape(*terms.shape[:2], 1)).sum(1)
         return total.to(results.dtype).view(*hidden.shape[:-1], total.shape[-1])
-
-
-def _scale_gradient(x: Tensor, factor: Callable[[], float]) -> Tensor:
-    return linear_map(x, lambda same: same, lambda grad: grad if factor() == 1 else grad * factor())
 
 
 def _own_entries(own: range, inner: Forward, /, *args: Any, **kwargs: Any) -> Any:

@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from equishard.backends.torch.checks.stand_in import differs, make_stand_in
 from equishard.backends.torch.utils.patches import temporarily
+from equishard.backends.torch.utils.stand_in import differs, make_stand_in
 
 
 @dataclass(frozen=True)

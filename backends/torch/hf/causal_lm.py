@@ -3,33 +3,35 @@
 import contextlib
 import functools
 import inspect
+import types
 import warnings
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from equishard.backends.torch.checks import autograd_grad, hooks
-from equishard.backends.torch.checks.loss_trace import LossTrace
-from equishard.backends.torch.comm.global_loss import sum_over_ranks
+from equishard.backends.torch.checks import autograd_grad, hooks, own_code
 from equishard.backends.torch.comm.group import Group
-from equishard.backends.torch.comm.rows import Share
 from equishard.backends.torch.comm.world import World
 from equishard.backends.torch.hf.attention import own_attention
 from equishard.backends.torch.hf.attention_kinds import attention_kind
 from equishard.backends.torch.hf.decoder import Decoder
-from equishard.backends.torch.hf.head import PER_TOKEN, FusedHead, PerToken
 from equishard.backends.torch.hf.pieces import Pieces, with_fillers
 from equishard.backends.torch.hf.routers import Routers, Tokens
+from equishard.backends.torch.hf.rows import DOCUMENT_EDGES, join_own_rows
 from equishard.backends.torch.hf.traits import ChunkTraits, ModelTraits
 from equishard.backends.torch.hf.whole_tokens import WholeTokens
+from equishard.backends.torch.loss.global_sum import sum_over_ranks, unless_filler
+from equishard.backends.torch.loss.head import PER_TOKEN, FusedHead, PerToken
+from equishard.backends.torch.loss.targets import targets_of
+from equishard.backends.torch.loss.tiled import GradientSums, Head, check_labels
+from equishard.backends.torch.parts import Part, Peers, add_up, as_part, local
 from equishard.backends.torch.sequence.batch import PADDING, REAL
 from equishard.backends.torch.sequence.row_mask import EDGES
 from equishard.backends.torch.tensor.apply import TensorSplit
-from equishard.backends.torch.tensor.loss import GradientSums, Head, check_labels
 from equishard.backends.torch.utils import hf_compat, torch_compat
 from equishard.backends.torch.utils.devices import on_host, to_device
 from equishard.backends.torch.utils.patches import Patches, temporarily
@@ -37,24 +39,25 @@ from equishard.backends.torch.utils.trees import map_tensors
 from equishard.errors import EquishardError
 from equishard.plan import Plan
 
+_FOR_THE_LOSS = ("labels", "shift_labels")
+
 
 def splits_tokens(plan: Plan) -> bool:
     return plan.fpdt is not None or plan.mesh.sequence > 1 or (plan.sequence_split and plan.mesh.tensor > 1)
 
 
-def shift_labels(labels: Tensor) -> Tensor:
-    """Each token's target. This happens once, on whole rows, before any split."""
-    return F.pad(labels[..., 1:], (0, 1), value=-100)
+class DecoderCall(NamedTuple):
+    """What the decoder knows of the call that is under way, beyond its bare arguments.
 
+    Attributes:
+        lead: if it was given parts, one that has the rows.
+        given: its arguments with those parts.
+        keeps_hidden: the head's input is to take the place of the logits that the fused loss does not make.
+    """
 
-def targets_of(inputs: Mapping[str, Any]) -> Tensor | None:
-    """From a call's arguments: each token's target, or −100. None without labels."""
-    ignored = inputs.get("ignore_index", -100)
-    for key in ("shift_labels", "labels"):
-        if (given := inputs.get(key)) is not None:
-            given = given.masked_fill(given == ignored, -100)
-            return shift_labels(given) if key == "labels" else given
-    return None
+    lead: Part | None = None
+    given: Mapping[str, Any] = types.MappingProxyType({})
+    keeps_hidden: bool = False
 
 
 class CausalLM:
@@ -63,8 +66,9 @@ class CausalLM:
     Attributes:
         keeps_own_loss: True for a multimodal model on whole tokens. Unless `return_logits=False` is passed, it computes
             its own logits and loss, which may treat images in a way that the probe has not seen.
-        last_position: while a batch runs in parts, its largest position, on which dynamic and long RoPE depend.
-        has_other_parts: True while a batch runs in more than one part.
+        has_own_forward: True if the user has written or wrapped the model's `forward`.
+        last_position: while a batch runs in micro-batches, its largest position, on which dynamic and long RoPE depend.
+        has_other_microbatches: True meanwhile.
     """
 
     def __init__(
@@ -83,7 +87,9 @@ class CausalLM:
         self.names = list(inspect.signature(decoder.stock).parameters)
         self.keeps_own_loss = decoder.multimodal and chunks is None
         self.last_position: int | None = None
-        self.has_other_parts = False
+        self.has_other_microbatches = False
+        self.has_own_forward = not own_code.is_library_function(decoder.stock)
+        self.call = DecoderCall()
         self.by_pieces = False  # True during a call that splits the tokens
         self.routers = Routers(model, traits.balancing, world)
         self.pieces = Pieces(decoder, plan, world, patches, chunks, self.routers, offset) if chunks else None
@@ -101,10 +107,14 @@ class CausalLM:
     def forward(self, _: Any, /, *args: Any, **kwargs: Any) -> Any:
         inputs = {k: v for k, v in (dict(zip(self.names, args, strict=False)) | kwargs).items() if v is not None}
         request, as_tuple = inputs.pop(PER_TOKEN, None), inputs.pop("return_dict", True) is False
-        with_logits = inputs.pop("return_logits", self.keeps_own_loss and request is None)
+        hooked_head = hooks.has_users_hook(self.decoder.head, before=False)
+        made_anyway = self.keeps_own_loss or hooked_head or not self.traits.known_head
+        with_logits = inputs.pop("return_logits", made_anyway and request is None)
         labelled = "labels" in inputs or "shift_labels" in inputs
         cached = "cache" in inputs or "past_key_values" in inputs
-        # With a cache, transformers would not separate packed documents.
+        # With a cache, transformers does not separate packed documents. Nor does it under a mask.
+        if labelled and inputs.get("use_cache") and "position_ids" in inputs and "attention_mask" not in inputs:
+            inputs["attention_mask"] = torch.ones_like(inputs.get("labels", inputs.get("shift_labels")))
         if not cached and (labelled or "position_ids" in inputs or splits_tokens(self.plan)):
             inputs["use_cache"] = not labelled and inputs.get("use_cache", False)
         if not cached:
@@ -121,7 +131,7 @@ class CausalLM:
         tallies = list[Tensor]() if balancing and (torch.is_grad_enabled() or not decoding) else None
         given = dict(inputs)
         targets, count = (None, None) if own_loss else self._take_targets(inputs)
-        from_logits = targets is not None and (with_logits or not self.traits.known_head)
+        from_logits = targets is not None and (with_logits or hooked_head or not self.traits.known_head)
         with self.routers.over_stages(tallies):
             if self.pieces and not (cached or inputs["use_cache"]):
                 with temporarily([(self, "by_pieces", True)]):
@@ -138,12 +148,27 @@ class CausalLM:
             result = self._from_logits(result, targets, count, request)
         if tallies:  # a caller that asks for the tokens' statistics adds the balancing loss itself
             loss = None if request else result.get("loss")
-            result = _with(result, **self.routers.finish(tallies[0], loss, by_token))
+            result = _with(result, **self.routers.finish(tallies[0], loss, by_token, self._turn))
         elif balancing and self.world.batch.size > 1:  # ranks decode on their own, so it would be of this rank's rows
             result = _with(result, aux_loss=None)
-        if labelled and not (request or with_logits):
+        if labelled and not (request or with_logits or (self.call.keeps_hidden and targets is not None)):
             result = _with(result, logits=None)
         return result.to_tuple() if as_tuple else result
+
+    @property
+    def can_keep_hidden(self) -> bool:
+        """Whether a call with labels has the head's input for all tokens, on every rank."""
+        plain_head = self.traits.known_head and not hooks.has_users_hook(self.decoder.head, before=False)
+        return plain_head and self.pieces is None and self.world.pipeline.size == 1
+
+    def logits_of(self, hidden: Tensor) -> Tensor:
+        return FusedHead(self.decoder.head, self.head, None).logits(hidden)
+
+    @property
+    def _turn(self) -> Peers | None:
+        """The peers of a call whose loss also has terms in other micro-batches."""
+        lead = self.call.lead
+        return lead.cut.peers if lead is not None and lead.cut.peers.in_turns else None
 
     def _unsplit(
         self,
@@ -158,7 +183,8 @@ class CausalLM:
         """`labelled_tokens` is as `WholeTokens.arrange` takes it."""
         positions = self.decoder.positions_up_to(self._last_position(inputs, targets))
         targets = None if only_logits else targets
-        if arranged := self.whole and self.whole.arrange(inputs, labelled_tokens):
+        remade = targets is None and self.call.lead is not None and 0 in self.call.lead.cut.sizes  # see `_on_parts`
+        if arranged := not remade and self.whole and self.whole.arrange(inputs, labelled_tokens):
             inputs = arranged.inputs
             targets = None if targets is None else arranged.take(targets)
         inputs = map_tensors(lambda tensor: to_device(tensor, self.world.device), inputs)
@@ -213,18 +239,49 @@ class CausalLM:
             and hf_compat.custom_loss_function(self.decoder.model) is not self._probed_loss
         ):
             raise EquishardError("loss_function was changed after shard(), which checks it. Set it before.")
-        if self.traits.known_head and not self.keeps_own_loss:
-            hooks.refuse_hooks_on_head(self.decoder.head)
 
     def _at_once(self, inputs: dict[str, Any], targets: Tensor | None, count: Any, request: PerToken | None) -> Any:
         if targets is None:
-            return self.decoder.stock(**inputs)
-        result, hidden = self.decoder.up_to_head(inputs)
+            return self._on_parts(lambda given: self.decoder.stock(**given), inputs)
+        result, hidden = self._on_parts(self.decoder.up_to_head, inputs)
         head, reports = FusedHead(self.decoder.head, self.head, request), list[Tensor]()
         if request and not request.with_loss:
             return _with(result, logits=head.per_token(hidden, targets))
         loss = self._mean(lambda factor: head.total(hidden, targets, factor, reports.append), targets, count)
-        return _with(result, loss=loss, logits=reports[0] if reports else None)
+        return _with(result, loss=loss, logits=reports[0] if reports else hidden if self.call.keeps_hidden else None)
+
+    def _on_parts(self, run: Callable[[dict[str, Any]], Any], inputs: dict[str, Any]) -> Any:
+        """`run(inputs)`. A loss of the model's own, or a forward of the user's, gets parts, and so the whole batch."""
+        world, lead = self.world, self.call.lead
+        labelled = "labels" in inputs or "shift_labels" in inputs or self.has_unknown_balancing(inputs)
+        if lead is None and labelled and world.batch.size > 1:
+            given = join_own_rows(self.decoder.model, inputs, world, own_shapes=True)
+        elif lead is not None and (labelled or self.has_own_forward):
+            given = {key: value for key, value in self.call.given.items() if type(value) is Part and not value.cut.size}
+            given = {key: value for key, value in given.items() if key not in _FOR_THE_LOSS}
+            given |= {key: self._as_given(key, value, lead) for key, value in inputs.items()}
+        else:
+            return run(inputs)
+        with world.splitting_rows(False), temporarily([(world, "on_pieces", False)]):
+            result = run(given)
+        return map_tensors(functools.partial(self._as_bare, inputs), result, Part)
+
+    def _as_given(self, key: str, value: Any, lead: Part) -> Any:
+        given = self.call.given.get(key)
+        like = lead if key == "attention_mask" and type(given) is not Part else given
+        if type(like) is Part and isinstance(value, Tensor):
+            return as_part(value.narrow(like.axis, 0, like.cut.size), like.axis, like.cut)
+        return given if key in DOCUMENT_EDGES or isinstance(given, list) else value
+
+    def _as_bare(self, inputs: dict[str, Any], part: Part) -> Tensor:
+        """A filler rank goes on with zeros."""
+        piece, lead = local(part), self.call.lead
+        if lead is None or lead.cut.size:
+            return piece
+        size = next(inputs[key] for key in ("input_ids", "inputs_embeds") if key in inputs).shape[lead.axis]
+        shape = list(piece.shape)
+        shape[part.axis] = part.cut.total * size // lead.cut.total
+        return torch.cat([piece, piece.new_zeros(shape)], part.axis)
 
     def _from_logits(self, result: Any, targets: Tensor, count: Any, request: PerToken | None) -> Any:
         values = (request or PerToken()).of_logits(result.logits, targets)
@@ -271,6 +328,7 @@ class CausalLM:
         pieces = functools.partial(self.pieces.run, batch, inputs, tallies)
         if targets is not None:
             check_labels(targets, self.head.size)  # on whole rows, so that every rank sees a bad one
+        if self.last_position is None and (targets is not None or self.call.lead is not None):
             batch.last_position = self._largest(batch.last_position)
         batch.last_position = self.last_position or batch.last_position
 
@@ -305,19 +363,22 @@ class CausalLM:
         self, part: Callable[[Tensor], Tensor], targets: Tensor, count: Any, group: Group | None = None
     ) -> Tensor:
         """Σ losses / Σ labels over all ranks: one division, by the global count. `part` gives this rank's term."""
-        group, share = group or self.world.batch, self.world.rows.current
+        world = self.world
+        group = group or world.batch
         precise = torch.promote_types(self.decoder.model.get_input_embeddings().weight.dtype, torch.float32)
-        if trace := LossTrace.active():  # it is a term of an outer model's loss, which will be made global
-            with trace.paused():
-                pieces = self.world.sequence if group is not self.world.batch else Group()
-                own = sum_over_ranks(part(targets.new_ones((), dtype=precise)), pieces, Share())
-            return trace.mean(own, (targets != -100).sum()) if count is None else trace.sum(own) / count
-        self.world.control.meet("the loss of a batch")
+        labels = (targets != -100).sum() * (not world.filler)
+        if count is not None:
+            count = to_device(count, targets.device) if isinstance(count, Tensor) else targets.new_full((), count)
+        if (turn := self._turn) is not None:
+            own = unless_filler(part(targets.new_ones((), dtype=precise)), world.filler)
+            own = own if group is world.batch else sum_over_ranks(own, world.sequence)
+            return add_up(own, turn) / (add_up(labels, turn) if count is None else count.reshape(())).clamp(min=1)
+        world.control.meet("the loss of a batch")
         if count is None:
-            count = (targets != -100).sum() * bool(share.weight)
-            self.world.batch.all_reduce(count).wait()
-        count = to_device(count, targets.device) if isinstance(count, Tensor) else targets.new_full((), count)
-        total = sum_over_ranks(part(1 / count.reshape(()).clamp(min=1).to(precise)), group, share)
+            count = labels
+            world.batch.all_reduce(count).wait()
+        own = unless_filler(part(1 / count.reshape(()).clamp(min=1).to(precise)), world.filler)
+        total = sum_over_ranks(own, group)
         if group.size > 1:
             autograd_grad.refuse_through(total, self.decoder.model)
         return total
@@ -328,7 +389,9 @@ class CausalLM:
         if positions is None or positions.shape[:-1] != (1,) or EDGES[0] in inputs:
             return {}
         tokens = next((inputs[key] for key in ("input_ids", "inputs_embeds") if key in inputs), ())
-        if len(tokens) != 1 or not (self.has_other_parts or self.world.rows.current.total > 1):
+        lead = self.call.lead
+        among_others = lead is not None and lead.axis == 0 and lead.cut.total > 1
+        if len(tokens) != 1 or not (self.has_other_microbatches or among_others):
             return {}
         if attention_kind(own_attention(self.decoder.text_config)) != "flash":
             return {}
@@ -337,10 +400,13 @@ class CausalLM:
         return dict(zip(EDGES, (edges, edges, length, length), strict=True))
 
     def _last_position(self, inputs: dict[str, Any], targets: Tensor | None) -> int | None:
-        if self.last_position is not None or targets is None or not self.decoder.scaled_ropes:
+        """Ranks that call the model on their own rows, without labels, may do so at different times."""
+        if self.last_position is not None or not self.decoder.scaled_ropes:
             return self.last_position
         positions = inputs.get("position_ids")
-        return self._largest(targets.shape[-1] - 1 if positions is None else int(on_host(positions).max()))
+        if targets is None and (positions is None or (self.call.lead is None and "labels" not in inputs)):
+            return None
+        return self._largest(targets.shape[-1] - 1 if positions is None else int(on_host(positions).max()))  # type: ignore[union-attr]
 
     def _largest(self, position: int) -> int:
         if not self.decoder.scaled_ropes:

@@ -5,8 +5,9 @@ from typing import Any
 
 from torch import Tensor
 
-from equishard.backends.torch.hf.causal_lm import targets_of
-from equishard.backends.torch.hf.rows import DOCUMENT_EDGES, edges_within
+from equishard.backends.torch.hf.rows import DOCUMENT_EDGES
+from equishard.backends.torch.loss.targets import targets_of
+from equishard.backends.torch.parts import Cut, Part
 
 
 def is_packed_row(inputs: dict[str, Any]) -> bool:
@@ -17,23 +18,22 @@ def is_packed_row(inputs: dict[str, Any]) -> bool:
     return len(ids) == 1 and all(value.shape == ids.shape or not value.ndim for value in others)
 
 
-def document_runs(positions: Tensor, parts: int) -> list[range]:
-    """`parts` runs of tokens, as equal as the documents allow. Some are empty if there are too few."""
+def document_runs(positions: Tensor, count: int) -> list[range]:
+    """`count` runs of tokens, as equal as the documents allow. Some are empty if there are too few."""
     tokens = positions.shape[1]
     starts = [0, *((positions[0].diff() != 1).nonzero()[:, 0] + 1).tolist(), tokens]
-    edges = [min(starts, key=lambda start: abs(start * parts - part * tokens)) for part in range(parts + 1)]
+    edges = [min(starts, key=lambda start: abs(start * count - run * tokens)) for run in range(count + 1)]
     return [range(start, stop) for start, stop in itertools.pairwise(edges)]
 
 
-def take_tokens(inputs: dict[str, Any], run: range) -> dict[str, Any]:
+def as_parts(inputs: dict[str, Any], cut: Cut) -> dict[str, Any]:
     """The labels are shifted first, since a run's last target lies outside it."""
     if (targets := targets_of(inputs)) is not None:
         inputs = {key: value for key, value in inputs.items() if key not in ("labels", "ignore_index")}
         inputs["shift_labels"] = targets
 
-    def take(key: str, value: Any) -> Any:
-        if not isinstance(value, Tensor) or not value.ndim:
-            return value
-        return edges_within(value, run.start, run.stop) if key in DOCUMENT_EDGES else value[:, run.start : run.stop]
+    def convert(key: str, value: Any) -> Any:
+        per_token = isinstance(value, Tensor) and value.ndim and key not in DOCUMENT_EDGES
+        return Part(cut.own(value, 1), 1, cut) if per_token else value
 
-    return {key: take(key, value) for key, value in inputs.items()}
+    return {key: convert(key, value) for key, value in inputs.items()}

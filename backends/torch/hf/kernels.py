@@ -191,6 +191,9 @@ def _find_norm(module: nn.Module, probe: _Probe) -> tuple[str, Forward] | None:
 
 def _glu_forward(down: str, ups: Sequence[str], activation: str) -> Forward:
     def forward(module: nn.Module, /, *args: Tensor, **kwargs: Tensor) -> Tensor:
+        bypassed = (child for name, child in module.named_children() if name != down and name not in ups)
+        if any(map(torch_compat.module_hooks, bypassed)):
+            return type(module).forward(module, *args, **kwargs)  # the activation must run, for its hook
         (x,) = *args, *kwargs.values()
         inputs = [getattr(module, name)(x) for name in ups]
         return recomputed(getattr(module, down), partial(glu, activation=activation), *inputs)

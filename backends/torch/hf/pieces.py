@@ -33,7 +33,7 @@ from equishard.backends.torch.sequence.store import CopyStreams, Store
 from equishard.backends.torch.sequence.ulysses import Exchange
 from equishard.backends.torch.utils.devices import to_device
 from equishard.backends.torch.utils.patches import Patches, temporarily
-from equishard.backends.torch.utils.randomness import draw_seed, mix, seeded
+from equishard.backends.torch.utils.randomness import side_stream
 from equishard.backends.torch.utils.trees import map_tensors, tensors_in
 from equishard.errors import EquishardError
 from equishard.plan import FPDT, Plan
@@ -185,13 +185,12 @@ class Pieces:
             return exchange.output(attend(*spread, batch.block_plan(reach), options, store, exchange.sinks(sinks)))
 
         decoder = self.decoder
-        seed = mix(draw_seed(), batch.group.rank) if decoder.model.training else 0
         config, positions = decoder.text_config, decoder.positions_up_to(batch.last_position)
         with (
             routed(config, lambda mask, _: _in_pieces(mask, across_ranks)),
             on_chunks(config),
             positions,
-            seeded(seed, self.world.device),
+            side_stream(self.world.device, batch.group.rank),
         ):
             return body(batch.inputs(0), 0)
 

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from equishard.backends.torch.checks.stand_in import differs, make_stand_in
 from equishard.backends.torch.utils import torch_compat
+from equishard.backends.torch.utils.stand_in import differs, make_stand_in
 from equishard.backends.torch.utils.trees import tensors_in
 from equishard.kernels.rope import rope
 

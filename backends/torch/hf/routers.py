@@ -2,24 +2,22 @@
 
 import contextlib
 import operator
-from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from equishard.backends.torch.checks import autograd_grad
-from equishard.backends.torch.checks.loss_trace import LossTrace
 from equishard.backends.torch.comm import collectives
-from equishard.backends.torch.comm.global_loss import sum_over_ranks
 from equishard.backends.torch.comm.group import Group
-from equishard.backends.torch.comm.rows import Share
 from equishard.backends.torch.comm.world import World
-from equishard.backends.torch.expert.balancing import balancing_loss, tally
 from equishard.backends.torch.hf.traits import BalancingTraits
+from equishard.backends.torch.loss.balancing import balancing_loss, tally
+from equishard.backends.torch.loss.global_sum import sum_over_ranks, unless_filler
+from equishard.backends.torch.parts import Peers, add_up
 from equishard.backends.torch.pipeline.apply import Pipeline
 from equishard.backends.torch.sequence.batch import PADDING, REAL
-from equishard.backends.torch.utils.patches import Patches
 
 
 class Tokens:
@@ -49,7 +47,7 @@ class Routers:
 
     Attributes:
         tokens: those of the blocks that are running.
-        whole_batch: the tally of a batch that runs in parts. Each part's loss is then its term of that batch's.
+        whole_batch: the tally of a batch that runs in micro-batches. Each one's loss is then its term of that batch's.
         listeners: each gets the tally of every call, summed over the ranks.
         pipeline: if set, each stage adds its tally to the earlier stages', and the last computes the loss.
     """
@@ -115,40 +113,21 @@ class Routers:
                     stage.add_to_total(own)
                 tallies[:] = [] if stage.total is None else [stage.total]
 
-    def finish(self, own: Tensor, loss: Tensor | None, by_token: Group) -> dict[str, Tensor]:
-        """The result's `aux_loss`, and its `loss` if there is one, from this rank's tally. Collective."""
-        world, sequence, trace = self.world, self.world.sequence, LossTrace.active()
+    def finish(self, own: Tensor, loss: Tensor | None, by_token: Group, turn: Peers | None) -> dict[str, Tensor]:
+        """The result's `aux_loss`, and its `loss` if there is one, from this rank's tally. Collective.
+
+        With a `turn`, the other micro-batches' tallies are added too.
+        """
+        world = self.world
         assert self.traits is not None
         coefficient = operator.attrgetter(self.traits.coefficient)(self.model)
         precise = torch.promote_types(self.model.get_input_embeddings().weight.dtype, torch.float32)
-        with trace.paused() if trace else contextlib.nullcontext():
-            world.control.meet("the balancing loss of a batch")
-            rows = sum_over_ranks(collectives.all_reduce(own, by_token), sequence, Share())
-            total = sum_over_ranks(rows, world.batch, world.rows.current)
-            for listener in self.listeners:
-                listener.append(total.detach())
-            whole = total if self.whole_batch is None else self.whole_batch
-            aux_loss = balancing_loss(total, whole).to(precise)
-            # Under a trace, the ranks' terms are added up later.
-            own_term = balancing_loss(rows, whole).to(precise) if trace else aux_loss
-            term = coefficient * own_term
-        if world.batch.size * sequence.size > 1:
+        world.control.meet("the balancing loss of a batch")
+        rows = unless_filler(sum_over_ranks(collectives.all_reduce(own, by_token), world.sequence), world.filler)
+        total = sum_over_ranks(rows, world.batch) if turn is None else add_up(rows, turn)
+        for listener in self.listeners:
+            listener.append(total.detach())
+        aux_loss = balancing_loss(total, total if self.whole_batch is None else self.whole_batch).to(precise)
+        if world.tokens.size > 1:
             autograd_grad.refuse_through(aux_loss, self.model)
-        if trace:
-            aux_loss, term = trace.sum(own_term, shown=aux_loss), trace.sum(term)
-        return {"aux_loss": aux_loss} | ({} if loss is None else {"loss": loss + term})
-
-    def imitate(self, stand_in: nn.Module) -> None:
-        """Give the copy of the model in `stand_in` a traced loss of the form that `finish` makes."""
-
-        def forward(inner: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-            result = inner(*args, **(kwargs | {"output_router_logits": False}))
-            if self.wanted(kwargs) and isinstance(result, MutableMapping) and (trace := LossTrace.active()):
-                result["aux_loss"], term = (trace.sum(torch.zeros((), device="cpu")) for _ in range(2))
-                if result.get("loss") is not None:
-                    result["loss"] = result["loss"] + term
-            return result
-
-        for module in stand_in.modules():
-            if self.traits is not None and type(module) is type(self.model):
-                Patches().wrap(module, forward)
+        return {"aux_loss": aux_loss} | ({} if loss is None else {"loss": loss + coefficient * aux_loss})

@@ -14,10 +14,11 @@ from torch import Tensor, nn
 from equishard.backends.torch.checks import hooks
 from equishard.backends.torch.expert.layers import ExpertLayer, find_experts
 from equishard.backends.torch.hf.decoder import find_causal_lm
-from equishard.backends.torch.hf.probe import passing_through
+from equishard.backends.torch.parts import Part
 from equishard.backends.torch.pipeline.apply import Pipeline
 from equishard.backends.torch.utils import hf_compat
 from equishard.backends.torch.utils.patches import Patches, temporarily
+from equishard.backends.torch.utils.stand_in import passing_through
 from equishard.errors import EquishardError
 
 _HEAD_ROWS = 64
@@ -86,7 +87,11 @@ def _blank_embedding(pipeline: Pipeline, table: nn.Embedding, inner: Any, /, *ar
     """Spares a later stage the lookup in a table that it does not hold, and the tensor ranks' sum of it."""
     if not pipeline.world.in_stage or len(args) != 1 or kwargs:
         return inner(*args, **kwargs)
-    return table.weight.new_full((*args[0].shape, table.embedding_dim), math.nan)
+
+    def blank(ids: Tensor) -> Tensor:
+        return table.weight.new_full((*ids.shape, table.embedding_dim), math.nan)
+
+    return args[0].map_piece(blank) if type(args[0]) is Part else blank(args[0])
 
 
 @torch.compiler.disable(recursive=False)

@@ -6,7 +6,7 @@ from typing import Any
 
 @dataclass(frozen=True)
 class BalancingTraits:
-    """Its balancing loss, which has the formula of `expert/balancing.py`."""
+    """Its balancing loss, which has the formula of `loss/balancing.py`."""
 
     router_class: str
     router_name: str  # the attribute that holds a router

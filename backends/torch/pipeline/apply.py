@@ -9,13 +9,16 @@ import torch
 from torch import nn
 
 from equishard.backends.torch.comm.world import World
+from equishard.backends.torch.parts import local, parts_in
 from equishard.backends.torch.pipeline.attributes import Attributes
 from equishard.backends.torch.pipeline.buffers import Buffers, saved_buffers_of
 from equishard.backends.torch.pipeline.layout import Layout, ancestors, blocks_of, outside_blocks
 from equishard.backends.torch.pipeline.links import Links
+from equishard.backends.torch.pipeline.messages import pack_parts
 from equishard.backends.torch.pipeline.stage import Handover, StageEnded, StageForward, block_stream
-from equishard.backends.torch.utils import hf_compat
+from equishard.backends.torch.utils import hf_compat, torch_compat
 from equishard.backends.torch.utils.patches import Patches, temporarily
+from equishard.backends.torch.utils.trees import tensors_in
 from equishard.errors import EquishardError
 
 Forward = Callable[..., Any]
@@ -58,6 +61,10 @@ class Pipeline:
         self.running: StageForward | None = None
         self.passed_on: Handover | None = None
         self._entry: nn.Module | None = None
+        self._in_call: int | None = None  # the block whose hooks and forward are running
+        names = {id(parameter): name for name, parameter in model.named_parameters()}
+        places = {m: [layout.places.get(names[id(p)]) for p in m.parameters(recurse=False)] for m in self.outside}
+        self._after_blocks = {m for m, own in places.items() if own and all(place == ["after"] for place in own)}
         for module in self.entries.values():
             patches.wrap(module, functools.partial(self._hand_over, module))
 
@@ -71,11 +78,15 @@ class Pipeline:
         self._from_outside, self._check = from_outside, check
         for index, block in enumerate(self.blocks):
             patches.wrap(block, functools.partial(self._block, index))
+            patches.wrap(block, functools.partial(self._block_with_hooks, index), torch_compat.CALL)
         for name, module in self.entries.items():
             patches.wrap(module, functools.partial(self._call, name))
         for module in set(self.outside) - set(self.entries.values()):
-            if type(module).forward is not nn.Module.forward and next(module.parameters(), None) is not None:
-                patches.wrap(module, functools.partial(self._other_module, module))
+            if type(module).forward is nn.Module.forward:
+                continue
+            patches.wrap(module, functools.partial(self._other_with_hooks, module), torch_compat.CALL)
+            if next(module.parameters(), None) is not None:
+                patches.wrap(module, functools.partial(self._other_module, patches.unpatched(module)))
 
     @contextlib.contextmanager
     def stage(self, index: int, received: Handover | None) -> Iterator[StageForward]:
@@ -100,11 +111,13 @@ class Pipeline:
         if self.running.first:
             self._check.before(name, args, kwargs)
         self._entry = self.entries[name]
+        if parts := parts_in((args, kwargs)):
+            self.running.take_parts(parts[0].cut.peers)
         result = inner(*args, **kwargs)
         if self.running.last:
             self._check.after(name, args, kwargs, result, self.running.entered)
             return result
-        self.passed_on = result
+        self.passed_on = pack_parts(result)
         raise StageEnded
 
     @torch.compiler.disable(recursive=False)
@@ -125,11 +138,36 @@ class Pipeline:
             )
         stage = self.running
         run = block_stream(index, self.world.device, stage)(inner) if self.blocks[index].training else inner
-        if stage is None or stage.by_hand:  # as when backward runs it again
+        if stage is None or stage.by_hand or self._in_call == index:  # the first is when backward runs it again
             return run(*args, **kwargs)
         return stage.block(index, run, args, kwargs)
 
     @torch.compiler.disable(recursive=False)
-    def _other_module(self, module: nn.Module, inner: Forward, /, *args: Any, **kwargs: Any) -> Any:
+    def _block_with_hooks(self, index: int, inner: Forward, /, *args: Any, **kwargs: Any) -> Any:
+        """Stands around a block's hooks, so that they act once: in the stage that runs it."""
+        stage = self.running
+        if stage is None or stage.by_hand:
+            return inner(*args, **kwargs)
+        with temporarily([(self, "_in_call", index)]):
+            return stage.block(index, inner, args, kwargs)
+
+    @torch.compiler.disable(recursive=False)
+    def _other_with_hooks(self, module: nn.Module, inner: Forward, /, *args: Any, **kwargs: Any) -> Any:
+        stage = self.running
+        if stage is None or stage.by_hand or self._in_call is not None:
+            return inner(*args, **kwargs)
+        if module in self._after_blocks:
+            args, kwargs = stage.after_blocks(args, kwargs)
+        elif not (stage.first or stage.entered) and torch_compat.module_hooks(module) and self._is_blank(module, args):
+            return module.forward(*args, **kwargs)
+        return inner(*args, **kwargs)
+
+    def _is_blank(self, module: nn.Module, inputs: Any) -> bool:
+        """Whether its result is NaN, because this stage lacks its weights or its inputs."""
+        lacks_weights = any(self.world.pipeline.rank not in self.holders[id(p)] for p in module.parameters())
+        return lacks_weights or any(x.isnan().any() for x in tensors_in(local(inputs)) if x.is_floating_point())
+
+    @torch.compiler.disable(recursive=False)
+    def _other_module(self, plain: Forward, inner: Forward, /, *args: Any, **kwargs: Any) -> Any:
         """Called alone, as the embedding often is, it runs on every rank, on whole copies of its weights."""
-        return inner(*args, **kwargs) if self.world.in_stage else type(module).forward(module, *args, **kwargs)
+        return inner(*args, **kwargs) if self.world.in_stage else plain(*args, **kwargs)

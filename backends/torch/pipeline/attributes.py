@@ -1,5 +1,6 @@
 """What a forward stores on its modules, such as a statistic to log, is copied to the stages that did not compute it."""
 
+import collections
 import contextlib
 import math
 from collections.abc import Collection, Iterator, Sequence
@@ -8,6 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from equishard.backends.torch.comm.world import World
+from equishard.backends.torch.parts import Cut, Part, Peers, local
 from equishard.backends.torch.utils.trees import map_tensors
 
 Found = dict[tuple[int, str], Any]
@@ -43,11 +45,16 @@ class Attributes:
         yield
         own = _merged([self._put_aside, _differences(self._read(), before)])
         if self.modules and any(ranks.exchange(bool(own))):
-            said = list(ranks.exchange_tensors(map_tensors(lambda tensor: tensor.detach().clone(), own)))
-            said = map_tensors(lambda tensor: tensor.to(self.world.device), said)
+            said = list(ranks.exchange_tensors(map_tensors(_packed, own)))
+            said = map_tensors(self._unpacked, said, (Tensor, collections.OrderedDict))
             said[ranks.rank] = own
             for (index, name), value in _merged(said).items():
                 vars(self.modules[index])[name] = value
+
+    def _unpacked(self, sent: Any) -> Tensor:
+        if isinstance(sent, Tensor):
+            return sent.to(self.world.device)
+        return Part(sent["piece"].to(self.world.device), sent["axis"], Cut(sent["sizes"], Peers(self.world)))
 
     def _read(self) -> Found:
         return {
@@ -56,6 +63,12 @@ class Attributes:
             for name, value in vars(module).items()
             if name not in _TORCHS_OWN and _is_plain(value)
         }
+
+
+def _packed(tensor: Tensor) -> Any:
+    if type(tensor) is not Part:
+        return tensor.detach().clone()
+    return collections.OrderedDict(piece=tensor.piece.clone(), axis=tensor.axis, sizes=tensor.cut.sizes)
 
 
 def _merged(tables: list[Found]) -> Found:
@@ -74,7 +87,11 @@ def _merge(values: list[Any]) -> Any:
 
 
 def _has_nan(value: Any) -> bool:
-    return bool(value.isnan().any()) if isinstance(value, Tensor) else isinstance(value, float) and math.isnan(value)
+    return (
+        bool(local(value).isnan().any())
+        if isinstance(value, Tensor)
+        else isinstance(value, float) and math.isnan(value)
+    )
 
 
 def _differences(found: Found, other: Found) -> Found:
@@ -94,4 +111,6 @@ def _is_plain(value: Any) -> bool:
         return all(map(_is_plain, value.items()))
     if type(value) in (list, tuple):
         return all(map(_is_plain, value))
+    if type(value) is Part:  # one that holds a micro-batch cannot be read after its call
+        return not value.cut.peers.in_turns
     return value is None or type(value) in (bool, int, float, str, Tensor)

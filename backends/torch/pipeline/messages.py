@@ -9,9 +9,38 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from equishard.backends.torch.parts import Cut, Part, Peers, as_part, local, parts_in, whole
+from equishard.backends.torch.parts.part import Wrapper
+from equishard.backends.torch.utils.trees import map_tensors
 from equishard.errors import EquishardError
 
 Header = dict[str, Any]
+
+
+@dataclasses.dataclass
+class Piece:
+    """A part, as it travels."""
+
+    values: Tensor
+    axis: int
+    sizes: tuple[int, ...]
+
+
+def pack_parts(tree: Any) -> Any:
+    """`tree` with a `Piece` in the place of each part."""
+    pieces = {id(part): Piece(local(part), part.axis, part.cut.sizes) for part in parts_in(tree)}
+    return map_tensors(lambda part: pieces[id(part)], tree, Part)
+
+
+def unpack_parts(tree: Any, peers: Peers) -> Any:
+    parts: dict[int, Part] = {}
+
+    def unpack(piece: Piece) -> Part:
+        if id(piece.values) not in parts:
+            parts[id(piece.values)] = as_part(piece.values, piece.axis, Cut(tuple(piece.sizes), peers))
+        return parts[id(piece.values)]
+
+    return map_tensors(unpack, tree, Piece)
 
 
 def encode(value: Any) -> tuple[Header, list[Tensor]]:
@@ -22,8 +51,10 @@ def encode(value: Any) -> tuple[Header, list[Tensor]]:
         if item is None or type(item) in (bool, int, float, str):
             return item
         if isinstance(item, Tensor):
+            item = whole(item) if isinstance(item, Wrapper) else item
             return ["tensor", tensors.setdefault(id(item), (len(tensors), item))[0]]
-        kind = f"{type(item).__module__}:{type(item).__qualname__}"
+        plain = getattr(type(item), "plain_class", type(item))
+        kind = f"{plain.__module__}:{plain.__qualname__}"
         if isinstance(item, Mapping):
             return ["mapping", kind, [[visit(key), visit(inner)] for key, inner in item.items()]]
         if isinstance(item, tuple | list):

@@ -19,7 +19,7 @@ from equishard.backends.torch.pipeline.stage import StageEnded
 from equishard.backends.torch.utils.randomness import draw_seed, fingerprint, mix, seeded
 from equishard.pipeline import Action, Transfer, make_schedule, with_transfers
 
-Part = Callable[[], Any]
+Microbatch = Callable[[], Any]
 """Calls the model once, on one micro-batch. It returns on the last stage only."""
 
 Roots = list[tuple[Tensor | GradientEdge, Tensor | None]]
@@ -41,8 +41,8 @@ class Gradients(Protocol):
     def forward(self, stage: int, passes_on: bool) -> AbstractContextManager[Any]:
         """Around a stage's forward. It `passes_on` its results unless it is the last."""
 
-    def later_backward(self, stage: int) -> Callable[[bool], AbstractContextManager[Any]]:
-        """A context for the backward of the forward that has just run. It is told if that is the batch's last."""
+    def backward(self, stage: int, last: bool) -> AbstractContextManager[Any]:
+        """Around a stage's backward, which may be the batch's `last`."""
 
 
 class _Saved(NamedTuple):
@@ -50,18 +50,20 @@ class _Saved(NamedTuple):
 
     leaves: list[Tensor]
     edges: list[GradientEdge | None]
-    context: Callable[[bool], AbstractContextManager[Any]]
 
 
 class Run:
     """One batch's way through the pipeline. Every method is collective.
 
     Attributes:
-        results: on the last stage, what each part returned. Empty on the others.
+        results: on the last stage, what each micro-batch returned. Empty on the others.
     """
 
-    def __init__(self, pipeline: Pipeline, gradients: Gradients, parts: Sequence[Part]) -> None:
-        self.pipeline, self.gradients, self.parts, self.world = pipeline, gradients, parts, pipeline.world
+    def __init__(self, pipeline: Pipeline, gradients: Gradients, microbatches: Sequence[Microbatch]) -> None:
+        self.pipeline = pipeline
+        self.gradients = gradients
+        self.microbatches = microbatches
+        self.world = pipeline.world
         self.results: list[Any] = []
         self._saved: dict[tuple[int, int], _Saved] = {}
         self._arriving: dict[Action, Arriving] = {}
@@ -70,7 +72,7 @@ class Run:
         self._roots: Callable[[int], Roots] = self._from_loss
 
     def train(self, schedule: str) -> None:
-        """Each part returns a loss, whose backward runs when `schedule` says."""
+        """Each micro-batch returns a loss, whose backward runs when `schedule` says."""
         self._execute(schedule, "forward", "backward")
 
     def forwards(self) -> None:
@@ -84,7 +86,7 @@ class Run:
     def _execute(self, schedule: str, *kinds: str) -> None:
         """The passes of these `kinds`."""
         world, failure, has_graph = self.world, Failure(self.world), torch.is_grad_enabled()
-        steps = _steps(schedule, world.pipeline.size, len(self.parts), len(self.pipeline.layout.cut))
+        steps = _steps(schedule, world.pipeline.size, len(self.microbatches), len(self.pipeline.layout.cut))
         seeds = world.control.meet("a pass through the pipeline", str(fingerprint(world.device)))
         self._seed, self._drew = int(seeds[world.mesh.group(world.rank, ("pipeline",))[0]]), False
         with self.pipeline.buffers.sharing_changes(), self.pipeline.attributes.sharing_changes():
@@ -139,18 +141,18 @@ class Run:
             for leaf, needed in zip(leaves, messages.differentiable(header), strict=True):
                 leaf.requires_grad_(needed and torch.is_grad_enabled())
             handover = messages.decode(header, [_Alias.apply(t) if t.requires_grad else t for t in leaves])
+            if handover is None:  # an earlier stage has given up this pass of the micro-batch
+                return messages.encode(None)
         sent = None
         with self.pipeline.stage(action.stage, handover) as stage, self._stream(action.microbatch):
             with self.gradients.forward(action.stage, passes_on=not stage.last), contextlib.suppress(StageEnded):
-                self.results.append(self.parts[action.microbatch]())
+                self.results.append(self.microbatches[action.microbatch]())
             if not stage.last:
                 sent = messages.encode(self.pipeline.passed_on)
         self._drew |= stage.drew
         if torch.is_grad_enabled():
             edges = [get_gradient_edge(t) if t.requires_grad else None for t in (sent[1] if sent else ())]
-            self._saved[action.microbatch, action.stage] = _Saved(
-                leaves, edges, self.gradients.later_backward(action.stage)
-            )
+            self._saved[action.microbatch, action.stage] = _Saved(leaves, edges)
         return sent
 
     def _backward(self, action: Action, received: Message | None) -> Message:
@@ -162,7 +164,7 @@ class Run:
             pairs = zip(saved.edges, messages.decode(*received), strict=True)
             roots = [(edge, grad) for edge, grad in pairs if edge is not None and grad is not None]
         if roots:
-            with saved.context(action.microbatch == len(self.parts) - 1):
+            with self.gradients.backward(action.stage, action.microbatch == len(self.microbatches) - 1):
                 starts, gradients = zip(*roots, strict=True)
                 torch.autograd.backward(starts, gradients, retain_graph=self._keep_graph)
         grads = [leaf.grad for leaf in saved.leaves]

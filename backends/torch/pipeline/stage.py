@@ -20,7 +20,8 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 from torch import Tensor, nn
 
-from equishard.backends.torch.pipeline.messages import dtype_name
+from equishard.backends.torch.parts import Cut, Part, Peers
+from equishard.backends.torch.pipeline.messages import dtype_name, unpack_parts
 from equishard.backends.torch.utils import torch_compat
 from equishard.backends.torch.utils.randomness import fingerprint, mix, seeded
 from equishard.backends.torch.utils.trees import map_tensors, tensors_in
@@ -40,10 +41,18 @@ class NoChain(EquishardError):
 
 
 class Blank(NamedTuple):
-    """Stands for a tensor that does not travel."""
+    """Stands for a tensor that does not travel. For a part, `shape` is its piece's, and `sizes` are its cut's."""
 
     shape: tuple[int, ...]
     dtype: str
+    axis: int = 0
+    sizes: tuple[int, ...] | None = None
+
+    @staticmethod
+    def of(tensor: Tensor) -> "Blank":
+        if type(tensor) is Part:
+            return Blank(tuple(tensor.piece.shape), dtype_name(tensor.dtype), tensor.axis, tensor.cut.sizes)
+        return Blank(tuple(tensor.shape), dtype_name(tensor.dtype))
 
 
 class BlockCall(NamedTuple):
@@ -75,7 +84,7 @@ class _Seen:
     """A block's result, without keeping it alive."""
 
     def __init__(self, tensor: Tensor) -> None:
-        self.blank, self.version = Blank(tuple(tensor.shape), dtype_name(tensor.dtype)), torch_compat.version(tensor)
+        self.blank, self.version = Blank.of(tensor), torch_compat.version(tensor)
         self.tensor, self.number = weakref.ref(tensor), tensor if tensor.numel() == 1 else None
 
 
@@ -91,6 +100,7 @@ class StageForward:
     Attributes:
         total: starts as the earlier stages' sum.
         entered: True once the forward has got past the blocks of the earlier stages.
+        peers: those of the call's parts, if it has any.
         drew: True if a block has drawn random numbers.
     """
 
@@ -105,6 +115,7 @@ class StageForward:
         self._blanks: dict[tuple[Blank, bool], Tensor] = {}
         self._latest: Any = None
         self.entered = False
+        self.peers: Peers | None = None
         self._repeating = contextlib.ExitStack()
 
     @contextlib.contextmanager
@@ -135,6 +146,23 @@ class StageForward:
         }
         self._note(BlockCall(index, self._latest, {place: new for place, new in written.items() if new}))
         return self._latest
+
+    def take_parts(self, peers: Peers) -> None:
+        """Call when the model is called with parts. What the earlier stages made of them has the same peers."""
+        self.peers = peers
+        self.received = unpack_parts(self.received, peers)
+
+    @torch.compiler.disable
+    def after_blocks(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """Call before a module that follows the blocks. LayerDrop may have skipped all of this stage's, or all later."""
+        if len(self._calls) < len(self.received.calls) or not tensors_in((args, kwargs)):
+            return args, kwargs
+        if not self.entered:
+            args, kwargs = self._enter(args, kwargs)
+        if not self.last:
+            self._handover = self._pass_on(tensors_in((args, kwargs)))
+            raise StageEnded
+        return args, kwargs
 
     def take_over(self) -> list[Tensor]:
         """For a caller that runs this stage's blocks itself. Returns the pieces that the stage before has left."""
@@ -173,9 +201,10 @@ class StageForward:
         if (blank, writable) not in self._blanks:
             dtype = getattr(torch, blank.dtype)
             tensor = torch.full((), math.nan if dtype.is_floating_point else 0, dtype=dtype, device=self.device)
-            self._blanks[blank, writable] = (
-                tensor.expand(blank.shape).clone() if writable else tensor.expand(blank.shape)
-            )
+            tensor = tensor.expand(blank.shape).clone() if writable else tensor.expand(blank.shape)
+            if blank.sizes is not None and self.peers is not None:
+                tensor = Part(tensor, blank.axis, Cut(blank.sizes, self.peers))
+            self._blanks[blank, writable] = tensor
         return self._blanks[blank, writable]
 
     @torch.compiler.disable
@@ -192,6 +221,8 @@ class StageForward:
                 "A pipeline cannot pass gradients through reentrant checkpointing. Pass use_reentrant=False, or use "
                 "Plan(checkpointing=True) instead."
             )
+        for tensor in tensors_in(self.received):  # the stage that made it has registered the same hooks
+            torch_compat.gradient_hooks(tensor).clear()
         if (hidden := self.received.hidden) is None:
             return args, kwargs
         made = tensors_in((args, kwargs))[0]

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from equishard.backends.torch.parts import by_rows
 from equishard.backends.torch.sequence.chunked import BlockPlan, ChunkedAttention, Options, sink_gradient
 from equishard.backends.torch.sequence.store import CopyStreams, Store
 from equishard.backends.torch.utils.randomness import draw_seed
@@ -16,6 +17,7 @@ from equishard.records import check_integer
 from equishard.schedule import Schedule, visibility
 
 
+@by_rows("q", "k", "v", "documents", "attention_mask")
 def fpdt_attention(
     q: Tensor,
     k: Tensor,

@@ -18,7 +18,7 @@ A block that cannot be chunked runs once, on all chunks joined. Its i is None.
 import collections
 import contextlib
 import functools
-from collections.abc import Callable, Container, Hashable, Iterable, Sequence
+from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol
 
@@ -35,7 +35,7 @@ from equishard.backends.torch.sequence.store import Store
 from equishard.backends.torch.sequence.values import TOTAL, Key, Slot, Values
 from equishard.backends.torch.utils import torch_compat
 from equishard.backends.torch.utils.module_state import ModuleState
-from equishard.backends.torch.utils.randomness import draw_seed, mix, seeded
+from equishard.backends.torch.utils.randomness import draw_seed, fingerprint, mix, seeded
 from equishard.backends.torch.utils.trees import map_tensors, tensors_in
 from equishard.errors import EquishardError
 
@@ -108,7 +108,8 @@ class Stack:
         self.top = self.layers.stop  # the tail's layer
         self.arguments: list[list[Any]] = []  # by chunk and layer
         self.attention: dict[tuple[int, int], ChunkedAttention] = {}
-        self.seed = draw_seed() if decoder.model.training else 0
+        self.seed = fingerprint(batch.world.device)
+        self._drew = False
         self.lowest = self.top + 1  # the first layer that needs a backward; −1 is the embedding
         self.rerunning = False  # True while backward runs a block again
         self.total: Tensor | None = None
@@ -152,6 +153,8 @@ class Stack:
                 self._layer_forward(layer, graphs if layer >= self.lowest and not self.recompute else None)
         results = [self._tail_forward(index, graphs) for index in self.chunks]
         self.store.flush()
+        if self._drew:
+            draw_seed()  # so that the next batch gets other masks
         return results
 
     def backward(self, graphs: Graphs, grads: tuple[Tensor, ...]) -> None:
@@ -292,13 +295,15 @@ class Stack:
             for kind in kinds:
                 self.store.drop((name, kind, index))
 
-    def _replayable(self, layer: object, index: int | None) -> AbstractContextManager[Any]:
+    @contextlib.contextmanager
+    def _replayable(self, layer: object, index: int | None) -> Iterator[None]:
         """The same dropout masks and autocast in backward as in forward. A whole block's are the same on all ranks."""
-        context, rank = contextlib.ExitStack(), index is not None and self.batch.group.rank
-        context.enter_context(seeded(mix(self.seed, rank, layer, index), self.batch.world.device))
-        context.enter_context(torch.autocast(*self.autocast, cache_enabled=False))
-        context.enter_context(torch_compat.same_compiled_graphs())
-        return context
+        rank = index is not None and self.batch.group.rank
+        autocast = torch.autocast(*self.autocast, cache_enabled=False)
+        with seeded(mix(self.seed, rank, layer, index), self.batch.world.device) as stream:
+            with autocast, torch_compat.same_compiled_graphs():
+                yield
+        self._drew |= stream.used
 
 
 def _versions(model: nn.Module) -> dict[int, int]:

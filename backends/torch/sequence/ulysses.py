@@ -8,9 +8,11 @@ from torch import Tensor
 
 from equishard.backends.torch.comm.collectives import AnyGroup, linear_map
 from equishard.backends.torch.comm.group import Group
+from equishard.backends.torch.parts import by_rows
 from equishard.layout import split_heads
 
 
+@by_rows("q", "k", "v")
 def ulysses(
     attention: Callable[[Tensor, Tensor, Tensor], Tensor],
     q: Tensor,

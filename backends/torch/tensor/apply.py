@@ -13,11 +13,13 @@ from torch import Tensor, nn
 from equishard import rules
 from equishard.backends.torch.comm import collectives
 from equishard.backends.torch.comm.group import Group
+from equishard.backends.torch.parts import local
 from equishard.backends.torch.tensor import layers
+from equishard.backends.torch.tensor.features import Features
 from equishard.backends.torch.tensor.placing import Attention, Linear, Placing
 from equishard.backends.torch.utils import torch_compat
 from equishard.backends.torch.utils.patches import Patches, temporarily
-from equishard.backends.torch.utils.randomness import Stream, draw_seed, mix, seeded
+from equishard.backends.torch.utils.randomness import SideStream, side_stream
 from equishard.backends.torch.utils.trees import first_tensor, map_tensors
 from equishard.errors import EquishardError
 from equishard.layout import Placement
@@ -30,13 +32,15 @@ Forward = Callable[..., Any]
 class _Region:
     """One call of a module that holds column layers."""
 
-    stream: Stream | None  # for dropout between the column and the row layers, which must differ by rank
+    stream: SideStream | None  # for dropout between the column and the row layers, which must differ by rank
     entered: list[tuple[Tensor, Tensor]] = field(default_factory=list)  # so that q, k and v share one collective
     inside: bool = False  # True if all that it computes on has been entered
+    split_by: str | None = None  # the column layer that ran last, until a row layer has
 
-    def split_randomness(self, inside: bool) -> None:
+    def split(self, layer: str | None) -> None:
+        self.split_by = layer
         if self.stream is not None:
-            self.stream.switch(inside)
+            self.stream.switch(layer is not None)
 
 
 class TensorSplit:
@@ -117,14 +121,20 @@ class TensorSplit:
     ) -> Any:
         """A `latent` module has whole layers before its column layers, as MLA does. It is entered before those."""
         own = module.training and not self.by_token
-        self._regions.append(_Region(Stream(mix(draw_seed(), self.group.rank), self.device) if own else None))
+        self._regions.append(_Region(SideStream(self.device, self.group.rank) if own else None))
         try:
             if latent or (attends and self.by_token):  # attention reads its number of tokens from its input
                 args, kwargs = first_tensor(self._enter, args, kwargs)
                 self._regions[-1].inside = latent
             return inner(*args, **kwargs)
         finally:
-            self._regions.pop().split_randomness(False)
+            if (stream := self._regions.pop().stream) is not None:
+                stream.close()
+
+    @property
+    def split_by(self) -> str | None:
+        """The column layer whose features the running code holds. None while its activations are whole."""
+        return self._current().split_by
 
     def _current(self) -> _Region:
         return self._regions[-1] if self._regions else _Region(None)
@@ -153,26 +163,19 @@ class TensorSplit:
         features = None if order is None else torch.tensor(order, device=self.device)
 
         def forward(inner: Forward, x: Tensor, /, *args: Any, **kwargs: Any) -> Tensor:
-            self._current().split_randomness(False)
+            self._current().split(None)
             y = inner(self._enter(x), *args, **kwargs)
-            self._current().split_randomness(True)
+            self._current().split(name)
             return y if features is None else y.index_select(-1, features)
 
         self.patches.wrap(module, forward)
 
     def _across(self, norm: nn.Module, layer: str) -> None:
-        """Each rank writes its features into zeros, and the sum is whole. Features that several hold are averaged."""
-        held = [torch.tensor(self.placing.features(layer, rank), device="cpu") for rank in range(self.group.size)]
-        holders = torch.cat(held).bincount()
-        own, copies = (t.to(self.device) for t in (held[self.group.rank], holders[held[self.group.rank]]))
-
-        def join(x: Tensor) -> Tensor:
-            whole = x.new_zeros(*x.shape[:-1], len(holders)).index_add(-1, own, x / copies.to(x.dtype))
-            return collectives.replicate(collectives.all_reduce(whole, self.group), self.group)
+        features = Features(self.placing, layer, self.group, self.device)
 
         def forward(inner: Forward, /, *args: Any, **kwargs: Any) -> Tensor:
-            args, kwargs = map_tensors(join, (args, kwargs))
-            return inner(*args, **kwargs).index_select(-1, own)
+            args, kwargs = map_tensors(lambda x: collectives.replicate(features.join(x), self.group), (args, kwargs))
+            return inner(*args, **kwargs).index_select(-1, features.own)
 
         self.patches.wrap(norm, forward)
 
@@ -185,7 +188,7 @@ class TensorSplit:
 
         def forward(inner: Forward, /, *args: Any, **kwargs: Any) -> Tensor:
             y = inner(*args, **kwargs)
-            self._current().split_randomness(False)
+            self._current().split(None)
             return layers.add_bias(self._leave(y), base.bias)
 
         self.patches.wrap(module, forward)
@@ -195,7 +198,8 @@ class TensorSplit:
         rows, size = ranges[self.group.rank], ranges[-1].stop
 
         def embed(inner: Forward, ids: Tensor) -> Tensor:
-            torch_compat.require(((ids >= 0) & (ids < size)).all(), f"A token id is outside the vocabulary of {size}.")
+            own = local(ids)
+            torch_compat.require(((own >= 0) & (own < size)).all(), f"A token id is outside the vocabulary of {size}.")
             return layers.look_up(inner, ids, rows, self.group)
 
         def head(inner: Forward, x: Tensor) -> Tensor:
@@ -249,7 +253,7 @@ class TensorSplit:
             return inner(*args, **kwargs)
         if first:
             args, kwargs = first_tensor(scatter, args, kwargs)
-        with seeded(mix(draw_seed(), self.group.rank), self.device):
+        with side_stream(self.device, self.group.rank):
             hidden = inner(*args, **kwargs)
         if last and isinstance(hidden, tuple):
             return collectives.gather(hidden[0], 1, self.group), *hidden[1:]

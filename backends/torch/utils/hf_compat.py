@@ -25,7 +25,7 @@ _PIECEWISE_HOOKS = {
 
 
 def is_pretrained_model(module: nn.Module) -> bool:
-    return hasattr(type(module), "_init_weights")
+    return any(kind.__name__ == "PreTrainedModel" for kind in type(module).__mro__)
 
 
 def is_causal_lm(module: nn.Module) -> bool:

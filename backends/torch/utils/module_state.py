@@ -16,12 +16,16 @@ class ModuleState:
     def __init__(self, root: nn.Module) -> None:
         self._found = [(module, _copied(vars(module))) for module in root.modules()]
 
+    def put_back(self) -> None:
+        """Make the modules what they were."""
+        for module, attributes in self._found:
+            object.__setattr__(module, "__dict__", _copied(attributes))
+
     @contextlib.contextmanager
     def restored(self) -> Iterator[None]:
         """Inside, the modules work on copies of what was found."""
         present = [(module, vars(module)) for module, _ in self._found]
-        for module, attributes in self._found:
-            object.__setattr__(module, "__dict__", _copied(attributes))
+        self.put_back()
         try:
             yield
         finally:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 def draw_seed() -> int:
     """A seed from the CPU generator, which activation checkpointing restores and which costs no device sync."""
-    return int(torch.randint(2**62, (), device="cpu"))
+    return int(torch.empty((), dtype=torch.int64, device="cpu").random_(2**62))
 
 
 def mix(*parts: object) -> int:
@@ -34,7 +34,13 @@ class Stream:
     def __init__(self, seed: int, device: torch.device) -> None:
         self._generators = _generators(device)
         self._other: list[Tensor] = [torch.Generator(g.device).manual_seed(seed).get_state() for g in self._generators]
+        self._unused = self._other
         self._inside = False
+
+    @property
+    def used(self) -> bool:
+        """Whether anything was drawn from it. Ask from outside."""
+        return not all(map(torch.equal, self._unused, self._other))
 
     def switch(self, inside: bool) -> None:
         if inside != self._inside:
@@ -45,11 +51,65 @@ class Stream:
 
 
 @contextlib.contextmanager
-def seeded(seed: int, device: torch.device) -> Iterator[None]:
+def seeded(seed: int, device: torch.device) -> Iterator[Stream]:
     """Draw from `seed` inside, and leave the caller's generators as they were."""
     stream = Stream(seed, device)
     stream.switch(True)
     try:
-        yield
+        yield stream
     finally:
         stream.switch(False)
+
+
+@contextlib.contextmanager
+def side_stream(device: torch.device, *key: object) -> Iterator[None]:
+    """Inside, draw from a stream that depends on `key` and on the caller's generators.
+
+    Those move on by one draw if anything was drawn, however much that was. Otherwise they stay as they were.
+    """
+    stream = SideStream(device, *key)
+    stream.switch(True)
+    try:
+        yield
+    finally:
+        stream.close()
+
+
+class SideStream(Stream):
+    """`side_stream`, for a caller that goes in and out of it."""
+
+    def __init__(self, device: torch.device, *key: object) -> None:
+        super().__init__(mix(fingerprint(device), *key), device)
+
+    def close(self) -> None:
+        self.switch(False)
+        if self.used:
+            draw_seed()
+
+
+class Generators:
+    """The state of torch's default generators now."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._generators = _generators(device)
+        self._states = [generator.get_state() for generator in self._generators]
+
+    @contextlib.contextmanager
+    def restored(self) -> Iterator[None]:
+        """Inside, the generators start from that state. Afterwards they are as they were on entering."""
+        present = [generator.get_state() for generator in self._generators]
+        self._set(self._states)
+        try:
+            yield
+        finally:
+            self._reached = [generator.get_state() for generator in self._generators]
+            self._set(present)
+
+    def move_on(self) -> None:
+        """If something was drawn in `restored`, make sure that the next draws are others."""
+        if not all(map(torch.equal, self._states, self._reached)):
+            draw_seed()
+
+    def _set(self, states: list[Tensor]) -> None:
+        for generator, state in zip(self._generators, states, strict=True):
+            generator.set_state(state)

@@ -52,11 +52,15 @@ class LateFlag:
     """A true or false on the device, copied to the host now and read later, so that the host need not wait for it."""
 
     def __init__(self, flag: torch.Tensor) -> None:
-        self._value = torch.empty((), dtype=torch.bool, device="cpu", pin_memory=flag.is_cuda)
+        self._value = torch.empty(flag.shape, dtype=torch.bool, device="cpu", pin_memory=flag.is_cuda)
         self._value.copy_(flag, non_blocking=True)
         self._copied = torch.cuda.current_stream(flag.device).record_event() if flag.is_cuda else None
 
     def read(self) -> bool:
+        return all(self.read_each())
+
+    def read_each(self) -> list[bool]:
+        """For a vector of flags."""
         if self._copied is not None:
             self._copied.synchronize()
-        return bool(self._value)
+        return self._value.flatten().tolist()

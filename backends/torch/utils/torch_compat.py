@@ -1,6 +1,8 @@
 """Every private torch call, and every name that differs between supported torch versions."""
 
 import contextlib
+import sys
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -133,6 +135,12 @@ def versions(tensors: Iterable[Tensor]) -> list[int]:
 
 def is_view(tensor: Tensor) -> bool:
     return tensor._is_view()
+
+
+def base_of(tensor: Tensor) -> Tensor:
+    """The tensor of which this is a view, or else itself."""
+    with unguarded():
+        return tensor if tensor._base is None else tensor._base
 
 
 def storage_of(tensor: Tensor) -> torch.UntypedStorage | None:
@@ -340,3 +348,79 @@ def forget_gradient_node(parameter: Tensor) -> None:
     torch makes a new node when `.data` changes its dtype. The parameter is left without values.
     """
     parameter.data = parameter.new_empty(0, dtype=torch.float64 if parameter.dtype != torch.float64 else torch.float32)
+
+
+def make_wrapper(kind: Any, values: Tensor, shape: Sequence[int], strides: Sequence[int]) -> Any:
+    """A tensor of the subclass `kind` that has no memory, with the dtype and device of `values`."""
+    # A view is an inference tensor only if its base is one.
+    same_mode = torch.inference_mode(False) if torch.is_inference_mode_enabled() else contextlib.nullcontext()
+    with contextlib.nullcontext() if values.is_inference() else same_mode:
+        wrapper = kind._make_wrapper_subclass(kind, shape, strides, dtype=values.dtype, device=values.device)
+    torch._C._set_throw_on_mutable_data_ptr(wrapper)  # else an extension's kernel would write to address 0
+    return wrapper
+
+
+def arguments_of(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """An operator's arguments by name, with its defaults."""
+    schema = op._schema.arguments
+    defaults = {argument.name: argument.default_value for argument in schema if argument.has_default_value()}
+    return defaults | {argument.name: value for argument, value in zip(schema, args, strict=False)} | kwargs
+
+
+def written_by(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
+    """The arguments that an operator changes in place."""
+    if not op._schema.is_mutable:
+        return []
+    given = arguments_of(op, args, kwargs)
+    values = [given.get(one.name) for one in op._schema.arguments if one.alias_info and one.alias_info.is_write]
+    flat = [item for value in values for item in (value if isinstance(value, list | tuple) else [value])]
+    return [item for item in flat if isinstance(item, Tensor)]
+
+
+def reads_values(op: Any) -> bool:
+    """Whether an operator hands values to Python, as its result or as a shape."""
+    return torch.Tag.data_dependent_output in op.tags or torch.Tag.dynamic_output_shape in op.tags
+
+
+def is_composite(op: Any) -> bool:
+    """Whether an operator is only a sequence of others."""
+    return torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), torch._C.DispatchKey.CompositeImplicitAutograd)
+
+
+def in_autograd_function() -> bool:
+    """Whether the forward of a `torch.autograd.Function` is running."""
+    return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+
+
+def function_of(node: Any) -> type | None:
+    """The `torch.autograd.Function` that made a node of the graph. None for torch's own operators."""
+    return getattr(node, "_forward_cls", None)
+
+
+def is_held_by_python(reference: weakref.ref[Tensor]) -> bool:
+    """Whether a tensor is alive for another reason than that autograd has saved it, or that it has a view."""
+    unheld = torch.empty(0, device="cpu")
+    return reference() is not None and _holders(reference) >= _holders(weakref.ref(unheld))
+
+
+def _holders(reference: weakref.ref[Any]) -> int:
+    """While C++ has several references to a tensor, it holds one to the Python object."""
+    with unguarded():
+        return sys.getrefcount(reference()) - (reference()._use_count() > 1)  # type: ignore[union-attr]
+
+
+CALL = "_call_impl"
+"""The method that runs a module's hooks around its `forward`."""
+
+
+def module_hooks(module: torch.nn.Module) -> list[Callable[..., Any]]:
+    """Of all four kinds."""
+    return [*forward_hooks(module), *module._backward_hooks.values(), *module._backward_pre_hooks.values()]
+
+
+def global_module_hooks() -> list[Callable[..., Any]]:
+    tables = torch.nn.modules.module
+    if not tables._has_any_global_hook():
+        return []
+    forward = [*tables._global_forward_hooks.values(), *tables._global_forward_pre_hooks.values()]
+    return [*forward, *tables._global_backward_hooks.values(), *tables._global_backward_pre_hooks.values()]

@@ -22,7 +22,7 @@ def map_tensors(function: Callable[[Any], Any], tree: Any, kind: Any = Tensor) -
             return tree
         return type(tree)(*items) if hasattr(tree, "_fields") else type(tree)(items)
     if isinstance(tree, MutableMapping):
-        old, assign = dict(tree), type(tree).__setitem__
+        old, assign = _entries(tree), type(tree).__setitem__
     elif dataclasses.is_dataclass(tree) and not isinstance(tree, type):
         old, assign = {f.name: getattr(tree, f.name, None) for f in dataclasses.fields(tree)}, object.__setattr__
     else:
@@ -47,7 +47,7 @@ def tensors_in(tree: Any) -> list[Tensor]:
         elif isinstance(item, tuple | list):
             waiting += item[::-1]
         elif isinstance(item, dict | MutableMapping):
-            waiting += list(item.values())[::-1]
+            waiting += list(_entries(item).values())[::-1]
         elif dataclasses.is_dataclass(item) and not isinstance(item, type):
             waiting += [getattr(item, field.name, None) for field in dataclasses.fields(item)][::-1]
     return found
@@ -58,3 +58,31 @@ def first_tensor(function: Callable[[Tensor], Tensor], args: tuple[Any, ...], kw
     if args:
         return (function(args[0]), *args[1:]), kwargs
     return args, {**kwargs, "hidden_states": function(kwargs["hidden_states"])}
+
+
+def call_with(function: Callable[..., Any], given: Any, inputs: Any) -> Any:
+    """`function` on `inputs`, which is the (args, kwargs) `given` with some tensors replaced.
+
+    A dict or list among those is a copy. What the function writes into it is written into the caller's too.
+    """
+    pairs = zip([*given[0], *given[1].values()], [*inputs[0], *inputs[1].values()], strict=True)
+    copies = [
+        (old, new, copy.copy(new)) for old, new in pairs if old is not new and isinstance(old, MutableMapping | list)
+    ]
+    result = function(*inputs[0], **inputs[1])
+    for old, new, before in copies:
+        if isinstance(old, list):
+            unchanged = {id(item): original for item, original in zip(before, old, strict=True)}
+            old[:] = [unchanged.get(id(item), item) for item in new]
+            continue
+        for key in before.keys() - new.keys():
+            del old[key]
+        for key, value in _entries(new).items():
+            if key not in before or _entries(before)[key] is not value:
+                old[key] = value
+    return result
+
+
+def _entries(table: MutableMapping[Any, Any]) -> dict[Any, Any]:
+    """As they are stored. An output whose fields are made when they are read is left unread."""
+    return {key: dict.__getitem__(table, key) for key in table} if hasattr(type(table), "plain_class") else dict(table)

@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from equishard.backends.torch import parts
+from equishard.backends.torch.comm.control import InsideStage
 from equishard.backends.torch.zero.module_hooks import ModuleHooks
 from equishard.backends.torch.zero.parameter import ShardedParam
 from equishard.backends.torch.zero.unfreeze import adopt_unfrozen
@@ -30,6 +32,8 @@ class Lender:
 
     def whole(self, param: ShardedParam, unit: Unit) -> Tensor:
         in_stage = self.engine.world.in_stage
+        if in_stage and not param.held and self.module_hooks.idle:
+            raise InsideStage(param.name)
         if in_stage and not param.held:  # what it goes into is not used in this stage
             return param.view.new_full((), math.nan if param.dtype.is_floating_point else 0).expand(param.shape)
         if not (param.sliced if in_stage else param.spread):
@@ -56,8 +60,7 @@ class _Borrow(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         ctx.module_hooks.join_backward()
         world = ctx.module_hooks.engine.world
-        if ctx.param.routed:
-            grad = grad * ctx.module_hooks.engine.row_weight
+        grad = parts.whole(grad)
         if (experts := ctx.param.experts) is not None:  # the other ranks' copies have gradients for these too
             grad = grad.contiguous()
             world.control.meet(f"the gradient of {ctx.param.name}")

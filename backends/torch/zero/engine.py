@@ -26,7 +26,6 @@ class Engine:
 
     Attributes:
         last_backward: a caller's word on whether the next backward is its update's last. None is a guess from history.
-        row_weight: the factor on this rank's new gradients; see `comm/rows.py`.
         stage: of a pipeline, whose pass is running. Each has an order of units of its own.
     """
 
@@ -38,7 +37,8 @@ class Engine:
         self.scaler = Scaler(dynamic=half, scale=2.0**16 if half else 1.0)
         self.loss_scale = self.scaler.scale  # of the gradients now held; the scaler's applies from the next backward
         self.last_backward: bool | None = None
-        self.row_weight, self.stage = 1.0, 0
+        self.stage = 0
+        self.updates = 0  # since the model was sharded
         self.backwards = 0  # since the model was sharded
         self.in_backward = False
         self.backward_since_update = False  # True if backward ran since the last loss-scale update
@@ -185,7 +185,7 @@ class Engine:
         return buckets
 
     def end_update(self) -> None:
-        self.world.rows.uneven.clear()
+        self.updates += 1
         for unit in self.units:
             if unit.backwards:
                 unit.history, unit.backwards = (unit.history[1], unit.backwards), 0

@@ -35,7 +35,7 @@ class GradientAccess:
     def handle(self, param: ShardedParam) -> Tensor:
         """What `.grad` returns."""
         with torch.no_grad():
-            handle = param.view.new_empty(()).expand(param.local_shape).as_subclass(ShardedGradient)
+            handle = param.view.new_empty(()).expand(param.shape).as_subclass(ShardedGradient)
         handle.param = param
         return handle
 

@@ -62,7 +62,7 @@ class Gradients:
         self._scaled_by: Tensor | None = None  # an update's factor, which `reduced` still carries
         self._square: Tensor | None = None  # of all of `reduced`, taken before it left the GPU
 
-    def add(self, param: ShardedParam, grad: Tensor, weight: float = 1.0) -> None:
+    def add(self, param: ShardedParam, grad: Tensor) -> None:
         """`grad` may be kept and changed."""
         if grad.requires_grad:
             grad = grad.detach()
@@ -75,11 +75,9 @@ class Gradients:
         else:
             total = self.unpacked[param] if self.pending is None else param.window(self.pending)
             if param.written:
-                total.add_(grad, alpha=weight)
+                total.add_(grad)
             else:
                 total.copy_(grad)
-        if weight != 1 and not param.written:
-            total.mul_(weight)
         param.written = param.used = param.holds = True
 
     def unreduced(self) -> list[Tensor]:

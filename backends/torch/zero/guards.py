@@ -13,6 +13,7 @@ from equishard.errors import EquishardError
 
 _MEMORY = frozenset(("data_ptr", "is_contiguous", "storage_offset", "stride", "untyped_storage"))
 _LIKE = frozenset(("empty_like", "zeros_like", "ones_like", "full_like"))
+_SHAPE = _LIKE | {"size", "numel", "nelement", "__len__"}
 _METADATA = frozenset(
     """__len__ __hash__ __dir__ dim element_size get_device is_complex is_floating_point is_shared is_inference
     ndimension nelement numel register_hook register_post_accumulate_grad_hook requires_grad_ size
@@ -24,6 +25,11 @@ _VALUES = ("data", "T", "mT", "H", "mH", "real", "imag")
 def reads_no_values(func: Any) -> bool:
     name = getattr(func, "__name__", "")
     return func.__self__.__name__ not in _VALUES if name in ("__get__", "__set__") else name in _METADATA
+
+
+def _reads_shape(func: Any) -> bool:
+    name = getattr(func, "__name__", "")
+    return name in _SHAPE or (name == "__get__" and func.__self__.__name__ in ("shape", "nbytes"))
 
 
 def _param(parameter: Tensor) -> ShardedParam:
@@ -97,7 +103,7 @@ class GuardedParameter(ResidentParameter):
             edges = [torch_compat.gradient_edge(t) if isinstance(t, cls) else t for t in kwargs["inputs"]]
             return func(*args, **(kwargs | {"inputs": edges}))
         with torch_compat.unguarded():
-            if getattr(func, "__name__", "") in _LIKE and isinstance(args[0], cls):  # in the shape that its values have
+            if _reads_shape(func) and isinstance(args[0], cls):  # the shape that its values have
                 return func(args[0].new_empty(()).expand(_param(args[0]).shape), *args[1:], **(kwargs or {}))
             if reads_no_values(func):
                 return func(*args, **(kwargs or {}))

@@ -8,17 +8,17 @@ after it is over. Whatever is still open ends with the backward pass.
 import contextlib
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, MutableMapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from equishard.backends.torch import parts
 from equishard.backends.torch.checks.hooks import GradientHooks, refuse_hooks_inside
-from equishard.backends.torch.comm.rows import Share
 from equishard.backends.torch.utils import torch_compat
-from equishard.backends.torch.utils.trees import map_tensors, tensors_in
+from equishard.backends.torch.utils.trees import call_with, map_tensors, tensors_in
 from equishard.backends.torch.zero import precision
 from equishard.backends.torch.zero.engine import Engine
 from equishard.backends.torch.zero.parameter import ShardedParam
@@ -40,10 +40,10 @@ class Call:
     end: int = 0
     scales: bool = False  # True if the gradients of its results get the loss scale
     task: int | None = None  # the backward pass in which it is open
-    share: Share | None = None  # of the batch, for an outermost call
     storages: Sequence[Storage] = ()  # those that are freed after it
     users: Sequence[int] = ()  # of each storage, when it began
     first_node: int = 0
+    inputs: Sequence[Tensor] = ()  # until its forward ends
     handles: list[Any] = field(default_factory=list)
 
 
@@ -68,7 +68,6 @@ class ModuleHooks:
         self._depth = 0
         self._open: list[Call] = []
         self._tasks: list[int] = []
-        self._share = Share()  # of the latest forward that has a graph
         self._exposed: dict[tuple[nn.Module, int], list[nn.Module]] = {}
         self._saved_views: dict[tuple[Any, ...], list[int]] = {}
 
@@ -85,11 +84,13 @@ class ModuleHooks:
         else:
             if self._depth:  # an outer call holds all that this one needs
                 return inner(*args, **kwargs)
-        call, args, kwargs = self._enter(module, args, kwargs)
+        call, *inputs = self._enter(module, args, kwargs)
         if call is None:
-            return inner(*args, **kwargs)
+            return inner(*inputs[0], **inputs[1])
         try:
-            result = self._finish(call, module, inner(*args, **kwargs), (args, kwargs))
+            cast = inputs[0] is not args or inputs[1] is not kwargs
+            result = call_with(inner, (args, kwargs), inputs) if cast else inner(*args, **kwargs)
+            result = self._finish(call, module, result, (args, kwargs))
         except BaseException:
             self._leave(call, failed=True)
             raise
@@ -131,7 +132,7 @@ class ModuleHooks:
             self._check_stage(param)
         if not self._open:
             self.join_backward()
-        param.bucket.gradients.add(param, grad, 1.0 if param.routed else self.engine.row_weight)
+        param.bucket.gradients.add(param, grad if type(grad) is Tensor else parts.whole(grad))
         self.engine.units[unit].fresh = True
 
     def _check_stage(self, param: ShardedParam) -> None:
@@ -148,20 +149,6 @@ class ModuleHooks:
                 "In a pipeline, only one stage has that tensor. Return it from the model's forward instead."
             )
         self.borrowed.discard(param.name)
-
-    @property
-    def share(self) -> Share:
-        """Of the latest forward that has a graph."""
-        return self._share
-
-    @contextlib.contextmanager
-    def backward_of(self, share: Share) -> Iterator[None]:
-        """Inside, gradients are weighted as those of an earlier forward, which had this `share`."""
-        latest, self._share, self.engine.row_weight = self._share, share, share.weight
-        try:
-            yield
-        finally:
-            self._share, self.engine.row_weight = latest, latest.weight
 
     def recover(self) -> None:
         """Forget a backward pass that an exception cut short."""
@@ -197,18 +184,6 @@ class ModuleHooks:
             torch_compat.after_backward(functools.partial(self._end_backward, task))
         return task
 
-    def result_scale(self, call: Call) -> float:
-        """The factor on the gradients of an outermost call's results."""
-        share, latest = call.share or self._share, self._share
-        if share[1:] == latest[1:]:
-            return self.engine.loss_scale
-        if latest.has_fillers:  # the engine weights all gradients as the latest batch's, and here that is 0 somewhere
-            raise EquishardError(
-                f"A batch of {latest.total} rows leaves some of the {latest.ranks} data ranks without one, so it "
-                "cannot be run between another batch's forward and backward. Call backward() after each forward."
-            )
-        return self.engine.loss_scale * share.weight / latest.weight
-
     @torch.compiler.disable
     def _enter(self, module: nn.Module, args: Any, kwargs: Any) -> tuple[Call | None, Any, Any]:
         """The call is None under `torch.func`, which cannot pass through a boundary."""
@@ -217,12 +192,13 @@ class ModuleHooks:
             args, kwargs = precision.cast_inputs(self.engine, (args, kwargs), outermost=False)
             return None, args, kwargs
         self.recover()
-        outermost, share = self.idle, None
+        outermost = self.idle
         if outermost:
-            share = self._begin_forward(module, tensors_in((args, kwargs)))
+            self._begin_forward(module)
         if outermost or module is self.model:
             args, kwargs = precision.cast_inputs(self.engine, (args, kwargs), outermost)
-        call = Call(self._take(module), outermost, next(self._clock), share=share)
+        call = Call(self._take(module), outermost, next(self._clock))
+        call.inputs = tensors_in((args, kwargs))
         call.scales = outermost and not self.passes_on
         self._depth += 1
         if torch.is_grad_enabled() and (storages := [storage for unit in call.units for storage in unit.storages]):
@@ -233,17 +209,12 @@ class ModuleHooks:
                 call.handles.append(inner.register_forward_hook(_Watch(self, call)))
         return call, args, kwargs
 
-    def _begin_forward(self, module: nn.Module, inputs: list[Tensor]) -> Share:
-        engine, rows = self.engine, self.engine.world.rows
+    def _begin_forward(self, module: nn.Module) -> None:
         if torch.is_grad_enabled():
             self._gradient_hooks.check()
-            adopt_unfrozen(engine)
-        rows.latest = rows.find(inputs, may_ask=torch.is_grad_enabled())
-        if torch.is_grad_enabled():
-            self._share, engine.row_weight = rows.latest, rows.latest.weight
+            adopt_unfrozen(self.engine)
         if torch_compat.backward_pass() is None:
-            engine.begin_forward(id(module))
-        return rows.latest
+            self.engine.begin_forward(id(module))
 
     def _check_torch_func(self) -> None:
         engine = self.engine
@@ -270,16 +241,24 @@ class ModuleHooks:
             results = map_tensors(lambda t: t.clone() if any(s.holds(t) for s in call.storages) else t, results)
         if not torch.is_grad_enabled():
             return results
-        passed_on = set() if scaled else set(map(id, tensors_in(inputs)))
-        made = {id(t): t for t in tensors_in(results) if t.requires_grad and id(t) not in passed_on}
+        given = set(map(id, call.inputs))
+        tables = [table for table in (*inputs[0], *inputs[1].values()) if isinstance(table, MutableMapping | list)]
+        written = [tensor for tensor in tensors_in(tables) if id(tensor) not in given]  # these are results too
+        returned = [tensor for tensor in tensors_in(results) if scaled or id(tensor) not in given]
+        made = {id(tensor): tensor for tensor in (*returned, *written) if tensor.requires_grad}
         if scaled:
             self._scale_side_results(call, module)
         if call.storages:  # a balancing loss, say, may be kept as an attribute
-            kept = [v for m in self._freed_by(call, module) for v in vars(m).values() if type(v) is Tensor]
+            kept = [
+                v for m in self._freed_by(call, module) for v in vars(m).values() if type(v) in (Tensor, parts.Part)
+            ]
             _Watch(self, call)(module, None, kept)
             self._count_saved_views(call, module, [*made.values(), *kept])
         # One node for each, so that backward never enters the graph of a result that the loss does not use.
         marked = {key: _Boundary.apply(self, call, tensor) for key, tensor in made.items()}
+        for table in tables if written else ():
+            for key in list(table) if isinstance(table, MutableMapping) else range(len(table)):
+                table[key] = map_tensors(lambda t: marked.get(id(t), t), table[key])
         return map_tensors(lambda t: marked.get(id(t), t), results)
 
     def _scale_side_results(self, call: Call, module: nn.Module) -> None:
@@ -318,6 +297,7 @@ class ModuleHooks:
     def _leave(self, call: Call, failed: bool = False) -> None:
         for handle in call.handles:
             handle.remove()
+        call.inputs = ()
         self._depth -= 1
         in_backward = torch_compat.backward_pass() is not None
         has_graph = torch.is_grad_enabled() and not failed
@@ -388,5 +368,5 @@ class _Boundary(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
         ctx.module_hooks.open(ctx.call)
-        scale = ctx.module_hooks.result_scale(ctx.call) if ctx.call.scales else 1
+        scale = ctx.module_hooks.engine.loss_scale if ctx.call.scales else 1
         return None, None, grad if grad is None or scale == 1 else grad * scale

@@ -1,6 +1,6 @@
 """One parameter under ZeRO.
 
-The user's `nn.Parameter` keeps its identity, name and (local) shape. Its values are in these places:
+The user's `nn.Parameter` keeps its identity and its name. Its values are in these places:
 
     view       its window on the bucket's whole buffer, in the compute dtype. At stage 3 the buffer has no memory
                between uses, and the parameter then shows one NaN.
@@ -21,20 +21,19 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
+from equishard.backends.torch.parts.edges import UNDER_ZERO
 from equishard.layout import Box, Part, Placement, parts
 
 if TYPE_CHECKING:
     from equishard.backends.torch.zero.bucket import Bucket, Replication
 
-_ATTRIBUTE = "_equishard_param"
-
 
 def sharded_param(parameter: Tensor) -> "ShardedParam | None":
-    return vars(parameter).get(_ATTRIBUTE)
+    return vars(parameter).get(UNDER_ZERO)
 
 
 def whole_shape(parameter: Tensor) -> tuple[int, ...]:
-    """Under tensor and expert parallelism, a parameter's own shape is that of this rank's slice."""
+    """While its unit runs, a parameter that tensor or expert ranks divide has the shape of this rank's slice."""
     param = sharded_param(parameter)
     return parameter.shape if param is None else param.shape
 
@@ -45,7 +44,7 @@ class ShardedParam:
     Args:
         placement, rank: its tensor-parallel split, and this rank's number in it.
         experts: the indices of its first dimension that this rank holds. None for all of them.
-        routed: True if its gradient comes from the tokens of a whole expert group, with their ranks' weights applied.
+        routed: True if its gradient comes from the tokens of a whole expert group.
     """
 
     bucket: "Bucket"
@@ -108,7 +107,7 @@ class ShardedParam:
             torch.utils.swap_tensors(self.parameter, stand_in)
         self.parameter.__class__ = nn.Parameter
         self.parameter.grad = None
-        vars(self.parameter)[_ATTRIBUTE] = self
+        vars(self.parameter)[UNDER_ZERO] = self
 
     def window(self, whole: Tensor) -> Tensor:
         """This parameter in a buffer laid out like the bucket's whole one."""
@@ -159,4 +158,4 @@ class ShardedParam:
     def detach(self) -> None:
         """Leave the parameter, with the values that it shows, as if it had never been sharded."""
         self.parameter.__class__ = nn.Parameter
-        del vars(self.parameter)[_ATTRIBUTE]
+        del vars(self.parameter)[UNDER_ZERO]

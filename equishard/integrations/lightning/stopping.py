@@ -17,9 +17,9 @@ from lightning.pytorch.callbacks import ModelCheckpoint, OnExceptionCheckpoint
 from lightning.pytorch.plugins.environments import SLURMEnvironment
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
-from equishard.backends.torch.api.sharding import Sharded
-from equishard.backends.torch.api.stopping import Stopper
 from equishard.backends.torch.comm.world import World
+from equishard.backends.torch.runtime.state import Sharded
+from equishard.backends.torch.runtime.stopping import Stopper
 from equishard.backends.torch.utils.patches import Patches, temporarily
 from equishard.checkpoint.signals import Interrupted, StopRequest
 from equishard.integrations import ranks

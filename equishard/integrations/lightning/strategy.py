@@ -1,4 +1,4 @@
-"""The strategy. See `backends/torch/api/global_batches.py` for the method."""
+"""The strategy. See `backends/torch/runtime/global_batches.py` for the method."""
 
 import contextlib
 import dataclasses
@@ -18,13 +18,14 @@ from torch import Tensor, nn, optim
 from torchmetrics import Metric
 
 from equishard.backends.torch.api.access import load_whole_state_dict, whole_state_dict
-from equishard.backends.torch.api.global_batches import GlobalBatches
-from equishard.backends.torch.api.sharding import is_sharded, shard, sharded
-from equishard.backends.torch.api.state_dicts import StateDicts
+from equishard.backends.torch.api.sharding import shard
 from equishard.backends.torch.checkpoint.transfer import readable
 from equishard.backends.torch.comm.launch import Launch, find_launch, join, launched
 from equishard.backends.torch.comm.world import World
 from equishard.backends.torch.optim.adopt import adopt
+from equishard.backends.torch.runtime.global_batches import GlobalBatches
+from equishard.backends.torch.runtime.state import is_sharded, sharded
+from equishard.backends.torch.runtime.state_dicts import StateDicts
 from equishard.backends.torch.utils.blocks import callable_children
 from equishard.backends.torch.utils.patches import Patches
 from equishard.errors import EquishardError

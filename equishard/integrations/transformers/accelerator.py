@@ -11,10 +11,10 @@ from accelerate.utils import DistributedType, recursively_apply
 from torch import Tensor, nn, optim
 from torch.utils.data import DataLoader
 
-from equishard.backends.torch.api.sharding import sharded
 from equishard.backends.torch.comm.world import World
 from equishard.backends.torch.optim.adopt import adopt
 from equishard.backends.torch.optim.optimizer import ShardedOptimizer
+from equishard.backends.torch.runtime.state import sharded
 from equishard.backends.torch.utils.patches import temporarily
 
 

@@ -20,10 +20,10 @@ from transformers.trainer import TRAINER_STATE_NAME, TRAINING_ARGS_NAME
 
 from equishard.backends.torch.api import saving
 from equishard.backends.torch.api.access import gathered, whole_state_dict
-from equishard.backends.torch.api.sharding import is_sharded, sharded
-from equishard.backends.torch.api.state_dicts import StateDicts
 from equishard.backends.torch.checkpoint.transfer import readable
 from equishard.backends.torch.comm.world import World
+from equishard.backends.torch.runtime.state import is_sharded, sharded
+from equishard.backends.torch.runtime.state_dicts import StateDicts
 from equishard.backends.torch.utils import hf_compat
 from equishard.backends.torch.utils.patches import temporarily
 from equishard.backends.torch.zero.bucket import DTYPES

@@ -10,10 +10,10 @@ from typing import Any
 import torch
 
 from equishard.backends.torch.api.access import named_state
-from equishard.backends.torch.api.sharding import Sharded
 from equishard.backends.torch.checkpoint.model_state import check_shapes, fill_weights
 from equishard.backends.torch.checkpoint.pickles import read_weights
 from equishard.backends.torch.hf.weight_names import rename
+from equishard.backends.torch.runtime.state import Sharded
 from equishard.backends.torch.utils import hf_compat
 from equishard.backends.torch.utils.patches import temporarily
 from equishard.backends.torch.zero.parameter import whole_shape

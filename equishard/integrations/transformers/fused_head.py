@@ -13,11 +13,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from equishard.backends.torch.api.sharding import Sharded
 from equishard.backends.torch.api.training import TokenStatistics
 from equishard.backends.torch.comm.collectives import linear_map
-from equishard.backends.torch.hf.causal_lm import targets_of
-from equishard.backends.torch.hf.head import PER_TOKEN, PerToken
+from equishard.backends.torch.loss.head import PER_TOKEN, PerToken
+from equishard.backends.torch.loss.targets import targets_of
+from equishard.backends.torch.runtime.state import Sharded
 from equishard.backends.torch.utils import torch_compat
 from equishard.errors import EquishardError
 from equishard.integrations.assumptions import refuse_version

@@ -9,9 +9,9 @@ from torch import Tensor
 from transformers import Trainer
 from transformers.trainer_callback import CallbackHandler, TrainerControl
 
-from equishard.backends.torch.api.sharding import sharded
-from equishard.backends.torch.api.stopping import Stopper
 from equishard.backends.torch.comm.world import World
+from equishard.backends.torch.runtime.state import sharded
+from equishard.backends.torch.runtime.stopping import Stopper
 from equishard.backends.torch.utils.patches import temporarily
 from equishard.checkpoint.signals import Interrupted
 from equishard.integrations import ranks

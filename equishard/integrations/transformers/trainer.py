@@ -1,4 +1,4 @@
-"""The overrides of `transformers.Trainer`. See `backends/torch/api/global_batches.py` for why there are so few."""
+"""The overrides of `transformers.Trainer`. See `backends/torch/runtime/global_batches.py` for why there are so few."""
 
 import contextlib
 import copy
@@ -12,10 +12,11 @@ from accelerate.utils import DistributedType
 from torch import nn
 from transformers import TrainingArguments
 
-from equishard.backends.torch.api.global_batches import GlobalBatches
-from equishard.backends.torch.api.sharding import is_sharded, shard, sharded
-from equishard.backends.torch.api.state_dicts import StateDicts
-from equishard.backends.torch.api.stopping import Stopper
+from equishard.backends.torch.api.sharding import shard
+from equishard.backends.torch.runtime.global_batches import GlobalBatches
+from equishard.backends.torch.runtime.state import is_sharded, sharded
+from equishard.backends.torch.runtime.state_dicts import StateDicts
+from equishard.backends.torch.runtime.stopping import Stopper
 from equishard.backends.torch.utils.patches import temporarily
 from equishard.backends.torch.zero.parameter import whole_shape
 from equishard.checkpoint.signals import StopRequest

@@ -3,8 +3,9 @@
 import contextlib
 from typing import Any
 
-from equishard.backends.torch.api.access import gathered, whole_model
-from equishard.backends.torch.api.sharding import sharded
+from equishard.backends.torch.api.access import gathered
+from equishard.backends.torch.runtime.state import sharded
+from equishard.backends.torch.runtime.whole_model import whole_model
 from equishard.backends.torch.utils.patches import temporarily
 from equishard.errors import EquishardError
 from equishard.integrations.ranks import share_generators
@@ -60,7 +61,7 @@ class SyncedReference:
             mix = callback.sync_target_model
 
             def on_whole_weights(model: Any, reference: Any, alpha: float) -> None:
-                with whole_model(sharded(model), model, keep_edits=False), gathered(reference):
+                with whole_model(sharded(model), model), gathered(reference):
                     mix(model, reference, alpha)
 
             callback.sync_target_model = on_whole_weights

@@ -8,9 +8,9 @@ import torch.distributed as dist
 
 from equishard import FPDT, EquishardError, Mesh, Plan
 from equishard.backends import torch as backend
-from equishard.backends.torch.api.sharding import sharded
 from equishard.backends.torch.comm.world import World, find_process_groups
 from equishard.backends.torch.optim.optimizer import ShardedOptimizer
+from equishard.backends.torch.runtime.state import sharded
 from equishard.backends.torch.utils.patches import Patches
 from equishard.backends.torch.zero.apply import apply_zero
 from equishard.backends.torch.zero.initial import Initialiser

@@ -13,8 +13,8 @@ import torch.distributed as dist
 
 from equishard import FPDT, EquishardError, Offload, Plan
 from equishard.backends import torch as backend
-from equishard.backends.torch.api.sharding import sharded
 from equishard.backends.torch.comm import interface, world
+from equishard.backends.torch.runtime.state import sharded
 from equishard.backends.torch.sequence import host_memory
 from tests.torch.support import build, make_batch
 

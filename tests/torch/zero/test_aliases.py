@@ -9,7 +9,7 @@ from torch import nn
 
 from equishard import EquishardError, Plan
 from equishard.backends import torch as backend
-from equishard.backends.torch.api.sharding import sharded
+from equishard.backends.torch.runtime.state import sharded
 from tests.torch.support import assert_same, build, compare_net, make_batch, net, net_batches, square_loss
 
 

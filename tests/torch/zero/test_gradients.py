@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 from equishard import FPDT, EquishardError, Mesh, Offload, Plan
 from equishard.backends import torch as backend
-from equishard.backends.torch.api.sharding import sharded
+from equishard.backends.torch.runtime.state import sharded
 from equishard.backends.torch.zero import gradients
 from tests.torch.support import (
     Net,

@@ -1,0 +1,1 @@
+"""The decoder that mirrors the causal language models of transformers."""

@@ -1,0 +1,1 @@
+"""Modules of the user's own under a plan."""

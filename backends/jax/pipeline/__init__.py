@@ -1,0 +1,1 @@
+"""Pipeline parallelism, for the decoder and for modules of the user's own."""

@@ -1,0 +1,224 @@
+"""Micro-batches as a cut: the other pieces run earlier or later.
+
+An operation across them cannot wait for its other terms. So the batch first runs without gradients, and each such
+operation records its term. Every later pass gets the totals, and so computes the whole batch's values. That is exact
+as long as no total with a gradient flows back into the rows, which a `Total` notices.
+"""
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from equishard.backends.torch.comm.collectives import scale_gradient
+from equishard.backends.torch.comm.world import World
+from equishard.backends.torch.parts.cut import Peers
+from equishard.backends.torch.parts.part import Part, Wrapper
+from equishard.backends.torch.utils import torch_compat
+from equishard.backends.torch.utils.trees import map_tensors, tensors_in
+from equishard.errors import EquishardError
+
+
+class Coupled(BaseException):
+    """The micro-batches need each other at the same time. It is no `Exception`, so that users' handlers let it pass."""
+
+
+class Waiting(BaseException):
+    """A micro-batch needs a value that the others have yet to give. The next pass will have it."""
+
+
+@dataclass
+class _Record:
+    """One operation across the micro-batches."""
+
+    operation: str
+    terms: dict[int, Any] = field(default_factory=dict)
+    total: Any = None
+
+
+class Turns:
+    """The micro-batches of one batch.
+
+    Attributes:
+        counting: True in the passes that record. False in the last one, which may have gradients.
+        over: True once the batch is done.
+    """
+
+    def __init__(self, world: World, count: int) -> None:
+        self.world = world
+        self.count = count
+        self.counting = True
+        self.over = False
+        self.records: dict[Hashable, _Record] = {}
+
+    def turn(self, number: int, stage: int) -> "Turn":
+        """For one pass of one micro-batch through one stage."""
+        return Turn(self, number, stage)
+
+
+class Turn(Peers):
+    """The data ranks, while they hold one micro-batch. The pieces are ordered by rank, and then by micro-batch."""
+
+    in_turns = True
+
+    def __init__(self, turns: Turns, number: int, stage: int) -> None:
+        super().__init__(turns.world)
+        self.turns = turns
+        self.number = number
+        self.stage = stage
+        self.count = turns.count * self.group.size
+        self.index = self.group.rank * turns.count + number
+        self._operations = 0
+        self._replayed: list[tuple[Tensor, Tensor]] = []
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Turn) and (other.turns, other.number) == (self.turns, self.number)
+
+    def __hash__(self) -> int:
+        return self.number
+
+    def add_up(self, term: Tensor, operation: str) -> Tensor:
+        own = super().add_up(term, operation)
+        if torch_compat.backward_pass() is not None:
+            return self._in_backward(own)
+        if torch_compat.in_autograd_function():
+            self.require_ranks(f"{operation} in an autograd function")
+        total, final = self._record(operation, own, lambda terms: torch.stack(terms).sum(0, dtype=own.dtype))
+        if self.turns.counting:
+            return Total(total.clone(), final) if not final or total.is_floating_point() else total.clone()
+        self._replayed.append((own, total))
+        return total.clone()
+
+    def join(self, piece: Tensor, dim: int, sizes: tuple[int, ...], operation: str) -> Tensor:
+        in_backward = torch_compat.backward_pass() is not None
+        if (piece.is_floating_point() or piece.is_complex()) and not in_backward:
+            self.require_ranks(operation)
+        held = self.pieces_in_memory(sizes)
+        own = super().join(piece, dim, held, operation).split(held, dim)
+        if not in_backward:
+            return self._final(operation, own, lambda terms: torch.cat(_by_rank(terms), dim)).clone()
+        # The other micro-batches add their rows of this gradient in their own turns.
+        whole = piece.new_zeros(*piece.shape[:dim], sum(sizes), *piece.shape[dim + 1 :])
+        for place, values in zip(self.pieces_in_memory(whole.split(sizes, dim)), own, strict=True):
+            place.copy_(values)
+        return whole
+
+    def exchange(self, number: int, operation: str) -> tuple[int, ...]:
+        return self._final(operation, super().exchange(number, operation), _by_rank)
+
+    def pieces_in_memory(self, sizes: tuple[Any, ...]) -> tuple[Any, ...]:
+        return sizes[self.number :: self.turns.count]
+
+    def after_crossing(self, result: Any) -> Any:
+        """Each micro-batch starts backward with its share of the loss, so that a term without rows counts once."""
+        if self.turns.counting or not torch.is_grad_enabled():
+            return result
+
+        def unshared(tensor: Tensor) -> Tensor:
+            if type(tensor) is Part or not tensor.requires_grad:
+                return tensor
+            return scale_gradient(tensor, self.turns.count)
+
+        return map_tensors(unshared, result)
+
+    def require_ranks(self, operation: str) -> None:
+        if self.turns.counting and not self.turns.over:
+            raise Coupled(operation)
+        self._refuse(operation)
+
+    def _record(self, operation: str, term: Any, combine: Callable[[list[Any]], Any]) -> tuple[Any, bool]:
+        """The total, and whether it has all terms. Until then, `term` stands for it."""
+        turns = self.turns
+        self._operations += 1
+        record = turns.records.setdefault((self.stage, self._operations), _Record(operation))
+        if turns.over or record.operation != operation or (record.total is None and not turns.counting):
+            self._refuse(operation)
+        if record.total is not None:
+            return record.total, True
+        record.terms[self.number] = term
+        if len(record.terms) == turns.count:  # for the next pass: in this one, all micro-batches take the same path
+            record.total = combine([record.terms[number] for number in range(turns.count)])
+        return term, False
+
+    def _final(self, operation: str, term: Any, combine: Callable[[list[Any]], Any]) -> Any:
+        total, final = self._record(operation, term, combine)
+        if not final:
+            raise Waiting
+        return total
+
+    def _in_backward(self, own: Tensor) -> Tensor:
+        """A gradient adds up over the turns by itself. A forward that a checkpoint runs again needs its total."""
+        if not torch.is_grad_enabled():
+            return own
+        same = (total for term, total in self._replayed if term.shape == own.shape and torch.equal(term, own))
+        return next(same, own).clone()
+
+    def _refuse(self, operation: str) -> None:
+        why = "is over" if self.turns.over else "ran without gradients, which had no such operation"
+        raise EquishardError(
+            f"{operation} needs all rows of a tensor that holds one micro-batch, and the pass that {why}. Use "
+            "backend.local(x) for the rows at hand, or Plan(microbatches=1)."
+        )
+
+
+class Total(Wrapper):
+    """What was computed from a sum over the micro-batches, while they count. Until it is `final`, it lacks terms."""
+
+    values: Tensor
+    final: bool
+
+    def __new__(cls, values: Tensor, final: bool) -> "Total":
+        total = torch_compat.make_wrapper(cls, values, values.shape, values.stride())
+        total.values = values
+        total.final = final
+        return total
+
+    def __init__(self, *args: Any) -> None:
+        pass
+
+    def values_of_whole(self) -> Tensor:
+        if not self.final:
+            raise Waiting
+        return self.values
+
+    def beside_parts(self) -> Tensor:
+        if self.is_floating_point():
+            raise Coupled("a sum over the batch that goes back into its rows")
+        return self.values_of_whole()
+
+    @classmethod
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        with torch_compat.unguarded():
+            if Part in types:
+                given, named = map_tensors(Total.beside_parts, (args, kwargs), Total)
+                return op(*given, **named)
+            final = all(total.final for total in tensors_in((args, kwargs)) if isinstance(total, Total))
+            written = torch_compat.written_by(op, args, kwargs)
+            if any(
+                isinstance(tensor, torch.nn.Parameter) or (tensor.ndim and type(tensor) is Tensor) for tensor in written
+            ):
+                raise Coupled("a sum over the batch that is written into another tensor")
+            leaves = any(not isinstance(tensor, Total) for tensor in written) or torch_compat.reads_values(op)
+            if leaves and not final:
+                raise Waiting
+            given, named = map_tensors(lambda total: total.values, (args, kwargs), Total)
+            result = op(*given, **named)
+            for tensor in written:
+                if isinstance(tensor, Total):
+                    tensor.final = final
+            if written:
+                return written[0] if isinstance(result, Tensor) else result
+            return map_tensors(lambda values: _followed(values, final), result)
+
+
+def _by_rank(terms: list[tuple[Any, ...]]) -> tuple[Any, ...]:
+    """From each micro-batch's entry for each rank, to the order of the pieces."""
+    return tuple(entry for own in zip(*terms, strict=True) for entry in own)
+
+
+def _followed(values: Tensor, final: bool) -> Tensor:
+    """A final count has no gradient, and so needs no more watching."""
+    return values if final and not values.is_floating_point() else Total(values, final)

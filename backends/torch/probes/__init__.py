@@ -1,0 +1,1 @@
+"""Checks by behaviour, on stand-ins of a model. `driver.py` runs each trial."""

@@ -1,0 +1,306 @@
+"""The loss and the gradients of a global batch, run a few rows at a time. Every way gives the plain model's.
+
+The first of these that applies is taken:
+
+    at once       There is one micro-batch.
+    adding up     A stock decoder's own loss. Its labels are counted first, so each micro-batch gives a term.
+    by sums       The rows meet only in sums and counts. A pass without gradients finds their totals.
+    by outputs    The rows meet in other ways, but only in `loss_fn`. It runs once, on the outputs of all rows.
+    at once       The rows meet inside the model. A warning says so.
+"""
+
+import contextlib
+import functools
+import inspect
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from equishard.backends.torch.comm.control import InsideStage
+from equishard.backends.torch.loss.targets import loss_in, targets_of
+from equishard.backends.torch.parts import Cut, Part, whole
+from equishard.backends.torch.parts.part import Wrapper, piece_of
+from equishard.backends.torch.parts.turns import Coupled, Turns, Waiting
+from equishard.backends.torch.pipeline import messages
+from equishard.backends.torch.pipeline.links import from_last_rank
+from equishard.backends.torch.pipeline.run import Microbatch
+from equishard.backends.torch.runtime import microbatches as passes
+from equishard.backends.torch.runtime.split import Split
+from equishard.backends.torch.runtime.state import Sharded
+from equishard.backends.torch.utils import hf_compat, torch_compat
+from equishard.backends.torch.utils.patches import temporarily
+from equishard.backends.torch.utils.randomness import Generators
+from equishard.backends.torch.utils.trees import map_tensors, tensors_in
+from equishard.errors import EquishardError
+
+LossFunction = Callable[[Any, Any], Tensor]
+Body = Callable[[int, Any], Any]
+"""What a pass does with a micro-batch, given its number and the batch as parts."""
+
+_MOST_PASSES = 6  # without gradients; each finds the values that depend on those of the one before
+
+
+@dataclass(frozen=True)
+class _Obstacle:
+    """Why the micro-batches cannot run one after another. `in_model` is False if only `loss_fn` needs all rows."""
+
+    why: str
+    in_model: bool
+
+
+class Executor:
+    """For one batch. `model` is what the user passed, which may be a wrapper around the sharded one."""
+
+    def __init__(self, state: Sharded, model: Any, batch: Mapping[str, Any], loss_fn: LossFunction | None) -> None:
+        self.state = state
+        self.model = model
+        self.loss_fn = loss_fn
+        self.split = Split.of(state, batch)
+        self.count = self.split.microbatches
+        self.trains = torch.is_grad_enabled()
+        self._in_loss_fn = False
+
+    def run(self) -> Tensor:
+        """The loss, detached, on every rank."""
+        state = self.state
+        if self.count == 1:
+            return self._at_once()
+        without_logits = [(state.decoder_calls, "makes_logits", False)] if state.decoder_calls else []
+        direct = hf_compat.unwrap_adapters(state.model) is getattr(state.lm and state.lm.decoder, "model", None)
+        with passes.in_microbatches(state, self.split.rows.batch), temporarily(without_logits if direct else []):
+            if direct and self._adds_up():
+                return self._adding_up()
+            state.take_parts()
+            with state.calls.one_batch():
+                found = self._in_turns()
+        if isinstance(found, Tensor):
+            return found
+        if state.world.rank == 0:
+            warnings.warn(
+                f"This batch runs at once instead of in {self.count} micro-batches, which is exact but needs the memory "
+                f"of all its rows, because {found.why} needs them together. If a module or a hook treats each row "
+                "alone, set `piecewise = True` on it.",
+                stacklevel=3,
+            )
+        return self._at_once()
+
+    def _at_once(self) -> Tensor:
+        loss = self._loss(self.split.at_once())
+        if self.trains:
+            loss.backward()
+        return loss.detach()
+
+    def _adds_up(self) -> bool:
+        lm, decoder_calls, batch = self.state.lm, self.state.decoder_calls, self.split.rows.batch
+        assert lm is not None and decoder_calls is not None
+        own_loss = lm.keeps_own_loss and batch.get("return_logits") is not False
+        if self.loss_fn is not None or own_loss or not lm.traits.plain_loss or lm.has_unknown_balancing(batch):
+            return False
+        return "True" not in self.state.world.control.meet("a batch", str(decoder_calls.has_users_code()))
+
+    def _adding_up(self) -> Tensor:
+        state, batch = self.state, self.split.rows.batch
+        targets = targets_of(batch)
+        count = {} if targets is None else {"num_items_in_batch": (targets != -100).sum()}
+
+        def term(number: int) -> Tensor:
+            return self._loss(count | self.split.alone(number).at_once())
+
+        microbatches: list[Microbatch] = [functools.partial(term, number) for number in range(self.count)]
+        with passes.balanced(state, batch, microbatches):
+            terms = self._last_pass(microbatches)
+        return self._on_every_stage(lambda: torch.stack(terms).sum(0))
+
+    def _in_turns(self) -> Tensor | _Obstacle:
+        calls = self.state.calls
+        calls.interrupted = False
+        found = self._by_sums()
+        if isinstance(found, _Obstacle) and found.in_model and self._any_rank(calls.interrupted):
+            # It may be routing, which a watch of one micro-batch alone can tell from coupling.
+            alone = self.split.alone(0)
+            passes.rehearse(self.state, [lambda: self._output(alone.at_once(always_parts=True))], [])
+            found = self._by_sums()
+        if isinstance(found, _Obstacle) and not found.in_model and not self._any_rank(self._shows_parts()):
+            return self._by_outputs()
+        return found
+
+    def _by_sums(self) -> Tensor | _Obstacle:
+        losses: list[Tensor] = []
+
+        def share(_: int, batch: Any) -> Tensor:
+            loss = self._loss(batch)
+            losses.append(loss.detach())
+            return loss / self.count
+
+        with self._turns() as turns:
+            found = self._count(turns, lambda _, batch: self._loss(batch))
+            if isinstance(found, _Obstacle):
+                return found
+            turns.counting = False
+            self._last_pass(self._microbatches(turns, share))
+        return self._on_every_stage(lambda: torch.stack(losses).double().mean(0).to(losses[0].dtype))
+
+    def _by_outputs(self) -> Tensor | _Obstacle:
+        """Forwards without gradients, `loss_fn` on every rank, and then each micro-batch with its output's gradient."""
+        assert self.loss_fn is not None
+        ranks = self.state.world.data_ranks.size
+
+        def settled(_: int, batch: Any) -> Any:
+            return map_tensors(lambda t: t if type(t) is Part else t.values_of_whole(), self._output(batch), Wrapper)
+
+        def surrogate(number: int, batch: Any) -> Tensor:
+            """A loss whose gradient at the output is the true one."""
+            terms = []
+            for tensor, leaf in zip(tensors_in(self._output(batch)), leaves, strict=True):
+                if leaf.grad is None or not tensor.requires_grad:
+                    continue
+                if type(tensor) is not Part:
+                    terms.append((tensor * leaf.grad).sum() / self.count)
+                    continue
+                first = tensor.cut.peers.index - number
+                start = sum(tensor.cut.sizes[first : first + number])
+                grad = gradients[id(leaf)].narrow(tensor.axis, start, tensor.cut.size)
+                terms.append((tensor.bare() * grad).sum() * ranks)
+            return sum(terms, torch.zeros((), device=self.state.world.device, requires_grad=self.trains))
+
+        with self._turns() as turns:
+            found = self._count(turns, settled)
+            if isinstance(found, _Obstacle):
+                return found
+            output = self._on_every_stage(functools.partial(self._join, found))
+            del found
+            output = map_tensors(lambda t: t.detach().requires_grad_(self.trains and t.is_floating_point()), output)
+            leaves = tensors_in(output)
+            generators = Generators(self.state.world.device)
+            loss = _one_number(self.loss_fn(map_tensors(Tensor.clone, output), self.split.at_once()))
+            if self.trains:
+                with temporarily([(self.state.engine, "last_backward", False)]):
+                    loss.backward()
+            with torch_compat.unguarded():
+                parts = [leaf for leaf in leaves if type(leaf) is Part and leaf.grad is not None]
+                gradients = {id(leaf): piece_of(leaf.cut, leaf.axis)(leaf.grad) for leaf in parts}
+            turns.counting = False
+            with generators.restored():  # so that dropout has the masks that gave the outputs
+                self._last_pass(self._microbatches(turns, surrogate))
+            generators.move_on()
+        return loss.detach()
+
+    def _join(self, outputs: list[Any]) -> Any:
+        """A rank's micro-batches follow each other, so its pieces join without a collective."""
+        columns = zip(*map(tensors_in, outputs), strict=True)
+
+        def join(_: Tensor) -> Tensor:
+            first, *_ = column = next(columns)
+            if type(first) is not Part:
+                return first
+            sizes = first.cut.sizes
+            by_rank = tuple(sum(sizes[start : start + self.count]) for start in range(0, len(sizes), self.count))
+            piece = torch.cat([part.piece for part in column], first.axis)
+            return Part(piece, first.axis, Cut(by_rank, self.state.calls.peers))
+
+        return map_tensors(join, outputs[0])
+
+    def _count(self, turns: Turns, body: Body) -> list[Any] | _Obstacle:
+        """Passes without gradients, until one runs to its end. Returns what `body` gave in that."""
+        obstacles: list[_Obstacle] = []
+        waited: list[int] = []
+
+        def tolerant(number: int, batch: Any) -> Any:
+            self._in_loss_fn = False
+            try:
+                return None if obstacles else body(number, batch)
+            except Waiting:
+                waited.append(number)
+            except Coupled as coupled:
+                obstacles.append(_Obstacle(str(coupled), not self._in_loss_fn))
+            except InsideStage:
+                if not self._in_loss_fn:
+                    raise
+                obstacles.append(_Obstacle("a use of other stages in loss_fn", in_model=False))
+            return None
+
+        world = self.state.world
+        for _ in range(_MOST_PASSES):
+            waited.clear()
+            results = passes.rehearse(self.state, self._microbatches(turns, tolerant), [])
+            notes = world.control.meet("the end of a pass", "coupled" if obstacles else "waiting" * bool(waited))
+            if "coupled" in notes:
+                said = world.all.exchange([[obstacle.in_model, obstacle.why] for obstacle in obstacles])
+                in_model, why = max(found for rank in said for found in rank)
+                return _Obstacle(why, in_model)
+            if "waiting" not in notes:
+                return results
+        return _Obstacle("a long chain of counts", in_model=self.loss_fn is None)
+
+    @contextlib.contextmanager
+    def _turns(self) -> Iterator[Turns]:
+        turns = Turns(self.state.world, self.count)
+        try:
+            yield turns
+        finally:
+            turns.over = True
+
+    def _microbatches(self, turns: Turns, body: Body) -> list[Microbatch]:
+        """Each starts from the same generators, so that noise for the whole batch is the same in all of them."""
+        state = self.state
+
+        def run(number: int) -> Any:
+            batch = self.split.in_turn(turns.turn(number, state.engine.stage))
+            if number == self.count - 1 or state.pipeline is not None:
+                return body(number, batch)
+            with Generators(state.world.device).restored():
+                return body(number, batch)
+
+        return [functools.partial(run, number) for number in range(self.count)]
+
+    def _last_pass(self, microbatches: list[Microbatch]) -> list[Tensor]:
+        run = passes.run_with_backward if self.trains else passes.run_forwards
+        return run(self.state, passes.as_one_forward(self.state, microbatches))
+
+    def _loss(self, batch: dict[str, Any]) -> Tensor:
+        output = self._output(batch)
+        if self.loss_fn is not None:
+            self._in_loss_fn = True
+            return _one_number(self.loss_fn(output, batch))
+        if (loss := loss_in(output)) is None:
+            raise EquishardError(
+                f"{type(self.state.model).__name__} returned no loss. Put the labels into the batch, or pass a loss_fn."
+            )
+        return _one_number(loss)
+
+    def _output(self, batch: dict[str, Any]) -> Any:
+        if self.loss_fn is None:
+            return self.model(**batch)
+        inner = hf_compat.unwrap_adapters(self.state.model)
+        names = inspect.signature(inner.forward).parameters
+        takes_all = not hf_compat.is_pretrained_model(inner) and any(p.kind is p.VAR_KEYWORD for p in names.values())
+        return self.model(
+            **{key: value for key, value in batch.items() if key != "labels" and (takes_all or key in names)}
+        )
+
+    def _shows_parts(self) -> bool:
+        """Then `loss_fn` may read what a hook or an attribute holds, which only one micro-batch has."""
+        return self.state.calls.verdicts.shows_parts
+
+    def _any_rank(self, flag: bool) -> bool:
+        return "True" in self.state.world.control.meet("a batch", str(flag))
+
+    def _on_every_stage(self, value: Callable[[], Any]) -> Any:
+        """In a pipeline, only the last stage can compute `value`."""
+        pipeline, world = self.state.pipeline, self.state.world
+        if pipeline is None:
+            return value()
+        own = messages.encode(messages.pack_parts(value())) if pipeline.last else None
+        return messages.unpack_parts(
+            messages.decode(*from_last_rank(own, world.pipeline, world.device)), self.state.calls.peers
+        )
+
+
+def _one_number(loss: Any) -> Tensor:
+    if not isinstance(loss, Tensor) or loss.numel() != 1:
+        raise EquishardError(f"loss_fn must return a tensor of one number, not {getattr(loss, 'shape', type(loss))}.")
+    return whole(loss) if type(loss) is Part else loss

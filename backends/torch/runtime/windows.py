@@ -1,0 +1,165 @@
+"""A stock decoder runs on bare pieces. The user's hooks and modules in it get parts again, through a window."""
+
+import functools
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from equishard.backends.torch.checks import hooks, own_code
+from equishard.backends.torch.hf.attention import is_attention
+from equishard.backends.torch.parts import Part, as_part, cut_from, whole
+from equishard.backends.torch.parts.part import Wrapper
+from equishard.backends.torch.parts.turns import Total
+from equishard.backends.torch.runtime.bare import Bare
+from equishard.backends.torch.runtime.calls import Calls
+from equishard.backends.torch.utils import torch_compat
+from equishard.backends.torch.utils.patches import temporarily
+from equishard.backends.torch.utils.trees import call_with, map_tensors
+
+Forward = Callable[..., Any]
+
+
+class Windows:
+    """Of one decoder. With `splits_tokens`, attention gets a mask that only bare pieces can take.
+
+    Attributes:
+        bare: the decoder's latest call, if that had parts. A checkpoint's rerun needs it after the call.
+    """
+
+    def __init__(self, decoder: nn.Module, calls: Calls, splits_tokens: bool) -> None:
+        self.decoder = decoder
+        self.calls = calls
+        self.world = calls.world
+        self.splits_tokens = splits_tokens
+        self.bare: Bare | None = None
+        self._own: set[nn.Module] = set()
+        self._hooked: set[nn.Module] = set()
+        self._wrapped: set[tuple[nn.Module, str]] = set()
+        self._stock: dict[nn.Module, Any] = {}  # each library module that was seen, with its `forward` then
+
+    def find(self) -> tuple[set[nn.Module], set[nn.Module]]:
+        """The outermost modules of the user's own, and the library's modules that the user has hooked."""
+        own: set[nn.Module] = set()
+        hooked = set()
+        for module in self._walk(self.decoder, own):
+            if hooks.sees_whole(module):
+                hooked.add(module)
+        return own, hooked
+
+    def open(self, own: set[nn.Module], hooked: set[nn.Module]) -> None:
+        self._own, self._hooked = own, hooked
+        for module in own:
+            self.calls.wrap(module.modules())
+        for module in own | hooked:
+            self._wrap(module, self._show_parts, torch_compat.CALL)
+        for module in hooked:
+            self._wrap(module, self._run_bare, "forward")
+
+    def prepare(self, modules: Iterable[nn.Module]) -> None:
+        """Wrap these now, so that the wrappers that follow see bare pieces."""
+        for module in modules:
+            self._wrap(module, self._show_parts, torch_compat.CALL)
+
+    def _walk(self, parent: nn.Module, own: set[nn.Module]) -> Iterator[nn.Module]:
+        for module in torch_compat.children(parent).values():
+            if module is None:
+                continue
+            if self._is_users(module):
+                own.add(module)
+            else:
+                yield module
+                yield from self._walk(module, own)
+
+    def _is_users(self, module: nn.Module) -> bool:
+        if module in self._stock and self._stock[module] is vars(module).get("forward"):
+            return False
+        if own_code.is_library_module(module) or type(module).forward is nn.Module.forward:
+            self._stock[module] = vars(module).get("forward")
+            return False
+        if getattr(module, "piecewise", False) is True:
+            return False
+        return not (self.splits_tokens and any(map(is_attention, module.modules())))
+
+    def _wrap(self, module: nn.Module, around: Forward, method: str) -> None:
+        if (module, method) not in self._wrapped:
+            self._wrapped.add((module, method))
+            self.calls.patches.wrap(module, functools.partial(around, module), method)
+
+    @torch.compiler.disable(recursive=False)
+    def _show_parts(self, module: nn.Module, inner: Forward, /, *args: Any, **kwargs: Any) -> Any:
+        in_call = self.world.on_pieces or (torch_compat.backward_pass() is not None and not _holds_parts(args, kwargs))
+        if self.bare is None or not in_call or (module not in self._own and module not in self._hooked):
+            return inner(*args, **kwargs)
+        window = _Window(self.bare)
+        watch = self.bare.watch
+        changes: list[Any] = [(self.world, "on_pieces", False)]
+        changes += [] if watch is None else [(watch, "blocks", watch.blocks + 1)]
+        with self.world.splitting_rows(False), temporarily(changes):
+            return window.hide(call_with(inner, (args, kwargs), window.show((args, kwargs))))
+
+    @torch.compiler.disable(recursive=False)
+    def _run_bare(self, module: nn.Module, inner: Forward, /, *args: Any, **kwargs: Any) -> Any:
+        if self.bare is None or module not in self._hooked or not _holds_parts(args, kwargs):
+            return inner(*args, **kwargs)
+        window = _Window(self.bare)
+        with self.world.splitting_rows(True), temporarily([(self.world, "on_pieces", True)]):
+            return window.show(call_with(inner, (args, kwargs), window.hide((args, kwargs))))
+
+
+def _holds_parts(args: Any, kwargs: Any) -> bool:
+    return any(type(tensor) is Part for tensor in (*args, *kwargs.values()))
+
+
+class _Window:
+    """Converts by shape. It needs no collective, so a hook on one rank alone can pass too."""
+
+    def __init__(self, bare: Bare) -> None:
+        self.bare = bare
+        self._other: dict[int, tuple[Tensor, Tensor]] = {}  # each tensor that was converted, and its counterpart
+
+    @torch.compiler.disable
+    def show(self, tree: Any) -> Any:
+        return map_tensors(functools.partial(self._once, self._show), tree)
+
+    @torch.compiler.disable
+    def hide(self, tree: Any) -> Any:
+        return map_tensors(functools.partial(self._once, self._hide), tree)
+
+    def _once(self, convert: Callable[[Tensor], Tensor], tensor: Tensor) -> Tensor:
+        if id(tensor) not in self._other:
+            with torch_compat.unguarded():
+                self._other[id(tensor)] = tensor, convert(tensor)
+        return self._other[id(tensor)][1]
+
+    def _show(self, tensor: Tensor) -> Tensor:
+        bare, axis = self.bare, self.bare.axis
+        if type(tensor) is not Tensor or tensor.ndim <= axis:
+            return tensor
+        if axis and len(tensor) > 1:  # the tokens of a packed row, flattened
+            axis = 0
+        cut = bare.cut.scaled(tensor.shape[axis], bare.size) if not tensor.shape[axis] % bare.size else None
+        if cut is None:
+            return tensor
+        return as_part(tensor.narrow(axis, 0, 0) if bare.is_filler else tensor, axis, cut, bare.watch)
+
+    def _hide(self, tensor: Tensor) -> Tensor:
+        """A filler rank goes on with zeros."""
+        if type(tensor) is Total:
+            return tensor.beside_parts()
+        bare = self.bare
+        axis = tensor.axis if type(tensor) is Part else bare.axis
+        if tensor.ndim <= axis + (not isinstance(tensor, Wrapper)) or tensor.shape[axis] % bare.cut.total:
+            return tensor
+        cut = bare.cut.scaled(tensor.shape[axis], bare.cut.total)
+        if cut is None or (type(tensor) is not Part and bare.cut.total == 1):
+            return tensor
+        if type(tensor) is not Part or tensor.cut != cut:
+            tensor = cut_from(whole(tensor, "another cut"), axis, cut)
+        piece = tensor.bare()
+        if not bare.is_filler:
+            return piece
+        shape = list(piece.shape)
+        shape[axis] = tensor.shape[axis] // bare.cut.total * bare.size
+        return torch.cat([piece, piece.new_zeros(shape)], axis)

@@ -1,0 +1,33 @@
+"""The features of a split layer: from each rank's to all of them, and back."""
+
+import torch
+from torch import Tensor
+
+from equishard.backends.torch.comm import collectives
+from equishard.backends.torch.comm.group import Group
+from equishard.backends.torch.tensor.placing import Placing
+
+
+class Features:
+    """Of the linear layer named `layer`.
+
+    Attributes:
+        own: the indices of this rank's features.
+        count: the number of all features.
+    """
+
+    def __init__(self, placing: Placing, layer: str, group: Group, device: torch.device) -> None:
+        held = [torch.tensor(placing.features(layer, rank), device="cpu") for rank in range(group.size)]
+        holders = torch.cat(held).bincount()
+        self.group = group
+        self.count = len(holders)
+        self.own = held[group.rank].to(device)
+        self._copies = holders[held[group.rank]].to(device)
+
+    def join(self, x: Tensor) -> Tensor:
+        """Each rank writes its features into zeros, and the sum is whole. Features that several hold are averaged."""
+        spread = x.new_zeros(*x.shape[:-1], self.count).index_add(-1, self.own, x / self._copies.to(x.dtype))
+        return collectives.all_reduce(spread, self.group)
+
+    def cut(self, whole: Tensor) -> Tensor:
+        return collectives.replicate(whole, self.group).index_select(-1, self.own)
