@@ -1,9 +1,11 @@
 import collections
 import contextlib
 import functools
+import gc
 import os
 import sys
 import zlib
+from pathlib import Path
 
 import pytest
 
@@ -107,12 +109,14 @@ def gpu_ranks(simulated):
         yield pool
 
 
-@pytest.fixture(scope="module", autouse=True)
+@pytest.fixture(autouse=True)
 def compiled_programs_freed():
-    """Each program that XLA keeps has memory mappings of its own, and it aborts once the process may have no more."""
+    """Each program that XLA keeps has memory mappings of its own, and it aborts once the process has 65,530."""
     yield
-    if jax := sys.modules.get("jax"):
-        jax.clear_caches()
+    maps = Path("/proc/self/maps")
+    if "jax" in sys.modules and maps.exists() and maps.read_bytes().count(b"\n") > 20_000:
+        sys.modules["jax"].clear_caches()
+        gc.collect()
 
 
 @pytest.fixture(scope="session")

@@ -4,7 +4,6 @@ import copy
 import math
 from collections.abc import Callable
 
-import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
@@ -41,17 +40,7 @@ def _backward(trial: Trial, plan: Plan, model: nn.Module, batch: Batch, step: li
         return backend.forward_backward(model, batch, trial.loss_fn).item()
     loss = loss_of(trial, model, batch, step)
     loss.backward()
-    return loss.item() if trial.loss_is_global else _mean_over_rows(model, batch, loss.item())
-
-
-def _mean_over_rows(model: nn.Module, batch: Batch, loss: float) -> float:
-    """From each rank's `loss` on its own rows. A row that several ranks hold counts once."""
-    lengths = {key: len(value) for key, value in batch.items() if getattr(value, "ndim", 0)}
-    rows = lengths.get("input_ids", max(lengths.values(), default=1))
-    totals = torch.zeros(rows, 2, dtype=torch.float64)
-    totals[backend.local_batch(model, torch.arange(rows))] = totals.new_tensor([loss, 1])
-    dist.all_reduce(totals)
-    return float((totals[:, 0] / totals[:, 1]).mean())
+    return loss.item()
 
 
 def train(trial: Trial, plan: Plan, shard: Shard | None) -> Outcome:

@@ -22,7 +22,7 @@ class Trial:
     Attributes:
         model: whole and in float64. Each side trains a copy.
         steps: each step's micro-batches, all global.
-        loss: `own_loss`, or a mean over a batch's rows. None stands for a causal language model's mean over the
+        loss: `own_loss`, or any function of the model and a batch. None stands for a causal language model's mean over the
             step's labels.
         optimizer: a key of `OPTIMIZERS`.
         loss_fn: `loss` as `forward_backward` takes it, if it is neither of the model's own.
@@ -34,12 +34,6 @@ class Trial:
     optimizer: str
     max_grad_norm: float | None
     loss_fn: Loss | None = None
-
-    @property
-    def loss_is_global(self) -> bool:
-        """Whether every rank must have the loss of the whole batch, and not that of its own rows."""
-        packages = {cls.__module__.partition(".")[0] for cls in type(self.model).__mro__}
-        return self.loss is None or (self.loss is own_loss and not packages.isdisjoint({"transformers", "peft"}))
 
 
 @dataclass
@@ -73,6 +67,7 @@ def tracing(model: nn.Module, outputs: dict[str, list[np.ndarray]], mask: Tensor
         values = result.values() if isinstance(result, Mapping) else result if isinstance(result, tuple) else [result]
         first = next(iter(values), None)
         if isinstance(first, Tensor) and first.dtype == torch.float64 and first.ndim:  # a loss is no output
+            first = getattr(first, "piece", first)  # of a part
             if mask is not None and first.shape[: mask.ndim] == mask.shape:
                 first = first[mask != 0]
             outputs.setdefault(name, []).append(first.detach().flatten().numpy().copy())

@@ -36,6 +36,8 @@ class Placement(TorchFunctionMode):
         if any(kind.__torch_function__ != torch._C._disabled_torch_function_impl for kind in subclasses):
             return NotImplemented  # the subclass goes first, and its own calls come back here
         kwargs, thread = dict(kwargs or {}), self.gpu.thread
+        if function is torch.device and args and isinstance(args[0], int):  # the accelerator of that number
+            return function("cuda", args[0])
         if function in _BACKWARD or function is torch.device or function is torch._C._nn._parse_to:
             return function(*args, **kwargs)
         outer = thread.inside_torch, thread.target

@@ -26,14 +26,13 @@ class Engine(Protocol):
     """Every process makes the same calls, in the same order. Batches are global.
 
     Attributes:
-        cuts_mixtures_batches: it takes the batch of a mixture of experts, or of a pipeline, whole, and cuts it into
-            `Plan.microbatches` itself.
+        cuts_batches: it takes each batch whole, and cuts it into `Plan.microbatches` itself.
         stop: once any process has a signal in it, `step` and `evaluate` raise `Interrupted` and change nothing.
     """
 
     rank: int
     mesh: Mesh
-    cuts_mixtures_batches: bool
+    cuts_batches: bool
     stop: StopRequest
 
     def on_rank_zero(self, action: Callable[[], Any]) -> Any:

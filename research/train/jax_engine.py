@@ -51,7 +51,7 @@ def _transform(recipe: Recipe) -> optax.GradientTransformation:
 class JaxEngine:
     """See `Engine`."""
 
-    rank, cuts_mixtures_batches = 0, False
+    rank, cuts_batches = 0, False
 
     def __init__(self, plan: Plan, inherits_mesh: bool = False) -> None:
         if under_launcher():

@@ -45,7 +45,7 @@ class Setup:
             recipe = dataclasses.replace(recipe, seq_len=min(recipe.seq_len, self.source.positions or recipe.seq_len))
         self.notes = [*self.source.notes, *self.source.check_length(recipe.seq_len)]
         stages = engine.mesh.pipeline
-        self.whole_batches = (self.source.has_experts or stages > 1) and engine.cuts_mixtures_batches
+        self.whole_batches = engine.cuts_batches
         default = MICROBATCHES_PER_RANK * stages if self.whole_batches and stages > 1 else 1
         self.micro_steps = job.micro_steps(recipe.batch, self.data_ranks, default)
         self.rows = -(-recipe.batch // (self.data_ranks * self.micro_steps))

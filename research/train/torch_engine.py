@@ -76,7 +76,7 @@ def _lora_config(recipe: Recipe) -> Any:
 class TorchEngine:
     """See `Engine`."""
 
-    cuts_mixtures_batches = True
+    cuts_batches = True
 
     def __init__(self, world: World) -> None:
         self.world, self.rank, self.mesh = world, world.rank, world.mesh
@@ -102,7 +102,7 @@ class TorchEngine:
         return self.on_rank_zero(lambda: _separates_documents(source))
 
     def build(self, source: Source, recipe: Recipe, plan: Plan) -> str:
-        self.model, self.whole_batches = load_model(source, recipe, plan), source.has_experts or self.mesh.pipeline > 1
+        self.model = load_model(source, recipe, plan)
         self.base = self.model.get_base_model() if recipe.lora else self.model
         self.training = recipe.dropout or not source.has_dropout
         settings = {"lr": recipe.lr, "weight_decay": recipe.weight_decay, **recipe.optimizer_settings}
@@ -111,23 +111,12 @@ class TorchEngine:
         self.stopper.watch(sharded(self.model))
         return backend.describe(self.model)
 
-    def _loss(self, batch: Batch, labelled: int) -> torch.Tensor:
-        return self.model(**backend.local_batch(self.model, _inputs(batch)), num_items_in_batch=labelled).loss
-
-    def _backward(self, batch: Batch, labelled: int) -> torch.Tensor:
-        if self.whole_batches:  # a balancing loss needs all rows and no fillers, and a schedule all micro-batches
-            return backend.forward_backward(self.model, _inputs(batch))
-        loss = self._loss(batch, labelled)
-        loss.backward()
-        return loss.detach()
-
     def step(self, batches: Sequence[Batch], lr: float) -> dict[str, float]:
         self.model.train(self.training)
-        labelled = sum(batch.labelled for batch in batches)
         self.stopper.mark()
         try:
             with self.stopper.step(), backend.expert_load(self.model) as load:
-                losses = [self._backward(batch, labelled) for batch in batches]
+                losses = [backend.forward_backward(self.model, _inputs(batch)) for batch in batches]
         except Interrupted:
             self.stopper.rewind()
             raise
@@ -151,9 +140,7 @@ class TorchEngine:
     def evaluate(self, batch: Batch, may_stop: bool) -> float:
         self.model.eval()
         with self.stopper.step(training=False) if may_stop else contextlib.nullcontext():
-            if self.whole_batches:
-                return backend.evaluate(self.model, _inputs(batch)).item()
-            return self._loss(batch, batch.labelled).item()
+            return backend.evaluate(self.model, _inputs(batch)).item()
 
     def hardware(self) -> Hardware:
         device, launch = self.world.device, find_launch()

@@ -7,15 +7,16 @@ from unittest import mock
 import torch
 
 from equishard.backends import torch as backend
-from equishard.backends.torch.api import sharding
-from equishard.backends.torch.comm.rows import Share
+from equishard.backends.torch import parts
 from equishard.backends.torch.comm.world import World
 from equishard.backends.torch.hf import causal_lm as causal
-from equishard.backends.torch.hf.model_loss import ModelLoss
-from equishard.backends.torch.loss.global_sum import sum_over_ranks
+from equishard.backends.torch.loss import targets
 from equishard.backends.torch.optim import optimizer
+from equishard.backends.torch.parts import part, watch
+from equishard.backends.torch.probes import start
 from equishard.backends.torch.sequence import chunked, row_mask
 from equishard.backends.torch.tensor import apply, layers
+from equishard.backends.torch.tensor.placing import Placing
 from equishard.backends.torch.utils.module_state import ModuleState
 from equishard.backends.torch.zero.engine import Engine
 from equishard.backends.torch.zero.gradients import Gradients
@@ -41,7 +42,7 @@ def labels_shifted_in_each_shard(plan):
     def shift(original, labels):
         return torch.cat([original(part) for part in labels.chunk(plan.mesh.sequence, -1)], -1)
 
-    return around(causal, "shift_labels", shift)
+    return around(targets, "shift_labels", shift)
 
 
 def lost_key_gradient(plan):
@@ -83,15 +84,33 @@ def mean_of_the_ranks_means(plan):
 def heads_average_the_ranks_means(plan):
     """As DDP does: each rank takes the mean over its own labels, and the ranks' losses are averaged."""
 
-    def combine(loss, formula, name, others=None):
-        ranks = loss.world.batch
-        return sum_over_ranks(formula.evaluate(formula.terms()), ranks, loss.world.rows.current) / ranks.size
+    def own_mean(func, *args, **kwargs):
+        peers = parts.parts_in((args, kwargs))[0].cut.peers
+        args, kwargs = parts.local((args, kwargs))
+        return parts.add_up(func(*args, **kwargs), peers) / peers.count
 
-    return mock.patch.object(ModelLoss, "combine", combine)
+    return mock.patch.dict(part.FUNCTION_RULES, {torch.nn.functional.cross_entropy: own_mean})
 
 
 def rows_count_alike_on_every_rank(plan):
-    return mock.patch.object(Share, "weight", 1.0)
+    def mean(func, x):
+        return parts.add_up(func(parts.local(x)).nan_to_num(), x.cut.peers) / x.cut.peers.count
+
+    def rule(func, x, *args, **kwargs):
+        return NotImplemented if args or kwargs else mean(func, x)
+
+    return mock.patch.dict(part.FUNCTION_RULES, {torch.Tensor.mean: rule})
+
+
+def coupled_block_runs_bare(plan):
+    return around(watch.Watch, "note", lambda *_: None)
+
+
+def sequence_split_bias_not_summed(plan):
+    def skip_biases(original, placing, name, parameter):
+        return None if name.endswith("bias") else original(placing, name, parameter)
+
+    return around(Placing, "whole_but_partial", skip_biases)
 
 
 def rerun_changes_state_again(plan):
@@ -144,7 +163,7 @@ def shard_with(fault, model, plan):
     mock.patch.stopall()
     patch = fault(plan)
     patch.start()
-    with around(sharding, "probe_tokens", probe), around(sharding, "probe_tensors", probe):
+    with around(start, "probe_tokens", probe), around(start, "probe_tensors", probe):
         backend.shard(model, plan)
     assert found
     return model

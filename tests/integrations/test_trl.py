@@ -243,6 +243,8 @@ def _stops_and_resumes(make, folder, options):
     plan = PLANS["zero3"]
     with support.as_under_torchrun():
         whole = make(folder, plan, **options)
+        whole.shard_model(whole.model)
+        support.signal_in_block(whole.model, lambda: False)  # with code of one's own, padding is computed too
         whole.train()
         stopped = make(folder, plan, enable_jit_checkpoint=True, **options)
         stopped.shard_model(stopped.model)
@@ -250,6 +252,8 @@ def _stops_and_resumes(make, folder, options):
         with support.every_step_is_slow():
             assert stopped.train().global_step == 1
         resumed = make(folder, plan, **options)
+        resumed.shard_model(resumed.model)
+        support.signal_in_block(resumed.model, lambda: False)
         resumed.train(True)
     torch.testing.assert_close(support.weights_of(resumed.model), support.weights_of(whole.model), rtol=0, atol=0)
     assert make is not grpo or (folder / "planned/checkpoint-1/entropy_ctrl_state.json").is_file()

@@ -3,6 +3,7 @@
 import contextlib
 from typing import Any, NoReturn
 
+import torch
 from torch import Tensor, nn
 
 from equishard.backends.torch.comm.collectives import linear_map

@@ -9,9 +9,11 @@ from torch import Tensor, nn
 from equishard.backends.torch.utils import hf_compat, torch_compat
 from equishard.errors import EquishardError
 
+_KNOWN = ("equishard.", "torch.nn.utils.")  # torch's compute a weight, as for pruning, and never see the batch
+
 
 def needs_whole_tokens(module: nn.Module) -> bool:
-    return any(map(_needs_whole, _users(torch_compat.forward_hooks(module))))
+    return any(map(_needs_whole, _users(torch_compat.module_hooks(module))))
 
 
 def sees_whole(module: nn.Module) -> bool:
@@ -40,7 +42,7 @@ def refuse_hooks_on_tokens(model: nn.Module, whole: nn.Module | None = None) -> 
     for name, module in model.named_modules():
         if module is not model and module is not whole and needs_whole_tokens(module):
             raise EquishardError(
-                f"{name} has a forward hook, which under this plan would see a few tokens at a time, perhaps without "
+                f"{name} has a {'forward' if has_users_hook(module) else 'backward'} hook, which under this plan would see a few tokens at a time, perhaps without "
                 "gradients. Remove it, or use a plan that keeps the tokens together. If it treats each token alone "
                 "and no loss is made from what it keeps, set `hook.piecewise = True`."
             )
@@ -107,7 +109,7 @@ class _UnlessNone:
 
 
 def _users(hooks: Iterable[Callable[..., Any]]) -> list[Callable[..., Any]]:
-    return [hook for hook in hooks if not (_home(hook).startswith("equishard.") or hf_compat.is_piecewise_hook(hook))]
+    return [hook for hook in hooks if not (_home(hook).startswith(_KNOWN) or hf_compat.is_piecewise_hook(hook))]
 
 
 def _home(hook: Any) -> str:

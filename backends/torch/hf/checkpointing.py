@@ -1,8 +1,9 @@
 """Activation checkpointing that recomputes each block in backward, except its attention."""
 
+import copy
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, MutableMapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -42,15 +43,19 @@ def _checkpointed(block: nn.Module, inner: Callable[..., Any], /, *args: Any, **
         contexts = noop_context_fn
     run: Callable[..., Any] = functools.partial(inner, **kwargs)
     if not torch.compiler.is_compiling():  # a compiled graph has the modules' state built in
-        run, (first, again) = _repeatable(block, run), contexts()
+        run, (first, again) = _repeatable(block, inner, kwargs), contexts()
         guarded = _WeightsUnchanged(block, torch_compat.versions(block.parameters()), again)
         contexts = functools.partial(tuple, (first, guarded))
     return checkpoint(run, *args, use_reentrant=False, context_fn=contexts)
 
 
-def _repeatable(block: nn.Module, run: Callable[..., Any]) -> Callable[..., Any]:
-    """`run`, whose later calls see `block` as the first did, and change nothing in it."""
+def _repeatable(block: nn.Module, inner: Callable[..., Any], kwargs: dict[str, Any]) -> Callable[..., Any]:
+    """`inner`, whose later calls see `block` and the dicts among its inputs as the first did, and change neither."""
     found: list[ModuleState] = []
+    tables: dict[int, Any] = {}
+
+    def as_found(value: Any) -> Any:
+        return copy.copy(tables[id(value)]) if id(value) in tables else value
 
     def repeatable(*args: Any) -> Any:
         cached = torch.is_autocast_cache_enabled()
@@ -58,9 +63,13 @@ def _repeatable(block: nn.Module, run: Callable[..., Any]) -> Callable[..., Any]
         try:
             if not found:
                 found.append(ModuleState(block))
-                return run(*args)
+                given = (*args, *kwargs.values())
+                tables.update(
+                    {id(value): copy.copy(value) for value in given if isinstance(value, MutableMapping | list)}
+                )
+                return inner(*args, **kwargs)
             with found[0].restored():
-                return run(*args)
+                return inner(*map(as_found, args), **{name: as_found(value) for name, value in kwargs.items()})
         finally:
             torch.set_autocast_cache_enabled(cached)
 

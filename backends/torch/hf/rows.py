@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from equishard.backends.torch.comm.world import World
 from equishard.backends.torch.parts import Cut, Part, Peers, as_part, cut_from, parts_in, whole
 from equishard.backends.torch.utils import hf_compat
+from equishard.backends.torch.utils.devices import take_rows
 from equishard.backends.torch.utils.trees import map_tensors, tensors_in
 from equishard.errors import EquishardError
 
@@ -131,7 +132,9 @@ class BatchRows:
             return value[:, rows.start : rows.stop]
         if len(value) not in (1, self.count):
             raise _unclear(name, len(value), self.count)
-        return value[rows.start : rows.stop] if len(value) > 1 else value
+        if len(value) == 1:
+            return value
+        return take_rows(value, rows) if isinstance(value, Tensor) else value[rows.start : rows.stop]
 
     def _rows_come_second(self, value: Any) -> bool:
         """As in the positions [axes, rows, tokens] of Qwen2-VL."""

@@ -45,7 +45,9 @@ class WholeTokens:
         self.fused = fused
         inner = list(decoder.model.modules())[1:]
         self._holders_of_mask = [module for module in inner if any(map(is_attention, module.modules()))]
-        route_attention(decoder.blocks, decoder.text_config, patches)
+        route_attention(
+            [decoder.model.get_decoder() if decoder.multimodal else decoder.model], decoder.text_config, patches
+        )
 
     def shows_mask_to_user(self, kind: str) -> bool:
         """Whether a hook or a function of the user's own may read or change the mask, or the attention's weights."""

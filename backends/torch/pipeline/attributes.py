@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from equishard.backends.torch.comm.world import World
 from equishard.backends.torch.parts import Cut, Part, Peers, local
+from equishard.backends.torch.pipeline.stage import nodes_of
 from equishard.backends.torch.utils.trees import map_tensors
 
 Found = dict[tuple[int, str], Any]
@@ -23,6 +24,7 @@ class Attributes:
 
     def __init__(self, modules: Sequence[nn.Module], outside: Collection[nn.Module], world: World) -> None:
         self.modules, self.outside, self.world = modules, outside, world
+        self.nodes: list[Any] = []  # autograd's, of the tensors that the latest pass has stored
         self._put_aside: Found = {}
 
     @contextlib.contextmanager
@@ -44,6 +46,7 @@ class Attributes:
         before, self._put_aside, ranks = self._read(), {}, self.world.pipeline
         yield
         own = _merged([self._put_aside, _differences(self._read(), before)])
+        self.nodes = nodes_of(own)
         if self.modules and any(ranks.exchange(bool(own))):
             said = list(ranks.exchange_tensors(map_tensors(_packed, own)))
             said = map_tensors(self._unpacked, said, (Tensor, collections.OrderedDict))

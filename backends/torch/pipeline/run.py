@@ -57,6 +57,7 @@ class Run:
 
     Attributes:
         results: on the last stage, what each micro-batch returned. Empty on the others.
+        nodes: after `forwards`, some of the stages' autograd nodes. A tensor that left by a hook depends on one.
     """
 
     def __init__(self, pipeline: Pipeline, gradients: Gradients, microbatches: Sequence[Microbatch]) -> None:
@@ -65,10 +66,12 @@ class Run:
         self.microbatches = microbatches
         self.world = pipeline.world
         self.results: list[Any] = []
+        self.nodes: list[Any] = []
         self._saved: dict[tuple[int, int], _Saved] = {}
         self._arriving: dict[Action, Arriving] = {}
         self._made: Message | None = None  # by the last pass, until it is sent
         self._seed, self._drew, self._keep_graph = 0, False, False
+        self._notes_nodes = False
         self._roots: Callable[[int], Roots] = self._from_loss
 
     def train(self, schedule: str) -> None:
@@ -76,7 +79,9 @@ class Run:
         self._execute(schedule, "forward", "backward")
 
     def forwards(self) -> None:
+        self._notes_nodes = True
         self._execute("gpipe", "forward")
+        self.nodes += self.pipeline.attributes.nodes
 
     def backwards(self, roots: Callable[[int], Roots], keep_graph: bool) -> None:
         """After `forwards`. `roots` gives those of each micro-batch, on the last stage."""
@@ -150,6 +155,7 @@ class Run:
             if not stage.last:
                 sent = messages.encode(self.pipeline.passed_on)
         self._drew |= stage.drew
+        self.nodes += stage.nodes if self._notes_nodes else []
         if torch.is_grad_enabled():
             edges = [get_gradient_edge(t) if t.requires_grad else None for t in (sent[1] if sent else ())]
             self._saved[action.microbatch, action.stage] = _Saved(leaves, edges)

@@ -101,6 +101,7 @@ class StageForward:
         total: starts as the earlier stages' sum.
         entered: True once the forward has got past the blocks of the earlier stages.
         peers: those of the call's parts, if it has any.
+        nodes: autograd's, of what went into and came out of this stage's blocks.
         drew: True if a block has drawn random numbers.
     """
 
@@ -115,6 +116,7 @@ class StageForward:
         self._blanks: dict[tuple[Blank, bool], Tensor] = {}
         self._latest: Any = None
         self.entered = False
+        self.nodes: list[Any] = []
         self.peers: Peers | None = None
         self._repeating = contextlib.ExitStack()
 
@@ -140,6 +142,7 @@ class StageForward:
             raise NoChain(self.model, f"it calls block {index} after a later one")
         before = {place: dict(table) for place, table in _tables(args, kwargs).items()}
         self._latest = run(*args, **kwargs)
+        self.nodes += nodes_of((args, kwargs, self._latest))
         written = {
             place: {key: value for key, value in table.items() if value is not before[place].get(key)}
             for place, table in _tables(args, kwargs).items()
@@ -258,6 +261,11 @@ def block_stream(index: int, device: torch.device, stage: StageForward | None) -
         yield
         if stage is not None and fingerprint(device) != before:
             stage.drew = True
+
+
+@torch.compiler.disable
+def nodes_of(tree: Any) -> list[Any]:
+    return [tensor.grad_fn for tensor in tensors_in(tree) if tensor.grad_fn is not None]
 
 
 def _tables(args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[Any, MutableMapping[Any, Any]]:

@@ -14,6 +14,7 @@ from equishard.backends.torch.probes.chunks import FAILURES, observe, packed_pos
 from equishard.backends.torch.utils import hf_compat
 from equishard.backends.torch.utils.patches import Patches
 from equishard.backends.torch.utils.stand_in import differs
+from equishard.backends.torch.utils.trees import tensors_in
 from equishard.errors import EquishardError
 
 
@@ -40,7 +41,7 @@ def probe_masks(stand_in: Any, ids: Tensor) -> MaskTraits | str:
     ends = holes.clone()
     ends[0, :2] = ends[1, -1] = 0
     padded = _Trial(stand_in, ids, attention_mask=ends)
-    for counts_positions in (False, True):
+    for counts_positions in () if padded.has_other_results else (False, True):  # those would lack the padding
         dropping = dataclasses.replace(traits, drops_padding=True, counts_positions=counts_positions)
         if not padded.why_not(dropping):
             return dropping
@@ -55,9 +56,11 @@ class _Trial:
         self.inputs = {"input_ids": ids, "use_cache": False, **inputs}
         self.real = inputs.get("attention_mask", torch.ones_like(ids)).bool()
         self.expected: Tensor | None = None
+        self.has_other_results = False
         self.refusal = ""
         try:
-            self.expected = self.decoder.up_to_head(self.inputs)[1]
+            result, self.expected = self.decoder.up_to_head(self.inputs)
+            self.has_other_results = len(tensors_in(result)) > 1
         except FAILURES as error:
             self.refusal = f"it does not take {next(iter(inputs))} ({error!r})"
 

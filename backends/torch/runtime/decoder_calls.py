@@ -4,7 +4,7 @@ import contextlib
 import functools
 import inspect
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -69,6 +69,22 @@ class DecoderCalls:
         if len(args) > 1 and module is not hf_compat.unwrap_adapters(module):  # peft has an order of its own
             names = list(inspect.signature(type(module).forward).parameters)[1:]
         inputs = dict(zip(names, args, strict=False)) | kwargs
+        result = self._with_logits(module, inner, inputs)
+        lm = self.lm
+        staged = lm.pieces is not None or self.world.pipeline.size > 1
+        if (
+            staged
+            and module in self.outer
+            and isinstance(result, dict)
+            and result.get("router_logits") is None
+            and lm.routers.wanted(inputs)
+        ):
+            result = with_later_fields(result, stored_fields(result))
+            vars(result)["router_logits"] = Later(_refuse_router_logits)
+        return result
+
+    @torch.compiler.disable(recursive=False)
+    def _with_logits(self, module: nn.Module, inner: Forward, inputs: dict[str, Any]) -> Any:
         if module not in self.outer or not self._hides_logits(inputs):
             return self.run(module, inner, inputs)
         if module.training in self.reads_logits or inputs.get("return_dict") is False:
@@ -148,6 +164,13 @@ class DecoderCalls:
         if self.calls.watch is None:
             average_through(parts_in(result), self.calls.model, self.world)
         return result
+
+
+def _refuse_router_logits() -> NoReturn:
+    raise EquishardError(
+        "The routers' logits are not kept where tokens are split, or in a pipeline. Read `aux_loss`, which is the whole "
+        "batch's, or backend.expert_load(model). For a loss of your own from them, use data, expert or tensor ranks."
+    )
 
 
 def _crosses(inputs: Mapping[str, Any], lm: CausalLM) -> bool:

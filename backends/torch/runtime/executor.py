@@ -140,6 +140,10 @@ class Executor:
             found = self._count(turns, lambda _, batch: self._loss(batch))
             if isinstance(found, _Obstacle):
                 return found
+            if self.state.pipeline is not None and self.loss_fn is not None and self._any_rank(self._shows_parts()):
+                return _Obstacle(
+                    "a tensor that a hook or an attribute keeps, and that loss_fn may read,", in_model=True
+                )
             turns.counting = False
             self._last_pass(self._microbatches(turns, share))
         return self._on_every_stage(lambda: torch.stack(losses).double().mean(0).to(losses[0].dtype))

@@ -147,6 +147,13 @@ class _Backward:
 
     def __call__(self, grads: tuple[Tensor | None, ...], keep_graph: bool) -> list[Tensor]:
         """Returns the gradients of the call's inputs."""
+        reached = any(map(torch_compat.backward_will_run, self.run.nodes))
+        if "True" in self.state.world.control.meet("a backward through the pipeline", str(reached)):
+            raise EquishardError(
+                "The loss uses a tensor that a hook or an attribute took from inside the model. In a pipeline, only "
+                "one stage has that tensor. Return it from the model's forward instead."
+            )
+        self.run.nodes = self.run.nodes if keep_graph else []
         joined = [tensor for tensor in self.result[1] if tensor.requires_grad] if self.result else []
         if pairs := [(tensor, grad) for tensor, grad in zip(joined, grads, strict=False) if grad is not None]:
             starts, gradients = zip(*pairs, strict=True)

@@ -97,7 +97,9 @@ class Verdicts:
         changed = [at for at, module in enumerate(modules) if before.get(module, states[module]) != states[module]]
         hooked = [at for at, module in enumerate(modules) if hooks.sees_whole(module)]
         if len(set(self.world.control.meet("a call of the model", digest((changed, hooked))))) > 1:
-            changed, hooked = (sorted(set().union(*said)) for said in zip(*self.world.all.exchange([changed, hooked])))
+            changed, hooked = (
+                sorted(set().union(*said)) for said in zip(*self.world.all.exchange([changed, hooked]), strict=True)
+            )
         self.observed = _holders(self.model, {modules[at] for at in hooked}, themselves=False)
         if changed:
             self._forget(_holders(self.model, {modules[at] for at in changed}, themselves=True))

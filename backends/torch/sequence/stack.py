@@ -300,9 +300,9 @@ class Stack:
         """The same dropout masks and autocast in backward as in forward. A whole block's are the same on all ranks."""
         rank = index is not None and self.batch.group.rank
         autocast = torch.autocast(*self.autocast, cache_enabled=False)
-        with seeded(mix(self.seed, rank, layer, index), self.batch.world.device) as stream:
-            with autocast, torch_compat.same_compiled_graphs():
-                yield
+        own_stream = seeded(mix(self.seed, rank, layer, index), self.batch.world.device)
+        with own_stream as stream, autocast, torch_compat.same_compiled_graphs():
+            yield
         self._drew |= stream.used
 
 

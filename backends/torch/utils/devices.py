@@ -25,3 +25,12 @@ def on_host(tensor: Tensor) -> Tensor:
     if source is not None and version == torch_compat.version(tensor):
         return source
     return tensor.detach().cpu()
+
+
+def take_rows(tensor: Tensor, rows: range) -> Tensor:
+    """`tensor[rows]`, which remembers its values on the host if `tensor` does."""
+    taken = tensor[rows.start : rows.stop]
+    source, version = vars(tensor).get(_SOURCE, (None, None))
+    if source is not None:
+        vars(taken)[_SOURCE] = source[rows.start : rows.stop], version
+    return taken

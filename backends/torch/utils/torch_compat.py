@@ -104,6 +104,11 @@ def is_captured(parameter: Tensor) -> bool:
     return False
 
 
+def backward_will_run(node: Any) -> bool:
+    """Whether the running backward pass reaches `node`."""
+    return torch._C._will_engine_execute_node(node)
+
+
 def after_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 

@@ -14,7 +14,6 @@ from equishard.backends.torch.utils import hf_compat, torch_compat
 from equishard.backends.torch.utils.blocks import find_blocks
 from equishard.backends.torch.utils.patches import Patches
 from equishard.backends.torch.zero import guards
-from equishard.backends.torch.zero.batch_norm import BATCH_NORMS
 from equishard.backends.torch.zero.borrow import Lender
 from equishard.backends.torch.zero.bucket import DTYPES, Reader, Replication, ShardingContext
 from equishard.backends.torch.zero.engine import Engine
@@ -22,6 +21,7 @@ from equishard.backends.torch.zero.gradient_access import GradientAccess
 from equishard.backends.torch.zero.initial import Initialiser, children_first, from_first_rank, reader
 from equishard.backends.torch.zero.module_hooks import ModuleHooks
 from equishard.backends.torch.zero.parameter import ShardedParam
+from equishard.backends.torch.zero.precision import cast_derived_weights, precise_parameters
 from equishard.backends.torch.zero.unit import Unit, mentions_data
 from equishard.errors import EquishardError
 from equishard.layout import Placement
@@ -46,6 +46,8 @@ def apply_zero(
     pipeline ranks that hold each parameter.
     """
     params = _params(model, plan, world, placements, routed)
+    if plan.precision in ("bf16", "fp16"):
+        cast_derived_weights(model, DTYPES[plan.precision], patches)
     same_experts = Replication(world.expert_shard, world.replica)
     for param in params.values():
         param.replication = None if param.experts is None else same_experts
@@ -103,8 +105,7 @@ def apply_zero(
 def _params(
     model: nn.Module, plan: Plan, world: World, placements: Mapping[int, Placement], routed: Mapping[int, range | None]
 ) -> dict[int, ShardedParam]:
-    # Batch norm wants its weights in the dtype of its running statistics, and buffers keep theirs.
-    keep = {id(p) for m in model.modules() if isinstance(m, BATCH_NORMS) for p in m.parameters()}
+    keep = precise_parameters(model)
     params: dict[int, ShardedParam] = {}
     for name, p in model.named_parameters(remove_duplicate=False):
         if id(p) in params:

@@ -15,7 +15,7 @@ from equishard.backends.torch.comm.control import digest
 from equishard.backends.torch.comm.group import Group
 from equishard.backends.torch.utils import torch_compat
 from equishard.backends.torch.utils.labels import labelled
-from equishard.backends.torch.zero.bucket import Bucket, ShardingContext
+from equishard.backends.torch.zero.bucket import DTYPES, Bucket, ShardingContext
 from equishard.backends.torch.zero.scaler import Scaler
 from equishard.backends.torch.zero.unit import Unit
 from equishard.kernels import selfcheck
@@ -33,6 +33,7 @@ class Engine:
         self.context, self.plan, self.world, self.units = context, context.plan, context.world, units
         self.known_order, self.params = known_order, {param.name: param for unit in units for param in unit.params}
         self.dtype = next((b.dtype for b in self.buckets if b.dtype.is_floating_point), torch.float32)
+        self.dtype = DTYPES[self.plan.precision] if self.plan.precision else self.dtype
         half = any(bucket.trainable and bucket.dtype == torch.float16 for bucket in self.buckets)
         self.scaler = Scaler(dynamic=half, scale=2.0**16 if half else 1.0)
         self.loss_scale = self.scaler.scale  # of the gradients now held; the scaler's applies from the next backward
