@@ -52,5 +52,5 @@ $(VENV)/.development: pyproject.toml constraints.txt | $(BIN)/python
 $(VENV)-floors/.installed: pyproject.toml floors.txt
 	$(PYTHON) -m venv $(VENV)-floors
 	$(VENV)-floors/bin/python -m pip install --quiet --no-compile --constraint floors.txt \
-		--editable '.[lora,equivalence]' triton pytest pytest-timeout pytest-xdist
+		--editable '.[lora,equivalence]' triton expecttest pytest pytest-timeout pytest-xdist
 	@touch $@

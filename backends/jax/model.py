@@ -11,12 +11,11 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax import Array
-from jax.sharding import PartitionSpec
 
 from equishard.backends.jax.arrays import check_dtype
 from equishard.backends.jax.batch import as_array, check_numbers, check_rows, check_tokens, row_specs
+from equishard.backends.jax.calls import decoder_of
 from equishard.backends.jax.decoder.config import Config
-from equishard.backends.jax.decoder.llama import Output
 from equishard.backends.jax.decoder.module import Decoder, match_weights
 from equishard.backends.jax.modules import partitioned
 from equishard.backends.jax.modules.graph import Graph, as_numbers, from_numbers, named_arrays, take_apart
@@ -201,12 +200,7 @@ def local_batch(model: ShardedModel, batch: Any) -> Any:
 
 @partial(jax.jit, static_argnums=0)
 def _evaluate(structure: Structure, weights: dict[str, Array], args: Any, kwargs: Any) -> Any:
-    def forward(weights: dict[str, Array], args: Any, kwargs: Any) -> Any:
-        return structure.local_decoder(weights, {})(*args, **kwargs)
-
-    outputs = Output(PartitionSpec(), PartitionSpec(BATCH))  # type: ignore[arg-type]
-    inputs = structure.specs(weights, 3), row_specs(args), row_specs(kwargs)
-    return structure.on_devices(forward, inputs, outputs)(weights, args, kwargs)
+    return decoder_of(structure, weights, {})(*args, **kwargs)
 
 
 def _whole(structure: Structure, stored: Mapping[str, Array]) -> dict[str, np.ndarray]:

@@ -1,25 +1,20 @@
-"""The training step: one compiled program in which each device differentiates its part of the loss."""
+"""The training step: one compiled program for a loss of the global batch, and its gradients."""
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import jax
-from jax import Array, lax
-from jax.sharding import PartitionSpec
+from jax import Array
 
-from equishard.backends.jax.batch import check_loss, row_specs
+from equishard.backends.jax.calls import LossFunction, decoder_of, loss_of, on_each_device
 from equishard.backends.jax.model import ShardedModel, check_model, local_batch
 from equishard.backends.jax.modules import partitioned
 from equishard.backends.jax.modules.graph import Graph
 from equishard.backends.jax.optim import Optimizer, check_optimizer
-from equishard.backends.jax.parallel.collectives import BATCH
 from equishard.backends.jax.pipeline import chained, pipelined
 from equishard.backends.jax.pipeline.transfers import add_gradients
 from equishard.backends.jax.structure import Structure
 from equishard.errors import EquishardError
-
-LossFunction = Callable[[Any, Any], Array]
 
 
 def causal_lm_loss(model: Any, batch: Any) -> Array:
@@ -63,8 +58,7 @@ def train_step(loss_fn: LossFunction = causal_lm_loss) -> TrainStep:
 
     Args:
         loss_fn: `loss_fn(model, batch)` returns a scalar; the default is `model(**batch).loss`. It is traced only to
-            compile the step. With a decoder it runs on each device's rows, and is averaged over replica × data. With
-            any other module it sees the global batch.
+            compile the step. It sees the global batch.
     """
     if not callable(loss_fn) or isinstance(loss_fn, ShardedModel):
         raise EquishardError("train_step takes a function (model, batch) → loss, and returns the step to call.")
@@ -74,13 +68,13 @@ def train_step(loss_fn: LossFunction = causal_lm_loss) -> TrainStep:
 def differentiate(loss_fn: LossFunction, structure: Structure, weights: dict[str, Array], batch: Any) -> Any:
     """A decoder's loss, and the reduced gradients of the trainable weights."""
 
-    def on_device(weights: dict[str, Array], batch: Any) -> tuple[Array, dict[str, Array]]:
-        def objective(grad_slots: dict[str, Array]) -> Array:
-            return check_loss(loss_fn(structure.local_decoder(weights, grad_slots), batch))
+    def make_slots(weights: dict[str, Array], _: None) -> Any:
+        return None, structure.grad_slots(weights, structure.trainable)
 
-        loss, gradients = jax.value_and_grad(objective)(structure.grad_slots(weights, structure.trainable))
-        return lax.pmean(loss, BATCH), gradients
+    def objective(grad_slots: dict[str, Array]) -> Array:
+        return loss_of(loss_fn, decoder_of(structure, weights, grad_slots), batch)
 
-    inputs = structure.specs(weights, 3), row_specs(batch)
-    outputs = PartitionSpec(), structure.specs(structure.trainable, 2)
-    return structure.on_devices(on_device, inputs, outputs)(weights, batch)
+    _, slots = on_each_device(structure, make_slots, structure.specs(weights, 3))(weights, None)
+    loss, each = jax.value_and_grad(objective)(slots)
+    stored = structure.specs(structure.trainable, 2)
+    return loss, on_each_device(structure, lambda _, own: (own, None), None, stored)(None, each)[0]

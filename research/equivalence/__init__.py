@@ -9,6 +9,7 @@ from equishard.research.equivalence.harness import Harness
 from equishard.research.equivalence.head_models import Head
 from equishard.research.equivalence.models import Decoder, Network
 from equishard.research.equivalence.report import Report
+from equishard.research.equivalence.users_code import UsersCode
 from equishard.research.equivalence.verification import verify
 
-__all__ = ["Case", "Data", "Decoder", "Harness", "Head", "Network", "Report", "check_function", "verify"]
+__all__ = ["Case", "Data", "Decoder", "Harness", "Head", "Network", "Report", "UsersCode", "check_function", "verify"]

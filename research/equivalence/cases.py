@@ -1,6 +1,7 @@
 """A test case: a few settings that determine the model, the data and the plan of a check."""
 
 import fnmatch
+import functools
 from dataclasses import dataclass, field
 
 import torch
@@ -13,9 +14,10 @@ from equishard.research.equivalence import oracle
 from equishard.research.equivalence.exact import remove_casts
 from equishard.research.equivalence.head_inputs import batch_for
 from equishard.research.equivalence.head_models import Head
-from equishard.research.equivalence.models import Decoder, Network, network_loss, randomise, squared_error
+from equishard.research.equivalence.models import Decoder, Network, randomise, squared_error
 from equishard.research.equivalence.optimizers import OPTIMIZERS
-from equishard.research.equivalence.trial import Batch, Trial, own_loss
+from equishard.research.equivalence.trial import ENTRIES, Batch, Loss, Trial, own_loss
+from equishard.research.equivalence.users_code import LOSSES, UsersCode, loss_of_output
 
 MASKS = ("none", "documents", "left", "right", "holes")
 
@@ -90,9 +92,13 @@ class Case:
     """Everything that determines a check. Its `repr` is code that recreates it.
 
     Args:
-        plan: the plan to check. `Mesh.data=None` counts as 1. With `microbatches`, the ranks call `forward_backward`.
+        plan: the plan to check. `Mesh.data=None` counts as 1.
         model: the tiny model to train.
         data: the batches to train on.
+        code: a loss and a hook of the script's own.
+        entry: how the ranks train: "call" for a plain call, "forward_backward", "trainer" for transformers' `Trainer`,
+            or "command" for the steps of `equishard train`. None is "forward_backward" where the plan has
+            micro-batches, and else "call".
         frozen: `fnmatch` patterns of the parameters that are not trained.
         optimizer: "sgd", "adamw", "adagrad", "adafactor", or "muon", which uses AdamW for all but matrices.
         max_grad_norm: the threshold for gradient clipping. None does not clip.
@@ -102,6 +108,8 @@ class Case:
     plan: Plan
     model: Decoder | Head | Network = field(default_factory=Decoder)
     data: Data = Data()
+    code: UsersCode = field(default_factory=UsersCode)
+    entry: str | None = None
     frozen: tuple[str, ...] = ()
     optimizer: str = "sgd"
     max_grad_norm: float | None = None
@@ -111,8 +119,23 @@ class Case:
         check_choice("Case.optimizer", self.optimizer, tuple(OPTIMIZERS))
         if self.plan.precision or self.plan.reduce_dtype:
             raise EquishardError("A case runs in float64. Leave its plan's precision and reduce_dtype at None.")
-        if self.plan.microbatches and self.data.micro_batches > 1:
+        if self.code.loss is not None and isinstance(self.model, Head):
+            raise EquishardError("A Head trains on its own loss. Leave UsersCode.loss at None.")
+        if self.entry is None and self.plan.microbatches and self.data.micro_batches > 1:
             raise EquishardError("Plan.microbatches cuts a step's one batch. Leave Data.micro_batches at 1.")
+        check_choice("For this model, data, code and optimizer, Case.entry", self.entry, (None, *self.entries()))
+
+    def entries(self) -> tuple[str, ...]:
+        """Those that can train this case."""
+        one_batch = self.data.micro_batches == 1
+        one_optimizer = self.optimizer != "muon"
+        packed_text = isinstance(self.model, Decoder) and self.data.mask in ("none", "documents")
+        possible = {
+            "forward_backward": one_batch,
+            "trainer": one_optimizer,
+            "command": one_batch and one_optimizer and packed_text and self.code.loss is None,
+        }
+        return tuple(entry for entry in ENTRIES if possible.get(entry, True))
 
     def trial(self) -> Trial:
         with torch.random.fork_rng([]):
@@ -123,10 +146,13 @@ class Case:
                 parameter.requires_grad_(False)
         head = self.model.kind if isinstance(self.model, Head) else "causal-lm"
         steps = self.data.draw(model, self.model.vocabulary, self.plan.mesh.size("replica", "data"), self.seed, head)
-        if isinstance(self.model, Network):
-            return exact(Trial(model, steps, network_loss, self.optimizer, self.max_grad_norm, squared_error))
-        loss = own_loss if isinstance(self.model, Head) else None
-        return exact(Trial(model, steps, loss, self.optimizer, self.max_grad_norm))
+        self.code.add_hook(model)
+        loss: Loss | None = own_loss if isinstance(self.model, Head) else None
+        default = squared_error if isinstance(self.model, Network) else None
+        loss_fn = LOSSES[self.code.loss] if self.code.loss else default
+        if loss_fn is not None:
+            loss = functools.partial(loss_of_output, loss_fn)
+        return exact(Trial(model, steps, loss, self.optimizer, self.max_grad_norm, loss_fn, self.entry))
 
 
 def exact(trial: Trial) -> Trial:

@@ -200,11 +200,7 @@ class _Network(nn.Module):
         return self.head(self.blocks[0](self.blocks[1](x))) * self.gain
 
 
-def network_loss(model: nn.Module, batch: Batch) -> Tensor:
-    return squared_error(model(batch["input_ids"]), batch)
-
-
-def squared_error(output: Tensor, batch: Batch) -> Tensor:
+def squared_error(model: nn.Module, output: Tensor, batch: Batch) -> Tensor:
     return (output - batch["input_ids"][..., None] % 2).square().mean()
 
 

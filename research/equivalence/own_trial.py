@@ -75,10 +75,7 @@ def _random_trial(model: Any, plan: Plan, loss: Loss | None, optimizer: str, hea
         steps = [draw(step, head, mask=masks[step % 2]) for step in range(STEPS)]
         if _is_next_token_loss(model, steps[1][0]):
             return _checked(Trial(model, steps, None, optimizer, max_grad_norm=1.0))
-    if loss is not None:  # it is a mean over rows only if every label counts
-        steps = [draw(step, head, ignored=0.0) for step in range(STEPS)]
-    else:
-        steps = [draw(0, head, mask="right"), draw(1, head), draw(2, head, mask="right", missing_rows=1)]
+    steps = [draw(0, head, mask="right"), draw(1, head), draw(2, head, mask="right", missing_rows=1)]
     return _checked(Trial(model, steps, loss or own_loss, optimizer, max_grad_norm=1.0))
 
 

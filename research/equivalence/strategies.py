@@ -19,8 +19,9 @@ from equishard.research.equivalence.cases import MASKS, Case, Data
 from equishard.research.equivalence.head_models import HEAD_FAMILIES, Head
 from equishard.research.equivalence.models import FAMILIES, JAX_FAMILIES, MIXTURES, ROPES, Decoder, Network
 from equishard.research.equivalence.optimizers import IN_JAX, OPTIMIZERS, WHOLE_TENSOR
+from equishard.research.equivalence.users_code import HOOKS, LOSSES, TOKENWISE_HOOKS, UsersCode
 
-__all__ = ["batches", "cases", "decoders", "heads", "meshes", "networks", "plans"]
+__all__ = ["batches", "cases", "decoders", "heads", "meshes", "networks", "plans", "scripts"]
 
 _SOMETIMES = st.sampled_from([False, False, False, True])
 _HEADS = [(heads, group) for heads in range(1, 10) for group in range(1, heads + 1) if heads % group == 0]
@@ -204,11 +205,9 @@ def cases(draw: st.DrawFn, *, jax: bool = False, max_ranks: int = 8, mesh: Mesh 
         data = dataclasses.replace(data, rows=data.rows + draw(st.integers(0, 3)))
     if isinstance(model, Head):
         plan = dataclasses.replace(plan, tensor_rules=None)
-    if plan.microbatches and isinstance(model, Network) and model.batch_norm:
-        plan = dataclasses.replace(plan, microbatches=1)  # more are refused, as they would change its statistics
     if plan.microbatches:
         data = dataclasses.replace(data, micro_batches=1, rows=data.rows + data.micro_batches)
-    return Case(
+    case = Case(
         plan=plan,
         model=model,
         data=data,
@@ -217,3 +216,24 @@ def cases(draw: st.DrawFn, *, jax: bool = False, max_ranks: int = 8, mesh: Mesh 
         max_grad_norm=draw(st.sampled_from([None, 0.01, 1.0])),
         seed=draw(st.integers(0, 2**31)),
     )
+    return case if jax else draw(scripts(case))
+
+
+@st.composite
+def scripts(draw: st.DrawFn, case: Case) -> Case:
+    """A strategy for `case` with an entry point and code of the script's own.
+
+    Args:
+        draw: supplied by Hypothesis; do not pass it.
+        case: gives the plan, the model and the data.
+    """
+    if draw(st.sampled_from([True, *[False] * 9])):  # so that it shrinks towards the plainest script
+        return case
+    plan = case.plan
+    splits_tokens = plan.fpdt or plan.sequence_split or plan.mesh.sequence > 1
+    hooks = TOKENWISE_HOOKS if splits_tokens else tuple(HOOKS)
+    losses = () if isinstance(case.model, Head) else tuple(LOSSES)
+    generator = random.Random(draw(st.binary(min_size=4, max_size=4)))  # it spreads the choices evenly, as in `cases`
+    code = UsersCode(loss=generator.choice([*[None] * 5, *losses]), hook=generator.choice([*[None] * 4, *hooks]))
+    case = dataclasses.replace(case, code=code)
+    return dataclasses.replace(case, entry=generator.choice([None, *case.entries()]))

@@ -14,6 +14,8 @@ Batch = dict[str, Any]
 Loss = Callable[[Any, Batch], Tensor]
 Arrays = dict[str, np.ndarray]
 
+ENTRIES = ("call", "forward_backward", "trainer", "command")
+
 
 @dataclass(frozen=True)
 class Trial:
@@ -22,10 +24,11 @@ class Trial:
     Attributes:
         model: whole and in float64. Each side trains a copy.
         steps: each step's micro-batches, all global.
-        loss: `own_loss`, or any function of the model and a batch. None stands for a causal language model's mean over the
-            step's labels.
+        loss: `own_loss`, or any function of the model and a batch. None stands for a causal language model's mean
+            over the step's labels.
         optimizer: a key of `OPTIMIZERS`.
-        loss_fn: `loss` as `forward_backward` takes it, if it is neither of the model's own.
+        loss_fn: `loss` as a function of the model, its output and the batch, if it is neither of the model's own.
+        entry: one of `ENTRIES`. None is "forward_backward" where the plan has micro-batches, and else "call".
     """
 
     model: nn.Module
@@ -33,7 +36,8 @@ class Trial:
     loss: Loss | None
     optimizer: str
     max_grad_norm: float | None
-    loss_fn: Loss | None = None
+    loss_fn: Callable[[nn.Module, Any, Batch], Tensor] | None = None
+    entry: str | None = None
 
 
 @dataclass
@@ -75,7 +79,11 @@ def tracing(model: nn.Module, outputs: dict[str, list[np.ndarray]], mask: Tensor
     # Inside a LoRA layer, tensor ranks hold addends of the plain values.
     adapted = tuple(f"{name}." for name, module in model.named_modules() if hasattr(module, "base_layer"))
     watched = [(name, module) for name, module in model.named_modules() if name and not name.startswith(adapted)]
-    hooks = [module.register_forward_hook(functools.partial(record, name)) for name, module in watched]
+    hooks = []
+    for name, module in watched:
+        hook: Any = functools.partial(record, name)
+        hook.piecewise = True
+        hooks.append(module.register_forward_hook(hook))
     try:
         yield
     finally:

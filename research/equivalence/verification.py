@@ -55,7 +55,7 @@ def verify(
         plan: the plan to check. A large mesh is scaled down to one that uses the same axes.
         batch: a global batch. By default a transformers model gets random inputs for its head, with unequal
             numbers of labels on the ranks.
-        loss: `loss(model, batch)`, a mean over the batch's rows. Defaults to `model(**batch).loss`, which a
+        loss: `loss(model, batch)`, as the plain script has it. Defaults to `model(**batch).loss`, which a
             transformers model may normalise in any way.
         optimizer: "sgd", "adamw", "adagrad", "adafactor" or "muon".
         full: keep the width and depth of a model given by name or folder. By default it is scaled down.

@@ -12,7 +12,7 @@ import transformers
 from torch import nn
 
 from equishard.backends.torch.hf.decoder import find_causal_lm
-from equishard.backends.torch.probes.fallbacks import list_fallbacks
+from equishard.backends.torch.probes.fallbacks import whole_modules, whole_tokens
 from equishard.backends.torch.probes.head import probe_causal_lm
 from equishard.backends.torch.tensor.apply import TensorSplit
 from equishard.backends.torch.tensor.placing import Placing
@@ -151,7 +151,7 @@ def probe(config: Any, lora: Any, has_experts: bool) -> tuple[bool, bool, str | 
             _, chunks = probe_causal_lm(model, Plan(fpdt=FPDT()))
         except EquishardError as error:
             return *found, str(error)
-    if whole := list_fallbacks(model, Plan(fpdt=FPDT()), chunks, None):
+    if chunks is not None and (whole := whole_tokens(model, Plan(fpdt=FPDT()), chunks)):
         return *found, f"Plans that split the tokens run, but are not predicted. {whole[0]}"
     return *found, None
 
@@ -165,7 +165,7 @@ def first_tensor_rank(model: nn.Module, ranks: int) -> Iterator[tuple[LoneGroup,
         split = TensorSplit(
             model, Plan(), group, patches, _CPU, [], Placing(model, Plan(), ranks, tolerant=True).replicated
         )
-        fallbacks = list_fallbacks(model, Plan(), None, split.placing)
+        fallbacks = whole_modules(model, split.placing)
         for parameter, whole in wholes.items():
             if placement := split.placements.get(id(parameter)):
                 parameter.data = whole.new_empty(placement.local_shape(tuple(whole.shape), 0))

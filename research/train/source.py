@@ -42,11 +42,6 @@ class Source:
         settings = self.config.get_text_config().to_dict().items()
         return any(value for key, value in settings if re.search("dropout|pdrop|layerdrop|jitter", key))
 
-    @property
-    def has_experts(self) -> bool:
-        settings = self.config.get_text_config().to_dict().items()
-        return any(value for key, value in settings if re.search("^(moe_)?n(um)?_.*experts$", key))
-
     def check_length(self, tokens: int) -> list[str]:
         """Refuse sequences longer than a table of learned positions. With RoPE they work, so return a warning."""
         if not self.positions or tokens <= self.positions:

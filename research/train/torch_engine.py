@@ -14,6 +14,7 @@ from transformers import AutoModelForCausalLM
 from equishard.backends import torch as backend
 from equishard.backends.torch.comm.launch import find_launch, start
 from equishard.backends.torch.comm.world import World, find_process_groups
+from equishard.backends.torch.optim.optimizer import ShardedOptimizer
 from equishard.backends.torch.probes.documents import why_documents_meet
 from equishard.backends.torch.runtime.state import sharded
 from equishard.backends.torch.runtime.stopping import Stopper
@@ -102,14 +103,20 @@ class TorchEngine:
         return self.on_rank_zero(lambda: _separates_documents(source))
 
     def build(self, source: Source, recipe: Recipe, plan: Plan) -> str:
-        self.model = load_model(source, recipe, plan)
-        self.base = self.model.get_base_model() if recipe.lora else self.model
-        self.training = recipe.dropout or not source.has_dropout
+        model = load_model(source, recipe, plan)
+        self.base = model.get_base_model() if recipe.lora else model
         settings = {"lr": recipe.lr, "weight_decay": recipe.weight_decay, **recipe.optimizer_settings}
         kind, limit = getattr(torch.optim, recipe.optimizer), recipe.max_grad_norm or None
-        self.optimizer = backend.optimizer(self.model, kind, max_grad_norm=limit, **settings)
-        self.stopper.watch(sharded(self.model))
-        return backend.describe(self.model)
+        optimizer = backend.optimizer(model, kind, max_grad_norm=limit, **settings)
+        self.take(model, optimizer, training=recipe.dropout or not source.has_dropout)
+        return backend.describe(model)
+
+    def take(self, model: Any, optimizer: ShardedOptimizer, training: bool) -> None:
+        """What `step` trains. `training` is the mode in which the model runs."""
+        self.model = model
+        self.optimizer = optimizer
+        self.training = training
+        self.stopper.watch(sharded(model))
 
     def step(self, batches: Sequence[Batch], lr: float) -> dict[str, float]:
         self.model.train(self.training)

@@ -75,3 +75,9 @@ def explore(strategy, count, number, check):
 def torch_cases():
     """The cases of the default profile, without running them."""
     return [case for number in range(ROUNDS) for case in explore(cases(), CASES, number, lambda case: None)]
+
+
+def has_biases(model):
+    """On the output projections of attention, and trained."""
+    with_setting = isinstance(model, Decoder) and model.family in ("llama", "qwen3", "gemma2", "opt")
+    return with_setting and model.bias and not model.lora

@@ -9,7 +9,7 @@ import equishard as es
 from equishard.research.equivalence import Case, Data, Decoder, Head, Network, on_torch, oracle
 from equishard.research.equivalence.report import Report, first_module
 from tests.equivalence import faults
-from tests.equivalence.search import EVERYTHING, torch_cases
+from tests.equivalence.search import EVERYTHING, has_biases, torch_cases
 from tests.sampling import slow_except
 
 pytestmark = pytest.mark.equivalence
@@ -46,6 +46,14 @@ TORCH = {  # the cases in which the faulty code runs, and where one of them must
     faults.rows_count_alike_on_every_rank: (
         lambda c: isinstance(c.model, Network) and c.plan.mesh.size("replica", "data") > 1 and c.data.missing_rows,
         "the gradient of",
+    ),
+    faults.coupled_block_runs_bare: (
+        lambda c: c.code.hook == "centre" and c.plan.mesh.size("replica", "data") > 1,
+        "the loss",
+    ),
+    faults.sequence_split_bias_not_summed: (
+        lambda c: c.plan.sequence_split and has_biases(c.model),
+        r"the gradient of \S*bias",
     ),
     faults.rerun_changes_state_again: (
         lambda c: isinstance(c.model, Network) and c.model.stateful and c.plan.checkpointing,

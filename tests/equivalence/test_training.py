@@ -14,7 +14,8 @@ from equishard.research.equivalence.cases import MASKS
 from equishard.research.equivalence.head_models import HEAD_FAMILIES
 from equishard.research.equivalence.models import FAMILIES, MIXTURES
 from equishard.research.equivalence.strategies import cases
-from tests.equivalence.search import CASES, EVERYTHING, ROUNDS, SCALE, explore, torch_cases
+from equishard.research.equivalence.users_code import HOOKS, LOSSES
+from tests.equivalence.search import CASES, EVERYTHING, ROUNDS, SCALE, explore, has_biases, torch_cases
 
 pytestmark = pytest.mark.equivalence
 
@@ -168,7 +169,7 @@ def features(case):
     plan, mesh, model, data = case.plan, case.plan.mesh, case.model, case.data
     ranks = mesh.size("replica", "data")
     rows = data.global_rows(ranks)
-    in_parts = (plan.microbatches or 1) > 1 and rows > ranks
+    in_microbatches = (plan.microbatches or 1) > 1 and rows > ranks and case.entry not in ("call", "trainer")
     found = {
         "replica": mesh.replica > 1,
         "data": mesh.data > 1,
@@ -188,10 +189,13 @@ def features(case):
         "accumulation": data.micro_batches > 1,
         "rows that do not divide": rows > ranks and rows % ranks,
         "fewer rows than data ranks": rows < ranks,
-        "forward_backward in parts": in_parts,
+        "micro-batches": in_microbatches,
+        "a loss of the user's in micro-batches": in_microbatches and case.code.loss,
         "frozen": case.frozen,
         "clipping": case.max_grad_norm,
     }
+    found |= {f"through {entry}": case.entry == entry for entry in trial.ENTRIES}
+    found |= {name: case.code.loss == name for name in LOSSES} | {name: case.code.hook == name for name in HOOKS}
     found |= {f"stage {stage}": plan.zero == stage for stage in range(4)}
     found |= {name: case.optimizer == name for name in optimizers.OPTIMIZERS}
     if isinstance(model, Network):
@@ -201,7 +205,7 @@ def features(case):
         found |= {kind: model.kind == kind for kind in HEAD_FAMILIES}
         return found | {
             "a head with unequal labels": ranks > 1 and rows > 1 and data.ignored,
-            "a head in parts": in_parts,
+            "a head in micro-batches": in_microbatches,
         }
     found |= {name: model.family == name for name in FAMILIES} | {name: data.mask == name for name in MASKS}
     return found | {
@@ -211,6 +215,7 @@ def features(case):
         "odd heads": model.heads % mesh.size("sequence", "tensor"),
         "more ranks than KV heads": model.key_value_heads < mesh.size("sequence", "tensor"),
         "window": model.config().get("sliding_window") in range(data.tokens),
+        "biases under sequence_split": plan.sequence_split and has_biases(model) and "*.bias" not in case.frozen,
         "tied": model.tied,
         "lora": model.lora,
     }

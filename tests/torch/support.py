@@ -9,6 +9,7 @@ from torch import nn
 
 from equishard.backends import torch as backend
 from equishard.backends.torch.hf.causal_lm import splits_tokens
+from equishard.backends.torch.zero.parameter import sharded_param
 
 _LLAMA = {
     "vocab_size": 101,
@@ -261,3 +262,13 @@ def tolerance_of(family):
 def check_family(family, plan, kinds=("plain",), rows=2, tokens=17, **changes):
     batches = [make_batch(rows, tokens, kind, seed) for seed, kind in enumerate(kinds)]
     compare(build(family, **changes), plan, batches, tolerance_of(family))
+
+
+def held_elements(module):
+    """The size of this rank's slices of its parameters, before ZeRO shards them."""
+    return sum(p.numel() if sharded_param(p) is None else sharded_param(p).size for p in module.parameters())
+
+
+def piecewise(hook):
+    hook.piecewise = True
+    return hook

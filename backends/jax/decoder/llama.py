@@ -8,7 +8,7 @@ the last real one; no query sees them and they have no label.
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -72,13 +72,6 @@ class Result(NamedTuple):
     logits: Array | None = None
 
 
-def refuse_weights() -> NoReturn:
-    raise EquishardError(
-        "A loss cannot read the decoder's weights, of which each device has a part, nor pass the decoder to a "
-        "JAX transform. For an L2 penalty, put optax.add_decayed_weights first in the transform."
-    )
-
-
 def check_inputs(others: Mapping[str, Any]) -> None:
     for name in others:
         raise EquishardError(f"The decoder has no input {name!r}. {suggest(name, INPUTS)}")
@@ -132,10 +125,6 @@ class LocalDecoder:
     dtype: np.dtype
     held: Mapping[str, Any]
     use: Callable[[str, Any], Array]
-
-    @property
-    def weights(self) -> NoReturn:
-        refuse_weights()
 
     def __call__(
         self,
@@ -253,7 +242,3 @@ class LocalDecoder:
             return run(block, held, x, rotation, mask.within(window) if any(config.windows) else mask), None
 
         return lax.scan(step, x, (jax.tree.map(lambda *each: jnp.stack(each), *layers), windows, kinds))[0]
-
-
-# `nnx.state(model)` and `jax.tree.leaves(model)` flatten the decoder. They get the same error as `model.weights`.
-jax.tree_util.register_pytree_node(LocalDecoder, lambda decoder: decoder.weights, lambda _, decoder: decoder)

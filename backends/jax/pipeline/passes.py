@@ -1,41 +1,22 @@
-"""One pipeline stage of a decoder: its compiled forward and backward, and its gradients over the micro-batches.
+"""One pipeline stage of a decoder: its compiled forward and backward, and its gradients over the micro-batches."""
 
-Between programs, every device keeps its own value of an activation or a gradient. Such an array has one more dimension
-in front, with an entry for each device, and the spec `EACH`.
-"""
-
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.sharding import PartitionSpec
 
 from equishard.backends.jax.arrays import accumulation_dtype
+from equishard.backends.jax.calls import on_each_device
 from equishard.backends.jax.decoder.config import Config
 from equishard.backends.jax.decoder.llama import LocalDecoder, Rows
 from equishard.backends.jax.parallel import zero
 from equishard.backends.jax.pipeline.transfers import move
 from equishard.backends.jax.structure import Structure
-from equishard.mesh import AXES
 
 Tensors = dict[str, Array]
-EACH = PartitionSpec(AXES)
-
-
-def on_each_device(structure: Structure, function: Callable[..., Any], specs: Any, whole: Any = None) -> Any:
-    """Map `function(given, own) -> (result, own)` over the devices.
-
-    `given` has the `specs` and `result` the specs `whole`. Each `own` is a tree of values with the spec `EACH`.
-    """
-
-    def on_device(given: Any, own: Any) -> Any:
-        result, own = function(given, jax.tree.map(lambda x: x[0], own))
-        return result, jax.tree.map(lambda x: x[None], own)
-
-    return structure.on_devices(on_device, (specs, EACH), (PartitionSpec() if whole is None else whole, EACH))
 
 
 class DecoderPasses:

@@ -1,15 +1,15 @@
 """A decoder's loss in a pipeline.
 
-The loss function is never cut into micro-batches, since it may be anything. It runs on the last pipeline rank, on each
-device's whole rows, with a stand-in for the decoder. The stand-in notes the inputs of each call and answers with
+The loss function is never cut into micro-batches, since it may be anything. It runs on the last pipeline rank, on the
+global batch, with a stand-in for the decoder. The stand-in notes the inputs of each call and answers with
 results that it was given. So one compiled program yields the micro-batches, and once the stages have made their
 results, the loss and the results' gradients.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NoReturn
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -18,80 +18,67 @@ from jax.extend.core import get_opaque_trace_state
 from jax.sharding import PartitionSpec
 
 from equishard.backends.jax.arrays import accumulation_dtype
-from equishard.backends.jax.batch import check_loss, row_specs
+from equishard.backends.jax.batch import row_specs
+from equishard.backends.jax.calls import EACH, GlobalDecoder, LossFunction, loss_of, on_each_device
 from equishard.backends.jax.decoder.config import Config
 from equishard.backends.jax.decoder.llama import (
     Output,
     Result,
     Rows,
-    check_inputs,
     finish,
-    refuse_weights,
     routing_width,
 )
-from equishard.backends.jax.parallel.collectives import BATCH
-from equishard.backends.jax.pipeline.passes import DecoderPasses, on_each_device
+from equishard.backends.jax.pipeline.passes import DecoderPasses
 from equishard.backends.jax.pipeline.schedule import Flow, cut_rows
 from equishard.backends.jax.pipeline.transfers import add_gradients, move
 from equishard.backends.jax.structure import Structure
 from equishard.errors import EquishardError
 
 Tensors = dict[str, Array]
-Function = Callable[[Any, Any], Any]
 Results = list[list[Result]]
 """For each call of the decoder, the result of each micro-batch."""
 
 
 class _StandIn:
-    """Takes the decoder's place in a loss function. Without `results`, it makes up zeros."""
+    """Takes the stages' place behind `decoder`. Without `results`, it makes up zeros. Its arrays are `EACH`."""
 
     def __init__(self, structure: Structure, results: Results | None) -> None:
         assert isinstance(structure.module, Config)
-        self.config, self.plan = structure.module, structure.plan
-        self.dtype, self._trace = structure.dtypes[self.config.embedding], get_opaque_trace_state()
-        self._given = results
+        self.config = structure.module
+        self.structure = structure
+        self.decoder = GlobalDecoder(structure, self._run)
         self.calls: list[list[Rows]] = []
         self.results: Results = []
-        self.outputs: list[Output] = []
+        self._given = results
+        self._trace = get_opaque_trace_state()
 
-    @property
-    def weights(self) -> NoReturn:
-        refuse_weights()
-
-    def __call__(
-        self,
-        input_ids: Array,
-        *,
-        labels: Array | None = None,
-        attention_mask: Array | None = None,
-        position_ids: Array | None = None,
-        num_items_in_batch: Array | int | None = None,
-        **others: Any,
-    ) -> Output:
-        check_inputs(others)
+    def _run(self, rows: Rows, count: Array | None) -> Output:
         if get_opaque_trace_state() != self._trace:
             raise EquishardError(
                 "With mesh.pipeline, a loss cannot call the decoder inside a JAX transform, such as jit, vmap or scan. "
                 "Call it directly, or in a Python loop."
             )
-        rows = Rows(input_ids, labels, attention_mask, position_ids)
-        rows = jax.tree.map(lambda x: jnp.broadcast_to(x, input_ids.shape), rows)
-        parts = [_take(rows, part) for part in cut_rows(self.plan, *input_ids.shape)]
-        results = list(map(self._zeros, parts)) if self._given is None else self._given[len(self.calls)]
-        joined = jax.tree.map(lambda *each: jnp.concatenate(each) if labels is None else sum(each), *results)
-        self.calls.append(parts)
+        given = None if self._given is None else self._given[len(self.calls)]
+        on_devices = on_each_device(self.structure, self._on_device, (row_specs(rows), PartitionSpec()))
+        _, (microbatches, results, output) = on_devices((rows, count), given)
+        self.calls.append(microbatches)
         self.results.append(results)
-        self.outputs.append(finish(self.config, self.plan.mesh, joined, rows, num_items_in_batch))
-        return self.outputs[-1]
+        return output
+
+    def _on_device(self, inputs: tuple[Rows, Array | None], results: list[Result] | None) -> Any:
+        rows, count = inputs
+        plan = self.structure.plan
+        microbatches = [_take(rows, run) for run in cut_rows(plan, *rows.input_ids.shape)]
+        results = results or list(map(self._zeros, microbatches))
+        joined = jax.tree.map(lambda *each: jnp.concatenate(each) if rows.labels is None else sum(each), *results)
+        return None, (microbatches, results, finish(self.config, plan.mesh, joined, rows, count))
 
     def _zeros(self, rows: Rows) -> Result:
+        dtype = self.structure.dtypes[self.config.embedding]
         if rows.labels is None:
-            return Result(logits=jnp.zeros((*rows.input_ids.shape, self.config.vocabulary), self.dtype))
-        width, dtype = routing_width(self.config, rows), accumulation_dtype(self.dtype)
-        return Result(jnp.zeros((), dtype), jnp.zeros(width, dtype) if width else None)
-
-
-jax.tree_util.register_pytree_node(_StandIn, lambda decoder: decoder.weights, lambda _, decoder: decoder)
+            return Result(logits=jnp.zeros((*rows.input_ids.shape, self.config.vocabulary), dtype))
+        width, precise = routing_width(self.config, rows), accumulation_dtype(dtype)
+        return Result(jnp.zeros((), precise), jnp.zeros(width, precise) if width else None)
 
 
 def _take(rows: Rows, part: range) -> Rows:
@@ -106,31 +93,29 @@ class _Linear:
     value: bool
 
 
-def _blank(function: Function, structure: Structure, batch: Any) -> Results:
-    """Zeros in the place of the results of the calls that `function` makes."""
-
-    def on_device(batch: Any, _: None) -> Any:
-        decoder = _StandIn(structure, None)
-        function(decoder, batch)
-        return None, decoder.results
-
-    return on_each_device(structure, on_device, row_specs(batch))(batch, None)[1]
+def _blank(loss_fn: LossFunction, structure: Structure, batch: Any) -> Results:
+    """Zeros in the place of the results of the calls that `loss_fn` makes."""
+    stand_in = _StandIn(structure, None)
+    loss_of(loss_fn, stand_in.decoder, batch)
+    return _on_their_devices(structure, stand_in.results)
 
 
-def _replay_loss(loss_fn: Function, structure: Structure, batch: Any, results: Results) -> Any:
+def _replay_loss(loss_fn: LossFunction, structure: Structure, batch: Any, results: Results) -> Any:
     """(the loss, `_Linear`), and (each call's micro-batches, the gradients of `results`)."""
 
-    def on_device(batch: Any, results: Results) -> Any:
-        def objective(results: Results) -> Any:
-            decoder = _StandIn(structure, results)
-            loss = check_loss(loss_fn(decoder, batch))
-            alone = len(results) == 1 and loss is decoder.outputs[0].loss
-            return loss, (decoder.calls, _Linear(alone and results[0][0].routing is None))
+    def objective(results: Results) -> Any:
+        stand_in = _StandIn(structure, results)
+        loss = loss_of(loss_fn, stand_in.decoder, batch)
+        alone = len(results) == 1 and loss is stand_in.decoder.outputs[0].loss
+        return loss, (stand_in.calls, _Linear(alone and results[0][0].routing is None))
 
-        (loss, (calls, linear)), gradients = jax.value_and_grad(objective, has_aux=True)(results)
-        return (lax.pmean(loss, BATCH), linear), (calls, gradients)
+    (loss, (calls, linear)), gradients = jax.value_and_grad(objective, has_aux=True)(results)
+    return (loss, linear), _on_their_devices(structure, (calls, gradients))
 
-    return on_each_device(structure, on_device, row_specs(batch))(batch, results)
+
+def _on_their_devices(structure: Structure, each: Any) -> Any:
+    """XLA would replicate a result that is all zeros."""
+    return lax.with_sharding_constraint(each, structure.sharding(EACH))
 
 
 def _flow(structure: Structure, passes: Sequence[DecoderPasses], microbatches: list[Rows]) -> Flow:
@@ -144,7 +129,7 @@ def _passes(structure: Structure, weights: Tensors) -> list[DecoderPasses]:
 class Loss:
     """A loss function and its compiled programs."""
 
-    def __init__(self, loss_fn: Function) -> None:
+    def __init__(self, loss_fn: LossFunction) -> None:
         self._blank = jax.jit(partial(_blank, loss_fn), static_argnums=0)
         self._replay = jax.jit(partial(_replay_loss, loss_fn), static_argnums=0)
 
@@ -175,14 +160,9 @@ class Loss:
 def _replay_call(structure: Structure, inputs: Any, results: Results | None) -> Any:
     """Without `results`, the micro-batches of the call with `inputs`. With them, its output."""
 
-    def on_device(inputs: Any, results: Results | None) -> Any:
-        decoder = _StandIn(structure, results)
-        output = decoder(*inputs[0], **inputs[1])
-        return (Output(), decoder.calls[0]) if results is None else (output, None)
-
-    specs = Output(PartitionSpec(), PartitionSpec(BATCH))  # type: ignore[arg-type]
-    output, microbatches = on_each_device(structure, on_device, row_specs(inputs), specs)(inputs, results)
-    return microbatches if results is None else output
+    stand_in = _StandIn(structure, results)
+    output = stand_in.decoder(*inputs[0], **inputs[1])
+    return stand_in.calls[0] if results is None else output
 
 
 def evaluate(structure: Structure, weights: Tensors, args: Any, kwargs: Any) -> Output:

@@ -19,9 +19,9 @@ from equishard.errors import EquishardError
 def local_batch(model: nn.Module, batch: Any) -> Any:
     """The global batch, of which each data rank holds only its own rows, on its device.
 
-    Its tensors are parts: they have the whole batch's shape, and so have the model's outputs. Any loss or metric of them
-    is that of the plain script. The rows need not divide. Images, videos and sounds go with the rows that hold their
-    placeholder tokens. Lists, arrays, scalars, and tensors of one row beside longer ones, stay whole on every rank.
+    Its tensors are parts: they have the whole batch's shape, and so have the model's outputs. Any loss or metric of
+    them is that of the plain script. The rows need not divide. Images, videos and sounds go with the rows that hold
+    their placeholder tokens. Lists, arrays, scalars, and tensors of one row beside longer ones, stay whole.
 
     Args:
         model: a sharded model.
@@ -64,9 +64,9 @@ def local(tree: Any) -> Any:
 def forward_backward(model: nn.Module, batch: Mapping[str, Any], loss_fn: LossFunction | None = None) -> Tensor:
     """Add the gradients of the loss of a global batch, and return that loss, detached, on every rank.
 
-    The rows run in `Plan.microbatches` micro-batches, and the result is that of the plain model on all rows at once. For
-    a causal language model the labels are counted first. A balancing loss, or any other loss, takes one more forward.
-    In a pipeline, the micro-batches run in the order of `Plan.schedule`.
+    The rows run in `Plan.microbatches` micro-batches, and the result is that of the plain model on all rows at once.
+    For a causal language model the labels are counted first. A balancing loss, or any other loss, takes one more
+    forward. In a pipeline, the micro-batches run in the order of `Plan.schedule`.
 
     Args:
         model: a sharded model.

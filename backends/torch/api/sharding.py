@@ -10,7 +10,6 @@ from torch import nn
 
 from equishard.backends.torch.checks.libraries import LibraryCheck, drop_hub_kernels
 from equishard.backends.torch.checks.module_tree import ModuleTree, refuse_stored_views
-from equishard.backends.torch.checks.state import StateCheck
 from equishard.backends.torch.comm import launch
 from equishard.backends.torch.comm.world import World, find_process_groups
 from equishard.backends.torch.expert.apply import ExpertSplit
@@ -28,6 +27,7 @@ from equishard.backends.torch.probes.start import (
     probe,
     token_blocks,
 )
+from equishard.backends.torch.probes.state import StateCheck
 from equishard.backends.torch.probes.tensors import FirstCalls
 from equishard.backends.torch.runtime.calls import Calls
 from equishard.backends.torch.runtime.decoder_calls import DecoderCalls

@@ -9,7 +9,8 @@ from torch import Tensor, nn
 from equishard.backends.torch.utils import hf_compat, torch_compat
 from equishard.errors import EquishardError
 
-_KNOWN = ("equishard.", "torch.nn.utils.")  # torch's compute a weight, as for pruning, and never see the batch
+# Those of torch compute a weight, as for pruning, and never see the batch.
+_KNOWN = ("equishard.backends.", "equishard.integrations.", "torch.nn.utils.")
 
 
 def needs_whole_tokens(module: nn.Module) -> bool:
@@ -41,8 +42,9 @@ def refuse_hooks_on_tokens(model: nn.Module, whole: nn.Module | None = None) -> 
     """The module `whole` sees all tokens at once."""
     for name, module in model.named_modules():
         if module is not model and module is not whole and needs_whole_tokens(module):
+            kind = "forward" if has_users_hook(module) else "backward"
             raise EquishardError(
-                f"{name} has a {'forward' if has_users_hook(module) else 'backward'} hook, which under this plan would see a few tokens at a time, perhaps without "
+                f"{name} has a {kind} hook, which under this plan would see a few tokens at a time, perhaps without "
                 "gradients. Remove it, or use a plan that keeps the tokens together. If it treats each token alone "
                 "and no loss is made from what it keeps, set `hook.piecewise = True`."
             )

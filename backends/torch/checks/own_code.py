@@ -8,6 +8,7 @@ from typing import Any
 from torch import nn
 
 _LIBRARIES = {"torch", "transformers", "kernels", "peft", "accelerate", "equishard"}
+_SCRIPTS = ("equishard.research.", "equishard.papers.")  # they use the backend as any user does
 
 
 def is_library_module(module: nn.Module) -> bool:
@@ -31,4 +32,4 @@ def is_library_function(function: Callable[..., Any] | None) -> bool:
 
 
 def is_library_name(module_name: str) -> bool:
-    return module_name.partition(".")[0] in _LIBRARIES
+    return module_name.partition(".")[0] in _LIBRARIES and not module_name.startswith(_SCRIPTS)

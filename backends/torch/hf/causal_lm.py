@@ -114,7 +114,7 @@ class CausalLM:
         cached = "cache" in inputs or "past_key_values" in inputs
         # With a cache, transformers does not separate packed documents. Nor does it under a mask.
         if labelled and inputs.get("use_cache") and "position_ids" in inputs and "attention_mask" not in inputs:
-            inputs["attention_mask"] = torch.ones_like(inputs.get("labels", inputs.get("shift_labels")))
+            inputs["attention_mask"] = torch.ones_like(inputs["labels" if "labels" in inputs else "shift_labels"])
         if not cached and (labelled or "position_ids" in inputs or splits_tokens(self.plan)):
             inputs["use_cache"] = not labelled and inputs.get("use_cache", False)
         if not cached:

@@ -23,6 +23,7 @@ from equishard.backends.torch.utils.blocks import find_blocks
 from equishard.backends.torch.utils.patches import Patches
 from equishard.backends.torch.utils.recomputed import recomputed
 from equishard.backends.torch.utils.trees import tensors_in
+from equishard.backends.torch.utils.trials import Failure, attempt
 from equishard.kernels.glu import ACTIVATIONS, glu
 from equishard.kernels.norm import add_and_rms_norm, rms_norm
 
@@ -128,16 +129,15 @@ class _Probe:
     def agree(self, stock: Forward, ours: Forward, args: Sequence[Any], leaves: Sequence[Tensor] = ()) -> bool:
         """Whether both give the same dtypes and, with `leaves`, the same values and gradients for those."""
         state = self._random_state()
-        try:
-            results = [self._results(function, args, leaves) for function in (stock, ours)]
-            for expected, actual in zip(*results, strict=True):
-                if (expected.shape, expected.dtype) != (actual.shape, actual.dtype):
-                    return False
-                # transformers computes norms in fp32 even for float64 inputs.
-                if leaves and not ((expected - actual).abs() <= 1e-5 * expected.abs().amax(-1, keepdim=True)).all():
-                    return False
-        except Exception:  # Code that fails on these inputs is not the function that was looked for.
+        results = attempt("a comparison with a kernel", lambda: [self._results(f, args, leaves) for f in (stock, ours)])
+        if isinstance(results, Failure):  # so it is not the function that was looked for
             return False
+        for expected, actual in zip(*results, strict=True):
+            if (expected.shape, expected.dtype) != (actual.shape, actual.dtype):
+                return False
+            # transformers computes norms in fp32 even for float64 inputs.
+            if leaves and not ((expected - actual).abs() <= 1e-5 * expected.abs().amax(-1, keepdim=True)).all():
+                return False
         return torch.equal(state, self._random_state())  # Dropout may be too rare to show in the values.
 
     def _results(self, function: Forward, args: Sequence[Any], leaves: Sequence[Tensor]) -> list[Tensor]:

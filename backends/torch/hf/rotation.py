@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from equishard.backends.torch.utils import torch_compat
 from equishard.backends.torch.utils.stand_in import differs, make_stand_in
 from equishard.backends.torch.utils.trees import tensors_in
+from equishard.backends.torch.utils.trials import attempt
 from equishard.kernels.rope import rope
 
 TABLES = "position_embeddings"
@@ -105,10 +106,11 @@ def rotates_as_the_kernel(module: nn.Module, randn: Callable[..., Tensor]) -> bo
     head_size = getattr(module, "head_dim", None) or getattr(module, "head_size", None)
     if not (isinstance(features, int) and isinstance(head_size, int)):
         return False
-    try:
+
+    def compare() -> bool:
         stand_in = make_stand_in(module)
         hidden, cos, sin = randn(2, 5, features), *randn(2, 2, 5, getattr(module, "rotary_ndims", head_size))
         inputs = {"hidden_states": hidden, "attention_mask": None, TABLES: (cos, sin)}
         return not differs(stand_in.forward(**inputs)[0], with_fused_rotation(stand_in, **inputs)[0])
-    except Exception:  # Code that fails on these inputs is not the function that was looked for.
-        return False
+
+    return bool(attempt(f"{type(module).__name__} with the fused rotation", compare))

@@ -201,7 +201,7 @@ def match_rows(model: nn.Module, inputs: dict[str, Any]) -> tuple[dict[str, Any]
 
 
 def bare_entries(given: dict[str, Any], pieces: dict[str, Any], cut: Cut, first: int, size: int) -> dict[str, Any]:
-    """`pieces`, with what is no part cut to the `size` rows from `first`, and without the media that none of them has."""
+    """`pieces`, with what is no part cut to the `size` rows from `first`, and without media that none of them has."""
     entries = {}
     for name, value in pieces.items():
         if cut.peers.own_shapes:

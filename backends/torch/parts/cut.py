@@ -1,7 +1,7 @@
 """How a dimension is cut, and how a piece reaches the others."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,6 +26,7 @@ class Peers:
         own_shapes: True if the ranks' pieces may differ in their other dimensions too.
         by_documents: True if they cut one packed row, between its documents.
         crossings: how many operations have needed the other pieces.
+        place: names the innermost module that is running on parts.
     """
 
     in_turns = False
@@ -38,6 +39,7 @@ class Peers:
         self.own_shapes = own_shapes
         self.by_documents = by_documents
         self.crossings = 0
+        self.place: Hashable = None
 
     def __eq__(self, other: object) -> bool:
         """Models on the same mesh share their process groups, and so their peers."""

@@ -14,15 +14,14 @@ from typing import Any, ParamSpec, TypeVar
 import torch
 from torch import Tensor
 
-from equishard.backends.torch.comm.collectives import LinearMap
 from equishard.backends.torch.parts.cut import Cut, Peers
-from equishard.backends.torch.parts.part import Part, Wrapper, piece_of, watch_of
+from equishard.backends.torch.parts.part import Edge, Part, Wrapper, piece_of, watch_of
 from equishard.backends.torch.parts.watch import Crossing, Watch
 from equishard.backends.torch.utils import torch_compat
 from equishard.backends.torch.utils.trees import map_tensors, tensors_in
 
 UNDER_ZERO = "_equishard_param"
-"""The attribute of a parameter whose gradient ZeRO averages over the ranks."""
+"""The attribute of a parameter, or of a copy of one, whose gradient ZeRO averages over the ranks."""
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -52,7 +51,7 @@ def whole(tree: Any, operation: str = "all_gather") -> Any:
         tensor.note(Crossing.MOVES, operation)
         own, axis, cut = piece_of(tensor.cut, tensor.axis), tensor.axis, tensor.cut
         values = lambda part: part.gathered(operation) if type(part) is Part else part  # noqa: E731
-        return LinearMap.apply(tensor, values, lambda grad: Part(own(grad), axis, cut))
+        return Edge.apply(tensor, values, lambda grad: Part(own(grad), axis, cut))
 
     with torch_compat.unguarded():
         return map_tensors(gather, tree, Wrapper)
@@ -60,7 +59,11 @@ def whole(tree: Any, operation: str = "all_gather") -> Any:
 
 def cut_from(plain: Tensor, axis: int, cut: Cut, watch: Watch | None = None) -> Part:
     """A part of a tensor that every rank has whole. Its gradient is whole too."""
-    own = piece_of(cut, axis)
+
+    def own(tensor: Tensor) -> Tensor:
+        """A slice of an inner dimension is contiguous on some ranks only, and torch's paths depend on that."""
+        piece = piece_of(cut, axis)(tensor)
+        return piece.clone(memory_format=torch.contiguous_format) if axis and cut.peers.count > 1 else piece
 
     def gather(grad: Tensor) -> Tensor:
         return grad.gathered("a gradient") if type(grad) is Part else grad
@@ -68,7 +71,7 @@ def cut_from(plain: Tensor, axis: int, cut: Cut, watch: Watch | None = None) -> 
     with torch_compat.unguarded():
         if not (plain.requires_grad and torch.is_grad_enabled()):
             return Part(own(plain).detach(), axis, cut, watch)
-        part = LinearMap.apply(plain, lambda x: Part(own(x).detach(), axis, cut), gather)
+        part = Edge.apply(plain, lambda x: Part(own(x).detach(), axis, cut), gather)
         part.join(watch)
         return part
 
@@ -77,9 +80,13 @@ def shared(plain: Tensor, peers: Peers, in_model: bool) -> Tensor:
     """A tensor that every rank has whole, for a use on bare pieces. Each rank gets one term of its gradient."""
     if peers.group.size == 1 or not (plain.requires_grad and torch.is_grad_enabled()):
         return plain
-    if in_model and UNDER_ZERO in vars(plain):
-        return plain
-    return LinearMap.apply(plain, lambda x: x, peers.mean_over_ranks)
+    if UNDER_ZERO not in vars(plain):
+        return Edge.apply(plain, lambda x: x, peers.mean_over_ranks)
+
+    def unless_zero_averages(grad: Tensor) -> Tensor:
+        return grad if torch_compat.backward_reaches_all() else peers.mean_over_ranks(grad)
+
+    return plain if in_model else Edge.apply(plain, lambda x: x, unless_zero_averages)
 
 
 def add_up(term: Tensor, peers: Peers, watch: Watch | None = None) -> Tensor:
@@ -135,6 +142,7 @@ def by_rows(*names: str) -> Callable[[Callable[Arguments, Result]], Callable[Arg
 
     def decorate(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
         signature = inspect.signature(function)
+        by_name: Callable[..., Result] = function
 
         @functools.wraps(function)
         def on_parts(*args: Any, **kwargs: Any) -> Any:
@@ -143,12 +151,12 @@ def by_rows(*names: str) -> Callable[[Callable[Arguments, Result]], Callable[Arg
             given = signature.bind(*args, **kwargs).arguments
             lead = _first_with_rows([given.get(name) for name in names])
             if lead is None:
-                return function(**whole(given, function.__name__))
+                return by_name(**whole(given, function.__name__))
             with torch_compat.unguarded():
                 rows = Rows(lead, parts)
                 pieces = {name: rows.take(value, 0) for name, value in given.items() if name in names}
             others = {name: _plain(value) for name, value in given.items() if name not in names}
-            result = function(**pieces, **rows.share(others))
+            result = by_name(**pieces, **rows.share(others))
             with torch_compat.unguarded():
                 return rows.give(result, 0)
 

@@ -322,7 +322,7 @@ def _cell(func: Any, x: Any, state: Any, *weights: Any) -> Any:
 
 @rule_for("batch_norm")
 def _batch_norm(func: Any, *args: Any, **kwargs: Any) -> Any:
-    if func is not F.batch_norm or type(x := args[0]) is not Part or x.axis == 1:
+    if func is not F.batch_norm or type(x := args[0]) is not Part or x.axis == 1 or x.ndim < 2:
         return NotImplemented
     if not kwargs["training"]:
         return _layer(func, args, kwargs, lambda _: True)

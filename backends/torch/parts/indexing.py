@@ -85,7 +85,7 @@ def _piece(rows: Rows, value: Any, ndim: int) -> Any:
 
 def _skips_rows(x: Any, index: tuple[Any, ...]) -> bool:
     """Whether `index` has plain tensors, all next to each other, and leaves the first dimension where it is."""
-    places = [at for at, item in enumerate(index) if isinstance(item, list) or getattr(item, "ndim", 0)]
+    places = [at for at, item in enumerate(index) if isinstance(item, list) or getattr(item, "ndim", 0) > 0]
     if type(x) is not Part or x.axis or not places or parts_in(index) or places[-1] - places[0] >= len(places):
         return False
     taken = [item.ndim if getattr(item, "dtype", None) == torch.bool else 1 for item in index[1:] if item is not None]

@@ -58,7 +58,7 @@ def _wrap(result: Any, axis: int, cut: Cut) -> Any:
 
 @rule_for(
     """detach alias clone _to_copy copy_ copy fill_ fill zero_ ones_like zeros_like empty_like full_like masked_fill
-    masked_fill_ where lift_fresh _conj _neg_view real imag complex polar view_as_real view_as_complex floor_divide
+    masked_fill_ where lift_fresh real imag complex polar view_as_real view_as_complex floor_divide
     floor_divide_ gelu gelu_ gelu_backward relu_ threshold threshold_ threshold_backward hardtanh_backward
     leaky_relu_backward elu_backward softplus_backward hardswish hardswish_ hardswish_backward hardsigmoid_backward
     mish_backward log_sigmoid_forward log_sigmoid_backward sigmoid_backward tanh_backward silu_backward rsub
@@ -117,6 +117,12 @@ def _new(op: Any, x: Part, shape: Sequence[int], *args: Any, **kwargs: Any) -> T
     return Part(op(x.piece, own, torch.empty_like(like).stride(), **kwargs), x.axis, x.cut)
 
 
+@rule_for("_conj _neg_view")
+def _resolved(op: Any, x: Part) -> Part:
+    """torch only marks these views, and would not see the mark on a piece."""
+    return Part(op(x.piece).resolve_conj().resolve_neg(), x.axis, x.cut)
+
+
 @rule_for("is_same_size")
 def _same_size(op: Any, a: Tensor, b: Tensor) -> bool:
     return a.shape == b.shape
@@ -165,6 +171,19 @@ def _squeeze(op: Any, x: Part, dims: Any = None) -> Any:
     if x.axis in ones:
         return NotImplemented
     return Part(x.piece.squeeze(ones), x.axis - sum(dim < x.axis for dim in ones), x.cut)
+
+
+@rule_for("squeeze_ unsqueeze_ transpose_ t_")
+def _view_in_place(op: Any, x: Part, *args: Any) -> Any:
+    viewed = getattr(aten, op.overloadpacket.__name__.removesuffix("_"))(x, *args)
+    if type(viewed) is not Part:  # the cut dimension had one entry, and is gone
+        if not viewed.ndim:
+            return NotImplemented
+        cut = x.cut.peers.even(len(viewed))
+        viewed = Part(cut.own(viewed.values_of_whole(), 0), 0, cut)
+    torch_compat.reshape_wrapper(x, viewed.shape, viewed.stride())
+    x.piece, x.axis, x.cut = viewed.piece, viewed.axis, viewed.cut
+    return x
 
 
 @rule_for("expand")

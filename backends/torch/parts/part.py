@@ -47,6 +47,19 @@ class NeedsMemory(EquishardError):
     """Code has asked for the address of a part."""
 
 
+class Edge(LinearMap):
+    """A change of form that is no collective's partner, so a missing gradient stays missing."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, forward: Any, adjoint: Any) -> Tensor:
+        ctx.set_materialize_grads(False)
+        return LinearMap.forward(ctx, x, forward, adjoint)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Any) -> tuple[Any, None, None]:
+        return None if grad is None else Edge.apply(grad, *ctx.maps), None, None
+
+
 class Wrapper(Tensor):
     """A tensor whose values are elsewhere."""
 
@@ -151,7 +164,7 @@ class Part(Wrapper):
             return self.piece if self.is_inference() or not torch_compat.version(self) else self.piece.detach()
         axis, cut, watch = self.axis, self.cut, self.watch
         ranks = cut.peers.group.size
-        return LinearMap.apply(self, piece_of(cut, axis), lambda grad: Part(grad / ranks, axis, cut, watch))
+        return Edge.apply(self, piece_of(cut, axis), lambda grad: Part(grad / ranks, axis, cut, watch))
 
     @staticmethod
     def around(piece: Tensor, axis: int, cut: Cut, watch: Watch | None) -> "Part":
@@ -160,7 +173,7 @@ class Part(Wrapper):
             return Part(piece.detach() if piece.requires_grad else piece, axis, cut, watch)
         ranks = cut.peers.group.size
         own = piece_of(cut, axis)
-        part = LinearMap.apply(piece, lambda x: Part(x.detach(), axis, cut), lambda grad: own(grad) * ranks)
+        part = Edge.apply(piece, lambda x: Part(x.detach(), axis, cut), lambda grad: own(grad) * ranks)
         part.join(watch)
         return part
 
@@ -221,12 +234,12 @@ class Part(Wrapper):
 class WholeView(Wrapper):
     """A view across the cut, such as `x[0]`. It shows a gathered copy, and keeps that and the part in step."""
 
-    values: Tensor
+    plain: Tensor
     copy: "_Copy"
 
     def __new__(cls, values: Tensor, copy: "_Copy") -> "WholeView":
         view = torch_compat.make_wrapper(cls, values, values.shape, values.stride())
-        view.values = values
+        view.plain = values
         view.copy = copy
         return view
 
@@ -235,7 +248,7 @@ class WholeView(Wrapper):
 
     def values_of_whole(self) -> Tensor:
         self.copy.refresh()
-        return self.values
+        return self.plain
 
     @classmethod
     def read(cls, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -246,7 +259,7 @@ class WholeView(Wrapper):
         )
 
     @classmethod
-    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
         with torch_compat.unguarded():
             given, named = map_tensors(WholeView.values_of_whole, (args, kwargs), WholeView)

@@ -5,6 +5,7 @@ operation records its term. Every later pass gets the totals, and so computes th
 as long as no total with a gradient flows back into the rows, which a `Total` notices.
 """
 
+import collections
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any
@@ -70,7 +71,7 @@ class Turn(Peers):
         self.stage = stage
         self.count = turns.count * self.group.size
         self.index = self.group.rank * turns.count + number
-        self._operations = 0
+        self._operations = collections.Counter[Hashable]()  # by place, since a module may run bare in a later pass
         self._replayed: list[tuple[Tensor, Tensor]] = []
 
     def __eq__(self, other: object) -> bool:
@@ -131,8 +132,9 @@ class Turn(Peers):
     def _record(self, operation: str, term: Any, combine: Callable[[list[Any]], Any]) -> tuple[Any, bool]:
         """The total, and whether it has all terms. Until then, `term` stands for it."""
         turns = self.turns
-        self._operations += 1
-        record = turns.records.setdefault((self.stage, self._operations), _Record(operation))
+        self._operations[self.place] += 1
+        key = self.stage, self.place, self._operations[self.place]
+        record = turns.records.setdefault(key, _Record(operation))
         if turns.over or record.operation != operation or (record.total is None and not turns.counting):
             self._refuse(operation)
         if record.total is not None:
@@ -163,15 +165,36 @@ class Turn(Peers):
         )
 
 
+class Rehearsal(Peers):
+    """The data ranks, with one micro-batch as if it were the batch. It ends where a module computes with all rows.
+
+    That module would otherwise get statistics of the wrong rows, and might write them into its weights.
+    """
+
+    def __eq__(self, other: object) -> bool:
+        return other is self
+
+    def __hash__(self) -> int:
+        return id(self)
+
+    def add_up(self, term: Tensor, operation: str) -> Tensor:
+        if term.is_floating_point():
+            raise Coupled(operation)
+        return super().add_up(term, operation)
+
+    def require_ranks(self, operation: str) -> None:
+        raise Coupled(operation)
+
+
 class Total(Wrapper):
     """What was computed from a sum over the micro-batches, while they count. Until it is `final`, it lacks terms."""
 
-    values: Tensor
+    plain: Tensor
     final: bool
 
     def __new__(cls, values: Tensor, final: bool) -> "Total":
         total = torch_compat.make_wrapper(cls, values, values.shape, values.stride())
-        total.values = values
+        total.plain = values
         total.final = final
         return total
 
@@ -181,7 +204,7 @@ class Total(Wrapper):
     def values_of_whole(self) -> Tensor:
         if not self.final:
             raise Waiting
-        return self.values
+        return self.plain
 
     def beside_parts(self) -> Tensor:
         if self.is_floating_point():
@@ -189,7 +212,7 @@ class Total(Wrapper):
         return self.values_of_whole()
 
     @classmethod
-    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
         with torch_compat.unguarded():
             if Part in types:
@@ -204,7 +227,7 @@ class Total(Wrapper):
             leaves = any(not isinstance(tensor, Total) for tensor in written) or torch_compat.reads_values(op)
             if leaves and not final:
                 raise Waiting
-            given, named = map_tensors(lambda total: total.values, (args, kwargs), Total)
+            given, named = map_tensors(lambda total: total.plain, (args, kwargs), Total)
             result = op(*given, **named)
             for tensor in written:
                 if isinstance(tensor, Total):

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 
 from torch import Tensor, nn
 
+from equishard.backends.torch.checks import own_code
 from equishard.backends.torch.comm.group import Group
 from equishard.backends.torch.utils import torch_compat
 
@@ -26,9 +27,9 @@ class Buffers:
     @contextlib.contextmanager
     def sharing_changes(self) -> Iterator[None]:
         """Collective. All of a module's buffers travel if one has changed: batch norm changes some unseen."""
-        before = [[(buffer, torch_compat.version(buffer)) for buffer in saved_buffers_of(one)] for one in self.modules]
+        before = list(map(_Snapshot, self.modules))
         yield
-        changed = [index for index, module in enumerate(self.modules) if _changed(before[index], module)]
+        changed = [index for index, snapshot in enumerate(before) if snapshot.has_changed()]
         said = self.ranks.exchange(changed) if self.modules else []
         for index in sorted({index for indices in said for index in indices}):
             source = next(rank for rank, indices in enumerate(said) if index in indices)
@@ -46,6 +47,17 @@ class Buffers:
                 module.set_extra_state(states[source][index])
 
 
-def _changed(before: list[tuple[Tensor, int]], module: nn.Module) -> bool:
-    now = [(id(buffer), torch_compat.version(buffer)) for buffer in saved_buffers_of(module)]
-    return now != [(id(buffer), version) for buffer, version in before]
+class _Snapshot:
+    """Of one module's buffers. The user's code may edit them through `.data`, which only their values show."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self.module = module
+        self.buffers = saved_buffers_of(module)
+        self.versions = torch_compat.versions(self.buffers)
+        self.values = None if own_code.is_library_module(module) else [buffer.clone() for buffer in self.buffers]
+
+    def has_changed(self) -> bool:
+        now = saved_buffers_of(self.module)
+        if list(map(id, now)) != list(map(id, self.buffers)) or torch_compat.versions(now) != self.versions:
+            return True
+        return self.values is not None and not all(map(Tensor.equal, now, self.values))

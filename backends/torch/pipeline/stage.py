@@ -157,7 +157,7 @@ class StageForward:
 
     @torch.compiler.disable
     def after_blocks(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        """Call before a module that follows the blocks. LayerDrop may have skipped all of this stage's, or all later."""
+        """Call before a module after the blocks. LayerDrop may have skipped all of this stage's, or all later."""
         if len(self._calls) < len(self.received.calls) or not tensors_in((args, kwargs)):
             return args, kwargs
         if not self.entered:

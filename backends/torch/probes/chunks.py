@@ -31,6 +31,7 @@ from equishard.backends.torch.utils.stand_in import (
     gradients,
     make_stand_in,
 )
+from equishard.backends.torch.utils.trials import Failure, attempt
 from equishard.errors import EquishardError
 from equishard.plan import FPDT, Plan
 
@@ -192,11 +193,12 @@ class _Probe:
         return dataclasses.replace(chunks, attention=self._attention)
 
     def _others(self, chunks: ChunkTraits) -> Iterator[_Trial]:
-        try:
-            yield self._trial({"position_ids": packed_positions()}, "reads_documents", with_gradients=True)
-        except (TypeError, ValueError):  # it takes no positions
+        positions = {"position_ids": packed_positions()}
+        packed = attempt("a call with position_ids", self._trial, positions, "reads_documents", with_gradients=True)
+        if isinstance(packed, Failure):
             yield self._trial({}, None, with_gradients=True)
             return
+        yield packed
         config = self.stand_in.config.get_text_config()
         offset = min(getattr(config, "max_position_embeddings", None) or _FAR, _FAR) - 2 * _TOKENS
 
@@ -206,11 +208,9 @@ class _Probe:
 
         far = {"position_ids": torch.arange(_TOKENS, device="cpu")[None] + offset}
         with _wrapping([m for m in cache_takers(self.blocks) if type(m).__name__ in chunks.offset_readers], tell):
-            try:
-                trial = self._trial(far, None, offset=offset)
-            except FAILURES:  # it has no such position
-                return
-        yield trial
+            trial = attempt(f"a call at position {offset}", self._trial, far, None, offset=offset)
+        if not isinstance(trial, Failure):
+            yield trial
 
     def _trial(
         self, extra: dict[str, Any], convention: str | None, with_gradients: bool = False, offset: int = 0
@@ -236,10 +236,9 @@ def observe(stand_in: Any, ids: Tensor) -> ChunkTraits:
 
     def watch_cache(module: nn.Module, inner: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         cache, seen = ChunkCache(0), uses.setdefault(type(module).__name__, set())
-        try:
-            given, named = with_cache(module, cache, args, kwargs)
-            result = inner(*given, **named)
-        except FAILURES:  # it wants a cache of its own kind
+        given, named = with_cache(module, cache, args, kwargs)
+        result = attempt(f"{type(module).__name__} with a cache for chunks", inner, *given, **named)
+        if isinstance(result, Failure):  # it wants a cache of its own kind
             seen.add("unusable")
             return inner(*args, **kwargs)
         seen |= cache.uses | ({"mask"} if getattr(named.get(mask_parameter(named)), "ndim", 0) == 2 else set())

@@ -24,6 +24,7 @@ from equishard.backends.torch.utils.module_state import ModuleState
 from equishard.backends.torch.utils.randomness import seeded
 from equishard.backends.torch.utils.stand_in import make_stand_in, on_cpu
 from equishard.backends.torch.utils.trees import map_tensors, tensors_in
+from equishard.backends.torch.utils.trials import Failure, attempt
 from equishard.backends.torch.zero.parameter import whole_shape
 from equishard.errors import EquishardError
 from equishard.pipeline import count_stages
@@ -49,9 +50,8 @@ def cut_model(model: nn.Module, plan: Plan, world: World, experts: list[ExpertLa
 
 def _find_places(model: nn.Module, chain: str) -> Places | None:
     """None if the model does not run on token ids alone."""
-    try:
-        stand_in = make_stand_in(model)
-    except Exception:  # its first call will say why it cannot be checked
+    stand_in = attempt("a copy of the model", make_stand_in, model)
+    if isinstance(stand_in, Failure):  # its first call will say why it cannot be checked
         return None
     with light(stand_in):
         call = next(filter(functools.partial(_runs, stand_in), _example_calls(stand_in, chain)), None)
@@ -73,13 +73,13 @@ def _example_calls(stand_in: nn.Module, chain: str) -> list[Call]:
 
 
 @torch.no_grad()
+def _try(stand_in: nn.Module, call: Call) -> Any:
+    with ModuleState(stand_in).restored():
+        return attempt("a call of a copy of the model", call)
+
+
 def _runs(stand_in: nn.Module, call: Call) -> bool:
-    try:
-        with ModuleState(stand_in).restored():
-            call()
-    except Exception:  # these are not its inputs
-        return False
-    return True
+    return not isinstance(_try(stand_in, call), Failure)
 
 
 class CallCheck:
@@ -101,7 +101,7 @@ class CallCheck:
     @torch.compiler.disable
     def after(self, entry: str, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any, entered: bool) -> None:
         """A forward may take a new path at any time. If that needs what another stage has, its result has NaN."""
-        result = map_tensors(lambda total: total.values, result, Total)
+        result = map_tensors(lambda total: total.plain, result, Total)
         if not self._trusted and any(t.isnan().any() for t in tensors_in(local(result)) if t.is_floating_point()):
             if not entered:
                 raise NoChain(self.model, "this call skipped every block of the last stage")
@@ -117,20 +117,14 @@ class CallCheck:
                 layout = Layout(layout.chain, [range(index, index + 1) for index in range(count)], layout.places)
             with light(stand_in):
                 calls = _calls_on_rows(stand_in.get_submodule(entry), args, given)
-                if (call := next(filter(functools.partial(_runs, stand_in), calls), None)) is not None:
-                    check_stages(stand_in, layout, call)
-                else:
-                    self._refuse(calls[-1])
-
-    @torch.no_grad()
-    def _refuse(self, call: Call) -> None:
-        try:
-            call()
-        except Exception as error:
-            raise EquishardError(
-                f"A copy of {type(self.model).__name__} does not run on these inputs on the CPU, so its stages cannot "
-                f"be checked ({error!r}). Fix the inputs, or use a plan without a pipeline."
-            ) from error
+                for call in calls:
+                    if not isinstance(found := _try(stand_in, call), Failure):
+                        check_stages(stand_in, layout, call)
+                        return
+        raise EquishardError(
+            f"A copy of {type(self.model).__name__} does not run on these inputs on the CPU, so its stages cannot "
+            f"be checked ({found.error!r}). Fix the inputs, or use a plan without a pipeline."
+        ) from found.error
 
 
 def _calls_on_rows(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Call]:

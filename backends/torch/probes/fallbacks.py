@@ -22,8 +22,8 @@ def list_fallbacks(
     unchecked = found.traits.why_unchecked
     own_loss = f"{type(find_causal_lm(model)).__name__} computes its own loss, from whole logits, because {unchecked}."
     return [
-        *(_whole_tokens(model, plan, found.chunks) if found.chunks else ()),
-        *(_whole_modules(model, placing) if placing else ()),
+        *(whole_tokens(model, plan, found.chunks) if found.chunks else ()),
+        *(whole_modules(model, placing) if placing else ()),
         *(_on_every_stage(model, pipeline) if pipeline else ()),
         *([own_loss] if unchecked else ()),
     ]
@@ -42,7 +42,7 @@ def _on_every_stage(model: nn.Module, pipeline: Pipeline) -> list[str]:
     ]
 
 
-def _whole_modules(model: nn.Module, placing: Placing) -> list[str]:
+def whole_modules(model: nn.Module, placing: Placing) -> list[str]:
     total, sizes = sum(p.numel() for p in model.parameters()), collections.Counter[str]()
     children = {child for _, block in find_blocks(model) for child in block.children()}
     for module in model.modules():
@@ -63,7 +63,7 @@ def _whole_modules(model: nn.Module, placing: Placing) -> list[str]:
     ]
 
 
-def _whole_tokens(model: nn.Module, plan: Plan, chunks: ChunkTraits) -> list[str]:
+def whole_tokens(model: nn.Module, plan: Plan, chunks: ChunkTraits) -> list[str]:
     lines, count = [], len(chunks.why_whole)
     width = Decoder(find_causal_lm(model)).model.get_input_embeddings().weight.shape[1]
     ranks = ", on every sequence rank" * (plan.mesh.sequence > 1)

@@ -19,6 +19,7 @@ from equishard.backends.torch.probes.routers import probe_balancing
 from equishard.backends.torch.utils.module_state import ModuleState
 from equishard.backends.torch.utils.patches import temporarily
 from equishard.backends.torch.utils.stand_in import differs, make_stand_in, passing_through
+from equishard.backends.torch.utils.trials import Failure, attempt
 from equishard.plan import Plan
 
 
@@ -86,8 +87,8 @@ def _probe_head(stand_in: Any, ids: Tensor) -> ModelTraits:
 
 @torch.no_grad()
 def _takes_embeddings(stand_in: Any, ids: Tensor) -> bool:
-    try:
-        embedded = stand_in(inputs_embeds=stand_in.get_input_embeddings()(ids), use_cache=False).logits
-    except (RuntimeError, ValueError, TypeError, AttributeError, IndexError):
+    embeddings = stand_in.get_input_embeddings()(ids)
+    embedded = attempt("a call with inputs_embeds", lambda: stand_in(inputs_embeds=embeddings, use_cache=False).logits)
+    if isinstance(embedded, Failure):
         return False
     return not differs(stand_in(input_ids=ids, use_cache=False).logits, embedded)

@@ -16,6 +16,7 @@ from equishard.backends.torch.loss.balancing import balancing_loss, tally
 from equishard.backends.torch.utils import hf_compat
 from equishard.backends.torch.utils.module_state import ModuleState
 from equishard.backends.torch.utils.patches import temporarily
+from equishard.backends.torch.utils.trials import Failure, attempt
 
 
 @torch.no_grad()
@@ -27,10 +28,8 @@ def probe_balancing(stand_in: Any, ids: Tensor, traits: ModelTraits) -> ModelTra
     found = []
     for training in (False, True):
         with ModuleState(stand_in).restored():
-            try:
-                found.append(_probe(stand_in.train(training), ids, traits))
-            except (RuntimeError, TypeError, AttributeError, IndexError, ValueError):  # the model's own code fails
-                found.append(traits)
+            probed = attempt("a call with a balancing loss", _probe, stand_in.train(training), ids, traits)
+            found.append(traits if isinstance(probed, Failure) else probed)
     stand_in.eval()
     return found[0] if found[0] == found[1] else traits
 

@@ -17,6 +17,7 @@ from equishard.backends.torch.utils.module_state import ModuleState
 from equishard.backends.torch.utils.patches import Patches
 from equishard.backends.torch.utils.stand_in import Trace, differs, first_difference, gradients, on_cpu
 from equishard.backends.torch.utils.trees import tensors_in
+from equishard.backends.torch.utils.trials import Failure, attempt
 from equishard.errors import EquishardError
 from equishard.layout import Placement
 from equishard.plan import Plan
@@ -48,11 +49,7 @@ def example_inputs(model: Any, tokens: int) -> dict[str, Tensor] | None:
 @torch.no_grad()
 def accepts(stand_in: nn.Module, inputs: dict[str, Tensor]) -> bool:
     """False for a head that wants more than plain rows of tokens, such as choices or end tokens."""
-    try:
-        stand_in(**inputs)
-    except (RuntimeError, ValueError, TypeError, LookupError, AttributeError):
-        return False
-    return True
+    return not isinstance(attempt("a call with plain rows of tokens", stand_in, **inputs), Failure)
 
 
 class FirstCalls:

@@ -1,4 +1,4 @@
-"""The wrapper on each module that may get parts. It runs the module bare, or on parts, and watches new kinds of call."""
+"""The wrapper on each module that may get parts. It runs the module bare or on parts, and watches new kinds of call."""
 
 import contextlib
 import dataclasses
@@ -14,7 +14,7 @@ from equishard.backends.torch.checks.autograd_grad import average_through
 from equishard.backends.torch.comm.world import World
 from equishard.backends.torch.parts import Cut, Part, Peers, cut_from, parts_in, whole
 from equishard.backends.torch.parts.part import NeedsMemory
-from equishard.backends.torch.parts.turns import Total
+from equishard.backends.torch.parts.turns import Coupled, Total
 from equishard.backends.torch.parts.watch import Crossing, Frame, PlainOperations, Watch
 from equishard.backends.torch.runtime import verdicts
 from equishard.backends.torch.runtime.bare import Bare
@@ -81,17 +81,23 @@ class Calls:
     @contextlib.contextmanager
     def watching(self, kind: Hashable) -> Iterator[Watch]:
         """Around an outermost call. Collective."""
-        world = self.world
         with self.one_batch():
             watch = Watch(self.verdicts.table(kind))
             found: dict[Key, Verdict] = {}
             try:
                 with temporarily([(self, "watch", watch), (self, "_found", found)]):
                     yield watch
+            except Coupled:  # all ranks stop at the same operation, and what came before it holds
+                self._record(kind, found)
+                raise
             finally:
                 watch.running = False
-            if found or (world.pipeline.size > 1 and not world.in_stage):
-                self.verdicts.record(kind, found)
+            self._record(kind, found)
+
+    def _record(self, kind: Hashable, found: dict[Key, Verdict]) -> None:
+        """Outside a stage, the ranks of other stages may have watched something when these have not."""
+        if found or (self.world.pipeline.size > 1 and not self.world.in_stage):
+            self.verdicts.record(kind, found)
 
     def accept(self, tree: Any, watch: Watch | None) -> Any:
         """`tree`, with parts that belong to `watch` and to this model's ranks. Parts of another mesh are gathered."""
@@ -108,7 +114,7 @@ class Calls:
             cut = part.cut if peers.in_turns or peers.world is self.world else Cut(part.cut.sizes, self.peers)
             if not part.requires_grad:
                 return Part(part.bare(), part.axis, cut, watch)
-            alias = part[...]
+            alias: Any = part[...]
             alias.cut = cut
             alias.join(watch)
             return alias
@@ -175,8 +181,11 @@ class Calls:
     @torch.compiler.disable
     def _on_parts(self, watch: Watch, module: nn.Module, inner: Forward, /, *args: Any, **kwargs: Any) -> Any:
         """Here a plain tensor is the same on all data ranks."""
-        blocks = watch.blocks + (module in self._blocks)
-        with self.world.splitting_rows(False), temporarily([(watch, "blocks", blocks)]):
+        changes: list[Any] = [(watch, "blocks", watch.blocks + (module in self._blocks))]
+        for part in parts_in((args, kwargs))[:1]:
+            if part.cut.peers.in_turns:
+                changes.append((part.cut.peers, "place", (module, kind_of((args, kwargs)))))
+        with self.world.splitting_rows(False), temporarily(changes):
             try:
                 return inner(*args, **kwargs)
             except (RuntimeError, TypeError) as error:
@@ -228,7 +237,7 @@ class Calls:
         lead = parts_in(inputs)[0]
         before = Before(module, inputs)
         generators = fingerprint(self.world.device)
-        restart = None if own_code_free(module) else ModuleState(module)
+        restart = None if _is_torch_layer(module) else ModuleState(module)
         frame = Frame(next(watch.numbers), set(map(id, parts_in(inputs))))
         try:
             with _opened(watch, frame):
@@ -302,8 +311,8 @@ class Calls:
 _BY_SHAPE = Verdict("bare")
 
 
-def own_code_free(module: nn.Module) -> bool:
-    """Whether it is one of torch's layers, which have no state that a restart would change twice."""
+def _is_torch_layer(module: nn.Module) -> bool:
+    """These have no state that a restart would change twice."""
     return type(module).__module__.startswith("torch.") and next(module.children(), None) is None
 
 

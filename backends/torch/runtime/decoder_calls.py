@@ -168,8 +168,9 @@ class DecoderCalls:
 
 def _refuse_router_logits() -> NoReturn:
     raise EquishardError(
-        "The routers' logits are not kept where tokens are split, or in a pipeline. Read `aux_loss`, which is the whole "
-        "batch's, or backend.expert_load(model). For a loss of your own from them, use data, expert or tensor ranks."
+        "The routers' logits are not kept where tokens are split, or in a pipeline. Read `aux_loss`, which is the "
+        "whole batch's, or backend.expert_load(model). For a loss of your own from them, use data, expert or tensor "
+        "ranks."
     )
 
 

@@ -22,9 +22,9 @@ from torch import Tensor
 
 from equishard.backends.torch.comm.control import InsideStage
 from equishard.backends.torch.loss.targets import loss_in, targets_of
-from equishard.backends.torch.parts import Cut, Part, whole
+from equishard.backends.torch.parts import Cut, Part, parts_in, whole
 from equishard.backends.torch.parts.part import Wrapper, piece_of
-from equishard.backends.torch.parts.turns import Coupled, Turns, Waiting
+from equishard.backends.torch.parts.turns import Coupled, Rehearsal, Turns, Waiting
 from equishard.backends.torch.pipeline import messages
 from equishard.backends.torch.pipeline.links import from_last_rank
 from equishard.backends.torch.pipeline.run import Microbatch
@@ -33,7 +33,7 @@ from equishard.backends.torch.runtime.split import Split
 from equishard.backends.torch.runtime.state import Sharded
 from equishard.backends.torch.utils import hf_compat, torch_compat
 from equishard.backends.torch.utils.patches import temporarily
-from equishard.backends.torch.utils.randomness import Generators
+from equishard.backends.torch.utils.randomness import Generators, python_generators_kept
 from equishard.backends.torch.utils.trees import map_tensors, tensors_in
 from equishard.errors import EquishardError
 
@@ -63,6 +63,7 @@ class Executor:
         self.count = self.split.microbatches
         self.trains = torch.is_grad_enabled()
         self._in_loss_fn = False
+        self._versions = self._parameter_versions() if self.count > 1 else []
 
     def run(self) -> Tensor:
         """The loss, detached, on every rank."""
@@ -81,9 +82,9 @@ class Executor:
             return found
         if state.world.rank == 0:
             warnings.warn(
-                f"This batch runs at once instead of in {self.count} micro-batches, which is exact but needs the memory "
-                f"of all its rows, because {found.why} needs them together. If a module or a hook treats each row "
-                "alone, set `piecewise = True` on it.",
+                f"This batch runs at once instead of in {self.count} micro-batches, because {found.why} needs "
+                "its rows together. That is exact, but takes the memory of all of them. If a module or a hook treats "
+                "each row alone, set `piecewise = True` on it.",
                 stacklevel=3,
             )
         return self._at_once()
@@ -106,6 +107,7 @@ class Executor:
         state, batch = self.state, self.split.rows.batch
         targets = targets_of(batch)
         count = {} if targets is None else {"num_items_in_batch": (targets != -100).sum()}
+        del targets
 
         def term(number: int) -> Tensor:
             return self._loss(count | self.split.alone(number).at_once())
@@ -120,13 +122,16 @@ class Executor:
         calls.interrupted = False
         found = self._by_sums()
         if isinstance(found, _Obstacle) and found.in_model and self._any_rank(calls.interrupted):
-            # It may be routing, which a watch of one micro-batch alone can tell from coupling.
-            alone = self.split.alone(0)
-            passes.rehearse(self.state, [lambda: self._output(alone.at_once(always_parts=True))], [])
+            passes.rehearse(self.state, [self._watch_one], [])
             found = self._by_sums()
         if isinstance(found, _Obstacle) and not found.in_model and not self._any_rank(self._shows_parts()):
             return self._by_outputs()
         return found
+
+    def _watch_one(self) -> None:
+        """What looked like coupling may be routing, which a watch of one micro-batch alone can tell apart."""
+        with contextlib.suppress(Coupled):
+            self._output(self.split.alone(0).among(Rehearsal(self.state.world)))
 
     def _by_sums(self) -> Tensor | _Obstacle:
         losses: list[Tensor] = []
@@ -185,8 +190,11 @@ class Executor:
                 with temporarily([(self.state.engine, "last_backward", False)]):
                     loss.backward()
             with torch_compat.unguarded():
-                parts = [leaf for leaf in leaves if type(leaf) is Part and leaf.grad is not None]
-                gradients = {id(leaf): piece_of(leaf.cut, leaf.axis)(leaf.grad) for leaf in parts}
+                gradients = {
+                    id(leaf): piece_of(leaf.cut, leaf.axis)(leaf.grad)
+                    for leaf in parts_in(leaves)
+                    if leaf.grad is not None
+                }
             turns.counting = False
             with generators.restored():  # so that dropout has the masks that gave the outputs
                 self._last_pass(self._microbatches(turns, surrogate))
@@ -198,7 +206,8 @@ class Executor:
         columns = zip(*map(tensors_in, outputs), strict=True)
 
         def join(_: Tensor) -> Tensor:
-            first, *_ = column = next(columns)
+            column = next(columns)
+            first = column[0]
             if type(first) is not Part:
                 return first
             sizes = first.cut.sizes
@@ -211,14 +220,14 @@ class Executor:
     def _count(self, turns: Turns, body: Body) -> list[Any] | _Obstacle:
         """Passes without gradients, until one runs to its end. Returns what `body` gave in that."""
         obstacles: list[_Obstacle] = []
-        waited: list[int] = []
+        waited_in_model: list[bool] = []
 
         def tolerant(number: int, batch: Any) -> Any:
             self._in_loss_fn = False
             try:
                 return None if obstacles else body(number, batch)
             except Waiting:
-                waited.append(number)
+                waited_in_model.append(not self._in_loss_fn)
             except Coupled as coupled:
                 obstacles.append(_Obstacle(str(coupled), not self._in_loss_fn))
             except InsideStage:
@@ -229,16 +238,17 @@ class Executor:
 
         world = self.state.world
         for _ in range(_MOST_PASSES):
-            waited.clear()
+            waited_in_model.clear()
             results = passes.rehearse(self.state, self._microbatches(turns, tolerant), [])
-            notes = world.control.meet("the end of a pass", "coupled" if obstacles else "waiting" * bool(waited))
+            note = "coupled" if obstacles else "waiting" if waited_in_model else "done"
+            notes = world.control.meet("the end of a pass", note)
             if "coupled" in notes:
                 said = world.all.exchange([[obstacle.in_model, obstacle.why] for obstacle in obstacles])
                 in_model, why = max(found for rank in said for found in rank)
                 return _Obstacle(why, in_model)
             if "waiting" not in notes:
                 return results
-        return _Obstacle("a long chain of counts", in_model=self.loss_fn is None)
+        return _Obstacle("a long chain of counts", in_model=self._any_rank(any(waited_in_model)))
 
     @contextlib.contextmanager
     def _turns(self) -> Iterator[Turns]:
@@ -254,16 +264,35 @@ class Executor:
 
         def run(number: int) -> Any:
             batch = self.split.in_turn(turns.turn(number, state.engine.stage))
-            if number == self.count - 1 or state.pipeline is not None:
-                return body(number, batch)
-            with Generators(state.world.device).restored():
+            with contextlib.ExitStack() as kept:
+                if number < self.count - 1:
+                    kept.enter_context(python_generators_kept())
+                if number < self.count - 1 and state.pipeline is None:  # a stage has a stream for each micro-batch
+                    kept.enter_context(Generators(state.world.device).restored())
                 return body(number, batch)
 
         return [functools.partial(run, number) for number in range(self.count)]
 
     def _last_pass(self, microbatches: list[Microbatch]) -> list[Tensor]:
+        state = self.state
+        edited = self._versions != self._parameter_versions()
+        before = self._weights() if edited else torch.zeros(0)
         run = passes.run_with_backward if self.trains else passes.run_forwards
-        return run(self.state, passes.as_one_forward(self.state, microbatches))
+        results = run(state, passes.as_one_forward(state, microbatches))
+        if self._versions and self._any_rank(edited and not torch.equal(before, self._weights())):
+            raise EquishardError(
+                "The forward changes the model's weights, and with micro-batches it has done so several times. Change "
+                "them outside forward, or use microbatches=1. A change that can be repeated, such as a clamp, is fine."
+            )
+        return results
+
+    def _parameter_versions(self) -> list[int]:
+        """Empty for a stock model, which does not edit its weights."""
+        engine = self.state.engine
+        return [] if engine.known_order else torch_compat.versions(p.parameter for p in engine.params.values())
+
+    def _weights(self) -> Tensor:
+        return torch.stack([bucket.shard.sum(dtype=torch.float64).cpu() for bucket in self.state.engine.buckets])
 
     def _loss(self, batch: dict[str, Any]) -> Tensor:
         output = self._output(batch)

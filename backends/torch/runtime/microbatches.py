@@ -11,7 +11,7 @@ from equishard.backends.torch.pipeline.run import Microbatch, Run
 from equishard.backends.torch.runtime.state import Sharded
 from equishard.backends.torch.utils.module_state import ModuleState
 from equishard.backends.torch.utils.patches import temporarily
-from equishard.backends.torch.utils.randomness import Generators
+from equishard.backends.torch.utils.randomness import Generators, python_generators_kept
 from equishard.backends.torch.zero.module_hooks import ModuleHooks
 
 
@@ -63,7 +63,8 @@ def rehearse(state: Sharded, microbatches: list[Microbatch], listeners: list[lis
     """`run_forwards`, leaving the modules, the random generators and the experts' counts as they were."""
     unheard = [(state.lm.routers, "listeners", listeners)] if state.lm else []
     generators = Generators(state.world.device)
-    with torch.no_grad(), generators.restored(), temporarily([*unheard, (state, "rehearsing", True)]):
+    rehearsing = temporarily([*unheard, (state, "rehearsing", True)])
+    with torch.no_grad(), generators.restored(), python_generators_kept(), rehearsing:
         return run_forwards(state, [_leaving_no_trace(state, one) for one in microbatches])
 
 

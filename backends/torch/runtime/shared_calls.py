@@ -118,7 +118,7 @@ def _named_tensors(function: Callable[..., Any], args: Any, kwargs: dict[str, An
     parameters = inspect.signature(function).parameters.values() if args else ()
     names = [parameter.name for parameter in parameters if parameter.kind is parameter.POSITIONAL_OR_KEYWORD]
     names += [f"argument {index}" for index in range(len(names), len(args))]
-    found = {}
+    found: dict[str, Any] = {}
     for name, value in (dict(zip(names, args, strict=False)) | kwargs).items():
         tensors = [tensor.piece if type(tensor) is Part else tensor for tensor in tensors_in(value)]
         tensors = [tensor for tensor in tensors if type(tensor) is Tensor and tensor.layout is torch.strided]

@@ -49,11 +49,13 @@ class Split:
     def microbatches(self) -> int:
         return count_microbatches(self.state, -(-self.rows.count // self.state.world.data_ranks.size), self.rows.ids)
 
-    def at_once(self, always_parts: bool = False) -> Any:
+    def at_once(self) -> Any:
         """The batch as parts over the data ranks. On a lone one, as plain tensors."""
         peers = self.state.calls.peers
-        cut = peers.even(self.rows.count) if self.rows.count and (peers.count > 1 or always_parts) else None
-        return self._as_parts(cut)
+        return self.among(peers) if self.rows.count and peers.count > 1 else self._as_parts(None)
+
+    def among(self, peers: Peers) -> Any:
+        return self._as_parts(peers.even(self.rows.count))
 
     def in_turn(self, turn: Peers) -> Any:
         """The batch as parts, of which the data ranks now hold one micro-batch. Each rank keeps to its own rows."""

@@ -20,7 +20,7 @@ from equishard.backends.torch.comm.control import digest
 from equishard.backends.torch.comm.world import World
 from equishard.backends.torch.parts import Cut, Part, parts_in
 from equishard.backends.torch.parts.part import Wrapper
-from equishard.backends.torch.parts.watch import Frame, Length
+from equishard.backends.torch.parts.watch import Crossing, Frame, Length
 from equishard.backends.torch.utils import torch_compat
 from equishard.backends.torch.utils.trees import tensors_in
 
@@ -66,7 +66,7 @@ class Verdicts:
         self.model = model
         self.world = world
         self.observed: set[nn.Module] = set()
-        self._tables: dict[Hashable, dict[Key, Verdict]] = {}
+        self._tables: dict[tuple[bool, Hashable], dict[Key, Verdict]] = {}
         self._states: dict[bool, dict[nn.Module, State]] = {}
         self._tries: dict[nn.Module, int] = {}
 
@@ -181,7 +181,7 @@ class Before:
         self.first_node = torch_compat.next_node_number()
 
 
-def kind_of(inputs: Any) -> Hashable:
+def kind_of(inputs: Any) -> Any:
     """Equal for inputs that take one path through a forward, as far as that does not depend on tensors."""
     if isinstance(inputs, Tensor):
         return (inputs.axis, inputs.ndim) if type(inputs) is Part else (None, inputs.ndim)
@@ -207,8 +207,11 @@ def find_flaw(module: nn.Module, frame: Frame, before: Before, inputs: Any, resu
     if _describe_inputs(inputs) != before.inputs:
         return "it changes its inputs"
     cut = parts_in(inputs)[0].cut
-    if _takes_whole_rows(inputs, cut, frame) or (frame.spanned and not frame.sized):
+    unexplained = frame.spanned and not frame.sized and Crossing.MOVES not in frame.crossings  # routing makes such
+    if unexplained or _has_whole_rows(inputs, cut, frame.spanned):
         return "it gets something with an entry for each row that is no part"
+    if Crossing.MOVES not in frame.crossings and _has_whole_rows(result, cut, frame.sized):
+        return "it returns something with an entry for each row that is no part"
     given = {id(torch_compat.base_of(part)) for part in parts_in(inputs)}
     if any(id(part) not in frame.inputs and id(torch_compat.base_of(part)) in given for part in parts_in(results)):
         return "it returns a view of its input"
@@ -244,15 +247,16 @@ def axes_of(result: Any, cut: Cut) -> tuple[int | None, ...] | None:
     return tuple(tensor.axis if type(tensor) is Part else None for tensor in tensors)
 
 
-def _takes_whole_rows(inputs: Any, cut: Cut, frame: Frame) -> bool:
-    if type(inputs) is Length:
+def _has_whole_rows(tree: Any, cut: Cut, in_tensors: bool) -> bool:
+    """Whether something that is no part may depend on the number of rows. Plain tensors count only `in_tensors`."""
+    if type(tree) is Length:
         return True
-    if isinstance(inputs, Tensor):
-        return type(inputs) is not Part and frame.spanned and cut.total in inputs.shape
-    if isinstance(inputs, np.ndarray | list) and len(inputs) == cut.total and not parts_in(inputs):
+    if isinstance(tree, Tensor):
+        return in_tensors and type(tree) is not Part and any(size % max(cut.total, 1) == 0 for size in tree.shape)
+    if isinstance(tree, np.ndarray | list) and len(tree) == cut.total and not parts_in(tree):
         return True
-    items: Sequence[Any] = list(inputs.values()) if isinstance(inputs, Mapping) else inputs
-    return isinstance(items, tuple | list) and any(_takes_whole_rows(item, cut, frame) for item in items)
+    items: Sequence[Any] = list(tree.values()) if isinstance(tree, Mapping) else tree
+    return isinstance(items, tuple | list) and any(_has_whole_rows(item, cut, in_tensors) for item in items)
 
 
 def _describe_inputs(inputs: Any) -> Hashable:

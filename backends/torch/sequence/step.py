@@ -2,19 +2,32 @@
 
 import dataclasses
 from collections.abc import Hashable
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
+from equishard.backends.torch.sequence.batch import Batch
 from equishard.backends.torch.sequence.chunked import ChunkedAttention, Options, sink_gradient
 from equishard.backends.torch.sequence.row_mask import Reach
+from equishard.backends.torch.sequence.store import Store
 from equishard.backends.torch.sequence.ulysses import Exchange
-from equishard.backends.torch.sequence.values import TOTAL, Key, Slot
+from equishard.backends.torch.sequence.values import TOTAL, Key, Slot, Values
 from equishard.backends.torch.utils.randomness import draw_seed
 
-if TYPE_CHECKING:
-    from equishard.backends.torch.sequence.stack import Stack
+
+class Stack(Protocol):
+    """What the calls of one forward share. See `stack.py`."""
+
+    batch: Batch
+    store: Store
+    values: Values
+    attention: dict[tuple[int, int], ChunkedAttention]
+    fused: bool
+    rerunning: bool
+    lowest: int
+
+    def is_differentiable(self, slot: Slot) -> bool: ...
 
 
 class Step:
@@ -25,7 +38,7 @@ class Step:
         attention_shapes: the heads, KV heads, key width and value width of each attention so far.
     """
 
-    def __init__(self, stack: "Stack", layer: int, index: int | None, save: bool) -> None:
+    def __init__(self, stack: Stack, layer: int, index: int | None, save: bool) -> None:
         self.stack, self.batch, self.layer, self.index, self.save = stack, stack.batch, layer, index, save
         self.outputs: dict[Key, Tensor] = {}
         self.attention_shapes: list[list[int]] = []

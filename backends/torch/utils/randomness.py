@@ -2,9 +2,11 @@
 
 import contextlib
 import hashlib
+import random
 import zlib
 from collections.abc import Iterator
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -113,3 +115,14 @@ class Generators:
     def _set(self, states: list[Tensor]) -> None:
         for generator, state in zip(self._generators, states, strict=True):
             generator.set_state(state)
+
+
+@contextlib.contextmanager
+def python_generators_kept() -> Iterator[None]:
+    """Python's and NumPy's generators are afterwards as they were before."""
+    states = random.getstate(), np.random.get_state()
+    try:
+        yield
+    finally:
+        random.setstate(states[0])
+        np.random.set_state(states[1])

@@ -365,6 +365,12 @@ def make_wrapper(kind: Any, values: Tensor, shape: Sequence[int], strides: Seque
     return wrapper
 
 
+def reshape_wrapper(wrapper: Tensor, shape: Sequence[int], strides: Sequence[int]) -> None:
+    """Below autograd."""
+    with torch._C._DisableTorchDispatch():
+        wrapper.as_strided_(shape, strides)
+
+
 def arguments_of(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
     """An operator's arguments by name, with its defaults."""
     schema = op._schema.arguments

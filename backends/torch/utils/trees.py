@@ -85,4 +85,6 @@ def call_with(function: Callable[..., Any], given: Any, inputs: Any) -> Any:
 
 def _entries(table: MutableMapping[Any, Any]) -> dict[Any, Any]:
     """As they are stored. An output whose fields are made when they are read is left unread."""
-    return {key: dict.__getitem__(table, key) for key in table} if hasattr(type(table), "plain_class") else dict(table)
+    if isinstance(table, dict) and hasattr(type(table), "plain_class"):
+        return {key: dict.__getitem__(table, key) for key in table}
+    return dict(table)

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from equishard.backends.torch import parts
 from equishard.backends.torch.comm.control import InsideStage
+from equishard.backends.torch.parts.edges import UNDER_ZERO
 from equishard.backends.torch.zero.module_hooks import ModuleHooks
 from equishard.backends.torch.zero.parameter import ShardedParam
 from equishard.backends.torch.zero.unfreeze import adopt_unfrozen
@@ -28,7 +29,9 @@ class Lender:
         if tracked and self.module_hooks.idle:
             adopt_unfrozen(self.engine)
         with torch.inference_mode(False), torch.set_grad_enabled(tracked):
-            return _Borrow.apply(param.parameter, self, param, unit, self.module_hooks.idle)
+            copy = _Borrow.apply(param.parameter, self, param, unit, self.module_hooks.idle)
+        vars(copy)[UNDER_ZERO] = None
+        return copy
 
     def whole(self, param: ShardedParam, unit: Unit) -> Tensor:
         in_stage = self.engine.world.in_stage

@@ -49,10 +49,13 @@ def test_rows_that_do_not_divide_under_a_loss_of_ones_own(ranks, zero):
 def other_values():
     model, x = backend.shard(net(), Plan()), torch.arange(3.0)
     batch = {"x": x, "names": ["a", "b", "c"], "array": np.arange(3), "nested": {"y": x}, "task": "abc", "one": x[:1]}
-    own = backend.local_batch(model, batch | {"none": None, "sizes": (4, 4)})
-    first, second = backend.local_batch(model, (x, -x))
+    parts = backend.local_batch(model, batch | {"none": None, "sizes": (4, 4), "weights": x[:2]})
+    assert list(zip(parts["names"], parts["x"].tolist(), strict=True)) == [("a", 0), ("b", 1), ("c", 2)]
+    assert parts["weights"].tolist() == [0, 1]
+    own = backend.local(parts)
+    first, second = backend.local(backend.local_batch(model, (x, -x)))
     with pytest.raises(EquishardError, match="weights has 2 rows, and the batch 3"):
-        backend.local_batch(model, {"x": x, "weights": x[:2]})
+        backend.local_batch(backend.shard(build("gpt2"), Plan()), make_batch(3) | {"weights": x[:2]})
     assert (own["task"], own["none"], own["sizes"], own["one"].tolist()) == ("abc", None, (4, 4), [0])
     assert (
         own["x"].tolist()
@@ -74,7 +77,7 @@ def different_batches():
         for batch in (make_batch(seed=dist.get_rank()), make_batch(2 + dist.get_rank())):
             with pytest.raises(EquishardError, match=r"different batches.*same batch.*DistributedSampler"):
                 call(model, batch)
-    assert len(backend.local_batch(model, make_batch())["input_ids"]) == 1
+    assert len(backend.local(backend.local_batch(model, make_batch()))["input_ids"]) == 1
 
 
 def test_different_global_batches_are_refused(ranks):
@@ -179,23 +182,18 @@ def test_stage_1_reduces_once_an_update(ranks):
     assert ranks.run(2, one_reduction)[0] == [3] * 4
 
 
-def test_what_micro_batches_would_change_is_refused():
+def test_a_bad_batch_or_loss_is_refused():
     batch, plan = net_batches()[0], Plan(microbatches=2)
     model = backend.shard(net(), plan)
     for arguments, why in (
         ((batch,), "returned no loss"),
         ((batch, lambda out, _: out), "one number"),
-        ((batch, lambda out, _: (out @ out.T).logsumexp(1).mean()), "loss_fn cannot be split.*change each other"),
-        ((batch, lambda out, _: out.max()), "loss_fn cannot be split.*sums and means"),
         ((batch["x"],), "must be a dict"),
         (({"x": batch["x"][:0]},), "no rows"),
     ):
         with pytest.raises(EquishardError, match=why):
             backend.forward_backward(model, *arguments)
     assert not backend.full_gradients(model)
-    normed = backend.shard(nn.Sequential(nn.BatchNorm1d(5)).double(), plan)
-    with pytest.raises(EquishardError, match=r"0 takes its statistics.*microbatches=1"):
-        backend.forward_backward(normed, {"input": batch["x"]}, lambda out, _: out.mean())
     with pytest.raises(EquishardError, match="microbatches"):
         Plan(microbatches=0)
 

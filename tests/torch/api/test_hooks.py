@@ -8,7 +8,16 @@ import torch
 
 from equishard import FPDT, EquishardError, Mesh, Plan
 from equishard.backends import torch as backend
-from tests.torch.support import assert_same, build, make_batch, plain_gradients, plain_loss, randomise, with_lora
+from tests.torch.support import (
+    assert_same,
+    build,
+    make_batch,
+    piecewise,
+    plain_gradients,
+    plain_loss,
+    randomise,
+    with_lora,
+)
 
 CHUNKS = Plan(zero=3, fpdt=FPDT(chunk=5))
 RERUNS = [CHUNKS, Plan(zero=3, checkpointing=True), Plan(checkpointing=True)]
@@ -22,11 +31,6 @@ def both(plain, plan):
 
 def assert_same_gradients(pair):
     assert_same(backend.full_gradients(pair[1][0]), plain_gradients(pair[0][0]), 1e-10)
-
-
-def piecewise(hook):
-    hook.piecewise = True
-    return hook
 
 
 def hooks_on_parts(plan):
@@ -79,13 +83,12 @@ def test_a_rerun_has_the_adapter_of_its_forward(plan):
     assert_same_gradients(pair)
 
 
-def test_changes_to_the_loss_after_sharding_are_refused():
-    model, loss = both(build("gpt2"), Plan())[1]
-    with model.lm_head.register_forward_hook(lambda _, given, made: made / 2):
-        with pytest.raises(EquishardError, match="head has a forward hook"):
-            loss()
-        with pytest.raises(EquishardError, match="head has a forward hook"):
-            backend.token_log_probs(model, make_batch())
+def test_a_hook_on_the_head_sees_logits_and_a_late_loss_function_is_refused():
+    pair = both(build("gpt2"), Plan())
+    for model, loss in pair:
+        with model.lm_head.register_forward_hook(lambda _, given, made: made / 2):
+            loss().backward()
+    assert_same_gradients(pair)
     model.loss_function = lambda logits, *_, **__: logits.sum()
     with pytest.raises(EquishardError, match="loss_function was changed"):
         loss()

@@ -62,7 +62,7 @@ def test_generate_stops_at_different_lengths(ranks):
 
 def uneven_tiles():
     def loss(model, batch):
-        hidden, total = model.transformer(batch["input_ids"]).last_hidden_state, 0
+        hidden, total = backend.local(model.transformer(batch["input_ids"]).last_hidden_state), 0
         for tile in hidden.chunk(2 + 3 * dist.get_rank(), 1):
             total = total + model.lm_head(tile).logsumexp(-1).sum() + F.linear(tile, model.lm_head.weight).sin().sum()
         return total / len(hidden)

@@ -14,7 +14,7 @@ from equishard import FPDT, EquishardError, Mesh, Offload, Plan
 from equishard.backends import torch as backend
 from equishard.checkpoint import lazy
 from equishard.research.equivalence.exact import remove_casts
-from tests.torch.support import assert_same, build, compare, make_batch, plain_gradients, randomise
+from tests.torch.support import assert_same, build, compare, held_elements, make_batch, plain_gradients, randomise
 
 COEFFICIENT = 0.7
 TWO = Mesh(data=2, expert=2)
@@ -306,7 +306,7 @@ def bytes_read(folder):
         patch.setattr(lazy, "as_bytes", counted)  # every buffer that a file is read into
         model = backend.from_pretrained(folder, Plan(mesh=TWO))
     assert_same(backend.full_state_dict(model), plain.state_dict(), 0)
-    assert sum(read) == sum(p.numel() for p in model.parameters()) < 0.75 * plain.num_parameters()
+    assert sum(read) == held_elements(model) < 0.75 * plain.num_parameters()
 
 
 def test_from_pretrained_reads_only_a_ranks_experts(ranks, tmp_path):

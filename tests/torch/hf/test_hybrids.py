@@ -18,7 +18,7 @@ from equishard.research.equivalence.head_inputs import _with_images
 from equishard.research.equivalence.head_models import Head
 from equishard.research.families.models import tiny_config, tiny_model
 from tests.sampling import diagonal, slow, slow_except
-from tests.torch.support import compare, make_batch, plain_loss, randomise, with_lora
+from tests.torch.support import compare, held_elements, make_batch, plain_loss, randomise, with_lora
 
 CURRENT = (
     *("qwen3_5_text", "qwen3_next", "gpt_oss", "gemma4_text", "llama4_text"),
@@ -50,7 +50,7 @@ def split_without_fallback(family):
     lines = fallbacks(family, Plan(mesh=Mesh(sequence=2), zero=3, fpdt=FPDT(chunk=8)), kinds=("left",))
     assert lines == [], lines
     lines, model, plain = check(family, Plan(mesh=Mesh(tensor=2)), kinds=("packed",))
-    own, whole = (sum(p.numel() for p in largest_block_list(one).parameters()) for one in (model, plain))
+    own, whole = (held_elements(largest_block_list(one)) for one in (model, plain))
     assert lines == [] and own <= 0.6 * whole, (lines, own / whole)
 
 

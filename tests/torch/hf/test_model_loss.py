@@ -1,4 +1,4 @@
-"""Every head's own `.loss` is the plain model's on the global batch, or is refused."""
+"""Every head's own `.loss` is the plain model's on the global batch."""
 
 import copy
 
@@ -117,17 +117,17 @@ def coupled_rows():
         "input_ids": head_batch("MaskedLM", "clip", 4)["input_ids"],
         "pixel_values": torch.ones(4, 3, 4, 4).cumsum(0),
     }
-    model = backend.shard(clip, Plan())
-    with pytest.raises(EquishardError, match=r"CLIPModel's loss cannot be split.*contrastive"):
-        model(**backend.local_batch(model, batch), return_loss=True)
-    assert model(**backend.local_batch(model, batch)).logits_per_text.shape == (2, 2)
+    equal(
+        randomise(clip.double()),
+        Plan(zero=3),
+        [batch | {"return_loss": True, "pixel_values": batch["pixel_values"].double()}],
+    )
     centred = build("gpt2")
     centred.loss_function = lambda logits, *_, **__: (logits - logits.mean(0)).square().mean()
-    with pytest.raises(EquishardError, match="change each other's losses"):
-        own_loss(backend.shard(centred, Plan()), make_batch())
+    equal(centred, Plan(), [make_batch(3)])
 
 
-def test_a_loss_that_couples_rows_is_refused(ranks):
+def test_a_loss_that_couples_rows(ranks):
     ranks.run(2, coupled_rows)
 
 
@@ -171,7 +171,7 @@ def with_logits(plan):
     plain, batch = with_lora(build("llama")).double(), make_batch()
     model = backend.shard(copy.deepcopy(plain), plan)
     local = backend.local_batch(model, batch)
-    assert model(**local).logits is None
+    assert model(**local, return_logits=False).logits is None
     result = model(**local, return_logits=True)
     (result.loss + result.logits.square().mean()).backward()
     logits, expected = plain(input_ids=batch["input_ids"]).logits, plain_loss(plain, batch)

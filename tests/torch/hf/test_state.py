@@ -65,9 +65,33 @@ def refused(names, plan):
             backend.forward_backward(model, make_batch())
 
 
-@pytest.mark.parametrize(("size", "plan"), [(2, Plan()), (2, Plan(mesh=Mesh(sequence=2))), (1, Plan(microbatches=2))])
-def test_state_from_a_part_of_the_batch_is_refused_by_name(ranks, size, plan):
-    ranks.run(size, refused, ["tokens", "through data", "replaced"], plan)
+def test_state_from_some_of_the_tokens_is_refused_by_name(ranks):
+    ranks.run(2, refused, ["tokens", "through data", "replaced"], Plan(mesh=Mesh(sequence=2)))
+
+
+def from_own_rows():
+    model = backend.shard(stateful("replaced"), Plan())
+    with pytest.raises(EquishardError, match=r"transformer\.h\.1\.mlp.*global_batch"):
+        model(**make_batch())
+
+
+def test_state_from_a_ranks_own_rows_is_refused_by_name(ranks):
+    ranks.run(2, from_own_rows)
+
+
+def in_microbatches(name):
+    plain = stateful(name)
+    model = backend.shard(copy.deepcopy(plain), Plan(microbatches=2))
+    for batch in (make_batch(5, seed=seed) for seed in range(3)):
+        plain_loss(plain, batch).backward()
+        backend.forward_backward(model, batch)
+    assert_same(backend.full_gradients(model), plain_gradients(plain), 1e-10)
+
+
+@pytest.mark.parametrize("name", UPDATES)
+def test_state_from_the_batch_is_the_plain_models(ranks, name):
+    ranks.run(2, equal, name, Plan(zero=3))
+    ranks.run(2, in_microbatches, name)
 
 
 def test_any_state_is_refused_in_chunks():

@@ -64,4 +64,4 @@ def test_it_imports_no_other_technique():
     code = "import sys; from equishard.backends.torch.sequence import attention, stack; print(*sys.modules)"
     modules = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
     layers = {name.split(".")[3] for name in modules if name.startswith("equishard.backends.torch.")}
-    assert layers == {"sequence", "checks", "comm", "utils"} and "transformers" not in modules
+    assert layers == {"sequence", "checks", "parts", "comm", "utils"} and "transformers" not in modules

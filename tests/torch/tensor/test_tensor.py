@@ -10,7 +10,18 @@ from torch import nn
 
 from equishard import FPDT, EquishardError, Mesh, Plan
 from equishard.backends import torch as backend
-from tests.torch.support import build, check_family, compare, compare_net, make_batch, net, net_batches, with_lora
+from tests.torch.support import (
+    build,
+    check_family,
+    compare,
+    compare_net,
+    held_elements,
+    make_batch,
+    net,
+    net_batches,
+    piecewise,
+    with_lora,
+)
 
 
 def split(degree, **options):
@@ -48,7 +59,8 @@ class Pairs(nn.Module):
 def own_rules():
     rules = {"blocks.*.0": "column", "blocks.*.2": "row"}
     model = compare_net(net(), split(3, zero=1, tensor_rules=rules))
-    assert model.blocks[0][0].weight.shape == (len(range(dist.get_rank(), 11, 3)), 7)
+    assert model.blocks[0][0].weight.shape == (11, 7)
+    assert held_elements(model.blocks[0][0]) == len(range(dist.get_rank(), 11, 3)) * 8
     mixing = net()
     mixing.blocks[1][1] = nn.Softmax(-1)
     backend.shard(mixing, split(3, tensor_rules=rules))
@@ -122,7 +134,7 @@ def dropout_masks():
     model = backend.shard(build("t5", dropout_rate=0.5, d_ff=64, feed_forward_proj="gated-gelu"), split(2))
     layer, masks = model.encoder.block[1].layer[1], []
     for dropout in (layer.DenseReluDense.dropout, layer.dropout):
-        dropout.register_forward_hook(lambda _, given, kept: masks.append(kept == 0))
+        dropout.register_forward_hook(piecewise(lambda _, given, kept: masks.append(kept == 0)))
     model(**make_batch())
     return masks
 

@@ -3,6 +3,7 @@
 import ast
 import inspect
 import warnings
+import weakref
 from pathlib import Path
 
 import peft
@@ -325,6 +326,69 @@ def on_ranks():
 
 
 ON_RANKS = ("all_gather_single", "reduce_scatter_single", "default_store", "groups_made_apart")
+
+
+@checks("make_wrapper", "base_of")
+def wrappers(name):
+    class Empty(torch.Tensor):
+        __torch_dispatch__ = classmethod(lambda *_: None)
+
+    wrapper = torch_compat.make_wrapper(Empty, torch.ones(1, dtype=torch.int8), (2, 3), (1, 2))
+    assert (type(wrapper), wrapper.shape, wrapper.stride(), wrapper.dtype) == (Empty, (2, 3), (1, 2), torch.int8)
+    x = torch.ones(3)
+    assert torch_compat.base_of(x[1:][1:]) is torch_compat.base_of(x) is x
+
+
+@checks("arguments_of", "written_by", "reads_values", "is_composite")
+def operator_schemas(name):
+    aten, x, y = torch.ops.aten, torch.ones(2), torch.ones(2)
+    assert torch_compat.arguments_of(aten.sum.dim_IntList, (x, [0]), {})["keepdim"] is False
+    assert [id(t) for t in torch_compat.written_by(aten.add.out, (x, x), {"out": y})] == [id(y)]
+    assert not torch_compat.written_by(aten.add.Tensor, (x, y), {})
+    assert torch_compat.reads_values(aten.nonzero.default) and not torch_compat.reads_values(aten.sin.default)
+    assert torch_compat.is_composite(aten.reshape.default) and not torch_compat.is_composite(aten.view.default)
+
+
+@checks("in_autograd_function", "function_of", "backward_will_run")
+def autograd_functions(name):
+    seen = []
+
+    class Noting(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            seen.append(torch_compat.in_autograd_function())
+            return x * 2
+
+    with torch.no_grad():
+        seen.append(torch_compat.in_autograd_function())
+    made = Noting.apply(torch.ones(1, requires_grad=True))
+    assert seen == [False, True]
+    assert torch_compat.function_of(made.grad_fn) is Noting and torch_compat.function_of(made.sin().grad_fn) is None
+    assert during_backward(lambda _: torch_compat.backward_will_run(made.grad_fn)) is False
+
+
+@checks("is_held_by_python")
+def python_references(name):
+    x, kept = torch.ones(1, requires_grad=True), []
+
+    def run():
+        saved, both, dropped = x * 2, x * 3, x * 4
+        kept.extend([both, x * 5])
+        return saved.sin() + both.sin(), [weakref.ref(t) for t in (saved, dropped, *kept)]
+
+    _graph, references = run()
+    assert list(map(torch_compat.is_held_by_python, references)) == [False, False, True, True]
+
+
+@checks("CALL", "module_hooks", "global_module_hooks")
+def hook_tables(name):
+    module = nn.Identity()
+    module.register_full_backward_hook(print)
+    assert torch_compat.module_hooks(module) == [print] and not torch_compat.global_module_hooks()
+    with nn.modules.module.register_module_forward_hook(print):
+        assert torch_compat.global_module_hooks() == [print]
+    vars(module)[torch_compat.CALL] = lambda x: "replaced"
+    assert module(1) == "replaced"
 
 
 @pytest.mark.parametrize("name", CHECKS)

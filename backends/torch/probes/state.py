@@ -89,8 +89,8 @@ class StateCheck:
                 else "pass backend.global_batch(model, rows)"
             )
             raise EquishardError(
-                f"The forward changes {changed[0]}, a buffer or an attribute. In this call its module sees only a piece "
-                "of the batch, so the value would differ from the plain model's. Update it outside forward, or "
+                f"The forward changes {changed[0]}, a buffer or an attribute. In this call its module sees only a "
+                "piece of the batch, so the value would differ from the plain model's. Update it outside forward, or "
                 f"{remedy}."
             )
         self._harmless.update(changed)
