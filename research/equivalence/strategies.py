@@ -232,6 +232,8 @@ def scripts(draw: st.DrawFn, case: Case) -> Case:
     plan = case.plan
     splits_tokens = plan.fpdt or plan.sequence_split or plan.mesh.sequence > 1
     hooks = TOKENWISE_HOOKS if splits_tokens else tuple(HOOKS)
+    if isinstance(case.model, Head) and plan.mesh.pipeline > 1:  # each stage has a term of an encoder's gradient
+        hooks = tuple(hook for hook in hooks if hook != "clip gradient")
     losses = () if isinstance(case.model, Head) else tuple(LOSSES)
     generator = random.Random(draw(st.binary(min_size=4, max_size=4)))  # it spreads the choices evenly, as in `cases`
     code = UsersCode(loss=generator.choice([*[None] * 5, *losses]), hook=generator.choice([*[None] * 4, *hooks]))

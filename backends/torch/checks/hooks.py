@@ -23,6 +23,28 @@ def sees_whole(module: nn.Module) -> bool:
     return bool(found) and any(map(_needs_whole, _users(found)))
 
 
+def needs_whole_gradient(module: nn.Module) -> bool:
+    return any(map(_needs_whole, _users(torch_compat.backward_hooks(module))))
+
+
+def refuse_terms(tensors: Iterable[Tensor], hooked: bool, name: str) -> None:
+    """For tensors of which this stage computes one term of the gradient. `hooked`: a module's hook will see it."""
+
+    def refuse(gradient: Tensor | None) -> None:
+        if gradient is not None:
+            raise EquishardError(
+                f"A hook is on the gradient of {name}. Several stages use that tensor, so the hook would see one "
+                "stage's term of its gradient. Remove it, or use a plan without a pipeline. If it is linear, set "
+                "`hook.piecewise = True`."
+            )
+
+    for tensor in tensors:
+        users = _users(torch_compat.gradient_hooks(tensor).values())
+        if tensor.grad_fn is not None and (hooked or any(map(_needs_whole, users))):
+            with torch_compat.unguarded():
+                tensor.register_hook(refuse)
+
+
 def has_users_hook(module: nn.Module, before: bool = True) -> bool:
     """A forward hook. With `before`, a pre-hook counts too."""
     return bool(_users(torch_compat.forward_hooks(module, before)))

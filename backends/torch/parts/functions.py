@@ -1,5 +1,6 @@
 """Rules for torch's layers and products, above autograd. Each runs its function on the bare piece."""
 
+import collections
 import contextlib
 import inspect
 import math
@@ -10,6 +11,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.utils.hooks import RemovableHandle
 
 from equishard.backends.torch.comm.collectives import LinearMap
 from equishard.backends.torch.parts.edges import Rows, add_up, parts_in
@@ -66,7 +68,15 @@ def _len(func: Any, x: Part) -> Any:
 
 
 @rule_for("register_hook retain_grad")
-def _hook(func: Any, x: Part, *args: Any) -> Any:
+def _hook(func: Any, x: Part, hook: Any = None) -> Any:
+    """A micro-batch's backward cannot show a hook the other rows' gradients."""
+    if (getattr(hook, "__module__", None) or "").startswith("equishard.backends."):
+        return NotImplemented
+    if getattr(hook, "piecewise", False):
+        if x.cut.peers.in_turns and not torch.is_grad_enabled():  # a pass that only counts
+            return RemovableHandle(collections.OrderedDict())
+    else:
+        x.cut.peers.require_ranks("a tensor hook")
     if x.watch is not None:
         x.watch.note(Crossing.COUPLES, "a tensor hook")
     return NotImplemented

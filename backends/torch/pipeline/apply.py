@@ -8,6 +8,7 @@ from typing import Any, Protocol
 import torch
 from torch import nn
 
+from equishard.backends.torch.checks import hooks
 from equishard.backends.torch.comm.world import World
 from equishard.backends.torch.parts import local, parts_in
 from equishard.backends.torch.pipeline.attributes import Attributes
@@ -160,7 +161,11 @@ class Pipeline:
             args, kwargs = stage.after_blocks(args, kwargs)
         elif not (stage.first or stage.entered) and torch_compat.module_hooks(module) and self._is_blank(module, args):
             return module.forward(*args, **kwargs)
-        return inner(*args, **kwargs)
+        result = inner(*args, **kwargs)
+        if not (stage.first or stage.entered):
+            name = f"the result of {type(module).__name__}"
+            hooks.refuse_terms(tensors_in(result), hooks.needs_whole_gradient(module), name)
+        return result
 
     def _is_blank(self, module: nn.Module, inputs: Any) -> bool:
         """Whether its result is NaN, because this stage lacks its weights or its inputs."""

@@ -6,7 +6,7 @@ stages say that it returned. The forward is cut off where it calls the first blo
 
 Only what is still needed travels: the tensors that go into that next block, single numbers such as auxiliary losses,
 and what blocks put into a dict that they share. All other results are blanks, filled with NaN, as are the weights of
-other stages. So a model that needs more gives no plausible number, and `probe.py` refuses it.
+other stages. So a model that needs more gives no plausible number, and a probe refuses it.
 """
 
 import contextlib
@@ -20,6 +20,7 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 from torch import Tensor, nn
 
+from equishard.backends.torch.checks import hooks
 from equishard.backends.torch.parts import Cut, Part, Peers
 from equishard.backends.torch.pipeline.messages import dtype_name, unpack_parts
 from equishard.backends.torch.utils import torch_compat
@@ -226,6 +227,8 @@ class StageForward:
             )
         for tensor in tensors_in(self.received):  # the stage that made it has registered the same hooks
             torch_compat.gradient_hooks(tensor).clear()
+        if not self.first:
+            hooks.refuse_terms(tensors_in((args, kwargs))[1:], False, "an input of the blocks")
         if (hidden := self.received.hidden) is None:
             return args, kwargs
         made = tensors_in((args, kwargs))[0]

@@ -20,6 +20,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from equishard.backends.torch.checks import hooks
 from equishard.backends.torch.comm.control import InsideStage
 from equishard.backends.torch.loss.targets import loss_in, targets_of
 from equishard.backends.torch.parts import Cut, Part, parts_in, whole
@@ -119,6 +120,8 @@ class Executor:
 
     def _in_turns(self) -> Tensor | _Obstacle:
         calls = self.state.calls
+        if self.trains and self._any_rank(any(map(hooks.needs_whole_gradient, self.state.model.modules()))):
+            return _Obstacle("a backward hook", in_model=True)
         calls.interrupted = False
         found = self._by_sums()
         if isinstance(found, _Obstacle) and found.in_model and self._any_rank(calls.interrupted):
@@ -221,11 +224,15 @@ class Executor:
         """Passes without gradients, until one runs to its end. Returns what `body` gave in that."""
         obstacles: list[_Obstacle] = []
         waited_in_model: list[bool] = []
+        # The user's code may hook a tensor only if that needs a gradient, so one micro-batch runs with them.
+        has_users_code = bool(self.state.calls.verdicts.observed) or not hf_compat.is_stock(self.state.model)
+        shows_hooks = self.trains and has_users_code
 
         def tolerant(number: int, batch: Any) -> Any:
             self._in_loss_fn = False
             try:
-                return None if obstacles else body(number, batch)
+                with torch.set_grad_enabled(shows_hooks and number == 0):
+                    return None if obstacles else _detached(body(number, batch))
             except Waiting:
                 waited_in_model.append(not self._in_loss_fn)
             except Coupled as coupled:
@@ -331,6 +338,10 @@ class Executor:
         return messages.unpack_parts(
             messages.decode(*from_last_rank(own, world.pipeline, world.device)), self.state.calls.peers
         )
+
+
+def _detached(tree: Any) -> Any:
+    return map_tensors(Tensor.detach, tree)
 
 
 def _one_number(loss: Any) -> Tensor:

@@ -237,6 +237,10 @@ def has_global_module_hooks() -> bool:
     return bool(torch.nn.modules.module._has_any_global_hook())
 
 
+def backward_hooks(module: torch.nn.Module) -> list[Callable[..., Any]]:
+    return [*module._backward_hooks.values(), *module._backward_pre_hooks.values()]
+
+
 def has_backward_hooks(module: torch.nn.Module) -> bool:
     return bool(module._backward_hooks or module._backward_pre_hooks)
 

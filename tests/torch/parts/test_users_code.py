@@ -13,6 +13,7 @@ from torch import nn
 from equishard import FPDT, EquishardError, Mesh, Plan
 from equishard.backends import torch as backend
 from tests.sampling import diagonal
+from tests.torch.heads import build_head, head_batch
 from tests.torch.support import assert_same, build, make_batch, plain_gradients, plain_loss, randomise
 
 WIDTH = 6
@@ -312,6 +313,50 @@ def late_changes():
 
 def test_a_verdict_lasts_only_while_the_module_stays_as_it_was(ranks):
     ranks.run(2, late_changes)
+
+
+def shrink(grad):
+    return grad / (1 + grad.square().sum())
+
+
+def halve(grad):
+    return grad / 2
+
+
+halve.piecewise = True
+GRADIENT_HOOKS = {
+    "if it needs one": lambda block: block.register_forward_hook(
+        lambda _, __, y: y.register_hook(shrink) and None if y.requires_grad else None
+    ),
+    "always": lambda block: block.register_forward_hook(lambda _, __, y: y.register_hook(shrink) and None),
+    "piecewise": lambda block: block.register_forward_hook(lambda _, __, y: y.register_hook(halve) and None),
+    "of the module": lambda block: block.register_full_backward_hook(lambda _, x, __: (shrink(x[0]),)),
+}
+
+
+def with_gradient_hook(name, plan):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        run_both(chain(), PLANS[plan], prepare=lambda side: GRADIENT_HOOKS[name](side.blocks[2]))
+    return any("runs at once" in str(warning.message) for warning in caught)
+
+
+@pytest.mark.parametrize("name", GRADIENT_HOOKS)
+@pytest.mark.parametrize("plan", ["micro", "pipeline"])
+def test_a_gradient_hook_sees_all_rows_under_micro_batches(ranks, name, plan):
+    """In a pipeline, the forward hook is reason enough to run at once: `loss_fn` might read what it keeps."""
+    assert ranks.run(2, with_gradient_hook, name, plan)[0] == ((name, plan) != ("piecewise", "micro"))
+
+
+def hooked_encoder():
+    model = backend.shard(build_head("Seq2SeqLM", "t5"), Plan(mesh=Mesh(pipeline=2)))
+    model.encoder.final_layer_norm.register_forward_hook(lambda _, __, y: y.register_hook(shrink) and None)
+    with pytest.raises(EquishardError, match=r"one stage's term.*piecewise"):
+        model(**head_batch("Seq2SeqLM", "t5", 2)).loss.backward()
+
+
+def test_a_hook_on_a_gradient_that_several_stages_add_to_is_refused(ranks):
+    ranks.run(2, hooked_encoder)
 
 
 def keeping_outside():
