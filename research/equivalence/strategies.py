@@ -235,6 +235,8 @@ def scripts(draw: st.DrawFn, case: Case) -> Case:
     if isinstance(case.model, Head) and plan.mesh.pipeline > 1:  # each stage has a term of an encoder's gradient
         hooks = tuple(hook for hook in hooks if hook != "clip gradient")
     losses = () if isinstance(case.model, Head) else tuple(LOSSES)
+    if plan.sequence_split and getattr(case.model, "family", "") == "gemma2" and case.data.mask != "none":
+        losses = ()  # its eager attention needs whole rows for the logits of padding
     generator = random.Random(draw(st.binary(min_size=4, max_size=4)))  # it spreads the choices evenly, as in `cases`
     code = UsersCode(loss=generator.choice([*[None] * 5, *losses]), hook=generator.choice([*[None] * 4, *hooks]))
     case = dataclasses.replace(case, code=code)

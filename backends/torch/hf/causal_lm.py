@@ -30,7 +30,7 @@ from equishard.backends.torch.loss.targets import targets_of
 from equishard.backends.torch.loss.tiled import GradientSums, Head, check_labels
 from equishard.backends.torch.parts import Part, Peers, add_up, as_part, local
 from equishard.backends.torch.sequence.batch import PADDING, REAL
-from equishard.backends.torch.sequence.row_mask import EDGES
+from equishard.backends.torch.sequence.row_mask import EDGES, blind_queries
 from equishard.backends.torch.tensor.apply import TensorSplit
 from equishard.backends.torch.utils import hf_compat, torch_compat
 from equishard.backends.torch.utils.devices import on_host, to_device
@@ -123,7 +123,7 @@ class CausalLM:
             inputs.pop("logits_to_keep", None)
             self._refuse_another_loss(request is not None)
         unknown, balancing = self.has_unknown_balancing(inputs), self.has_balancing(inputs)
-        # A loss that is not ours is left to the model, and `ModelLoss` makes it global.
+        # A loss that is not ours is left to the model, which then runs on parts.
         own_loss = request is None and (
             unknown or not self.traits.plain_loss or (self.keeps_own_loss and with_logits and not balancing)
         )
@@ -133,7 +133,8 @@ class CausalLM:
         targets, count = (None, None) if own_loss else self._take_targets(inputs)
         from_logits = targets is not None and (with_logits or hooked_head or not self.traits.known_head)
         with self.routers.over_stages(tallies):
-            if self.pieces and not (cached or inputs["use_cache"]):
+            makes_logits = targets is None or from_logits
+            if self.pieces and not (cached or inputs["use_cache"] or self._needs_whole_rows(given, makes_logits)):
                 with temporarily([(self, "by_pieces", True)]):
                     result = self._by_pieces(inputs, targets, count, request, from_logits, tallies)
                 by_token = self.pieces.by_token
@@ -154,6 +155,27 @@ class CausalLM:
         if labelled and not (request or with_logits or (self.call.keeps_hidden and targets is not None)):
             result = _with(result, logits=None)
         return result.to_tuple() if as_tuple else result
+
+    def _needs_whole_rows(self, inputs: dict[str, Any], makes_logits: bool) -> bool:
+        """Under eager attention, a padding token that sees no key averages its whole row, which no chunk has."""
+        config, mask = self.decoder.text_config, inputs.get("attention_mask")
+        if attention_kind(own_attention(config)) != "eager" or getattr(mask, "ndim", 0) != 2:
+            return False
+        valid = (on_host(inputs["attention_mask"]) != 0).numpy()
+        blind = blind_queries(valid, getattr(config, "sliding_window", None))
+        needed = bool(blind.any()) and (makes_logits or bool((blind & _labelled_tokens(inputs).numpy()).any()))
+        if self.call.lead is not None or inputs.keys() & set(_FOR_THE_LOSS):
+            needed = "True" in self.world.control.meet("the padding of a batch", str(needed))
+        if not needed:
+            return False
+        why = (
+            "under eager attention a padding token that sees no key averages its whole row, and this call needs its "
+            'logits. Load the model with attn_implementation="sdpa", or pad on the right.'
+        )
+        if self.tensor is not None and self.tensor.by_token and torch.is_grad_enabled():
+            raise EquishardError(f"sequence_split cannot run this call, because {why}")
+        warnings.warn(f"This call runs on whole tokens, because {why}", stacklevel=2)
+        return True
 
     @property
     def can_keep_hidden(self) -> bool:

@@ -353,6 +353,9 @@ def _cut_again(op: Any, result: Tensor, like: Part) -> Tensor:
 
 def _strides(piece: Tensor, axis: int, total: int) -> list[int]:
     """Those of the whole. torch reads from them whether `contiguous` and `reshape` copy."""
+    others = (*piece.shape[:axis], *piece.shape[axis + 1 :])
+    if 0 in others:  # it has no layout, and the ranks must agree on one
+        return list(torch.empty(*others[:axis], total, *others[axis:], device="meta").stride())
     strides = list(piece.stride())
     extent = strides[axis] * max(piece.shape[axis], 1)
     for dim, stride in enumerate(piece.stride()):

@@ -23,10 +23,12 @@ from equishard.backends.torch.utils.trees import map_tensors
 from equishard.backends.torch.utils.trials import Failure, attempt
 from equishard.backends.torch.zero.batch_norm import BATCH_NORMS
 from equishard.backends.torch.zero.parameter import whole_shape
+from equishard.backends.torch.zero.unit import mentions_data
 from equishard.errors import EquishardError
 
 _BY_VALUE = 2
-"""In this many first forwards of each mode values are compared, since a write through `.data` leaves no other sign."""
+"""In this many first forwards of each mode values are compared, since a write through `.data` leaves no other sign. In
+a model whose own code uses `.data`, they are always compared."""
 
 
 class StateCheck:
@@ -44,6 +46,7 @@ class StateCheck:
         self._with_buffers = [(name, module) for name, module in modules if torch_compat.own_buffers(module)]
         in_blocks = {inner for _, block in find_blocks(model) for inner in block.modules()} if splits_tokens else ()
         self._with_attributes = [(name, module) for name, module in modules if module in in_blocks]
+        self._uses_data = mentions_data(model.modules())
         self._forwards = {False: 0, True: 0}
         self._harmless: set[str] = set()
 
@@ -59,7 +62,7 @@ class StateCheck:
 
     @torch.compiler.disable
     def _snapshot(self) -> list[tuple[Any, ...]]:
-        by_value = self._forwards[self.model.training] < _BY_VALUE
+        by_value = self._uses_data or self._forwards[self.model.training] < _BY_VALUE
         self._forwards[self.model.training] += 1
         return [
             (name, table, key, value, _version(value), value.clone() if by_value and _is_plain(value) else None)

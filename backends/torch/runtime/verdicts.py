@@ -2,13 +2,11 @@
 
 Parts are exact for any code, but each operation on them passes through Python. So a module's first call of each kind
 runs on parts, on its real inputs and in its real mode, and is watched. If nothing in it crossed the cut, needed the
-piece's position or kept a part, later calls run bare, until an attribute or a buffer in the module changes.
+piece's position or kept a part, later calls run bare, until one of its `Settings` changes.
 """
 
-import itertools
-import operator
 import random
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -21,6 +19,7 @@ from equishard.backends.torch.comm.world import World
 from equishard.backends.torch.parts import Cut, Part, parts_in
 from equishard.backends.torch.parts.part import Wrapper
 from equishard.backends.torch.parts.watch import Crossing, Frame, Length
+from equishard.backends.torch.runtime.settings import Settings
 from equishard.backends.torch.utils import torch_compat
 from equishard.backends.torch.utils.trees import tensors_in
 
@@ -30,7 +29,6 @@ Key = tuple[nn.Module, bool, Hashable]
 _TABLES = 16  # kinds of call of the model that are remembered
 _KINDS = 8  # of one module's inputs. An argument that is new each time, such as a step count, keeps it on parts.
 _TRIES = 3  # how often a module whose state has changed is watched again
-_TORCHS_OWN = frozenset(vars(nn.Module())) - {"training", torch_compat.CHILDREN, torch_compat.BUFFERS}
 KEEPS = "it keeps a tensor of the batch"
 CHANGES = "its forward changes its own state"
 
@@ -67,7 +65,7 @@ class Verdicts:
         self.world = world
         self.observed: set[nn.Module] = set()
         self._tables: dict[tuple[bool, Hashable], dict[Key, Verdict]] = {}
-        self._states: dict[bool, dict[nn.Module, State]] = {}
+        self._states: dict[bool, dict[nn.Module, Settings]] = {}
         self._tries: dict[nn.Module, int] = {}
 
     @property
@@ -93,7 +91,8 @@ class Verdicts:
         """Look for hooks, and forget the verdicts of modules that have changed. Collective."""
         modules = list(self.model.modules())
         before = self._states.get(self.model.training, {})
-        states = self._states[self.model.training] = {module: State([module]) for module in modules}
+        seen: dict[int, Hashable] = {}
+        states = self._states[self.model.training] = {module: Settings([module], seen) for module in modules}
         changed = [at for at, module in enumerate(modules) if before.get(module, states[module]) != states[module]]
         hooked = [at for at, module in enumerate(modules) if hooks.sees_whole(module)]
         if len(set(self.world.control.meet("a call of the model", digest((changed, hooked))))) > 1:
@@ -139,43 +138,11 @@ class Verdicts:
             self._tries[module] = self._tries.get(module, 0) + 1
 
 
-class State:
-    """The attributes and buffers of some modules: which objects they are, and how long or how often edited."""
-
-    def __init__(self, modules: Iterable[nn.Module]) -> None:
-        self.objects: list[Any] = []
-        self.values: list[Any] = []
-        for module in modules:
-            for name, value in vars(module).items():
-                if name not in _TORCHS_OWN:
-                    self._add(value)
-
-    def __eq__(self, other: object) -> bool:
-        return (
-            isinstance(other, State)
-            and self.values == other.values
-            and len(self.objects) == len(other.objects)
-            and all(map(operator.is_, self.objects, other.objects))
-        )
-
-    def _add(self, value: Any) -> None:
-        if value is None or type(value) in (bool, int, float, str):
-            self.values.append(value)
-        elif isinstance(value, dict | list | set):
-            self.values.append(len(value))
-            for item in itertools.islice(value.values() if isinstance(value, dict) else value, 64):
-                self._add(item) if not isinstance(item, dict | list | set) else self.values.append(len(item))
-        elif isinstance(value, Tensor):  # by its id, so that no old batch is kept alive
-            self.values.append((id(value), None if value.is_inference() else torch_compat.version(value)))
-        else:
-            self.objects.append(value)
-
-
 class Before:
     """What a watched call starts from."""
 
     def __init__(self, module: nn.Module, inputs: Any) -> None:
-        self.state = State(module.modules())
+        self.state = Settings(module.modules(), {})
         self.inputs = _describe_inputs(inputs)
         self.generators = _python_generators()
         self.first_node = torch_compat.next_node_number()
@@ -196,12 +163,12 @@ def kind_of(inputs: Any) -> Any:
 
 def find_flaw(module: nn.Module, frame: Frame, before: Before, inputs: Any, result: Any) -> str | None:
     """Why the module could not have run bare, although nothing in it may have crossed the cut."""
-    if State(module.modules()) != before.state:
-        return CHANGES
     results = tensors_in(result)
     returned = set(map(id, results))
     if any(id(made()) not in returned and torch_compat.is_held_by_python(made) for made in frame.made):
         return KEEPS
+    if Settings(module.modules(), {}) != before.state:
+        return CHANGES
     if frame.flaw is not None:
         return frame.flaw
     if _describe_inputs(inputs) != before.inputs:

@@ -136,3 +136,10 @@ class RowMask:
         if shape not in ([self.rows, self.tokens], [1, self.tokens]):
             raise EquishardError(f"{name} must have the shape {[self.rows, self.tokens]} in this plan, not {shape}.")
         return (on_host(tensor) if name == "position_ids" else on_host(tensor) != 0).numpy()
+
+
+def blind_queries(valid: NDArray[np.bool_], window: int | None) -> NDArray[np.bool_]:
+    """Which tokens have only padding among the keys that a causal `window` shows them."""
+    index = np.arange(valid.shape[1])
+    latest = np.maximum.accumulate(np.where(valid, index, -1), 1)
+    return (latest < 0) | (index - latest >= (window or len(index)))

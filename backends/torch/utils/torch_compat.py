@@ -167,6 +167,11 @@ def node_number(node: Any) -> int:
     return node._sequence_nr()
 
 
+def keeping_version(tensor: Tensor) -> Any:
+    """A context for an in-place operation that changes no value."""
+    return torch.autograd._unsafe_preserve_version_counter(tensor)
+
+
 def saved_in(node: Any) -> list[Tensor]:
     """The tensors that `node` holds for backward, and their bases. No unpack hook runs."""
     slots = [getattr(node, name) for name in dir(node) if name.startswith("_raw_saved_")]

@@ -17,10 +17,11 @@ from torch import Tensor, nn
 
 from equishard.backends.torch import parts
 from equishard.backends.torch.checks.hooks import GradientHooks, refuse_hooks_inside
-from equishard.backends.torch.utils import torch_compat
+from equishard.backends.torch.utils import hf_compat, torch_compat
 from equishard.backends.torch.utils.trees import call_with, map_tensors, tensors_in
 from equishard.backends.torch.zero import precision
 from equishard.backends.torch.zero.engine import Engine
+from equishard.backends.torch.zero.kept import KeptTensors
 from equishard.backends.torch.zero.parameter import ShardedParam
 from equishard.backends.torch.zero.storage import Storage, views_in_graph
 from equishard.backends.torch.zero.unfreeze import adopt_unfrozen
@@ -68,6 +69,7 @@ class ModuleHooks:
         self._depth = 0
         self._open: list[Call] = []
         self._tasks: list[int] = []
+        self._kept = KeptTensors() if engine.scaler.dynamic and not hf_compat.is_stock(self.model) else None
         self._exposed: dict[tuple[nn.Module, int], list[nn.Module]] = {}
         self._saved_views: dict[tuple[Any, ...], list[int]] = {}
 
@@ -89,7 +91,8 @@ class ModuleHooks:
             return inner(*inputs[0], **inputs[1])
         try:
             cast = inputs[0] is not args or inputs[1] is not kwargs
-            result = call_with(inner, (args, kwargs), inputs) if cast else inner(*args, **kwargs)
+            with self._kept.watching(module.training) if self._kept and call.scales else contextlib.nullcontext():
+                result = call_with(inner, (args, kwargs), inputs) if cast else inner(*args, **kwargs)
             result = self._finish(call, module, result, (args, kwargs))
         except BaseException:
             self._leave(call, failed=True)
@@ -235,6 +238,10 @@ class ModuleHooks:
     def _mark(self, call: Call, module: nn.Module, results: Any, inputs: Any) -> Any:
         """`results`, behind the call's boundary."""
         scaled = call.scales and self.engine.scaler.dynamic
+        if scaled and self._kept is not None:
+            attributes = [value for inner in module.modules() for value in vars(inner).values()]
+            handled = results, inputs, [value for value in attributes if isinstance(value, Tensor)]
+            self._kept.scale(module.training, handled, functools.partial(self._scaled_from_outside, call))
         if scaled:
             results = precision.widen_results(results)
         if call.storages:  # a view of the weights would keep them gathered
@@ -260,6 +267,11 @@ class ModuleHooks:
             for key in list(table) if isinstance(table, MutableMapping) else range(len(table)):
                 table[key] = map_tensors(lambda t: marked.get(id(t), t), table[key])
         return map_tensors(lambda t: marked.get(id(t), t), results)
+
+    def _scaled_from_outside(self, call: Call, grad: Tensor) -> Tensor:
+        """A reentrant checkpoint's own backward brings gradients that have the scale already."""
+        self.open(call)
+        return grad * self.engine.loss_scale if len(self._tasks) == 1 else grad
 
     def _scale_side_results(self, call: Call, module: nn.Module) -> None:
         """What leaves the model by another way than its result must get the loss scale too."""

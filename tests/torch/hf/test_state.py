@@ -127,6 +127,24 @@ def test_a_call_that_bypasses_the_token_split_warns():
         tuned(**batch)
 
 
+def blind_padding(plan):
+    plain, batch = build("llama"), make_batch(3, kind="left")
+    plain.set_attn_implementation("eager")
+    plain.float()  # in float64, eager attention gives such a token NaN
+    batch["labels"] = batch["input_ids"].masked_fill(batch["attention_mask"] == 0, -100)
+    batch["attention_mask"][-1] = 1  # so that one data rank has no such token
+    model = backend.shard(copy.deepcopy(plain), plan)
+    plain(**batch).loss.backward()
+    with pytest.warns(UserWarning, match="runs on whole tokens"):
+        model(**backend.local_batch(model, batch)).loss.backward()
+    assert_same(backend.full_gradients(model), plain_gradients(plain), 1e-4)
+
+
+@pytest.mark.parametrize("mesh", [Mesh(sequence=2), Mesh(data=2)])
+def test_a_label_after_left_padding_has_eager_attentions_loss(ranks, mesh):
+    ranks.run(2, blind_padding, Plan(mesh=mesh, zero=3, fpdt=FPDT(chunk=6)))
+
+
 def checkpointing_errors():
     model = backend.shard(build("gpt2"), Plan(mesh=Mesh(sequence=2), checkpointing=True))
     loss = model(**make_batch()).loss

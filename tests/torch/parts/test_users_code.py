@@ -2,6 +2,7 @@
 
 import copy
 import random
+import types
 import warnings
 
 import pytest
@@ -285,34 +286,52 @@ def test_a_block_that_couples_rows_in_a_rerun_or_a_stage(ranks, block, plan):
     ranks.run(2, with_block, block, plan)
 
 
-def late_changes():
+OPTIONS = {"couples": False}
+
+
+def late_changes(outside):
     """A module that has run bare goes back to parts when it is given a hook, or another setting."""
 
     class Switched(Layer):
-        couples = False
+        couples = all_couple = False
 
         def after(self, y):
-            return y - y.mean(0) if self.couples else y
+            means = self.couples + self.all_couple + self.options.couples + phase + OPTIONS["couples"]
+            return y - means * y.mean(0) if means else y
 
+    phase = 0
     plain = chain(lambda: nn.Sequential(Switched()))
+    for block in plain.blocks:
+        block[0].options = types.SimpleNamespace(couples=False)
     model = backend.shard(copy.deepcopy(plain), Plan())
     kept = {}
+
+    def change_outside(side):
+        nonlocal phase
+        phase = outside == "closure"
+        OPTIONS["couples"] = outside == "global"
+        Switched.all_couple = outside == "class"
+        side.blocks[2][0].options.couples = outside == "config"
+
+    OPTIONS["couples"] = False
     changes = [
         lambda _: None,
         lambda _: None,
+        change_outside,
         lambda side: setattr(side.blocks[1][0], "couples", True),
         lambda side: side.blocks[0][0].register_forward_hook(lambda _, __, y: kept.update({side: y.abs().max()})),
         lambda side: side.blocks[2][0].register_full_backward_hook(lambda _, x, __: (x[0].clamp(-0.01, 0.01),)),
     ]
-    for change, batch in zip(changes, batches([5] * 5), strict=True):
+    for change, batch in zip(changes, batches([5] * 6), strict=True):
         for side, given in ((plain, batch), (model, backend.local_batch(model, batch))):
             change(side)
             (labelled_mean(side(given["x"]), given) + kept.get(side, 0)).backward()
         assert_same(backend.full_gradients(model), plain_gradients(plain), 1e-9)
 
 
-def test_a_verdict_lasts_only_while_the_module_stays_as_it_was(ranks):
-    ranks.run(2, late_changes)
+@pytest.mark.parametrize("outside", [None, "closure", "global", "class", "config"])
+def test_a_verdict_lasts_only_while_the_module_stays_as_it_was(ranks, outside):
+    ranks.run(2, late_changes, outside)
 
 
 def shrink(grad):

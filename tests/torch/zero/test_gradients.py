@@ -213,6 +213,26 @@ def test_side_results_in_fp16_are_scaled_or_refused():
         model(x)
 
 
+@pytest.mark.parametrize("zero", [0, 3])
+def test_a_tensor_that_leaves_by_a_list_is_scaled_in_fp16(zero):
+    kept = []
+
+    class Keeps(nn.Linear):
+        def forward(self, x):
+            y = super().forward(x).tanh()
+            kept.extend([y, y.float().square().mean(), (y * 2)[:, 0]])
+            return y * y
+
+    plain = randomise(nn.Sequential(Keeps(5, 4), nn.Linear(4, 3)))
+    model, x = backend.shard(copy.deepcopy(plain), Plan(zero=zero, precision="fp16")), net_batches()[0]["x"].float()
+    for _ in range(4):
+        for target in (plain, model):
+            target.zero_grad()
+            loss = target(x).mean() + sum(kept.pop().float().mean() for _ in range(3))
+            (0.01 * loss).backward()
+        assert_same(backend.full_gradients(model), plain_gradients(plain), 2e-5)
+
+
 def transformers_checkpointing(plan, reentrant):
     plain = build("gpt2")
     plain.transformer.h[1].requires_grad_(False)

@@ -1,0 +1,87 @@
+"""What may change the path of a module's forward, apart from its inputs."""
+
+import builtins
+import dis
+import functools
+import inspect
+import itertools
+import operator
+import types
+from collections.abc import Hashable, Iterable
+from typing import Any
+
+from torch import Tensor, nn
+
+from equishard.backends.torch.checks import own_code
+from equishard.backends.torch.utils import torch_compat
+
+_TORCHS_OWN = frozenset(vars(nn.Module())) - {"training", torch_compat.CHILDREN, torch_compat.BUFFERS}
+_SCALARS = frozenset((bool, int, float, str, type(None)))
+_ITEMS = 64  # of a dict, a list or a set
+
+
+class Settings:
+    """The attributes and buffers of some modules, and the outer variables that their methods name.
+
+    Of a number it has the value, of a tensor how often it was edited, and of an object such as a config the numbers
+    among its attributes. `seen` keeps those by the object's id, since many modules may share one.
+    """
+
+    def __init__(self, modules: Iterable[nn.Module], seen: dict[int, Hashable]) -> None:
+        self._objects: list[Any] = []
+        self._values: list[Any] = []
+        self._seen = seen
+        for module in modules:
+            for name, value in vars(module).items():
+                if name not in _TORCHS_OWN:
+                    self._add(value)
+            for table, name in _outer_names(type(module)):  # type: ignore[arg-type]
+                self._add(table.cell_contents if name is None else table.get(name))
+
+    def __eq__(self, other: object) -> bool:
+        return (
+            isinstance(other, Settings)
+            and self._values == other._values
+            and len(self._objects) == len(other._objects)
+            and all(map(operator.is_, self._objects, other._objects))
+        )
+
+    def _add(self, value: Any) -> None:
+        if type(value) in _SCALARS:
+            self._values.append(value)
+        elif isinstance(value, dict | list | set):
+            self._values.append(len(value))
+            for item in itertools.islice(value.values() if isinstance(value, dict) else value, _ITEMS):
+                if isinstance(item, dict | list | set):
+                    self._values.append(len(item))
+                else:
+                    self._add(item)
+        elif isinstance(value, Tensor):  # by its id, so that no old batch is kept alive
+            self._values.append((id(value), None if value.is_inference() else torch_compat.version(value)))
+        else:
+            self._objects.append(value)
+            if not callable(value) and not inspect.ismodule(value):
+                self._values.append(self._numbers_in(value))
+
+    def _numbers_in(self, holder: Any) -> Hashable:
+        if id(holder) not in self._seen:
+            is_ours = type(holder).__module__.startswith("equishard.backends.")
+            found = () if is_ours else getattr(holder, "__dict__", {}).values()
+            self._seen[id(holder)] = tuple(value for value in found if type(value) in _SCALARS)
+        return self._seen[id(holder)]
+
+
+@functools.lru_cache(maxsize=1024)
+def _outer_names(kind: type) -> list[tuple[Any, str | None]]:
+    """For the user's own classes: each closure cell with None, and each table of globals or attributes with a name."""
+    found: list[tuple[Any, str | None]] = []
+    for base in (base for base in kind.__mro__[:-1] if not own_code.is_library_name(base.__module__)):
+        for name, member in vars(base).items():
+            if type(member) in _SCALARS and not name.startswith("__"):
+                found.append((vars(base), name))
+            elif inspect.isfunction(member) and name != "__init__" and inspect.isfunction(inspect.unwrap(member)):
+                method = inspect.unwrap(member)
+                names = {step.argval for step in dis.get_instructions(method) if step.opname == "LOAD_GLOBAL"}
+                found += [(method.__globals__, key) for key in sorted(names - vars(builtins).keys())]
+                found += [(cell, None) for cell in method.__closure__ or () if cell != types.CellType()]
+    return found
