@@ -131,14 +131,27 @@ def test_accumulated_clipped_steps_equal_transformers(source, layout, kind, froz
         assert_close(backend.full_state_dict(model), plain.weights())
 
 
-def test_a_loss_of_the_logits_is_averaged_over_the_data_ranks():
-    source, ids = config(num_hidden_layers=1), batch()["input_ids"]
-    model, plain = sharded(source, plan(data=2, sequence=2, tensor=2, zero=2)), Reference(source, weights(source))
-    loss = backend.train_step(lambda model, ids: jax.numpy.sin(model(ids).logits).mean()).backward(model, ids)
-    expected = plain(input_ids=ids).logits.sin().mean()
+@pytest.mark.parametrize(
+    "layout", [plan(data=2, sequence=2, tensor=2, zero=2), plan(replica=2, pipeline=2, zero=1, microbatches=2)], ids=str
+)
+def test_a_loss_of_the_logits_is_that_of_the_global_batch(layout):
+    """A sum, a mean over unequal numbers of labels, and a product of all rows with each other."""
+
+    def loss_of(logits, labelled, sin):
+        rows = logits.mean(1)
+        return sin(logits).sum() / 64 + (logits[..., 0] * labelled).sum() / labelled.sum() + sin(rows @ rows.T).mean()
+
+    def loss_fn(model, inputs):
+        return loss_of(model(inputs["input_ids"]).logits, inputs["labels"] != -100, jax.numpy.sin)
+
+    source, inputs = config(num_hidden_layers=2), batch()
+    model, plain = sharded(source, layout), Reference(source, weights(source))
+    expected = loss_of(plain(input_ids=inputs["input_ids"]).logits, torch.tensor(inputs["labels"] != -100), torch.sin)
     expected.backward()
-    assert_close(loss, expected.item())
+    assert_close(backend.train_step(loss_fn).backward(model, inputs), expected.item())
     assert_close(backend.full_gradients(model), plain.gradients())
+    with pytest.raises(es.EquishardError, match="Remove the collective"):
+        backend.train_step(lambda *given: jax.lax.pmean(loss_fn(*given), "data")).backward(model, inputs)
 
 
 @pytest.mark.parametrize("reduce_dtype", [None, "bf16"])
