@@ -67,7 +67,6 @@ class GlobalDecoder:
         **others: Any,
     ) -> Output:
         check_inputs(others)
-        check_rows({"input_ids": input_ids}, self.plan.mesh.size(*BATCH))
         rows = Rows(input_ids, labels, attention_mask, position_ids)
         rows = jax.tree.map(lambda x: jnp.broadcast_to(x, input_ids.shape), rows)
         count = None if num_items_in_batch is None else jnp.asarray(num_items_in_batch)
@@ -79,6 +78,12 @@ class GlobalDecoder:
 jax.tree_util.register_pytree_node(GlobalDecoder, lambda decoder: decoder.weights, lambda _, decoder: decoder)
 
 
+def divided(structure: Structure, rows: Rows) -> Any:
+    """The specs that give each device its rows."""
+    check_rows({"input_ids": rows.input_ids}, structure.plan.mesh.size(*BATCH))
+    return row_specs(rows)
+
+
 def decoder_of(structure: Structure, weights: dict[str, Array], grad_slots: dict[str, Array]) -> GlobalDecoder:
     """Without a pipeline. The gradients of `weights` reach `grad_slots`, which have the spec `EACH`."""
 
@@ -87,7 +92,7 @@ def decoder_of(structure: Structure, weights: dict[str, Array], grad_slots: dict
         return None, structure.local_decoder(weights, grad_slots)(**rows._asdict(), num_items_in_batch=count)
 
     def run(rows: Rows, count: Array | None) -> Output:
-        specs = structure.specs(weights, 3), row_specs(rows), PartitionSpec()
+        specs = structure.specs(weights, 3), divided(structure, rows), PartitionSpec()
         return on_each_device(structure, on_device, specs)((weights, rows, count), grad_slots)[1]
 
     return GlobalDecoder(structure, run)

@@ -18,8 +18,7 @@ from jax.extend.core import get_opaque_trace_state
 from jax.sharding import PartitionSpec
 
 from equishard.backends.jax.arrays import accumulation_dtype
-from equishard.backends.jax.batch import row_specs
-from equishard.backends.jax.calls import EACH, GlobalDecoder, LossFunction, loss_of, on_each_device
+from equishard.backends.jax.calls import EACH, GlobalDecoder, LossFunction, divided, loss_of, on_each_device
 from equishard.backends.jax.decoder.config import Config
 from equishard.backends.jax.decoder.llama import (
     Output,
@@ -59,7 +58,7 @@ class _StandIn:
                 "Call it directly, or in a Python loop."
             )
         given = None if self._given is None else self._given[len(self.calls)]
-        on_devices = on_each_device(self.structure, self._on_device, (row_specs(rows), PartitionSpec()))
+        on_devices = on_each_device(self.structure, self._on_device, (divided(self.structure, rows), PartitionSpec()))
         _, (microbatches, results, output) = on_devices((rows, count), given)
         self.calls.append(microbatches)
         self.results.append(results)
