@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 
-from equishard.research.bench import attention, pipelines, tokenwise, trainers, training
+from equishard.research.bench import attention, own_model, pipelines, tokenwise, trainers, training
 from equishard.research.bench.records import OURS, Contender, Row, Size, Target, Trial, Workload
 
 K = 1024
@@ -344,6 +344,17 @@ WORKLOADS = {
         ),
         gpu=False,
         warmup=3,
+        steps=10,
+        rounds=3,
+    ),
+    "host-overhead-own": Workload(
+        summary="The same for a GPT in plain torch, whose batch is parts, from its third step",
+        full=replace(TINY, rows=2, tokens=8, hidden=32, mlp=64, layers=64),
+        tiny=replace(TINY, rows=2, tokens=8, hidden=32, mlp=64),
+        contenders=(Contender(OURS, own_model.ours), Contender("plain loop", own_model.plain)),
+        targets=(Target("CPU time ÷ the plain loop's", cpu_time_share, (OURS, "plain loop"), most=1.3),),
+        gpu=False,
+        warmup=2,
         steps=10,
         rounds=3,
     ),

@@ -65,6 +65,10 @@ def _patch_tensors(gpu: SimulatedGPU) -> None:
         groups = original(*args)
         return {(group[0][0][0].device, dtype): group for (_, dtype), group in groups.items()}
 
+    def make_wrapper(*args: Any, **kwargs: Any) -> Tensor:
+        return torch._C.TensorBase._make_wrapper_subclass(*args, **kwargs | {"device": "cpu"})
+
+    Tensor._make_wrapper_subclass = staticmethod(make_wrapper)  # type: ignore[method-assign]
     properties = {
         "device": lambda tensor: gpu.device if on_gpu(tensor) else real_device(tensor),
         "is_cuda": on_gpu,

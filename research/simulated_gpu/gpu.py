@@ -109,7 +109,14 @@ def allocation_of(tensor: Tensor) -> Allocation | None:
     return getattr(storage_of(tensor), "_allocation", None)
 
 
+def is_wrapper(kind: type[Tensor]) -> bool:
+    """Whether it is a subclass that keeps its values in other tensors, and runs each operator on those."""
+    return kind.__torch_dispatch__ is not torch._C._disabled_torch_dispatch_impl
+
+
 def place_of(tensor: Tensor) -> Place:
+    if is_wrapper(type(tensor)):
+        return next((place_of(inner) for inner in vars(tensor).values() if isinstance(inner, Tensor)), "host")
     allocation = allocation_of(tensor)
     return "host" if allocation is None else allocation.place
 

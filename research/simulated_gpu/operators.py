@@ -20,6 +20,7 @@ from equishard.research.simulated_gpu.gpu import (
     accesses,
     allocation_of,
     byte_range,
+    is_wrapper,
     place_of,
     storage_of,
 )
@@ -72,6 +73,8 @@ class Operators(TorchDispatchMode):
         self._blanks: dict[Any, Any] = {}  # torch works out many meta results in Python, which is slow
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if any(map(is_wrapper, types)):
+            return NotImplemented  # the subclass goes first, and its own operators come back here
         kind, thread = _kind(operator), self.gpu.thread
         outer, thread.inside_torch = thread.inside_torch, True
         try:

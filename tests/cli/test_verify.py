@@ -54,7 +54,7 @@ def forget_the_model(model, plan):
 
 
 class Centre(nn.Module):
-    """Couples the rows of a batch, so data parallelism changes it."""
+    """Couples the rows of a batch."""
 
     def forward(self, x):
         return x - x.mean(0)
@@ -208,7 +208,7 @@ def test_jax_stays_out_if_a_module_departs_from_its_config(harness):
 
 def test_mistakes_in_the_loss_and_the_shard_function_are_named(harness):
     torch.manual_seed(0)
-    model = nn.Linear(3, 20)
+    model = nn.Linear(3, 501)
     assert (
         "loss is torch.float32" in verify(model, TWO, batch=BATCH, loss=rounded, harness=harness).differences["torch"]
     )
@@ -216,8 +216,10 @@ def test_mistakes_in_the_loss_and_the_shard_function_are_named(harness):
         verify(model, TWO, batch=BATCH, loss=squares, shard=forget_the_model, harness=harness)
 
 
-def test_a_module_that_couples_rows_is_named(harness):
+def test_a_module_that_wrongly_claims_to_be_piecewise_is_named(harness):
     model = nn.Sequential(nn.Linear(3, 5), Centre(), nn.Linear(5, 2))
+    assert verify(model, TWO, batch=BATCH, loss=squares, harness=harness)
+    model[1].piecewise = True
     report = verify(model, TWO, batch=BATCH, loss=squares, harness=harness)
     assert not report and report.differences["torch"].startswith("module 1: its output")
 

@@ -204,6 +204,40 @@ def test_a_step_never_makes_the_host_wait(gpu_ranks, name, kind):
     assert not any(gpu_ranks.run(PLANS[name][0], never_waits, PLANS[name][1], kind))
 
 
+class Centred(torch.nn.Linear):
+    def forward(self, x):
+        y = super().forward(x)
+        return y - y.mean(0)
+
+
+def own_code_on_parts(plan):
+    """In fp32. Blocks that run bare and one that couples rows, with a loss that gathers. The last rank has one row."""
+    device = start()
+    torch.manual_seed(0)
+    middle = torch.nn.Tanh() if plan.microbatches else Centred(8, 8)
+    plain = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.Tanh(), middle, torch.nn.Linear(8, 5)).to(device)
+    model = backend.shard(copy.deepcopy(plain), plan)
+    batch = {"input": torch.randn(3, 8), "labels": torch.tensor([1, -100, 4])}
+    whole = {key: value.to(device) for key, value in batch.items()}
+
+    def loss_fn(scores, batch):
+        return torch.nn.functional.cross_entropy(scores, batch["labels"]) + (scores @ scores.T).logsumexp(1).mean()
+
+    for _ in range(3):
+        loss_fn(plain(whole["input"]), whole).backward()
+        backend.forward_backward(model, batch, loss_fn)
+    expected = plain_gradients(plain)
+    return error(backend.full_gradients(model), expected) / error(dict.fromkeys(expected, torch.zeros(())), expected)
+
+
+@on_a_gpu
+@pytest.mark.parametrize(
+    "plan", [Plan(zero=3), slow(Plan(microbatches=2)), slow(Plan(mesh=Mesh(pipeline=2), microbatches=2))]
+)
+def test_a_loss_and_a_block_of_the_users_own(gpu_ranks, plan):
+    assert max(gpu_ranks.run(2, own_code_on_parts, plan)) < 1e-5
+
+
 def follows_the_schedule(schedule):
     """In fp32, so that a send that overtakes its producer shows. The second step must not make the host wait."""
     plain, batch = build("llama", torch.float32, num_hidden_layers=4, hidden_size=192, head_dim=32), make_batch(5, 33)

@@ -28,8 +28,8 @@ class Settings:
     """
 
     def __init__(self, modules: Iterable[nn.Module], seen: dict[int, Hashable]) -> None:
-        self._objects: list[Any] = []
-        self._values: list[Any] = []
+        self.objects: list[Any] = []
+        self.values: list[Any] = []
         self._seen = seen
         for module in modules:
             for name, value in vars(module).items():
@@ -41,27 +41,27 @@ class Settings:
     def __eq__(self, other: object) -> bool:
         return (
             isinstance(other, Settings)
-            and self._values == other._values
-            and len(self._objects) == len(other._objects)
-            and all(map(operator.is_, self._objects, other._objects))
+            and self.values == other.values
+            and len(self.objects) == len(other.objects)
+            and all(map(operator.is_, self.objects, other.objects))
         )
 
     def _add(self, value: Any) -> None:
         if type(value) in _SCALARS:
-            self._values.append(value)
+            self.values.append(value)
         elif isinstance(value, dict | list | set):
-            self._values.append(len(value))
+            self.values.append(len(value))
             for item in itertools.islice(value.values() if isinstance(value, dict) else value, _ITEMS):
                 if isinstance(item, dict | list | set):
-                    self._values.append(len(item))
+                    self.values.append(len(item))
                 else:
                     self._add(item)
         elif isinstance(value, Tensor):  # by its id, so that no old batch is kept alive
-            self._values.append((id(value), None if value.is_inference() else torch_compat.version(value)))
+            self.values.append((id(value), None if value.is_inference() else torch_compat.version(value)))
         else:
-            self._objects.append(value)
+            self.objects.append(value)
             if not callable(value) and not inspect.ismodule(value):
-                self._values.append(self._numbers_in(value))
+                self.values.append(self._numbers_in(value))
 
     def _numbers_in(self, holder: Any) -> Hashable:
         if id(holder) not in self._seen:

@@ -498,6 +498,24 @@ def test_hooks_in_a_stock_decoder_see_whole_tensors(ranks, size, plan, rows):
     ranks.run(size, in_a_decoder, plan, rows)
 
 
+def reading_the_routers(plan):
+    plain, batch = build("mixtral", output_router_logits=True), make_batch(5, kind="right")
+    model = backend.shard(copy.deepcopy(plain), plan)
+
+    def loss_fn(output, batch):
+        return (output.logits * batch["attention_mask"][..., None]).square().mean() + output.aux_loss**2
+
+    expected = loss_fn(plain(batch["input_ids"], batch["attention_mask"]), batch)
+    expected.backward()
+    torch.testing.assert_close(backend.forward_backward(model, batch, loss_fn), expected, rtol=1e-5, atol=0)
+    assert_same(backend.full_gradients(model), plain_gradients(plain), 1e-5)
+
+
+@pytest.mark.parametrize("plan", ["micro", "pipeline"])
+def test_a_loss_fn_that_reads_the_balancing_loss(ranks, plan):
+    ranks.run(2, reading_the_routers, PLANS[plan])
+
+
 def late_logits(plan):
     plain, batch = build("llama"), make_batch(3, kind="right")
     model = backend.shard(copy.deepcopy(plain), plan)

@@ -380,10 +380,28 @@ def python_references(name):
     assert list(map(torch_compat.is_held_by_python, references)) == [False, False, True, True]
 
 
-@checks("CALL", "module_hooks", "global_module_hooks")
+@checks("reshape_wrapper", "keeping_version")
+def edits_behind_autograd(name):
+    class Wrapper(torch.Tensor):
+        @classmethod
+        def __torch_dispatch__(cls, *args, **kwargs):
+            raise AssertionError
+
+    x = torch.ones(2, 3)
+    wrapper = torch_compat.make_wrapper(Wrapper, x, x.shape, x.stride())
+    with torch_compat.unguarded():
+        torch_compat.reshape_wrapper(wrapper, (3, 1, 2), (1, 1, 3))
+        assert (wrapper.shape, wrapper.stride()) == ((3, 1, 2), (1, 1, 3))
+    with torch_compat.keeping_version(x):
+        x.add_(1)
+    assert torch_compat.version(x) == 0
+
+
+@checks("CALL", "module_hooks", "backward_hooks", "global_module_hooks")
 def hook_tables(name):
     module = nn.Identity()
     module.register_full_backward_hook(print)
+    assert torch_compat.backward_hooks(module) == [print]
     assert torch_compat.module_hooks(module) == [print] and not torch_compat.global_module_hooks()
     with nn.modules.module.register_module_forward_hook(print):
         assert torch_compat.global_module_hooks() == [print]
