@@ -65,10 +65,9 @@ def _patch_tensors(gpu: SimulatedGPU) -> None:
         groups = original(*args)
         return {(group[0][0][0].device, dtype): group for (_, dtype), group in groups.items()}
 
-    def make_wrapper(*args: Any, **kwargs: Any) -> Tensor:
-        return torch._C.TensorBase._make_wrapper_subclass(*args, **kwargs | {"device": "cpu"})
+    def make_wrapper(original: Any, *args: Any, **kwargs: Any) -> Tensor:
+        return original(*args, **kwargs | {"device": "cpu"})
 
-    Tensor._make_wrapper_subclass = staticmethod(make_wrapper)  # type: ignore[method-assign]
     properties = {
         "device": lambda tensor: gpu.device if on_gpu(tensor) else real_device(tensor),
         "is_cuda": on_gpu,
@@ -77,6 +76,7 @@ def _patch_tensors(gpu: SimulatedGPU) -> None:
     for name, getter in properties.items():
         setattr(Tensor, name, property(getter))
     wrap(Tensor, "get_device", lambda _, tensor: gpu.device.index if on_gpu(tensor) else -1)
+    wrap(Tensor, "_make_wrapper_subclass", make_wrapper)
     wrap(Tensor, "record_stream", record_stream)
     wrap(torch, "load", load)
     wrap(torch.UntypedStorage, "resize_", resize)

@@ -113,7 +113,9 @@ def _rows_run(folder):
     """Each data rank runs its own rows, or its own documents of a flattened row."""
     for collator, seen in ((None, []), (transformers.DataCollatorWithFlattening(), [])):
         trainer = language_model(folder, PLANS["zero3"], collator=collator, max_steps=1, eval_strategy="no")
-        trainer.model.model.layers[0].register_forward_hook(lambda _, args, out, seen=seen: seen.append(out.shape))
+        trainer.model.model.layers[0].register_forward_hook(
+            lambda _, args, out, seen=seen: seen.append(backend.local(out).shape)
+        )
         trainer.train()
         whole = next(iter(trainer.get_train_dataloader()))["input_ids"]
         assert seen[-1][:2].numel() > 0 and seen[-2][:2].numel() < whole.numel()

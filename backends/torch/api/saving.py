@@ -128,6 +128,7 @@ def _load(path: Folder, model: nn.Module, engine: Engine, optimizer: Optimizers)
         for state, one in zip(saved.optimizers, optimizers, strict=True):
             unpack_optimizer(state, saved, one)
         if optimizers:
+            engine.resumed = True
             unpack_generators(saved.rng, world.rank, world.device)
             if saved.loss_scale and saved.loss_scale["dynamic"] == engine.scaler.dynamic:
                 engine.scaler = dataclasses.replace(engine.scaler, **saved.loss_scale)

@@ -100,7 +100,7 @@ def shard_from(model: Model, plan: Plan, read: Reader | None) -> Model:
         patches=patches,
         module_hooks=module_hooks,
         lm=split.lm,
-        calls=Calls(model, world, patches, tokenwise=[layer.module for layer in found.experts]),
+        calls=Calls(model, module_hooks.engine, patches, tokenwise=[layer.module for layer in found.experts]),
         same_batch=SameBatch(world),
         tree=tree,
         kernels=split.kernels,

@@ -9,6 +9,7 @@ from torch import nn
 
 _LIBRARIES = {"torch", "transformers", "kernels", "peft", "accelerate", "equishard"}
 _SCRIPTS = ("equishard.research.", "equishard.papers.")  # they use the backend as any user does
+_WITHOUT_CASTS = "equishard.research.equivalence.exact"  # its wrappers leave a stock model stock
 
 
 def is_library_module(module: nn.Module) -> bool:
@@ -23,9 +24,8 @@ def is_library_function(function: Callable[..., Any] | None) -> bool:
         if isinstance(bare, functools.partial):
             function = bare.func
             continue
-        if not is_library_name(
-            bare.__globals__.get("__name__", "") if inspect.isfunction(bare) else type(bare).__module__
-        ):
+        home = bare.__globals__.get("__name__", "") if inspect.isfunction(bare) else type(bare).__module__
+        if not is_library_name(home) and home != _WITHOUT_CASTS:
             return False
         function = getattr(bare, "__wrapped__", None)
     return True

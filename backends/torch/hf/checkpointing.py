@@ -16,6 +16,7 @@ from equishard.backends.torch.utils import hf_compat, torch_compat
 from equishard.backends.torch.utils.blocks import find_blocks
 from equishard.backends.torch.utils.module_state import ModuleState
 from equishard.backends.torch.utils.patches import Patches
+from equishard.backends.torch.utils.randomness import PythonGenerators, python_generators_kept
 from equishard.backends.torch.utils.trees import map_tensors
 from equishard.backends.torch.zero.unit import mentions_data
 from equishard.errors import EquishardError
@@ -53,6 +54,7 @@ def _repeatable(block: nn.Module, inner: Callable[..., Any], kwargs: dict[str, A
     """`inner`, whose later calls see `block` and the dicts among its inputs as the first did, and change neither."""
     found: list[ModuleState] = []
     tables: dict[int, Any] = {}
+    generators = PythonGenerators()  # torch's checkpoint puts back only its own
 
     def as_found(value: Any) -> Any:
         return copy.copy(tables[id(value)]) if id(value) in tables else value
@@ -68,7 +70,8 @@ def _repeatable(block: nn.Module, inner: Callable[..., Any], kwargs: dict[str, A
                     {id(value): copy.copy(value) for value in given if isinstance(value, MutableMapping | list)}
                 )
                 return inner(*args, **kwargs)
-            with found[0].restored():
+            with found[0].restored(), python_generators_kept():
+                generators.put_back()
                 return inner(*map(as_found, args), **{name: as_found(value) for name, value in kwargs.items()})
         finally:
             torch.set_autocast_cache_enabled(cached)

@@ -71,13 +71,13 @@ class Routers:
         assert self.traits is not None
         seen, index = list[Tensor](), self.traits.index
 
-        def record(router: nn.Module, args: Any, result: Any) -> None:
+        def record_router(router: nn.Module, args: Any, result: Any) -> None:
             seen.append(result[index] if isinstance(result, tuple) else result)
 
         with contextlib.ExitStack() as hooks:
             for name, inner in module.named_modules():
                 if self.traits.is_router(name, inner):
-                    hooks.enter_context(inner.register_forward_hook(record))
+                    hooks.enter_context(inner.register_forward_hook(record_router))
             yield seen
 
     def tally(self, logits: Iterable[Tensor], tokens: Tokens) -> Tensor | None:

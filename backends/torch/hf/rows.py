@@ -214,14 +214,14 @@ def bare_entries(given: dict[str, Any], pieces: dict[str, Any], cut: Cut, first:
         elif type(given[name]) is Part and not value.numel():
             entries[name] = None
         else:
-            entries[name] = _own_entry(value, cut.total, first, size) if not parts_in(given[name]) else value
+            entries[name] = own_entry(value, cut.total, first, size) if not parts_in(given[name]) else value
     return entries
 
 
 def own_entries(batch: dict[str, Any], cut: Cut) -> dict[str, Any]:
     """`batch`, in which the lists and arrays that have an entry for each row keep only this rank's."""
     return {
-        name: own_entries(value, cut) if type(value) is dict else _own_entry(value, cut.total, cut.start, cut.size)
+        name: own_entries(value, cut) if type(value) is dict else own_entry(value, cut.total, cut.start, cut.size)
         for name, value in batch.items()
     }
 
@@ -276,7 +276,7 @@ def _with_same_entries(batch: dict[str, Any], world: World, multimodal: bool) ->
     return batch
 
 
-def _own_entry(value: Any, total: int, first: int, size: int) -> Any:
+def own_entry(value: Any, total: int, first: int, size: int) -> Any:
     has_rows = isinstance(value, list | tuple) or (isinstance(value, np.ndarray) and value.ndim)
     is_fields = isinstance(value, tuple) and any(map(_is_array, value))
     return value[first : first + size] if has_rows and not is_fields and len(value) == total else value

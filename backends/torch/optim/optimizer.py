@@ -198,6 +198,7 @@ class ShardedOptimizer(optim.Optimizer):
         for update in self.updates:
             scatter_state(update, states)
         self.stepped = {param: None for param in self.update_of if param in states}
+        self.engine.resumed = True
 
     def serve(self, action: str, index: int, asked: bool) -> None:
         """Gather the state of one parameter, or with −1 of all, for the rank that asked."""

@@ -46,6 +46,7 @@ def dropout_stream(x: Part, rate: float) -> contextlib.AbstractContextManager[An
 def _shape(func: Any, x: Part, dim: int | None = None) -> Any:
     if x.watch is None or not x.watch.frames:
         return NotImplemented
+    x.watch.frames[-1].read_length = True
     pieces = tuple(sorted(set(x.cut.sizes) - {0}))
     shape = torch.Size([*x.shape[: x.axis], Length(x.cut.total, pieces, x.watch), *x.shape[x.axis + 1 :]])
     if func.__name__ in ("numel", "nelement"):

@@ -237,7 +237,7 @@ _MOVING = """slice select unbind split split_with_sizes unsafe_split unfold cat 
 _COMPUTING = """_softmax _log_softmax _safe_softmax _softmax_backward_data _log_softmax_backward_data cumsum cumsum_
     cumprod cummax cummin logcumsumexp sort topk kthvalue median mode argmax argmin logsumexp prod aminmax glu
     glu_backward linalg_cross linalg_vector_norm var_mean std_mean"""
-COUPLING.update(getattr(aten, name) for name in f"{_COMPUTING} var std max min mm bmm addmm".split())
+COUPLING.update(getattr(aten, name) for name in f"{_COMPUTING} var std max min mm bmm addmm equal allclose".split())
 
 
 @rule_for(f"{_MOVING} {_COMPUTING}")

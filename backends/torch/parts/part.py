@@ -344,6 +344,8 @@ def _cut_again(op: Any, result: Tensor, like: Part) -> Tensor:
     axis, cut = like.axis, like.cut
     if isinstance(result, Wrapper) or result.layout is not torch.strided or result.ndim != like.ndim:
         return result
+    if result.shape[axis] == 1:  # there is nothing to divide
+        return result
     if result.shape[axis] != cut.total:
         if op.overloadpacket not in _RESIZING or not result.shape[axis]:
             return result

@@ -1,6 +1,7 @@
 """Notes what a module's forward does across the cut, from which `runtime/verdicts.py` decides if it may run bare."""
 
 import enum
+import inspect
 import itertools
 import operator
 import weakref
@@ -8,8 +9,11 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
+
+from equishard.backends.torch.utils.patches import temporarily
 
 
 class Crossing(enum.Enum):
@@ -32,6 +36,7 @@ class Frame:
         made: the parts and the gathered tensors that were made in it.
         sized: True if it has made a plain tensor with the length of the cut dimension.
         spanned: True if it has cut a plain tensor to match a part.
+        read_length: True if it has itself read the shape of a part.
         compared: True if it has compared that length with another, so that other lengths may take other paths.
     """
 
@@ -42,6 +47,7 @@ class Frame:
     made: list[weakref.ref[Tensor]] = field(default_factory=list)
     sized: bool = False
     spanned: bool = False
+    read_length: bool = False
     compared: bool = False
 
 
@@ -84,7 +90,9 @@ class Watch:
         if not self.frames:
             return
         self.frames[-1].spanned = True
-        if plain.stride(dim) and plain.shape[dim] and not (plain == plain.narrow(dim, 0, 1)).all():
+        with temporarily([(self, "frames", [])]):
+            varies = plain.stride(dim) and plain.shape[dim] and not (plain == plain.narrow(dim, 0, 1)).all()
+        if varies:
             self.note(Crossing.MOVES, "a tensor that differs from row to row")
 
 
@@ -157,6 +165,7 @@ _RANDOM = frozenset(
     """rand randn randint randperm rand_like randn_like randint_like bernoulli bernoulli_ multinomial normal normal_
     uniform_ exponential_ poisson gumbel_softmax _standard_gamma _sample_dirichlet""".split()  # noqa: SIM905
 )
+_READING = frozenset(("__bool__", "__float__", "__int__", "__index__", "item", "tolist", "equal", "allclose"))
 _POSITIONS = frozenset(("arange", "eye", "narrow", "split", "repeat_interleave", "__getitem__", "__setitem__"))
 
 
@@ -173,6 +182,10 @@ class PlainOperations(TorchFunctionMode):
         if self.watch.frames:
             if name in _RANDOM:
                 self.watch.note(Crossing.COUPLES, "random numbers")
+            elif name in _READING and type(args[0]) in (Tensor, torch.nn.Parameter):
+                caller: Any = inspect.currentframe()
+                if not caller.f_back.f_globals.get("__name__", "").startswith("equishard.backends."):
+                    self.watch.note(Crossing.COUNTS, "a read of a tensor's value, on which its path may depend")
             elif name not in _RESHAPING and _holds_length([*args, *kwargs.values()]):
                 self._note_length(name, args)
             elif func == Tensor.data.__get__ and type(args[0]) is Tensor:  # type: ignore[attr-defined]

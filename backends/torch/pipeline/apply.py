@@ -44,6 +44,7 @@ class Pipeline:
         entries: by name, the modules whose call runs the blocks.
         holders: by the parameter's id, the pipeline ranks that hold it.
         running: the stage whose forward is under way.
+        in_turns: True while the micro-batches are parts of one batch. They then all draw that batch's noise.
         passed_on: what that stage has handed over.
     """
 
@@ -61,6 +62,7 @@ class Pipeline:
         self.links = Links(world, ring=len(layout.cut) > ranks)
         self.running: StageForward | None = None
         self.passed_on: Handover | None = None
+        self.in_turns = False
         self._entry: nn.Module | None = None
         self._in_call: int | None = None  # the block whose hooks and forward are running
         names = {id(parameter): name for name, parameter in model.named_parameters()}

@@ -186,7 +186,7 @@ class Run:
     def _stream(self, microbatch: int) -> Iterator[None]:
         """What a model draws outside its blocks is the same on every stage."""
         device = self.world.device
-        with seeded(mix(self._seed, microbatch), device):
+        with seeded(mix(self._seed, 0 if self.pipeline.in_turns else microbatch), device):
             before = fingerprint(device)
             yield
             self._drew |= fingerprint(device) != before

@@ -11,9 +11,9 @@ from torch import nn
 from equishard.backends.torch.comm.world import World
 from equishard.backends.torch.expert.layers import ExpertLayer
 from equishard.backends.torch.hf.decoder import find_causal_lm
-from equishard.backends.torch.hf.rows import BatchRows
+from equishard.backends.torch.hf.rows import BatchRows, own_entry
 from equishard.backends.torch.hf.stages import block_cost, light, place_of_unused
-from equishard.backends.torch.parts import local
+from equishard.backends.torch.parts import local, parts_in
 from equishard.backends.torch.parts.turns import Total
 from equishard.backends.torch.pipeline.layout import Layout, Places, ancestors, blocks_of, find_chain, outside_blocks
 from equishard.backends.torch.pipeline.stage import NoChain
@@ -109,6 +109,9 @@ class CallCheck:
 
     def _check(self, entry: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         given = {k: v for k, v in kwargs.items() if not k.startswith(("equishard_", "return_logits"))}
+        for part in parts_in((args, given))[:1]:  # lists and arrays must match the piece, which has at least one row
+            rows = functools.partial(own_entry, total=part.cut.total, first=0, size=part.cut.size or 1)
+            args, given = tuple(map(rows, args)), {name: rows(value) for name, value in given.items()}
         args, given = on_cpu((args, given))
         with seeded(0, self.world.device), torch.autocast("cpu", enabled=False):
             stand_in = make_stand_in(self.model, whole_shape).train(self.model.training)

@@ -10,14 +10,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from equishard.backends.torch.checks import own_code
 from equishard.backends.torch.checks.autograd_grad import average_through
-from equishard.backends.torch.comm.world import World
 from equishard.backends.torch.parts import Cut, Part, Peers, cut_from, parts_in, whole
 from equishard.backends.torch.parts.part import NeedsMemory
 from equishard.backends.torch.parts.turns import Coupled, Total
 from equishard.backends.torch.parts.watch import Crossing, Frame, PlainOperations, Watch
 from equishard.backends.torch.runtime import verdicts
 from equishard.backends.torch.runtime.bare import Bare
+from equishard.backends.torch.runtime.restart import Restart
 from equishard.backends.torch.runtime.row_trial import try_rows
 from equishard.backends.torch.runtime.verdicts import Before, Key, Verdict, Verdicts, kind_of
 from equishard.backends.torch.utils import torch_compat
@@ -26,6 +27,7 @@ from equishard.backends.torch.utils.module_state import ModuleState
 from equishard.backends.torch.utils.patches import Patches, temporarily
 from equishard.backends.torch.utils.randomness import fingerprint
 from equishard.backends.torch.utils.trees import call_with, map_tensors, tensors_in
+from equishard.backends.torch.zero.engine import Engine
 from equishard.errors import EquishardError
 
 Forward = Callable[..., Any]
@@ -49,9 +51,10 @@ class Calls:
         interrupted: True if a call has raised while one of its modules had no verdict.
     """
 
-    def __init__(self, model: nn.Module, world: World, patches: Patches, tokenwise: Collection[nn.Module]) -> None:
+    def __init__(self, model: nn.Module, engine: Engine, patches: Patches, tokenwise: Collection[nn.Module]) -> None:
         self.model = model
-        self.world = world
+        self.engine = engine
+        self.world = world = engine.world
         self.patches = patches
         self.peers = Peers(world)
         self.verdicts = Verdicts(model, world)
@@ -139,10 +142,28 @@ class Calls:
         if torch_compat.backward_pass() is not None:  # a checkpoint runs it again
             watch = next((part.watch for part in parts_in(inputs) if part.watch is not None), Watch({}))
             return self._run(watch, module, inner, inputs)
-        with self.watching((module, kind_of(inputs))) as watch:
+        restart = self._restart(module, inputs)
+        with self.watching(module) as watch:
             result = self._run(watch, module, inner, inputs)
+        if restart is not None and self._may_repeat(restart):
+            del result
+            restart.go_back()
+            with self.watching(module) as watch:
+                result = self._run(watch, module, inner, inputs)
         average_through(result, self.model, self.world)
         return result
+
+    @torch.compiler.disable
+    def _restart(self, module: nn.Module, inputs: Inputs) -> Restart | None:
+        """For the first call with gradients after a resume. Micro-batches have been watched by their own passes."""
+        if not (self.engine.resumed and torch.is_grad_enabled()) or self.world.in_stage or self.verdicts.table(module):
+            return None
+        return None if parts_in(inputs)[0].cut.peers.in_turns else Restart(module, inputs, self.world.device)
+
+    @torch.compiler.disable
+    def _may_repeat(self, restart: Restart) -> bool:
+        possible = restart.is_possible() and verdicts.KEEPS not in self.verdicts.on_parts().values()
+        return "False" not in self.world.control.meet("the first call after a resume", str(possible))
 
     @torch.compiler.disable(recursive=False)
     def _run(self, watch: Watch, module: nn.Module, inner: Forward, given: Inputs) -> Any:
@@ -278,6 +299,8 @@ class Calls:
         result: Any,
     ) -> Verdict:
         crossings = frame.crossings
+        if frame.read_length and not crossings and not own_code.is_library_module(module):
+            self._try_other_lengths(module, inner, inputs, frame, flaw, result)
         if Crossing.MOVES in crossings and Crossing.COUPLES not in crossings:
             flaws = self.world.control.meet("a module that moves rows", str(bool(flaw)))
             if "True" in flaws:
@@ -295,6 +318,15 @@ class Calls:
         if flaw is not None or axes is None:
             return Verdict("parts", flaw or "a result is not cut as its rows are")
         return Verdict("bare", axes=axes)
+
+    def _try_other_lengths(
+        self, module: nn.Module, inner: Forward, inputs: Inputs, frame: Frame, flaw: str | None, result: Any
+    ) -> None:
+        """A `Length` cannot see all its uses, such as `1.0 / rows`. So the module's values are checked too."""
+        if "True" in self.world.control.meet("a module that reads the number of rows", str(bool(flaw))):
+            frame.crossings[Crossing.COUNTS] = "the number of rows"
+        elif isinstance(try_rows(module, inner, inputs, self.world, result), str):
+            frame.crossings[Crossing.COUPLES] = "the number of rows"
 
     def _with_own_kernel(self, watch: Watch, module: nn.Module, inner: Forward, inputs: Inputs, key: Key) -> Any:
         """For a module that hands a tensor's address to a kernel, and so cannot run on parts."""

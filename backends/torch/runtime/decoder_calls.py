@@ -18,7 +18,6 @@ from equishard.backends.torch.parts.watch import Crossing
 from equishard.backends.torch.runtime.bare import Bare
 from equishard.backends.torch.runtime.calls import Calls
 from equishard.backends.torch.runtime.lazy_output import Later, stored_fields, with_later_fields
-from equishard.backends.torch.runtime.verdicts import kind_of
 from equishard.backends.torch.runtime.windows import Windows
 from equishard.backends.torch.utils import hf_compat, torch_compat
 from equishard.backends.torch.utils.module_state import ModuleState
@@ -137,7 +136,7 @@ class DecoderCalls:
         self.windows.open(own, hooked)
         watch = calls.watch
         if watch is None and (own or (hooked and parts_in(inputs)[0].cut.peers.in_turns)):
-            watch = context.enter_context(calls.watching((module, kind_of(inputs))))
+            watch = context.enter_context(calls.watching(module))
         elif watch is not None and (own or hooked or _crosses(inputs, self.lm)):
             watch.note(Crossing.COUPLES, type(module).__name__)
         with torch_compat.unguarded():

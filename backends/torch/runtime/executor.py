@@ -226,7 +226,7 @@ class Executor:
         waited_in_model: list[bool] = []
         # The user's code may hook a tensor only if that needs a gradient, so one micro-batch runs with them.
         has_users_code = bool(self.state.calls.verdicts.observed) or not hf_compat.is_stock(self.state.model)
-        shows_hooks = self.trains and has_users_code
+        shows_hooks = self.trains and (has_users_code or self.state.engine.resumed)  # see also `restart.py`
 
         def tolerant(number: int, batch: Any) -> Any:
             self._in_loss_fn = False
@@ -260,8 +260,10 @@ class Executor:
     @contextlib.contextmanager
     def _turns(self) -> Iterator[Turns]:
         turns = Turns(self.state.world, self.count)
+        pipeline = self.state.pipeline
         try:
-            yield turns
+            with temporarily([] if pipeline is None else [(pipeline, "in_turns", True)]):
+                yield turns
         finally:
             turns.over = True
 
@@ -274,7 +276,7 @@ class Executor:
             with contextlib.ExitStack() as kept:
                 if number < self.count - 1:
                     kept.enter_context(python_generators_kept())
-                if number < self.count - 1 and state.pipeline is None:  # a stage has a stream for each micro-batch
+                if number < self.count - 1 and state.pipeline is None:  # a stage seeds its own stream
                     kept.enter_context(Generators(state.world.device).restored())
                 return body(number, batch)
 

@@ -1,7 +1,9 @@
 """Checks by its values whether a module that moves rows, as routing does, keeps them apart."""
 
+import itertools
+import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -18,7 +20,21 @@ from equishard.backends.torch.utils.randomness import fingerprint, seeded
 from equishard.backends.torch.utils.trees import map_tensors, tensors_in
 from equishard.backends.torch.utils.trials import Failure, attempt
 
-_BLOCKS = 4  # the crowd holds the piece third of four
+
+class _Place(NamedTuple):
+    """Of a piece of `size` rows in the crowd. It starts at a prime, so no pattern such as `row % 2` is in step."""
+
+    start: int
+    size: int
+
+    @staticmethod
+    def of(size: int) -> "_Place":
+        starts = itertools.count(max(2 * size + 1, 5))
+        return _Place(next(n for n in starts if all(n % d for d in range(2, math.isqrt(n) + 1))), size)
+
+    @property
+    def total(self) -> int:
+        return self.start + 2 * self.size
 
 
 @torch.no_grad()
@@ -31,7 +47,8 @@ def try_rows(module: nn.Module, run: Callable[..., Any], inputs: Any, world: Wor
     lead = parts_in(inputs)[0]
     bare = Bare(lead, world, lead.watch)
     pieces = bare.take(inputs)
-    crowd = map_tensors(lambda tensor: _crowd(bare.take(tensor), tensor.axis), inputs, Part)
+    place = _Place.of(math.gcd(*(bare.take(part).shape[part.axis] for part in parts_in(inputs))))
+    crowd = map_tensors(lambda tensor: _crowd(bare.take(tensor), tensor.axis, place), inputs, Part)
 
     def results(given: Any, training: bool) -> tuple[list[Tensor], bool]:
         args, kwargs = map_tensors(Tensor.clone, given)
@@ -46,16 +63,17 @@ def try_rows(module: nn.Module, run: Callable[..., Any], inputs: Any, world: Wor
     alone = attempt("a run without dropout", results, pieces, False) if draws else first
     crowded = attempt("a run among other rows", results, crowd, not draws)
     compares = real is not None and not draws and lead.cut.peers.group.size > 1
-    axes = _find_axes(alone, crowded, tensors_in(real) if compares else None)
+    axes = _find_axes(alone, crowded, tensors_in(real) if compares else None, place)
     if why := _agree(world, axes if isinstance(axes, str) else None, axes):
         return why
     assert not isinstance(axes, str) and not isinstance(alone, Failure)
     if compares and (why := _agree(world, _compare_with_real(alone[0], tensors_in(real), axes, bare))):
         return why
-    return Verdict("bare", axes=axes, draws=draws, by_values=True)
+    sizes = lead.cut.sizes if "True" in world.control.meet("a trial", str(isinstance(crowded, Failure))) else None
+    return Verdict("bare", axes=axes, draws=draws, sizes=sizes, by_values=True)
 
 
-def _crowd(piece: Tensor, axis: int) -> Tensor:
+def _crowd(piece: Tensor, axis: int, place: _Place) -> Tensor:
     rows = piece.movedim(axis, 0)
     if rows.is_floating_point():
         skewed = rows[(0,) * max(rows.ndim - 1, 1)].expand_as(rows)
@@ -63,10 +81,11 @@ def _crowd(piece: Tensor, axis: int) -> Tensor:
     else:
         skewed = rows[0].expand_as(rows)
         varied = rows.flip(-1)
-    return torch.cat([skewed, varied, rows, varied]).movedim(0, axis)
+    before = torch.cat([skewed, *[varied] * (place.start // place.size)])[: place.start * len(rows) // place.size]
+    return torch.cat([before, rows, varied]).movedim(0, axis)
 
 
-def _find_axes(alone: Any, crowded: Any, real: list[Tensor] | None) -> tuple[int | None, ...] | str:
+def _find_axes(alone: Any, crowded: Any, real: list[Tensor] | None, place: _Place) -> tuple[int | None, ...] | str:
     if isinstance(alone, Failure):
         return alone.why
     if isinstance(crowded, Failure) and real is None:
@@ -83,9 +102,11 @@ def _find_axes(alone: Any, crowded: Any, real: list[Tensor] | None) -> tuple[int
         axes.append(axis)
         if isinstance(crowded, Failure) or alone[1]:  # only the shapes can be compared
             continue
-        if axis is not None and other.shape[axis] != _BLOCKS * own.shape[axis]:
+        if axis is not None and other.shape[axis] * place.size != own.shape[axis] * place.total:
             return "a result does not grow with the rows"
-        if _differs(own, other if axis is None else other.chunk(_BLOCKS, axis)[2]):
+        if axis is not None:
+            other = other.narrow(axis, own.shape[axis] * place.start // place.size, own.shape[axis])
+        if _differs(own, other):
             return "other rows change its results"
     return tuple(axes)
 

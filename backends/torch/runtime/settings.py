@@ -10,6 +10,7 @@ import types
 from collections.abc import Hashable, Iterable
 from typing import Any
 
+import numpy as np
 from torch import Tensor, nn
 
 from equishard.backends.torch.checks import own_code
@@ -35,8 +36,8 @@ class Settings:
             for name, value in vars(module).items():
                 if name not in _TORCHS_OWN:
                     self._add(value)
-            for table, name in _outer_names(type(module)):  # type: ignore[arg-type]
-                self._add(table.cell_contents if name is None else table.get(name))
+            for table, key in _outer_names(type(module)):  # type: ignore[arg-type]
+                self._add(table.cell_contents if key is None else table.get(key))
 
     def __eq__(self, other: object) -> bool:
         return (
@@ -56,6 +57,8 @@ class Settings:
                     self.values.append(len(item))
                 else:
                     self._add(item)
+        elif isinstance(value, np.generic):
+            self.values.append(value.item())
         elif isinstance(value, Tensor):  # by its id, so that no old batch is kept alive
             self.values.append((id(value), None if value.is_inference() else torch_compat.version(value)))
         else:
@@ -65,10 +68,15 @@ class Settings:
 
     def _numbers_in(self, holder: Any) -> Hashable:
         if id(holder) not in self._seen:
-            is_ours = type(holder).__module__.startswith("equishard.backends.")
-            found = () if is_ours else getattr(holder, "__dict__", {}).values()
-            self._seen[id(holder)] = tuple(value for value in found if type(value) in _SCALARS)
+            self._seen[id(holder)] = numbers_in(holder)
         return self._seen[id(holder)]
+
+
+def numbers_in(holder: Any) -> Hashable:
+    """The numbers, flags and strings among its attributes."""
+    is_ours = type(holder).__module__.startswith("equishard.backends.")
+    found = () if is_ours else getattr(holder, "__dict__", {}).values()
+    return tuple(value for value in found if type(value) in _SCALARS)
 
 
 @functools.lru_cache(maxsize=1024)

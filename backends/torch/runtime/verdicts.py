@@ -5,6 +5,7 @@ runs on parts, on its real inputs and in its real mode, and is watched. If nothi
 piece's position or kept a part, later calls run bare, until one of its `Settings` changes.
 """
 
+import enum
 import random
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
@@ -19,7 +20,7 @@ from equishard.backends.torch.comm.world import World
 from equishard.backends.torch.parts import Cut, Part, parts_in
 from equishard.backends.torch.parts.part import Wrapper
 from equishard.backends.torch.parts.watch import Crossing, Frame, Length
-from equishard.backends.torch.runtime.settings import Settings
+from equishard.backends.torch.runtime.settings import Settings, numbers_in
 from equishard.backends.torch.utils import torch_compat
 from equishard.backends.torch.utils.trees import tensors_in
 
@@ -27,7 +28,7 @@ Key = tuple[nn.Module, bool, Hashable]
 """A module, whether gradients are on, and the kind of its inputs."""
 
 _TABLES = 16  # kinds of call of the model that are remembered
-_KINDS = 8  # of one module's inputs. An argument that is new each time, such as a step count, keeps it on parts.
+_KINDS = 8  # of one module's inputs. An argument that is new each time, such as a rate, keeps it on parts.
 _TRIES = 3  # how often a module whose state has changed is watched again
 KEEPS = "it keeps a tensor of the batch"
 CHANGES = "its forward changes its own state"
@@ -143,7 +144,7 @@ class Before:
 
     def __init__(self, module: nn.Module, inputs: Any) -> None:
         self.state = Settings(module.modules(), {})
-        self.inputs = _describe_inputs(inputs)
+        self.inputs = describe_inputs(inputs)
         self.generators = _python_generators()
         self.first_node = torch_compat.next_node_number()
 
@@ -156,9 +157,11 @@ def kind_of(inputs: Any) -> Any:
         return tuple((key, kind_of(value)) for key, value in inputs.items())
     if isinstance(inputs, tuple | list):
         return tuple(map(kind_of, inputs))
-    if type(inputs) is float:
-        return float, bool(inputs)
-    return inputs if inputs is None or type(inputs) in (bool, int, str) else type(inputs)
+    if isinstance(inputs, np.ndarray | np.generic):
+        return inputs.shape, hash(inputs.tobytes())
+    if inputs is None or isinstance(inputs, int | float | str | enum.Enum):
+        return inputs.real if type(inputs) is Length else inputs
+    return type(inputs), () if callable(inputs) else numbers_in(inputs)
 
 
 def find_flaw(module: nn.Module, frame: Frame, before: Before, inputs: Any, result: Any) -> str | None:
@@ -171,7 +174,7 @@ def find_flaw(module: nn.Module, frame: Frame, before: Before, inputs: Any, resu
         return CHANGES
     if frame.flaw is not None:
         return frame.flaw
-    if _describe_inputs(inputs) != before.inputs:
+    if describe_inputs(inputs) != before.inputs:
         return "it changes its inputs"
     cut = parts_in(inputs)[0].cut
     unexplained = frame.spanned and not frame.sized and Crossing.MOVES not in frame.crossings  # routing makes such
@@ -226,7 +229,7 @@ def _has_whole_rows(tree: Any, cut: Cut, in_tensors: bool) -> bool:
     return isinstance(items, tuple | list) and any(_has_whole_rows(item, cut, in_tensors) for item in items)
 
 
-def _describe_inputs(inputs: Any) -> Hashable:
+def describe_inputs(inputs: Any) -> Hashable:
     tensors = tensors_in(inputs)
     versions = [None if tensor.is_inference() else torch_compat.version(tensor) for tensor in tensors]
     return kind_of(inputs), tuple(map(id, tensors)), tuple(versions)

@@ -1,5 +1,6 @@
 """A stock decoder runs on bare pieces. The user's hooks and modules in it get parts again, through a window."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -14,7 +15,7 @@ from equishard.backends.torch.parts.part import Wrapper
 from equishard.backends.torch.parts.turns import Total
 from equishard.backends.torch.runtime.bare import Bare
 from equishard.backends.torch.runtime.calls import Calls
-from equishard.backends.torch.utils import torch_compat
+from equishard.backends.torch.utils import hf_compat, torch_compat
 from equishard.backends.torch.utils.patches import temporarily
 from equishard.backends.torch.utils.trees import call_with, map_tensors
 
@@ -96,7 +97,8 @@ class Windows:
         watch = self.bare.watch
         changes: list[Any] = [(self.world, "on_pieces", False)]
         changes += [] if watch is None else [(watch, "blocks", watch.blocks + 1)]
-        with self.world.splitting_rows(False), temporarily(changes):
+        inside = module.modules() if module in self._own else [module]
+        with self.world.splitting_rows(False), temporarily(changes), _recording_bare(inside, window):
             return window.hide(call_with(inner, (args, kwargs), window.show((args, kwargs))))
 
     @torch.compiler.disable(recursive=False)
@@ -106,6 +108,22 @@ class Windows:
         window = _Window(self.bare)
         with self.world.splitting_rows(True), temporarily([(self.world, "on_pieces", True)]):
             return window.show(call_with(inner, (args, kwargs), window.hide((args, kwargs))))
+
+
+@contextlib.contextmanager
+def _recording_bare(modules: Iterable[nn.Module], window: "_Window") -> Iterator[None]:
+    """A hook that collects results for the decoder's own use, such as the routers' logits, gets bare pieces."""
+
+    def on_pieces(hook: Callable[..., Any], module: nn.Module, args: Any, result: Any) -> None:
+        hook(module, args, window.hide(result))
+
+    with contextlib.ExitStack() as undo:
+        for table, _ in map(torch_compat.forward_hook_tables, modules):
+            for key, hook in table.items():
+                if hf_compat.is_recording_hook(hook):
+                    table[key] = functools.partial(on_pieces, hook)
+                    undo.callback(table.__setitem__, key, hook)
+        yield
 
 
 def _holds_parts(args: Any, kwargs: Any) -> bool:

@@ -149,6 +149,11 @@ def is_piecewise_hook(hook: Any) -> bool:
     return getattr(hook, "__name__", None) in _PIECEWISE_HOOKS.get(library, ())
 
 
+def is_recording_hook(hook: Any) -> bool:
+    """Whether this is transformers' hook that collects outputs, or ours for the routers' logits."""
+    return getattr(hook, "__name__", None) in ("output_capturing_hook", "record_router")
+
+
 def is_row_hook(hook: Any) -> bool:
     """Whether this is peft's hook that gives each row an adapter of its own."""
     return getattr(getattr(hook, "func", hook), "__name__", None) == "_adapter_names_pre_forward_hook"

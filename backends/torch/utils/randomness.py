@@ -107,6 +107,9 @@ class Generators:
             self._reached = [generator.get_state() for generator in self._generators]
             self._set(present)
 
+    def put_back(self) -> None:
+        self._set(self._states)
+
     def move_on(self) -> None:
         """If something was drawn in `restored`, make sure that the next draws are others."""
         if not all(map(torch.equal, self._states, self._reached)):
@@ -117,12 +120,23 @@ class Generators:
             generator.set_state(state)
 
 
+class PythonGenerators:
+    """The state of Python's and NumPy's generators now."""
+
+    def __init__(self) -> None:
+        self._python = random.getstate()
+        self._numpy = np.random.get_state()
+
+    def put_back(self) -> None:
+        random.setstate(self._python)
+        np.random.set_state(self._numpy)
+
+
 @contextlib.contextmanager
 def python_generators_kept() -> Iterator[None]:
-    """Python's and NumPy's generators are afterwards as they were before."""
-    states = random.getstate(), np.random.get_state()
+    """They are afterwards as they were before."""
+    before = PythonGenerators()
     try:
         yield
     finally:
-        random.setstate(states[0])
-        np.random.set_state(states[1])
+        before.put_back()

@@ -40,6 +40,7 @@ class Engine:
         self.last_backward: bool | None = None
         self.stage = 0
         self.updates = 0  # since the model was sharded
+        self.resumed = False  # True once an optimizer has loaded its state
         self.backwards = 0  # since the model was sharded
         self.in_backward = False
         self.backward_since_update = False  # True if backward ran since the last loss-scale update

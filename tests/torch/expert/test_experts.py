@@ -14,6 +14,7 @@ from equishard import FPDT, EquishardError, Mesh, Offload, Plan
 from equishard.backends import torch as backend
 from equishard.checkpoint import lazy
 from equishard.research.equivalence.exact import remove_casts
+from tests.sampling import slow
 from tests.torch.support import assert_same, build, compare, held_elements, make_batch, plain_gradients, randomise
 
 COEFFICIENT = 0.7
@@ -141,6 +142,23 @@ def only_the_balancing_loss(plan):
 @pytest.mark.sample(1)
 def test_a_backward_from_aux_loss_alone(ranks, fpdt):
     ranks.run(2, only_the_balancing_loss, Plan(mesh=TWO, zero=3, fpdt=fpdt))
+
+
+def hooked_router(plan, rows):
+    plain, batch, means = mixture(), make_batch(rows), []
+    model = backend.shard(copy.deepcopy(plain), plan)
+    for side, given in ((plain, batch), (model, backend.local_batch(model, batch))):
+        for layer in side.model.layers:
+            layer.mlp.gate.register_forward_hook(lambda _, __, result: means.append(result[0].mean(0)))
+        side(**given).aux_loss.backward()
+    expected = plain_gradients(plain)
+    assert_same({name: backend.full_gradients(model)[name] for name in expected}, expected, 1e-10)
+
+
+@pytest.mark.parametrize("rows", [3, 1])
+@pytest.mark.parametrize("mesh", [Mesh(data=2), slow(Mesh(data=2, pipeline=2))])
+def test_a_hook_on_the_routers_leaves_the_balancing_loss_alone(ranks, mesh, rows):
+    ranks.run(mesh.size(), hooked_router, Plan(mesh=mesh), rows)
 
 
 def lengths_by_rank():

@@ -5,6 +5,7 @@ import random
 import types
 import warnings
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -101,7 +102,8 @@ def contrastive(output, batch):
 
 def hardest(output, batch):
     losses = per_token(output, batch)[0].flatten()
-    return losses.topk(3).values.mean() + output.max() + output.std()
+    by_row = output.flatten(1).mean(1)
+    return losses.topk(3).values.mean() + output.max() + output.std() + by_row.quantile(0.3)
 
 
 def over_rows(output, batch):
@@ -201,6 +203,28 @@ class ReadsItsLength(Layer):
         return y + self.bias / y.shape[0]
 
 
+class DividesAFloatByItsLength(Layer):
+    def after(self, y):
+        return y * (1.0 / y.size(0)) + y / y.shape[:2].numel()
+
+
+class Alternates(Layer):
+    def after(self, y):
+        return y * self.weight[torch.arange(y.size(0)) % 2][:, None]
+
+
+class IteratesUntilAllAgree(Layer):
+    def after(self, y):
+        while not torch.allclose(y, y / 2, atol=0.2):
+            y = y / 2
+        return y
+
+
+class SkipsAtRandom(Layer):
+    def after(self, y):
+        return y.sin() * y if random.random() < 0.5 else y
+
+
 class ReadsItsPlace(Layer):
     def after(self, y):
         return y + torch.arange(len(y))[:, None, None]
@@ -260,7 +284,10 @@ BLOCKS = [
     TakesRowsFromAChild,
     MixesAtRandom,
     ReadsItsLength,
+    DividesAFloatByItsLength,
     ReadsItsPlace,
+    Alternates,
+    IteratesUntilAllAgree,
     InjectsAMean,
     InjectsEachTokens,
     Capacity,
@@ -279,7 +306,7 @@ def test_any_block(ranks, block, plan):
     ranks.run(2, with_block, block, plan)
 
 
-@pytest.mark.parametrize("block", [CentredInTraining, RunningMean, InjectsAMean, Capacity])
+@pytest.mark.parametrize("block", [CentredInTraining, RunningMean, InjectsAMean, Capacity, Alternates])
 @pytest.mark.parametrize("plan", ["rerun", "pipeline"])
 @pytest.mark.sample(2)
 def test_a_block_that_couples_rows_in_a_rerun_or_a_stage(ranks, block, plan):
@@ -332,6 +359,52 @@ def late_changes(outside):
 @pytest.mark.parametrize("outside", [None, "closure", "global", "class", "config"])
 def test_a_verdict_lasts_only_while_the_module_stays_as_it_was(ranks, outside):
     ranks.run(2, late_changes, outside)
+
+
+class Mixes(Layer):
+    def forward(self, x, rate):
+        rate = getattr(rate, "rate", rate)
+        y = F.linear(x, self.weight, self.bias)
+        return y if rate == 1 else rate * y + (1 - rate) * y.roll(1, 0)
+
+
+def late_arguments(kind):
+    plain = randomise(Mixes().double())
+    model = backend.shard(copy.deepcopy(plain), Plan())
+    for rate, batch in zip((1.0, 1.0, 0.7, 0.6, 1.0), batches([5] * 5), strict=True):
+        for side, given in ((plain, batch), (model, backend.local_batch(model, batch))):
+            labelled_mean(side(given["x"], kind(rate)), given).backward()
+        assert_same(backend.full_gradients(model), plain_gradients(plain), 1e-9)
+
+
+def options(rate):
+    return types.SimpleNamespace(rate=rate)
+
+
+@pytest.mark.parametrize("kind", [float, np.float32, torch.tensor, options])
+def test_an_argument_may_choose_a_path_that_couples_rows(ranks, kind):
+    ranks.run(2, late_arguments, kind)
+
+
+def test_a_rerun_draws_the_same_python_numbers():
+    run_both(chain(SkipsAtRandom), PLANS["rerun"])
+
+
+def masked_at_random(plan):
+    def loss_fn(output, batch):
+        kept = torch.rand(output.shape) < 0.5
+        return (output * kept).sum() / kept.sum()
+
+    model = backend.shard(nn.Sequential(*(nn.Linear(WIDTH, WIDTH) for _ in range(3))).double(), plan)
+    for batch in batches([5, 4]):
+        backend.forward_backward(model, {"input": batch["x"]}, loss_fn)
+        assert backend.full_gradients(model)["2.bias"].sum() == pytest.approx(1)
+        model.zero_grad()
+
+
+@pytest.mark.parametrize("plan", ["micro", "pipeline"])
+def test_all_micro_batches_see_the_same_noise_in_the_loss(ranks, plan):
+    ranks.run(2, masked_at_random, PLANS[plan])
 
 
 def shrink(grad):

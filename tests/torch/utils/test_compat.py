@@ -236,7 +236,7 @@ def building(name):
     assert hf_compat.custom_loss_function(model) is min
 
 
-@checks("is_piecewise_hook", "is_row_hook")
+@checks("is_piecewise_hook", "is_row_hook", "is_recording_hook")
 def library_hooks(name):
     model = with_lora(build("llama"))
     model.enable_input_require_grads()
@@ -244,7 +244,7 @@ def library_hooks(name):
     with model.eval().base_model._enable_peft_forward_hooks(adapter_names=["default"] * 2):
         hooks = [hook for module in model.modules() for hook in torch_compat.forward_hooks(module)]
     assert len(hooks) > 10 and all(map(hf_compat.is_piecewise_hook, hooks))
-    assert set(map(hf_compat.is_row_hook, hooks)) == {True, False}
+    assert set(map(hf_compat.is_row_hook, hooks)) == set(map(hf_compat.is_recording_hook, hooks)) == {True, False}
     assert "def make_inputs_require_grad(" in inspect.getsource(peft.PeftModel)
 
 
