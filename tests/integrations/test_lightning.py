@@ -120,8 +120,7 @@ def test_a_language_model(ranks, tmp_path, plan):
     ("plan", "options"), [(es.Plan(zero=3), {}), slow(es.Plan(zero=1), {"gradient_clip_algorithm": "value"})]
 )
 def test_any_loss_of_its_children(ranks, tmp_path, plan, options):
-    (warning,), others = ranks.run(2, _compare, own_module, tmp_path, plan, options)
-    assert "Centred" in warning and not others
+    assert ranks.run(2, _compare, own_module, tmp_path, plan, options) == [[], []]
 
 
 def _resumes(folder, first, second):

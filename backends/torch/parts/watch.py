@@ -59,6 +59,7 @@ class Watch:
         frames: the calls under way of modules that have no verdict, the innermost last.
         running: False once the call has returned.
         blocks: how many blocks are running.
+        has_kept: True once a module has kept a part.
     """
 
     def __init__(self, verdicts: dict[Any, Any]) -> None:
@@ -66,6 +67,7 @@ class Watch:
         self.frames: list[Frame] = []
         self.running = True
         self.blocks = 0
+        self.has_kept = False
         self.numbers = itertools.count(1)
 
     def note(self, crossing: Crossing, operation: str) -> None:

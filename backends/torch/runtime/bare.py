@@ -49,6 +49,10 @@ class Bare:
         cut = parts[0].cut
         return any(cut.peers.pieces_in_memory(cut.sizes)) and all(part.cut.is_multiple_of(cut) for part in parts)
 
+    def forget_tensors(self) -> None:
+        self._given = {}
+        self._taken = {}
+
     def take(self, tree: Any) -> Any:
         return map_tensors(self._take, tree)
 

@@ -129,7 +129,7 @@ class DecoderCalls:
                 calls.watch.note_operands(parts_in(inputs))
             inputs = calls.accept(inputs, calls.watch)
         if not parts_in(inputs):
-            self.windows.bare = None
+            context.enter_context(self.windows.during(None))
             context.enter_context(temporarily([(self.lm, "call", DecoderCall(None, {}, from_hidden))]))
             return None, inputs
         own, hooked = self.windows.find()
@@ -141,7 +141,8 @@ class DecoderCalls:
             watch.note(Crossing.COUPLES, type(module).__name__)
         with torch_compat.unguarded():
             inputs, lead = match_rows(module, inputs)
-            bare = self.windows.bare = Bare(lead, self.world, watch)
+            bare = Bare(lead, self.world, watch)
+            context.enter_context(self.windows.during(bare))
             pieces = bare_entries(inputs, bare.take(inputs), bare.cut, bare.start, bare.size)
         if outermost:
             context.enter_context(temporarily([(self.lm, "call", DecoderCall(lead, inputs, from_hidden))]))

@@ -33,7 +33,7 @@ class Settings:
         self.values: list[Any] = []
         self._seen = seen
         for module in modules:
-            for name, value in vars(module).items():
+            for name, value in sorted(vars(module).items(), key=operator.itemgetter(0)):
                 if name not in _TORCHS_OWN:
                     self._add(value)
             for table, key in _outer_names(type(module)):  # type: ignore[arg-type]

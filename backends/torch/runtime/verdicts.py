@@ -6,6 +6,7 @@ piece's position or kept a part, later calls run bare, until one of its `Setting
 """
 
 import enum
+import gc
 import random
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
@@ -19,7 +20,7 @@ from equishard.backends.torch.comm.control import digest
 from equishard.backends.torch.comm.world import World
 from equishard.backends.torch.parts import Cut, Part, parts_in
 from equishard.backends.torch.parts.part import Wrapper
-from equishard.backends.torch.parts.watch import Crossing, Frame, Length
+from equishard.backends.torch.parts.watch import Crossing, Frame, Length, Watch
 from equishard.backends.torch.runtime.settings import Settings, numbers_in
 from equishard.backends.torch.utils import torch_compat
 from equishard.backends.torch.utils.trees import tensors_in
@@ -168,7 +169,7 @@ def find_flaw(module: nn.Module, frame: Frame, before: Before, inputs: Any, resu
     """Why the module could not have run bare, although nothing in it may have crossed the cut."""
     results = tensors_in(result)
     returned = set(map(id, results))
-    if any(id(made()) not in returned and torch_compat.is_held_by_python(made) for made in frame.made):
+    if _keeps(frame, returned, parts_in(inputs)[0].watch):
         return KEEPS
     if Settings(module.modules(), {}) != before.state:
         return CHANGES
@@ -186,6 +187,18 @@ def find_flaw(module: nn.Module, frame: Frame, before: Before, inputs: Any, resu
     if any(id(part) not in frame.inputs and id(torch_compat.base_of(part)) in given for part in parts_in(results)):
         return "it returns a view of its input"
     return None
+
+
+def _keeps(frame: Frame, returned: set[int], watch: Watch | None) -> bool:
+    """A cycle of garbage may hold a tensor too. Collecting is slow, so it stops once a module has really kept one."""
+
+    def holds() -> bool:
+        return any(id(made()) not in returned and torch_compat.is_held_by_python(made) for made in frame.made)
+
+    if watch is not None and not watch.has_kept and holds():
+        gc.collect()
+        watch.has_kept = holds()
+    return holds()
 
 
 def draws_in_python(before: Before) -> bool:

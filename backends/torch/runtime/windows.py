@@ -1,6 +1,8 @@
 """A stock decoder runs on bare pieces. The user's hooks and modules in it get parts again, through a window."""
 
+import collections
 import contextlib
+import copy
 import functools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -21,24 +23,44 @@ from equishard.backends.torch.utils.trees import call_with, map_tensors
 
 Forward = Callable[..., Any]
 
+_CALLS = 1024  # that may wait for their backward
+
 
 class Windows:
-    """Of one decoder. With `splits_tokens`, attention gets a mask that only bare pieces can take.
-
-    Attributes:
-        bare: the decoder's latest call, if that had parts. A checkpoint's rerun needs it after the call.
-    """
+    """Of one decoder. With `splits_tokens`, attention gets a mask that only bare pieces can take."""
 
     def __init__(self, decoder: nn.Module, calls: Calls, splits_tokens: bool) -> None:
         self.decoder = decoder
         self.calls = calls
         self.world = calls.world
         self.splits_tokens = splits_tokens
-        self.bare: Bare | None = None
+        self._bare: Bare | None = None
+        self._calls = collections.deque[tuple[range, Bare | None]](maxlen=_CALLS)  # each with its nodes' numbers
         self._own: set[nn.Module] = set()
         self._hooked: set[nn.Module] = set()
         self._wrapped: set[tuple[nn.Module, str]] = set()
         self._stock: dict[nn.Module, Any] = {}  # each library module that was seen, with its `forward` then
+
+    @property
+    def bare(self) -> Bare | None:
+        """The call that is under way, or that a checkpoint is running again. None if it has no parts."""
+        if (node := torch_compat.running_node()) is not None:
+            number = torch_compat.node_number(node)
+            self._bare = next((bare for nodes, bare in reversed(self._calls) if number in nodes), self._bare)
+        return self._bare
+
+    @contextlib.contextmanager
+    def during(self, bare: Bare | None) -> Iterator[None]:
+        """Around a call of the decoder, before `bare` has taken any tensor."""
+        first = torch_compat.next_node_number()
+        own = self._bare = copy.copy(bare)
+        if own is not None:
+            own.forget_tensors()
+        try:
+            yield
+        finally:
+            if torch.is_grad_enabled() and (self._own or self._hooked):
+                self._calls.append((range(first, torch_compat.next_node_number()), own))
 
     def find(self) -> tuple[set[nn.Module], set[nn.Module]]:
         """The outermost modules of the user's own, and the library's modules that the user has hooked."""
@@ -90,8 +112,10 @@ class Windows:
 
     @torch.compiler.disable(recursive=False)
     def _show_parts(self, module: nn.Module, inner: Forward, /, *args: Any, **kwargs: Any) -> Any:
+        if module not in self._own and module not in self._hooked:
+            return inner(*args, **kwargs)
         in_call = self.world.on_pieces or (torch_compat.backward_pass() is not None and not _holds_parts(args, kwargs))
-        if self.bare is None or not in_call or (module not in self._own and module not in self._hooked):
+        if self.bare is None or not in_call:
             return inner(*args, **kwargs)
         window = _Window(self.bare)
         watch = self.bare.watch
@@ -103,7 +127,7 @@ class Windows:
 
     @torch.compiler.disable(recursive=False)
     def _run_bare(self, module: nn.Module, inner: Forward, /, *args: Any, **kwargs: Any) -> Any:
-        if self.bare is None or module not in self._hooked or not _holds_parts(args, kwargs):
+        if module not in self._hooked or self.bare is None or not _holds_parts(args, kwargs):
             return inner(*args, **kwargs)
         window = _Window(self.bare)
         with self.world.splitting_rows(True), temporarily([(self.world, "on_pieces", True)]):

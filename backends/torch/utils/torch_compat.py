@@ -172,6 +172,11 @@ def keeping_version(tensor: Tensor) -> Any:
     return torch.autograd._unsafe_preserve_version_counter(tensor)
 
 
+def running_node() -> Any:
+    """The one whose backward is under way, or None."""
+    return torch._C._current_autograd_node()
+
+
 def saved_in(node: Any) -> list[Tensor]:
     """The tensors that `node` holds for backward, and their bases. No unpack hook runs."""
     slots = [getattr(node, name) for name in dir(node) if name.startswith("_raw_saved_")]

@@ -14,7 +14,7 @@ from torch import nn
 
 from equishard import FPDT, EquishardError, Mesh, Plan
 from equishard.backends import torch as backend
-from tests.sampling import diagonal
+from tests.sampling import diagonal, slow
 from tests.torch.heads import build_head, head_batch
 from tests.torch.support import assert_same, build, make_batch, plain_gradients, plain_loss, randomise
 
@@ -569,6 +569,40 @@ def in_a_decoder(plan, rows):
 )
 def test_hooks_in_a_stock_decoder_see_whole_tensors(ranks, size, plan, rows):
     ranks.run(size, in_a_decoder, plan, rows)
+
+
+class Gated(nn.Module):
+    def __init__(self, inner):
+        super().__init__()
+        self.inner = inner
+
+    def forward(self, x):
+        return self.inner(x) * x.sigmoid()
+
+
+def two_forwards(plan):
+    """Backward reruns the first call's blocks after a call with other rows."""
+    plain = build("llama")
+    for layer in plain.model.layers:
+        layer.mlp = Gated(layer.mlp)
+    model = backend.shard(copy.deepcopy(plain), plan)
+    for step in range(2):
+        pair = [make_batch(rows, seed=step) for rows in (3, 4)]
+        sum(plain_loss(plain, batch) for batch in pair).backward()
+        sum(model(**backend.local_batch(model, batch)).loss for batch in pair).backward()
+        assert_same(backend.full_gradients(model), plain_gradients(plain), 1e-5)
+
+
+@pytest.mark.parametrize(
+    "plan",
+    [
+        Plan(mesh=Mesh(data=2), checkpointing=True),
+        Plan(mesh=Mesh(data=2), fpdt=FPDT(chunk=6)),
+        slow(Plan(mesh=Mesh(data=2, tensor=2), sequence_split=True, checkpointing=True)),
+    ],
+)
+def test_a_module_of_the_users_in_a_decoder_that_runs_again(ranks, plan):
+    ranks.run(plan.mesh.size(), two_forwards, plan)
 
 
 def reading_the_routers(plan):

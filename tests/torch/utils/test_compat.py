@@ -367,6 +367,12 @@ def autograd_functions(name):
     assert during_backward(lambda _: torch_compat.backward_will_run(made.grad_fn)) is False
 
 
+@checks("running_node")
+def node_under_way(name):
+    assert torch_compat.running_node() is None
+    assert during_backward(lambda _: torch_compat.running_node()) is not None
+
+
 @checks("is_held_by_python")
 def python_references(name):
     x, kept = torch.ones(1, requires_grad=True), []
