@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from equishard.backends.torch.parts.part import Wrapper
 from equishard.backends.torch.runtime.state import sharded
 from equishard.backends.torch.sequence.store import Store
 from equishard.backends.torch.utils.trees import tensors_in
@@ -43,6 +44,8 @@ class Allocations(TorchDispatchMode):
         return self._bytes[True]
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if any(issubclass(kind, Wrapper) for kind in types):
+            return NotImplemented  # a part has no memory, and its operators on the piece come back here
         result = operator(*args, **(kwargs or {}))
         if not operator.is_view and (made := tensors_in(result)):
             given = {id(tensor.untyped_storage()) for tensor in tensors_in((args, kwargs)) if _dense(tensor)}

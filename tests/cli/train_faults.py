@@ -85,6 +85,7 @@ def _stop_inside_a_block(due):
             signal.raise_signal(signal.SIGTERM)
         return plain(self, x)
 
+    LlamaMLP.piecewise = True  # so that this run takes the paths of a stock model
     LlamaMLP.forward, stopping.SLOW_STEP = forward, 0.0
 
 

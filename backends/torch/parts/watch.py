@@ -185,8 +185,7 @@ class PlainOperations(TorchFunctionMode):
             if name in _RANDOM:
                 self.watch.note(Crossing.COUPLES, "random numbers")
             elif name in _READING and type(args[0]) in (Tensor, torch.nn.Parameter):
-                caller: Any = inspect.currentframe()
-                if not caller.f_back.f_globals.get("__name__", "").startswith("equishard.backends."):
+                if not _callers_module().startswith("equishard.backends."):
                     self.watch.note(Crossing.COUNTS, "a read of a tensor's value, on which its path may depend")
             elif name not in _RESHAPING and _holds_length([*args, *kwargs.values()]):
                 self._note_length(name, args)
@@ -200,6 +199,11 @@ class PlainOperations(TorchFunctionMode):
             self.watch.frames[-1].sized = True
         else:
             self.watch.note(Crossing.MOVES if name in _POSITIONS else Crossing.COUPLES, "the number of rows")
+
+
+def _callers_module() -> str:
+    """Of the code that called the torch function that is being handled."""
+    return inspect.currentframe().f_back.f_back.f_globals.get("__name__", "")  # type: ignore[union-attr]
 
 
 def _holds_length(values: Iterable[Any]) -> bool:

@@ -162,7 +162,8 @@ class Calls:
 
     @torch.compiler.disable
     def _may_repeat(self, restart: Restart) -> bool:
-        possible = restart.is_possible() and verdicts.KEEPS not in self.verdicts.on_parts().values()
+        keeping = [module for module, why in self.verdicts.on_parts().items() if why == verdicts.KEEPS]
+        possible = restart.is_possible() and all(map(own_code.is_library_module, keeping))
         return "False" not in self.world.control.meet("the first call after a resume", str(possible))
 
     @torch.compiler.disable(recursive=False)

@@ -109,14 +109,17 @@ class Verdicts:
         """Collective. A module runs bare only if it may on every rank."""
         modules = list(self.model.modules())
         slow = {key[0] for key, verdict in found.items() if verdict.how != "bare"}
-        own = [at for at, module in enumerate(modules) if module in slow]
+        changing = {key[0] for key, verdict in found.items() if verdict.why == CHANGES}
+        own = [[at for at, module in enumerate(modules) if module in chosen] for chosen in (slow, changing)]
         elsewhere: set[nn.Module] = set()
         if len(set(self.world.control.meet("the end of a call of the model", digest(own)))) > 1:
-            elsewhere = {modules[at] for said in self.world.all.exchange(own) for at in said} - slow
+            said = self.world.all.exchange(own)
+            elsewhere = {modules[at] for theirs, _ in said for at in theirs} - slow
+            changing = {modules[at] for _, theirs in said for at in theirs}
         table = dict(self._tables.pop((self.model.training, kind), {}))
         for key, verdict in found.items():
             module = key[0]
-            if verdict.why == CHANGES:  # it may do so only once, as ActNorm does
+            if module in changing:  # it may do so only once, as ActNorm does
                 self._tries[module] = self._tries.get(module, 0) + 1
             else:
                 table[key] = Verdict("parts", "another rank saw it keep a tensor") if module in elsewhere else verdict
@@ -190,12 +193,12 @@ def find_flaw(module: nn.Module, frame: Frame, before: Before, inputs: Any, resu
 
 
 def _keeps(frame: Frame, returned: set[int], watch: Watch | None) -> bool:
-    """A cycle of garbage may hold a tensor too. Collecting is slow, so it stops once a module has really kept one."""
+    """A cycle of garbage may hold a tensor too. Collecting is slow, so inner modules skip it once one has kept any."""
 
     def holds() -> bool:
         return any(id(made()) not in returned and torch_compat.is_held_by_python(made) for made in frame.made)
 
-    if watch is not None and not watch.has_kept and holds():
+    if watch is not None and not (watch.has_kept and watch.frames) and holds():
         gc.collect()
         watch.has_kept = holds()
     return holds()
