@@ -64,6 +64,14 @@ FOUND = {
 }
 TENSOR = es.Plan(mesh=es.Mesh(tensor=2))
 FOUND_WITH_HEADS_AND_STATE = {
+    "a plain tensor's gradient is a part, and reaches a tensor rank's collective": Case(
+        plan=es.Plan(mesh=es.Mesh(data=2, tensor=2), tensor_rules=Network.RULES), model=Network(), data=Data(rows=2)
+    ),
+    "a stage skips the hooks that collect a vision tower's hidden states": Case(
+        plan=es.Plan(mesh=es.Mesh(pipeline=2), schedule="interleaved"),
+        model=Head(kind="vision-language", family="llava", layers=4),
+        data=Data(rows=2),
+    ),
     "state advances once for each micro-batch": Case(
         plan=es.Plan(microbatches=2), model=Network(stateful=True), data=Data(rows=2)
     ),

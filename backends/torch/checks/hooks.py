@@ -45,6 +45,10 @@ def refuse_terms(tensors: Iterable[Tensor], hooked: bool, name: str) -> None:
                 tensor.register_hook(refuse)
 
 
+def has_any_users_hook(module: nn.Module) -> bool:
+    return bool(_users(torch_compat.module_hooks(module)))
+
+
 def has_users_hook(module: nn.Module, before: bool = True) -> bool:
     """A forward hook. With `before`, a pre-hook counts too."""
     return bool(_users(torch_compat.forward_hooks(module, before)))

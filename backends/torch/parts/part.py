@@ -207,6 +207,7 @@ class Part(Wrapper):
             crossings = peers.crossings
             result = NotImplemented if rule is None or torch_compat.in_torch_func() else rule(func, *args, **kwargs)
             if result is NotImplemented:
+                _keep_gradients_plain(tensors_in((args, kwargs)))
                 result = func(*args, **kwargs)
             return result if peers.crossings == crossings else peers.after_crossing(result)
 
@@ -313,6 +314,21 @@ def watch_of(parts: Sequence[Part]) -> Watch | None:
             return part.watch
         found = found or part.watch
     return found if torch_compat.backward_pass() is not None else None
+
+
+def _keep_gradients_plain(operands: Sequence[Tensor]) -> None:
+    """A plain operand would get a part as its gradient, which a collective or a kernel in its backward cannot take."""
+
+    def gathered(grad: Tensor | None) -> Tensor | None:
+        if type(grad) is not Part:
+            return grad
+        own, axis, cut = piece_of(grad.cut, grad.axis), grad.axis, grad.cut
+        with torch_compat.unguarded():
+            return Edge.apply(grad, lambda part: part.gathered("a gradient"), lambda again: Part(own(again), axis, cut))
+
+    for operand in operands if torch.is_grad_enabled() else ():
+        if type(operand) is Tensor and operand.grad_fn is not None and operand.ndim:
+            operand.register_hook(gathered)
 
 
 def _on_wholes(op: Any, args: Any, kwargs: dict[str, Any], parts: list[Part]) -> Any:

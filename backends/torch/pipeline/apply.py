@@ -161,8 +161,11 @@ class Pipeline:
             return inner(*args, **kwargs)
         if module in self._after_blocks:
             args, kwargs = stage.after_blocks(args, kwargs)
-        elif not (stage.first or stage.entered) and torch_compat.module_hooks(module) and self._is_blank(module, args):
-            return module.forward(*args, **kwargs)
+        elif not (stage.first or stage.entered) and hooks.has_any_users_hook(module) and self._is_blank(module, args):
+            result = module.forward(*args, **kwargs)
+            for hook in filter(hf_compat.is_recording_hook, torch_compat.forward_hooks(module)):
+                hook(module, args, result)
+            return result
         result = inner(*args, **kwargs)
         if not (stage.first or stage.entered):
             name = f"the result of {type(module).__name__}"
