@@ -234,6 +234,8 @@ def scripts(draw: st.DrawFn, case: Case) -> Case:
     hooks = TOKENWISE_HOOKS if splits_tokens else tuple(HOOKS)
     if isinstance(case.model, Head) and plan.mesh.pipeline > 1:  # each stage has a term of an encoder's gradient
         hooks = tuple(hook for hook in hooks if hook != "clip gradient")
+    if getattr(case.model, "kind", "") == "vision-language" and plan.mesh.size("replica", "data") > 1:
+        hooks = TOKENWISE_HOOKS  # the first block is in the tower, which each data rank runs on its own images
     losses = () if isinstance(case.model, Head) else tuple(LOSSES)
     if plan.sequence_split and getattr(case.model, "family", "") == "gemma2" and case.data.mask != "none":
         losses = ()  # its eager attention needs whole rows for the logits of padding

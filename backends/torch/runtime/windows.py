@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from equishard.backends.torch.checks import hooks, own_code
 from equishard.backends.torch.hf.attention import is_attention
-from equishard.backends.torch.parts import Part, as_part, cut_from, whole
+from equishard.backends.torch.parts import Cut, Part, Peers, as_part, cut_from, whole
 from equishard.backends.torch.parts.part import Wrapper
 from equishard.backends.torch.parts.turns import Total
 from equishard.backends.torch.runtime.bare import Bare
@@ -20,9 +20,11 @@ from equishard.backends.torch.runtime.calls import Calls
 from equishard.backends.torch.utils import hf_compat, torch_compat
 from equishard.backends.torch.utils.patches import temporarily
 from equishard.backends.torch.utils.trees import call_with, map_tensors
+from equishard.errors import EquishardError
 
 Forward = Callable[..., Any]
 
+_FILLER = "_equishard_filler"
 _CALLS = 1024  # that may wait for their backward
 
 
@@ -38,6 +40,7 @@ class Windows:
         self._calls = collections.deque[tuple[range, Bare | None]](maxlen=_CALLS)  # each with its nodes' numbers
         self._own: set[nn.Module] = set()
         self._hooked: set[nn.Module] = set()
+        self._towers: set[nn.Module] = set()
         self._wrapped: set[tuple[nn.Module, str]] = set()
         self._stock: dict[nn.Module, Any] = {}  # each library module that was seen, with its `forward` then
 
@@ -73,6 +76,7 @@ class Windows:
 
     def open(self, own: set[nn.Module], hooked: set[nn.Module]) -> None:
         self._own, self._hooked = own, hooked
+        self._towers = set(filter(self._is_in_tower, own | hooked))
         for module in own:
             self.calls.wrap(module.modules())
         for module in own | hooked:
@@ -84,6 +88,14 @@ class Windows:
         """Wrap these now, so that the wrappers that follow see bare pieces."""
         for module in modules:
             self._wrap(module, self._show_parts, torch_compat.CALL)
+
+    def _is_in_tower(self, module: nn.Module) -> bool:
+        """Whether it works on images or sounds, of which each row may have any number."""
+        model: Any = self.decoder
+        if not hf_compat.is_multimodal_lm(model) or module is model.get_output_embeddings():
+            return False
+        text = model.get_decoder()
+        return module not in text.modules() and text not in module.modules()
 
     def _walk(self, parent: nn.Module, own: set[nn.Module]) -> Iterator[nn.Module]:
         for module in torch_compat.children(parent).values():
@@ -117,7 +129,7 @@ class Windows:
         in_call = self.world.on_pieces or (torch_compat.backward_pass() is not None and not _holds_parts(args, kwargs))
         if self.bare is None or not in_call:
             return inner(*args, **kwargs)
-        window = _Window(self.bare)
+        window = _Window(self.bare, module in self._towers)
         watch = self.bare.watch
         changes: list[Any] = [(self.world, "on_pieces", False)]
         changes += [] if watch is None else [(watch, "blocks", watch.blocks + 1)]
@@ -129,7 +141,7 @@ class Windows:
     def _run_bare(self, module: nn.Module, inner: Forward, /, *args: Any, **kwargs: Any) -> Any:
         if module not in self._hooked or self.bare is None or not _holds_parts(args, kwargs):
             return inner(*args, **kwargs)
-        window = _Window(self.bare)
+        window = _Window(self.bare, module in self._towers)
         with self.world.splitting_rows(True), temporarily([(self.world, "on_pieces", True)]):
             return window.show(call_with(inner, (args, kwargs), window.hide((args, kwargs))))
 
@@ -154,11 +166,42 @@ def _holds_parts(args: Any, kwargs: Any) -> bool:
     return any(type(tensor) is Part for tensor in (*args, *kwargs.values()))
 
 
+class _OutOfReach(Peers):
+    """For a tower. A rank does not know how many images the others have, nor whether they run the tower at all."""
+
+    def __init__(self, peers: Peers) -> None:
+        super().__init__(peers.world)
+        self.peers = peers
+        self.count = peers.count
+        self.index = peers.index
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _OutOfReach) and other.peers == self.peers
+
+    def __hash__(self) -> int:
+        return self.count
+
+    def require_ranks(self, operation: str) -> None:
+        self.peers.require_ranks(operation)
+
+    def pieces_in_memory(self, sizes: tuple[int, ...]) -> tuple[int, ...]:
+        return self.peers.pieces_in_memory(sizes)
+
+    def _meet(self, operation: str, shape: object, dtype: torch.dtype) -> None:
+        self.require_ranks(operation)
+        raise EquishardError(
+            f"A hook or a module of your own in a vision or audio tower calls {operation} on the media of all rows, "
+            "but each data rank runs the tower on its own. Use backend.local(x) for this rank's, or Mesh(data=1)."
+        )
+
+
 class _Window:
     """Converts by shape. It needs no collective, so a hook on one rank alone can pass too."""
 
-    def __init__(self, bare: Bare) -> None:
-        self.bare = bare
+    def __init__(self, bare: Bare, in_tower: bool) -> None:
+        self.bare = copy.copy(bare) if in_tower else bare
+        if in_tower:
+            self.bare.cut = Cut(bare.cut.sizes, _OutOfReach(bare.cut.peers))
         self._other: dict[int, tuple[Tensor, Tensor]] = {}  # each tensor that was converted, and its counterpart
 
     @torch.compiler.disable
@@ -184,10 +227,15 @@ class _Window:
         cut = bare.cut.scaled(tensor.shape[axis], bare.size) if not tensor.shape[axis] % bare.size else None
         if cut is None:
             return tensor
-        return as_part(tensor.narrow(axis, 0, 0) if bare.is_filler else tensor, axis, cut, bare.watch)
+        part = as_part(tensor.narrow(axis, 0, 0) if bare.is_filler else tensor, axis, cut, bare.watch)
+        if bare.is_filler:
+            vars(part)[_FILLER] = tensor
+        return part
 
     def _hide(self, tensor: Tensor) -> Tensor:
-        """A filler rank goes on with zeros."""
+        """A filler rank goes on with what it has shown, or else with zeros."""
+        if _FILLER in vars(tensor):
+            return vars(tensor)[_FILLER]
         if type(tensor) is Total:
             return tensor.beside_parts()
         bare = self.bare

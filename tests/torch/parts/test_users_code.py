@@ -451,6 +451,22 @@ def test_a_hook_on_a_gradient_that_several_stages_add_to_is_refused(ranks):
     ranks.run(2, hooked_encoder)
 
 
+def hooked_tower():
+    plain, batch = build_head("ImageTextToText", "llava"), head_batch("ImageTextToText", "llava", 4)
+    model = backend.shard(copy.deepcopy(plain), Plan())
+    for side, given in ((plain, batch), (model, backend.local_batch(model, batch))):
+        side.model.multi_modal_projector.register_forward_hook(lambda _, __, y: y.tanh())
+        side(**given).loss.backward()
+    assert_same(backend.full_gradients(model), plain_gradients(plain), 2e-5)
+    model.model.multi_modal_projector.register_forward_hook(lambda _, __, y: y - y.mean(0))
+    with pytest.raises(EquishardError, match=r"tower.*backend\.local"):
+        model(**backend.local_batch(model, batch))
+
+
+def test_a_hook_in_a_tower_may_not_use_other_ranks_images(ranks):
+    ranks.run(2, hooked_tower)
+
+
 def keeping_outside():
     kept = []
 
