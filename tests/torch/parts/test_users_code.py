@@ -452,7 +452,7 @@ def test_a_hook_on_a_gradient_that_several_stages_add_to_is_refused(ranks):
 
 
 def hooked_tower():
-    plain, batch = build_head("ImageTextToText", "llava"), head_batch("ImageTextToText", "llava", 4)
+    plain, batch = build_head("ImageTextToText", "llava"), head_batch("ImageTextToText", "llava", 2)
     model = backend.shard(copy.deepcopy(plain), Plan())
     for side, given in ((plain, batch), (model, backend.local_batch(model, batch))):
         side.model.multi_modal_projector.register_forward_hook(lambda _, __, y: y.tanh())
