@@ -1,4 +1,4 @@
-"""Notes what a module's forward does across the cut, from which `runtime/verdicts.py` decides if it may run bare."""
+"""Notes what a module's forward does across the cut, from which `runtime/judge.py` decides if it may run bare."""
 
 import enum
 import inspect

@@ -18,9 +18,10 @@ from equishard.backends.torch.parts.turns import Coupled, Total
 from equishard.backends.torch.parts.watch import Crossing, Frame, PlainOperations, Watch
 from equishard.backends.torch.runtime import verdicts
 from equishard.backends.torch.runtime.bare import Bare
+from equishard.backends.torch.runtime.judge import Before, draws_in_python, find_flaw, judge
 from equishard.backends.torch.runtime.restart import Restart
 from equishard.backends.torch.runtime.row_trial import try_rows
-from equishard.backends.torch.runtime.verdicts import Before, Key, Verdict, Verdicts, kind_of
+from equishard.backends.torch.runtime.verdicts import Key, Verdict, Verdicts, kind_of
 from equishard.backends.torch.utils import torch_compat
 from equishard.backends.torch.utils.blocks import find_blocks
 from equishard.backends.torch.utils.module_state import ModuleState
@@ -271,10 +272,10 @@ class Calls:
         except BaseException:
             self.interrupted = True
             raise
-        if verdicts.draws_in_python(before):
+        if draws_in_python(before):
             frame.crossings.setdefault(Crossing.COUPLES, "random numbers")
-        flaw = verdicts.find_flaw(module, frame, before, inputs, result)
-        verdict = self._judge(module, inner, inputs, frame, flaw, before, result)
+        flaw = find_flaw(module, frame, before, inputs, result)
+        verdict = judge(self.world, module, inner, inputs, frame, flaw, before, result)
         if verdict.by_values:
             result = _cut_results(result, verdict.axes, lead)
             self._found[module, not key[1], key[2]] = verdict
@@ -288,46 +289,6 @@ class Calls:
         if lead.cut.total > 1 and (earlier is None or earlier.how == "bare"):  # one row cannot show which spans them
             self._found[key] = verdict
         return result
-
-    def _judge(
-        self,
-        module: nn.Module,
-        inner: Forward,
-        inputs: Inputs,
-        frame: Frame,
-        flaw: str | None,
-        before: Before,
-        result: Any,
-    ) -> Verdict:
-        crossings = frame.crossings
-        if frame.read_length and not crossings and not own_code.is_library_module(module):
-            self._try_other_lengths(module, inner, inputs, frame, flaw, result)
-        if Crossing.MOVES in crossings and Crossing.COUPLES not in crossings:
-            flaws = self.world.control.meet("a module that moves rows", str(bool(flaw)))
-            if "True" in flaws:
-                return Verdict("parts", flaw or verdicts.KEEPS)
-            found = try_rows(module, inner, inputs, self.world, result)
-            return Verdict("parts", f"{found}, after {crossings[Crossing.MOVES]}") if isinstance(found, str) else found
-        if flaw in (verdicts.CHANGES, verdicts.KEEPS):
-            return Verdict("parts", flaw)
-        for crossing in (Crossing.COUPLES, Crossing.COUNTS):
-            if crossing in crossings:
-                return Verdict("parts", f"{crossing.value}, through {crossings[crossing]}")
-        if function := verdicts.own_autograd_function(result, before.first_node):
-            return Verdict("parts", f"the backward of {function} may need the true gradient")
-        axes = verdicts.axes_of(result, parts_in(inputs)[0].cut)
-        if flaw is not None or axes is None:
-            return Verdict("parts", flaw or "a result is not cut as its rows are")
-        return Verdict("bare", axes=axes)
-
-    def _try_other_lengths(
-        self, module: nn.Module, inner: Forward, inputs: Inputs, frame: Frame, flaw: str | None, result: Any
-    ) -> None:
-        """A `Length` cannot see all its uses, such as `1.0 / rows`. So the module's values are checked too."""
-        if "True" in self.world.control.meet("a module that reads the number of rows", str(bool(flaw))):
-            frame.crossings[Crossing.COUNTS] = "the number of rows"
-        elif isinstance(try_rows(module, inner, inputs, self.world, result), str):
-            frame.crossings[Crossing.COUPLES] = "the number of rows"
 
     def _with_own_kernel(self, watch: Watch, module: nn.Module, inner: Forward, inputs: Inputs, key: Key) -> Any:
         """For a module that hands a tensor's address to a kernel, and so cannot run on parts."""

@@ -6,24 +6,19 @@ piece's position or kept a part, later calls run bare, until one of its `Setting
 """
 
 import enum
-import gc
-import random
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
 import numpy as np
 from torch import Tensor, nn
 
-from equishard.backends.torch.checks import hooks, own_code
+from equishard.backends.torch.checks import hooks
 from equishard.backends.torch.comm.control import digest
 from equishard.backends.torch.comm.world import World
-from equishard.backends.torch.parts import Cut, Part, parts_in
-from equishard.backends.torch.parts.part import Wrapper
-from equishard.backends.torch.parts.watch import Crossing, Frame, Length, Watch
+from equishard.backends.torch.parts import Part
+from equishard.backends.torch.parts.watch import Length
 from equishard.backends.torch.runtime.settings import Settings, numbers_in
-from equishard.backends.torch.utils import torch_compat
-from equishard.backends.torch.utils.trees import tensors_in
 
 Key = tuple[nn.Module, bool, Hashable]
 """A module, whether gradients are on, and the kind of its inputs."""
@@ -143,16 +138,6 @@ class Verdicts:
             self._tries[module] = self._tries.get(module, 0) + 1
 
 
-class Before:
-    """What a watched call starts from."""
-
-    def __init__(self, module: nn.Module, inputs: Any) -> None:
-        self.state = Settings(module.modules(), {})
-        self.inputs = describe_inputs(inputs)
-        self.generators = _python_generators()
-        self.first_node = torch_compat.next_node_number()
-
-
 def kind_of(inputs: Any) -> Any:
     """Equal for inputs that take one path through a forward, as far as that does not depend on tensors."""
     if isinstance(inputs, Tensor):
@@ -166,94 +151,6 @@ def kind_of(inputs: Any) -> Any:
     if inputs is None or isinstance(inputs, int | float | str | enum.Enum):
         return inputs.real if type(inputs) is Length else inputs
     return type(inputs), () if callable(inputs) else numbers_in(inputs)
-
-
-def find_flaw(module: nn.Module, frame: Frame, before: Before, inputs: Any, result: Any) -> str | None:
-    """Why the module could not have run bare, although nothing in it may have crossed the cut."""
-    results = tensors_in(result)
-    returned = set(map(id, results))
-    if _keeps(frame, returned, parts_in(inputs)[0].watch):
-        return KEEPS
-    if Settings(module.modules(), {}) != before.state:
-        return CHANGES
-    if frame.flaw is not None:
-        return frame.flaw
-    if describe_inputs(inputs) != before.inputs:
-        return "it changes its inputs"
-    cut = parts_in(inputs)[0].cut
-    unexplained = frame.spanned and not frame.sized and Crossing.MOVES not in frame.crossings  # routing makes such
-    if unexplained or _has_whole_rows(inputs, cut, frame.spanned):
-        return "it gets something with an entry for each row that is no part"
-    if Crossing.MOVES not in frame.crossings and _has_whole_rows(result, cut, frame.sized):
-        return "it returns something with an entry for each row that is no part"
-    given = {id(torch_compat.base_of(part)) for part in parts_in(inputs)}
-    if any(id(part) not in frame.inputs and id(torch_compat.base_of(part)) in given for part in parts_in(results)):
-        return "it returns a view of its input"
-    return None
-
-
-def _keeps(frame: Frame, returned: set[int], watch: Watch | None) -> bool:
-    """A cycle of garbage may hold a tensor too. Collecting is slow, so inner modules skip it once one has kept any."""
-
-    def holds() -> bool:
-        return any(id(made()) not in returned and torch_compat.is_held_by_python(made) for made in frame.made)
-
-    if watch is not None and not (watch.has_kept and watch.frames) and holds():
-        gc.collect()
-        watch.has_kept = holds()
-    return holds()
-
-
-def draws_in_python(before: Before) -> bool:
-    return _python_generators() != before.generators
-
-
-def own_autograd_function(result: Any, first_node: int) -> str | None:
-    """The name of one that made `result`. Its backward may need the true gradient, which bare pieces do not have."""
-    waiting = [tensor.grad_fn for tensor in tensors_in(result)]
-    seen = set()
-    while waiting:
-        node = waiting.pop()
-        if node is None or node in seen or torch_compat.node_number(node) < first_node:
-            continue
-        seen.add(node)
-        function = torch_compat.function_of(node)
-        if function is not None and not own_code.is_library_name(function.__module__):
-            return function.__name__
-        waiting += [following for following, _ in node.next_functions]
-    return None
-
-
-def axes_of(result: Any, cut: Cut) -> tuple[int | None, ...] | None:
-    """None if a tensor in `result` is cut in a way that does not follow from the rows."""
-    tensors = tensors_in(result)
-    wrappers = [tensor for tensor in tensors if isinstance(tensor, Wrapper)]
-    if not all(type(tensor) is Part and tensor.cut.is_multiple_of(cut) for tensor in wrappers):
-        return None
-    return tuple(tensor.axis if type(tensor) is Part else None for tensor in tensors)
-
-
-def _has_whole_rows(tree: Any, cut: Cut, in_tensors: bool) -> bool:
-    """Whether something that is no part may depend on the number of rows. Plain tensors count only `in_tensors`."""
-    if type(tree) is Length:
-        return True
-    if isinstance(tree, Tensor):
-        return in_tensors and type(tree) is not Part and any(size % max(cut.total, 1) == 0 for size in tree.shape)
-    if isinstance(tree, np.ndarray | list) and len(tree) == cut.total and not parts_in(tree):
-        return True
-    items: Sequence[Any] = list(tree.values()) if isinstance(tree, Mapping) else tree
-    return isinstance(items, tuple | list) and any(_has_whole_rows(item, cut, in_tensors) for item in items)
-
-
-def describe_inputs(inputs: Any) -> Hashable:
-    tensors = tensors_in(inputs)
-    versions = [None if tensor.is_inference() else torch_compat.version(tensor) for tensor in tensors]
-    return kind_of(inputs), tuple(map(id, tensors)), tuple(versions)
-
-
-def _python_generators() -> Hashable:
-    numpy_state: Any = np.random.get_state()
-    return random.getstate(), numpy_state[1].tobytes(), numpy_state[2]
 
 
 def _holders(root: nn.Module, modules: set[nn.Module], themselves: bool) -> set[nn.Module]:
