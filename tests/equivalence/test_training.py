@@ -9,7 +9,18 @@ import pytest
 
 import equishard as es
 from equishard.pipeline import SCHEDULES
-from equishard.research.equivalence import Case, Data, Decoder, Head, Network, exact, optimizers, oracle, trial
+from equishard.research.equivalence import (
+    Case,
+    Data,
+    Decoder,
+    Head,
+    Network,
+    UsersCode,
+    exact,
+    optimizers,
+    oracle,
+    trial,
+)
 from equishard.research.equivalence.cases import MASKS
 from equishard.research.equivalence.head_models import HEAD_FAMILIES
 from equishard.research.equivalence.models import FAMILIES, MIXTURES
@@ -64,6 +75,12 @@ FOUND = {
 }
 TENSOR = es.Plan(mesh=es.Mesh(tensor=2))
 FOUND_WITH_HEADS_AND_STATE = {
+    "a hooked block loses the wrapper that it got in a pass that counts": Case(
+        plan=es.Plan(mesh=es.Mesh(data=2, expert=2), zero=3, checkpointing=True, microbatches=2),
+        model=Decoder(family="mixtral", layers=1),
+        data=Data(steps=2, rows=2),
+        code=UsersCode(hook="centre"),
+    ),
     "a plain tensor's gradient is a part, and reaches a tensor rank's collective": Case(
         plan=es.Plan(mesh=es.Mesh(data=2, tensor=2), tensor_rules=Network.RULES), model=Network(), data=Data(rows=2)
     ),

@@ -69,9 +69,15 @@ class Patches:
             parameter.requires_grad_(trainable)
 
     def restore_removed(self) -> None:
-        """Put back what another library has deleted. transformers' `use_kernels = False` deletes `forward`s."""
+        """Put back what another library has deleted. transformers' `use_kernels = False` deletes `forward`s.
+
+        Also put back a wrapper that was made while `ModuleState` had swapped its module's attributes.
+        """
         for change in reversed(self._changes):
             vars(change.target).setdefault(change.name, change.value)
+        for change in self._changes:
+            if change.around is not None and vars(change.target)[change.name] is change.old:
+                vars(change.target)[change.name] = change.value
 
     def remove_hooks(self) -> None:
         while self._handles:
