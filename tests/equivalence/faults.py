@@ -8,11 +8,12 @@ import torch
 
 from equishard.backends import torch as backend
 from equishard.backends.torch import parts
+from equishard.backends.torch.checks import hooks
 from equishard.backends.torch.comm.world import World
 from equishard.backends.torch.hf import causal_lm as causal
 from equishard.backends.torch.loss import targets
 from equishard.backends.torch.optim import optimizer
-from equishard.backends.torch.parts import part, watch
+from equishard.backends.torch.parts import part
 from equishard.backends.torch.probes import start
 from equishard.backends.torch.sequence import chunked, row_mask
 from equishard.backends.torch.tensor import apply, layers
@@ -102,8 +103,8 @@ def rows_count_alike_on_every_rank(plan):
     return mock.patch.dict(part.FUNCTION_RULES, {torch.Tensor.mean: rule})
 
 
-def coupled_block_runs_bare(plan):
-    return around(watch.Watch, "note", lambda *_: None)
+def hook_sees_one_ranks_rows(plan):
+    return mock.patch.object(hooks, "sees_whole", lambda module: False)
 
 
 def sequence_split_bias_not_summed(plan):

@@ -45,10 +45,10 @@ TORCH = {  # the cases in which the faulty code runs, and where one of them must
     ),
     faults.rows_count_alike_on_every_rank: (
         lambda c: isinstance(c.model, Network) and c.plan.mesh.size("replica", "data") > 1 and c.data.missing_rows,
-        "the gradient of",
+        "^the loss",
     ),
-    faults.coupled_block_runs_bare: (
-        lambda c: c.code.hook == "centre" and c.plan.mesh.size("replica", "data") > 1,
+    faults.hook_sees_one_ranks_rows: (
+        lambda c: splits(c, "replica", "data") and c.code.hook == "centre",
         "the loss",
     ),
     faults.sequence_split_bias_not_summed: (
