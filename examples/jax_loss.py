@@ -38,11 +38,11 @@ def train(loss_fn: Callable[[Tensor, Tensor], Tensor]) -> tuple[list[float], dic
     rows, losses = (torch.arange(17) + 5 * torch.arange(4)[:, None]) % 64, []
     for _ in range(4):
         ids = backend.local_batch(model, rows)
-        loss = loss_fn(model(ids[:, :-1]).logits, ids[:, 1:])  # the mean over this rank's rows
+        loss = loss_fn(model(ids[:, :-1]).logits, ids[:, 1:])  # of all ranks' rows
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()
-        losses.append(backend.collectives.all_gather(loss.detach()[None], 0).mean().item())
+        losses.append(loss.item())
     return losses, backend.full_state_dict(model)
 
 

@@ -8,6 +8,7 @@ import torch
 from jax import Array
 from torch import Tensor
 
+from equishard.backends.torch.parts import whole
 from equishard.errors import EquishardError
 from equishard.interop.borrowed import borrow
 from equishard.interop.dtypes import jax_dtype, torch_dtype
@@ -28,6 +29,7 @@ def to_jax(tree: Any, *, copy: bool = False) -> Any:
     def convert(leaf: Any) -> Any:
         if not isinstance(leaf, Tensor):
             return leaf
+        leaf = whole(leaf, "to_jax")
         return share_with_jax(
             leaf, copy or isinstance(leaf, torch.nn.Parameter) or (leaf.requires_grad and leaf.is_leaf)
         )

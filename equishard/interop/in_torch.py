@@ -12,6 +12,7 @@ import torch
 from jax import Array
 from torch import Tensor
 
+from equishard.backends.torch.parts import whole
 from equishard.errors import EquishardError
 from equishard.interop.arrays import share_with_jax, share_with_torch
 from equishard.interop.dtypes import DTYPES, is_differentiable, narrow_indices
@@ -34,6 +35,7 @@ def torch_function(jax_fn: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(jax_fn, updated=())
     def in_torch(*args: Any, **kwargs: Any) -> Any:
         tensors, inputs = take_arrays((args, kwargs), Tensor)
+        tensors = whole(list(tensors), "a JAX function")
         varied = [index for index, x in enumerate(tensors) if x.requires_grad and torch.is_grad_enabled()]
         call = _Call(jax_fn, inputs, varied)
         # A sharded parameter gives its whole value to torch's functions, but `apply` is not one of them.
