@@ -174,14 +174,14 @@ def test_generation(ranks, family, plan):
 def real_tokens(name, degree):
     kind = transformers.AutoModelForSeq2SeqLM if "t5" in name else transformers.AutoModelForCausalLM
     model = kind.from_pretrained(name, dtype=torch.float32)
-    whole = sum(p.numel() for p in model.parameters())
+    whole = sum(p.nbytes for p in model.parameters())
     if degree > 1:
         backend.shard(model, split(degree))
     prompt = transformers.AutoTokenizer.from_pretrained(name)(
         "translate English to German: The house is", return_tensors="pt"
     )
     tokens = model.generate(**prompt, max_new_tokens=16, do_sample=False)
-    return tokens.tolist(), sum(p.numel() for p in model.parameters()) / whole
+    return tokens.tolist(), backend.memory(model).parameters / whole if degree > 1 else 1
 
 
 @pytest.mark.hub
