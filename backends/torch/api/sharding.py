@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from torch import nn
 
+from equishard.backends.torch.checks import own_code
 from equishard.backends.torch.checks.libraries import LibraryCheck, drop_hub_kernels
 from equishard.backends.torch.checks.module_tree import ModuleTree, refuse_stored_views
 from equishard.backends.torch.comm import launch
@@ -100,7 +101,7 @@ def shard_from(model: Model, plan: Plan, read: Reader | None) -> Model:
         patches=patches,
         module_hooks=module_hooks,
         lm=split.lm,
-        calls=Calls(model, module_hooks.engine, patches, tokenwise=[layer.module for layer in found.experts]),
+        calls=Calls(model, module_hooks.engine, patches, tokenwise=_tokenwise(found, split)),
         same_batch=SameBatch(world),
         tree=tree,
         kernels=split.kernels,
@@ -183,6 +184,12 @@ def _shard_parameters(
             pieces.operator(module_hooks.engine.dtype)
             selfcheck.verdicts().share(world.all.exchange)
     return module_hooks
+
+
+def _tokenwise(found: Findings, split: _Split) -> list[nn.Module]:
+    """The layers of experts that are known to treat each token alone. Their names and shapes alone do not show it."""
+    modules = [layer.module for layer in found.experts]
+    return [module for module in modules if split.experts or own_code.is_library_name(type(module).__module__)]
 
 
 def _check_calls(

@@ -92,4 +92,4 @@ def unpack_optimizer(saved: OptimizerState[Lazy], contents: Contents[Lazy], opti
             state.update(new)
         update.inner.state.update(saved.whole.get(_SHARED, {}))  # type: ignore[arg-type]
         if isinstance(update, ShardUpdate):
-            update.spill()
+            update.state_replaced()

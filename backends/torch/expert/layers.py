@@ -45,7 +45,7 @@ def find_experts(model: nn.Module) -> list[ExpertLayer]:
     found = []
     for name, module in model.named_modules():
         stacks = [len(p) for p in module.parameters(recurse=False) if p.ndim == 3]
-        if stacks and _takes_routing(module):
+        if stacks and stacks[0] > 1 and _takes_routing(module):
             adapters = []
             while name.endswith(".base_layer"):
                 name = name.removesuffix(".base_layer")

@@ -11,13 +11,12 @@ from typing import Any, NoReturn, cast
 import torch
 from torch import Tensor, optim
 
+from equishard.backends.torch.optim.adamw import KernelUpdate, element_wise_updates
 from equishard.backends.torch.optim.updates import (
     ELEMENT_WISE,
     IMPLEMENTATION,
-    KernelUpdate,
     Update,
     WholeUpdate,
-    element_wise_updates,
     settings_of,
 )
 from equishard.backends.torch.optim.whole_state import (

@@ -1,18 +1,15 @@
-"""The three ways to apply an optimizer: on shards, by the AdamW kernel, and on whole tensors."""
+"""The two ways to apply an optimizer: on shards, and on whole tensors."""
 
 import contextlib
 import math
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-import torch
 from torch import Tensor, optim
 
-from equishard.backends.torch.utils import torch_compat
 from equishard.backends.torch.zero.bucket import Bucket
 from equishard.backends.torch.zero.parameter import ShardedParam
 from equishard.backends.torch.zero.whole import assemble, scatter
-from equishard.kernels.adamw import adamw_step_
 from equishard.layout import pack
 
 ELEMENT_WISE = (
@@ -26,8 +23,6 @@ PER_TENSOR = (optim.Muon, optim.Adafactor)
 
 IMPLEMENTATION = ("fused", "foreach", "capturable", "differentiable")
 """Settings that choose how an update is computed. Loading a state leaves them as they are."""
-
-_SMALL = 2**20  # elements
 
 Groups = list[dict[str, Any]]
 
@@ -62,7 +57,7 @@ class Update:
 
     def used_buckets(self) -> list[Bucket]:
         """Those in which one of the members has a gradient."""
-        return list({param.bucket: None for param in self.members if param.used})
+        return [one for one in self.buckets if any(param.used and param in self.members for param in one.params)]
 
     def prefetch(self) -> None:
         """Start reading what the step needs from disk."""
@@ -96,7 +91,11 @@ class ShardUpdate(Update):
         fused = {"fused": True} if fusable and not chosen and not any(g.get("differentiable") for g in groups) else {}
         self.build(groups, {param: param.piece(param.bucket.master) for param in members if param.run}, **fused)
         self._on_disk: list[Tensor] = []
-        self.spill()
+        self._spill()
+
+    def state_replaced(self) -> None:
+        """Call after loading."""
+        self._spill()
 
     def prefetch(self) -> None:
         for bucket in self.buckets:
@@ -104,15 +103,14 @@ class ShardUpdate(Update):
 
     def step(self, groups: Groups, factor: Tensor, finite: Tensor) -> bool:
         scaled = {bucket: bucket.gradients.scaled(factor) for bucket in self.used_buckets()}
-        with self._gradients_set(
-            groups, {param: param.piece(scaled[param.bucket]) for param in self.tensors if param.used}
-        ):
+        grads = {param: param.piece(scaled[param.bucket]) for param in self.tensors if param.used}
+        with self._gradients_set(groups, grads):
             self.inner.step()
         self.tier.evict(*(bucket.gradients.reduced for bucket in scaled))
-        self.spill()
+        self._spill()
         return True
 
-    def spill(self) -> None:
+    def _spill(self) -> None:
         """With disk offload, move new state into a file, and drop all state from memory."""
         if self.tier.kind != "disk":
             return
@@ -129,60 +127,6 @@ class ShardUpdate(Update):
             for (state, key), offset in zip(new, offsets, strict=True):
                 state[key] = self._on_disk[-1][offset : offset + state[key].numel()].copy_(state[key])
         self.tier.evict(*self._on_disk)
-
-
-class KernelUpdate(ShardUpdate):
-    """AdamW in one pass that also unscales, clips, writes the 16-bit copy, and skips a bad step on the device."""
-
-    @staticmethod
-    def suits(cls: type, groups: Groups, bucket: Bucket) -> bool:
-        plain = not any(g.get(key) for g in groups for key in ("amsgrad", "maximize", "differentiable", "foreach"))
-        on_gpu = bucket.master.is_cuda and bucket.shard.is_cuda and bucket.master.dtype == torch.float32
-        return cls is optim.AdamW and plain and on_gpu and bucket.context.plan.kernels
-
-    def step(self, groups: Groups, factor: Tensor, finite: Tensor) -> bool:
-        (bucket,) = self.buckets
-        reduced = bucket.gradients.ready()
-        params = [param for param in self.tensors if param.used]
-        for param in params:
-            if not (state := self.state(param)):
-                zeros = {key: torch.zeros_like(self.tensors[param]) for key in ("exp_avg", "exp_avg_sq")}
-                state.update(zeros, step=bucket.master.new_zeros(()))
-        if params:
-            torch_compat.add_to_each([self.state(param)["step"] for param in params], finite.to(bucket.master.dtype))
-        factor, skip = factor.to(bucket.master.dtype), ~finite
-        for param in params:
-            state, group = self.state(param), groups[self.members[param]]
-            adamw_step_(
-                *(self.tensors[param], param.piece(reduced), state["exp_avg"], state["exp_avg_sq"], state["step"]),
-                None if bucket.master is bucket.shard else param.piece(bucket.shard),
-                lr=float(group["lr"]),
-                beta1=float(group["betas"][0]),
-                beta2=float(group["betas"][1]),
-                eps=group["eps"],
-                weight_decay=group["weight_decay"],
-                grad_scale=factor,
-                skip=skip,
-            )
-        return False
-
-
-def element_wise_updates(
-    cls: type, groups: Groups, members: dict[ShardedParam, int], defaults: dict[str, Any], buckets: list[Bucket]
-) -> list[Update]:
-    """One for each bucket, except that small buckets share one, since each call of an optimizer costs the host time."""
-    updates, waiting = list[Update](), dict[ShardedParam, int]()
-    for bucket in buckets:
-        own = {param: members[param] for param in bucket.params if param in members}
-        if own and KernelUpdate.suits(cls, groups, bucket):
-            updates.append(KernelUpdate(cls, groups, own, defaults))
-            continue
-        waiting |= own
-        # The sizes are the whole ones, so that all ranks publish their buckets in one order.
-        if waiting and (bucket.context.state.kind == "disk" or sum(math.prod(p.shape) for p in waiting) >= _SMALL):
-            updates.append(ShardUpdate(cls, groups, waiting, defaults))
-            waiting = {}
-    return [*updates, ShardUpdate(cls, groups, waiting, defaults)] if waiting else updates
 
 
 class WholeUpdate(Update):

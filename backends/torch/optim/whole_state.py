@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from equishard.backends.torch.comm.group import Group
-from equishard.backends.torch.optim.updates import KernelUpdate, ShardUpdate, Update
+from equishard.backends.torch.optim.adamw import KernelUpdate
+from equishard.backends.torch.optim.updates import ShardUpdate, Update
 from equishard.backends.torch.utils.trees import map_tensors
 from equishard.backends.torch.zero.guards import read_only
 from equishard.backends.torch.zero.parameter import ShardedParam, sharded_param
@@ -71,7 +72,7 @@ def scatter_state(update: Update, states: State) -> None:
         old.update(new)
     update.inner.state.update({key: copy.deepcopy(value) for key, value in states.items() if isinstance(key, str)})  # type: ignore[misc]
     if isinstance(update, ShardUpdate):
-        update.spill()
+        update.state_replaced()
 
 
 def place_state(update: Update, param: ShardedParam, key: str, value: Any) -> Any:

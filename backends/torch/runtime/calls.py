@@ -34,6 +34,9 @@ from equishard.errors import EquishardError
 Forward = Callable[..., Any]
 Inputs = tuple[tuple[Any, ...], dict[str, Any]]
 
+# A part's own rule runs these on the piece, as a wrapper would.
+_ONE_RULE = (nn.Linear, nn.LayerNorm, nn.RMSNorm, nn.GELU, nn.ReLU, nn.SiLU, nn.Identity)
+
 _ADVICE = (
     "{} ran on parts, which stand for the whole batch. If it needs plain tensors and treats each row alone, set "
     "`piecewise = True` on it."
@@ -70,7 +73,8 @@ class Calls:
 
     def wrap(self, modules: Iterable[nn.Module]) -> None:
         for module in modules:
-            if module not in self._wrapped and type(module).forward is not nn.Module.forward:
+            has_rule = type(module) in _ONE_RULE and "forward" not in vars(module)
+            if module not in self._wrapped and type(module).forward is not nn.Module.forward and not has_rule:
                 self._wrapped.add(module)
                 self.patches.wrap(module, functools.partial(self._forward, module))
 

@@ -7,7 +7,8 @@ import inspect
 import itertools
 import operator
 import types
-from collections.abc import Hashable, Iterable
+import weakref
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -26,18 +27,24 @@ class Settings:
 
     Of a number it has the value, of a tensor how often it was edited, and of an object such as a config the numbers
     among its attributes. `seen` keeps those by the object's id, since many modules may share one.
+
+    Attributes:
+        containers, holders, tensors: those that it has looked into.
     """
 
     def __init__(self, modules: Iterable[nn.Module], seen: dict[int, Hashable]) -> None:
         self.objects: list[Any] = []
         self.values: list[Any] = []
+        self.containers: list[Any] = []
+        self.holders: list[Any] = []
+        self.tensors: list[weakref.ref[Tensor]] = []
         self._seen = seen
         for module in modules:
             for name, value in sorted(vars(module).items(), key=operator.itemgetter(0)):
                 if name not in _TORCHS_OWN:
                     self._add(value)
-            for table, key in _outer_names(type(module)):  # type: ignore[arg-type]
-                self._add(table.cell_contents if key is None else table.get(key))
+            for value in _read(_outer_names(type(module))):  # type: ignore[arg-type]
+                self._add(value)
 
     def __eq__(self, other: object) -> bool:
         return (
@@ -52,15 +59,18 @@ class Settings:
             self.values.append(value)
         elif isinstance(value, dict | list | set):
             self.values.append(len(value))
+            self.containers.append(value)
             for item in itertools.islice(value.values() if isinstance(value, dict) else value, _ITEMS):
                 if isinstance(item, dict | list | set):
                     self.values.append(len(item))
+                    self.containers.append(item)
                 else:
                     self._add(item)
         elif isinstance(value, np.generic):
             self.values.append(value.item())
         elif isinstance(value, Tensor):  # by its id, so that no old batch is kept alive
             self.values.append((id(value), None if value.is_inference() else torch_compat.version(value)))
+            self.tensors += [] if value.is_inference() else [weakref.ref(value)]
         else:
             self.objects.append(value)
             if not callable(value) and not inspect.ismodule(value):
@@ -69,14 +79,60 @@ class Settings:
     def _numbers_in(self, holder: Any) -> Hashable:
         if id(holder) not in self._seen:
             self._seen[id(holder)] = numbers_in(holder)
+            self.holders += [holder] if _attributes(holder) else []
         return self._seen[id(holder)]
+
+
+class Glance:
+    """Tells quickly that no `Settings` of `modules` can have changed, because each object is still in its place."""
+
+    def __init__(self, modules: list[nn.Module], settings: Collection[Settings]) -> None:
+        containers = [container for one in settings for container in one.containers]
+        self._holders = [*modules, *(holder for one in settings for holder in one.holders)]
+        self._tables = list(map(vars, self._holders))
+        places = [(table, name) for table in self._tables for name in table if name not in _TORCHS_OWN]
+        self._place_tables = [table for table, _ in places]
+        self._place_names = [name for _, name in places]
+        self._containers = [*self._tables, *containers]
+        self._views = [one.values() if isinstance(one, dict) else one for one in containers if one]
+        self._outer = [name for kind in dict.fromkeys(map(type, modules)) for name in _outer_names(kind)]
+        self._tensors = [tensor for one in settings for tensor in one.tensors]
+        self._lengths = list(map(len, self._containers))
+        self._versions = self._read_versions()
+        self._ids = list(map(id, self._read_objects()))
+        # These keep their ids their own. A tensor is not kept alive: if it is gone, its version is missing.
+        self._objects = [one for one in self._read_objects() if not isinstance(one, Tensor)]
+
+    def holds(self) -> bool:
+        return (
+            all(map(operator.is_, map(vars, self._holders), self._tables))
+            and self._lengths == list(map(len, self._containers))
+            and self._ids == list(map(id, self._read_objects()))
+            and self._versions == self._read_versions()
+        )
+
+    def _read_objects(self) -> Iterator[Any]:
+        attributes = map(dict.get, self._place_tables, self._place_names)
+        items = map(itertools.islice, self._views, itertools.repeat(_ITEMS))
+        return itertools.chain(attributes, _read(self._outer), *items)
+
+    def _read_versions(self) -> list[int]:
+        alive = (tensor() for tensor in self._tensors)
+        return torch_compat.versions(tensor for tensor in alive if tensor is not None)
 
 
 def numbers_in(holder: Any) -> Hashable:
     """The numbers, flags and strings among its attributes."""
+    return tuple(value for value in _attributes(holder).values() if type(value) in _SCALARS)
+
+
+def _attributes(holder: Any) -> Mapping[str, Any]:
     is_ours = type(holder).__module__.startswith("equishard.backends.")
-    found = () if is_ours else getattr(holder, "__dict__", {}).values()
-    return tuple(value for value in found if type(value) in _SCALARS)
+    return {} if is_ours else getattr(holder, "__dict__", {})
+
+
+def _read(names: list[tuple[Any, str | None]]) -> list[Any]:
+    return [table.cell_contents if key is None else table.get(key) for table, key in names]
 
 
 @functools.lru_cache(maxsize=1024)

@@ -18,7 +18,8 @@ from equishard.backends.torch.comm.control import digest
 from equishard.backends.torch.comm.world import World
 from equishard.backends.torch.parts import Part
 from equishard.backends.torch.parts.watch import Length
-from equishard.backends.torch.runtime.settings import Settings, numbers_in
+from equishard.backends.torch.runtime.settings import Glance, Settings, numbers_in
+from equishard.backends.torch.utils import torch_compat
 
 Key = tuple[nn.Module, bool, Hashable]
 """A module, whether gradients are on, and the kind of its inputs."""
@@ -64,6 +65,9 @@ class Verdicts:
         self._tables: dict[tuple[bool, Hashable], dict[Key, Verdict]] = {}
         self._states: dict[bool, dict[nn.Module, Settings]] = {}
         self._tries: dict[nn.Module, int] = {}
+        self._glance: Glance | None = None
+        self._modules: list[nn.Module] = []
+        self._hook_tables: list[Mapping[int, Any]] = []
 
     @property
     def shows_parts(self) -> bool:
@@ -86,12 +90,10 @@ class Verdicts:
 
     def refresh(self) -> None:
         """Look for hooks, and forget the verdicts of modules that have changed. Collective."""
-        modules = list(self.model.modules())
-        before = self._states.get(self.model.training, {})
-        seen: dict[int, Hashable] = {}
-        states = self._states[self.model.training] = {module: Settings([module], seen) for module in modules}
-        changed = [at for at, module in enumerate(modules) if before.get(module, states[module]) != states[module]]
-        hooked = [at for at, module in enumerate(modules) if hooks.sees_whole(module)]
+        changed = [] if self._glance is not None and self._glance.holds() else self._find_changed()
+        modules = self._modules
+        has_hooks = any(self._hook_tables) or torch_compat.has_global_module_hooks()
+        hooked = [at for at, module in enumerate(modules) if hooks.sees_whole(module)] if has_hooks else []
         if len(set(self.world.control.meet("a call of the model", digest((changed, hooked))))) > 1:
             changed, hooked = (
                 sorted(set().union(*said)) for said in zip(*self.world.all.exchange([changed, hooked]), strict=True)
@@ -126,6 +128,15 @@ class Verdicts:
         """A verdict has served, so a later change is no sign of a module that changes at every step."""
         if self._tries:
             self._tries.pop(module, None)
+
+    def _find_changed(self) -> list[int]:
+        modules = self._modules = list(self.model.modules())
+        before = self._states.get(self.model.training, {})
+        seen: dict[int, Hashable] = {}
+        states = self._states[self.model.training] = {module: Settings([module], seen) for module in modules}
+        self._glance = Glance(modules, states.values())
+        self._hook_tables = [table for module in modules for table in torch_compat.hook_tables(module)]
+        return [at for at, module in enumerate(modules) if before.get(module, states[module]) != states[module]]
 
     def _forget(self, modules: set[nn.Module]) -> None:
         forgotten = set()

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import operator
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -31,6 +32,10 @@ class Patches:
         self._handles: list[Any] = []
         self._latest: dict[tuple[int, str], object] = {}
         self._unpatched: dict[tuple[int, str], Any] = {}
+        # The changed attributes, as `restore_removed` last left them.
+        self._targets: list[object] = []
+        self._names: list[str] = []
+        self._values: list[object] = []
 
     def set(self, target: object, name: str, value: object) -> None:
         """Set an instance attribute."""
@@ -73,11 +78,17 @@ class Patches:
 
         Also put back a wrapper that was made while `ModuleState` had swapped its module's attributes.
         """
+        present = map(dict.get, map(vars, self._targets), self._names)
+        if len(self._values) == len(self._changes) and all(map(operator.is_, present, self._values)):
+            return
         for change in reversed(self._changes):
             vars(change.target).setdefault(change.name, change.value)
         for change in self._changes:
             if change.around is not None and vars(change.target)[change.name] is change.old:
                 vars(change.target)[change.name] = change.value
+        self._targets = [change.target for change in self._changes]
+        self._names = [change.name for change in self._changes]
+        self._values = [vars(change.target)[change.name] for change in self._changes]
 
     def remove_hooks(self) -> None:
         while self._handles:

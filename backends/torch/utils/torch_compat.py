@@ -218,6 +218,10 @@ def forward_hooks(module: torch.nn.Module, before: bool = True) -> list[Callable
     return [*module._forward_hooks.values(), *(module._forward_pre_hooks.values() if before else ())]
 
 
+def hook_tables(module: torch.nn.Module) -> list[dict[int, Callable[..., Any]]]:
+    return [*forward_hook_tables(module), module._backward_hooks, module._backward_pre_hooks]
+
+
 def forward_hook_tables(module: torch.nn.Module) -> list[dict[int, Callable[..., Any]]]:
     return [module._forward_hooks, module._forward_pre_hooks]
 

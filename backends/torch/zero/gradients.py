@@ -32,6 +32,8 @@ def square_sum(runs: Sequence[Tensor]) -> Tensor:
     precise = torch.promote_types(runs[0].dtype, torch.float32)
     if not runs[0].is_cpu:
         return torch.stack(list(torch_compat.norms(runs, precise))).double().square().sum()
+    if len(runs) == 1 and len(runs[0]) <= _NORM_RUN:
+        return torch.linalg.vector_norm(runs[0], dtype=precise).double().square()
     rows = []
     for run in runs:
         even = len(run) // _NORM_RUN * _NORM_RUN

@@ -51,6 +51,7 @@ class ShardedParam:
     offset: int  # in the bucket's whole buffer
     view: Tensor
     run: range  # the elements of the local tensor that this rank keeps
+    start: int  # of that run in the bucket's shard
     parts: list[Part]  # the same, as boxes
     borrow: Callable[[], Tensor]  # a differentiable copy of the whole parameter, for code outside its unit
     access: Any  # the `GradientAccess` behind its `.grad`
@@ -98,7 +99,7 @@ class ShardedParam:
         if self.experts is not None:
             self.parts = [part.shifted(self.experts.start) for part in self.parts]
         self._strides = [math.prod(self.local_shape[dim + 1 :]) for dim in range(len(self.shape))]
-        self._start = offset + start - bucket.span.start if self.run else 0
+        self.start = offset + start - bucket.span.start if self.run else 0
         nothing = bucket.whole.new_full((), math.nan if self.dtype.is_floating_point else 0)
         self._nothing = nothing.expand(self.local_shape)
         self.view = self.window(bucket.whole) if self.held else self._nothing
@@ -115,7 +116,7 @@ class ShardedParam:
 
     def piece(self, shard: Tensor) -> Tensor:
         """This rank's run, flat, in a buffer laid out like the bucket's shard."""
-        return shard[self._start : self._start + len(self.run)]
+        return shard[self.start : self.start + len(self.run)]
 
     def boxes(self, piece: Tensor, owned: bool = False) -> Iterator[tuple[Box, Tensor]]:
         """Each box of the whole tensor in a flat `piece`, with a view of it. One rank alone has a box as `owned`."""

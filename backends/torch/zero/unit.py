@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Hashable, Iterable
 
-from torch import nn
+from torch import Tensor, nn
 
 from equishard.backends.torch.comm.group import Pending
 from equishard.backends.torch.utils import torch_compat
@@ -36,6 +36,8 @@ class Unit:
             kinds.setdefault((param.dtype, param.trainable, param.holders, param.experts is None), []).append(param)
         new = [Bucket(members, self.context) for members in kinds.values()]
         self.buckets = [*(bucket for bucket in self.buckets if bucket not in old), *new]
+        self._parameters = [param.parameter for param in self.params]
+        self._views = [param.view for param in self.params]
         self.trainable = [bucket for bucket in self.buckets if bucket.trainable and bucket.held]
         self.resident = all(bucket.resident for bucket in self.buckets)
         self.evictable = [bucket for bucket in self.buckets if bucket.evictable and self.index]
@@ -66,7 +68,8 @@ class Unit:
 
     def keep_edits(self) -> None:
         """Call after a forward, in which a module may have changed its own weights."""
-        edited = [param for param in self.params if param.take_new_data() or self.uses_data]
+        moved = list(map(Tensor.data_ptr, self._parameters)) != list(map(Tensor.data_ptr, self._views))
+        edited = [param for param in self.params if (moved and param.take_new_data()) or self.uses_data]
         for param in edited:
             param.touched = True
         if not self.resident and (edited or self._versions != torch_compat.versions(p.parameter for p in self.params)):

@@ -10,7 +10,8 @@ from torch import nn, optim
 
 from equishard import FPDT, EquishardError, Mesh, Offload, Plan
 from equishard.backends import torch as backend
-from equishard.backends.torch.optim.updates import ELEMENT_WISE, KernelUpdate
+from equishard.backends.torch.optim.adamw import KernelUpdate
+from equishard.backends.torch.optim.updates import ELEMENT_WISE
 from tests.sampling import diagonal
 from tests.torch.support import (
     Net,
@@ -279,3 +280,33 @@ def unet():
 @pytest.mark.slow
 def test_a_diffusers_unet(ranks):
     ranks.run(2, unet)
+
+
+def neighbours(kernel):
+    """Each step leaves out other parameters of one bucket, so AdamW's runs split, and are joined anew by a load."""
+    torch.manual_seed(0)
+    plain = nn.ParameterList(torch.randn(size, dtype=torch.float64) for size in (3, 17, 8, 5, 21))
+    with pytest.MonkeyPatch.context() as patch:
+        if kernel:
+            patch.setattr(KernelUpdate, "suits", staticmethod(lambda *_: True))
+        model = backend.shard(copy.deepcopy(plain), Plan(zero=1))
+
+        def groups(module):
+            return [{"params": list(module)[:4]}, {"params": list(module)[4:], "weight_decay": 0.5}]
+
+        ours = backend.optimizer(model, optim.AdamW, groups(model), lr=0.1)
+    theirs = optim.AdamW(groups(plain), lr=0.1)
+    for step, used in enumerate([(0, 1, 2, 4), (0, 1, 2, 3, 4), (0, 2, 3), (1, 3, 4), (0, 1, 2, 3, 4), (0, 1)]):
+        for module, optimizer in ((model, ours), (plain, theirs)):
+            sum(module[index].sin().sum() for index in used).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        if step == 3:
+            ours.load_state_dict(copy.deepcopy(theirs.state_dict()))
+    assert_same(backend.full_state_dict(model), plain.state_dict(), 1e-12)
+    torch.testing.assert_close(ours.state_dict()["state"], theirs.state_dict()["state"])
+
+
+@pytest.mark.parametrize("kernel", [False, True])
+def test_neighbours_in_a_bucket_keep_their_own_step_counts(ranks, kernel):
+    ranks.run(2, neighbours, kernel)
