@@ -5,6 +5,9 @@ therefore gives a contiguous range, to which a plain causal mask applies. All pi
 past the end of a chunk are padding, which the all-to-all drops.
 """
 
+import bisect
+import itertools
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -31,6 +34,9 @@ class Schedule:
         """The tokens of chunk `index`."""
         return range(index * self.chunk, min((index + 1) * self.chunk, self.tokens))
 
+    def chunk_of(self, token: int) -> int:
+        return token // self.chunk
+
     def width(self, index: int) -> int:
         """The length of each rank's piece of chunk `index`, padding included."""
         return -(-len(self.span(index)) // (self.ranks * self.multiple)) * self.multiple
@@ -39,6 +45,26 @@ class Schedule:
         """The tokens of chunk `index` on `rank`. The last ranks may have fewer than `width`, or none."""
         width = self.width(index)
         return self.span(index)[rank * width : (rank + 1) * width]
+
+
+@dataclass(frozen=True)
+class UnevenSchedule(Schedule):
+    """Chunks that end at `stops`."""
+
+    stops: tuple[int, ...] = ()
+
+    @staticmethod
+    def of(sizes: Sequence[int]) -> "UnevenSchedule":
+        return UnevenSchedule(sum(sizes), max(sizes), stops=tuple(itertools.accumulate(sizes)))
+
+    def __len__(self) -> int:
+        return len(self.stops)
+
+    def span(self, index: int) -> range:
+        return range(self.stops[index - 1] if index else 0, self.stops[index])
+
+    def chunk_of(self, token: int) -> int:
+        return bisect.bisect_right(self.stops, token) if token >= 0 else -1
 
 
 class Sequences(NamedTuple):
@@ -111,8 +137,8 @@ class Visibility:
     def blocks(self, schedule: Schedule, index: int) -> list[tuple[int, Kind]]:
         """The key chunks that chunk `index` attends to, latest first."""
         queries = schedule.span(index)
-        first = int(self.start[:, queries.start : queries.stop].min()) // schedule.chunk
-        last = (int(self.stop[:, queries.start : queries.stop].max()) - 1) // schedule.chunk
+        first = schedule.chunk_of(int(self.start[:, queries.start : queries.stop].min()))
+        last = schedule.chunk_of(int(self.stop[:, queries.start : queries.stop].max()) - 1)
         kinds = ((key, self.kind(queries, schedule.span(key))) for key in range(last, first - 1, -1))
         return [(key, kind) for key, kind in kinds if kind]
 

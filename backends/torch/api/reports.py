@@ -15,6 +15,7 @@ from equishard.backends.torch.utils import hf_compat
 from equishard.cost.state import State
 from equishard.kernels import adamw, attention, loss, runtime, selfcheck
 from equishard.mesh import AXES
+from equishard.plan import Plan
 
 
 def memory(model: nn.Module, *optimizers: ShardedOptimizer) -> State:
@@ -78,12 +79,13 @@ def describe(model: nn.Module) -> str:
     unusable = {use.name for use in failed}
     if state.lm is not None and state.lm.pieces is not None:
         fused = cuda and plan.kernels and runtime.supported(device) and attention.NAME not in unusable
-        masked, how = "the Triton kernel" if fused else "plain torch", "Ulysses"
-        if plan.fpdt:
-            how = f"FPDT in chunks of {plan.fpdt.chunk:,} kept on the {'host' if plan.fpdt.offload else 'device'}"
+        masked = "the Triton kernel" if fused else "plain torch"
+        how = _how_tokens_are_split(plan)
         lines.append(
             f"attention: {how}; whole blocks on {state.lm.pieces.operator(dtype) or masked}, cut ones on {masked}"
         )
+    elif state.calls.tokens is not None:
+        lines.append(f"attention: {_how_tokens_are_split(plan)}, wherever a block calls torch's")
     elif own_attention := hf_compat.attention_name(getattr(model, "config", None)):
         lines.append(f"attention: the model's own ({own_attention}){_masked_rows(state.lm, own_attention)}")
     tiled = state.lm is not None and state.lm.traits.known_head
@@ -99,10 +101,17 @@ def describe(model: nn.Module) -> str:
     return "\n".join([*lines, *(f"not used: {use}, because {why}" for use, why in failed.items())])
 
 
+def _how_tokens_are_split(plan: Plan) -> str:
+    if plan.fpdt is None:
+        return "Ulysses"
+    return f"FPDT in chunks of {plan.fpdt.chunk:,} kept on the {'host' if plan.fpdt.offload else 'device'}"
+
+
 def _slow_paths(state: Sharded) -> list[str]:
     """What the calls so far have shown."""
-    kinds = {type(module).__name__: why for module, why in state.calls.verdicts.on_parts().items()}
+    kinds = {type(module).__name__: why for module, why in state.calls.verdicts.on_parts().items() if why}
     lines = [f"on parts: {kind}, because {why}" for kind, why in kinds.items()]
+    lines += [f"not split: {line}" for line in state.calls.tokens.describe()] if state.calls.tokens else []
     gathers = sorted(state.world.gathers.items(), key=lambda gather: -gather[1])
     return lines + [f"gathered: {size:,} bytes for {operation}, at {line}" for (operation, line), size in gathers]
 

@@ -38,6 +38,7 @@ from equishard.backends.torch.runtime.pipeline_calls import PipelineCalls
 from equishard.backends.torch.runtime.same_batch import SameBatch
 from equishard.backends.torch.runtime.shared_calls import SharedCalls
 from equishard.backends.torch.runtime.state import ATTRIBUTE, Sharded
+from equishard.backends.torch.runtime.token_blocks import TokenBlocks, refuse_without_blocks
 from equishard.backends.torch.runtime.windows import Windows
 from equishard.backends.torch.tensor.apply import TensorSplit
 from equishard.backends.torch.tensor.hooks import FeatureHooks
@@ -101,7 +102,7 @@ def shard_from(model: Model, plan: Plan, read: Reader | None) -> Model:
         patches=patches,
         module_hooks=module_hooks,
         lm=split.lm,
-        calls=Calls(model, module_hooks.engine, patches, tokenwise=_tokenwise(found, split)),
+        calls=Calls(model, module_hooks.engine, patches, tokenwise=_tokenwise(found, world), tokens=split.tokens),
         same_batch=SameBatch(world),
         tree=tree,
         kernels=split.kernels,
@@ -123,6 +124,7 @@ class _Split(NamedTuple):
     tensor: TensorSplit | None
     lm: CausalLM | None
     pipeline: Pipeline | None
+    tokens: TokenBlocks | None
 
 
 def _start(model: nn.Module, plan: Plan) -> World:
@@ -155,7 +157,10 @@ def _split_modules(model: nn.Module, lm: Any, plan: Plan, world: World, patches:
         checkpoint_blocks(model, patches)
     causal = None if lm is None else CausalLM(lm, plan, world, patches, found.traits, found.chunks, tensor)
     pipeline = Pipeline(model, found.layout, world, patches) if found.layout else None
-    return _Split(kernels, experts, tensor, causal, pipeline)
+    tokens = None
+    if splits_tokens(plan) and lm is None:
+        tokens = TokenBlocks(model, plan, world, patches, _tokenwise(found, world))
+    return _Split(kernels, experts, tensor, causal, pipeline, tokens)
 
 
 def _shard_parameters(
@@ -186,10 +191,11 @@ def _shard_parameters(
     return module_hooks
 
 
-def _tokenwise(found: Findings, split: _Split) -> list[nn.Module]:
+def _tokenwise(found: Findings, world: World) -> list[nn.Module]:
     """The layers of experts that are known to treat each token alone. Their names and shapes alone do not show it."""
     modules = [layer.module for layer in found.experts]
-    return [module for module in modules if split.experts or own_code.is_library_name(type(module).__module__)]
+    checked = world.expert.size > 1
+    return [module for module in modules if checked or own_code.is_library_name(type(module).__module__)]
 
 
 def _check_calls(
@@ -205,8 +211,9 @@ def _check_calls(
     """The wrappers that refuse a call whose result the plan would change."""
     hooks = FeatureHooks(split.tensor) if split.tensor else None
     SharedCalls(model, world, patches, plan.zero == 3, lm if splits_tokens(plan) else None, hooks)
-    if splits_tokens(plan) or world.data_ranks.size > 1:
-        patches.wrap(model, StateCheck(model, world, splits_tokens(plan), by_chunks=plan.fpdt is not None).check)
+    in_pieces = splits_tokens(plan) and lm is not None
+    if in_pieces or world.data_ranks.size > 1:
+        patches.wrap(model, StateCheck(model, world, in_pieces, by_chunks=in_pieces and plan.fpdt is not None).check)
     if split.tensor:
         patches.wrap(model, tree.refuse_removals)
     if found.replicated is None:
@@ -291,7 +298,4 @@ def _check(model: nn.Module, lm: Any, plan: Plan) -> None:
             raise EquishardError(f"{name} uses max_norm or scale_grad_by_freq, which depend on each rank's batch.")
     refuse_stored_views(model)
     if splits_tokens(plan) and lm is None:
-        raise EquishardError(
-            f"sequence, fpdt and sequence_split need a transformers causal language model, and {type(model).__name__} "
-            "holds none. In a model of your own, call backend.fpdt_attention and backend.ulysses directly."
-        )
+        refuse_without_blocks(model, plan)

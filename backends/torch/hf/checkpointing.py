@@ -26,14 +26,14 @@ def checkpoint_blocks(model: nn.Module, patches: Patches) -> None:
     for _, block in find_blocks(model):
         # Batch norm talks to the other ranks in forward, which a rerun in the middle of backward must not.
         if not any(getattr(module, "track_running_stats", False) for module in block.modules()):
-            patches.wrap(block, functools.partial(_checkpointed, block))
+            patches.wrap(block, functools.partial(checkpointed, block))
     for module in model.modules():
         if hf_compat.is_pretrained_model(module) and "use_cache" in inspect.signature(module.forward).parameters:
             patches.wrap(module, functools.partial(_without_cache, module))
 
 
-def _checkpointed(block: nn.Module, inner: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    cached = any(hasattr(type(value), "get_seq_length") for value in (*args, *kwargs.values()))
+def checkpointed(block: nn.Module, inner: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    cached = any(map(hf_compat.is_cache, (*args, *kwargs.values())))
     if not torch.is_grad_enabled() or cached or getattr(block, "gradient_checkpointing", False):
         return inner(*args, **kwargs)
     contexts: Callable[[], Any] = functools.partial(

@@ -12,12 +12,14 @@ other pieces are. Importing this package registers the rules.
 from equishard.backends.torch.parts import functions, indexing, losses, operators
 from equishard.backends.torch.parts.cut import Cut, Peers
 from equishard.backends.torch.parts.edges import add_up, as_part, by_rows, cut_from, local, parts_in, shared, whole
-from equishard.backends.torch.parts.part import Part
+from equishard.backends.torch.parts.part import AnyPart, Part, TokenPart
 
 __all__ = [
+    "AnyPart",
     "Cut",
     "Part",
     "Peers",
+    "TokenPart",
     "add_up",
     "as_part",
     "by_rows",

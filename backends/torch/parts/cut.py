@@ -1,8 +1,10 @@
 """How a dimension is cut, and how a piece reaches the others."""
 
+import itertools
 import math
-from collections.abc import Callable, Hashable
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass, field
+from types import MappingProxyType
 from typing import Any
 
 import torch
@@ -21,6 +23,8 @@ class Peers:
     """The data ranks, of which each holds one piece. Every method that names an `operation` is collective.
 
     Attributes:
+        by_tokens: True for the sequence ranks and their chunks, which `sequence/peers.py` has.
+        rules: for torch functions. They are tried before the general ones.
         count: the number of pieces.
         index: the number of this rank's piece.
         own_shapes: True if the ranks' pieces may differ in their other dimensions too.
@@ -30,10 +34,12 @@ class Peers:
     """
 
     in_turns = False
+    by_tokens = False
+    rules: Mapping[Any, Callable[..., Any]] = MappingProxyType({})
 
     def __init__(self, world: World, own_shapes: bool = False, by_documents: bool = False) -> None:
         self.world = world
-        self.group = world.data_ranks
+        self.group = world.sequence if self.by_tokens else world.data_ranks
         self.count = self.group.size
         self.index = self.group.rank
         self.own_shapes = own_shapes
@@ -54,13 +60,14 @@ class Peers:
     def add_up(self, term: Tensor, operation: str) -> Tensor:
         """The sum of each piece's `term`."""
         self._meet(operation, term.shape, term.dtype)
-        total = term.clone(memory_format=torch.contiguous_format)
+        total = _with_memory(term).clone(memory_format=torch.contiguous_format)
         self.group.all_reduce(total).wait()
         return total
 
     def join(self, piece: Tensor, dim: int, sizes: tuple[int, ...], operation: str) -> Tensor:
         """All pieces, in their order."""
         self._meet(operation, (piece.shape[:dim], piece.shape[dim + 1 :], sizes), piece.dtype)
+        piece = _with_memory(piece)
         if self.group.size == 1:
             return piece.clone()
         if not max(sizes) * math.prod(piece.shape[:dim] + piece.shape[dim + 1 :]):
@@ -79,6 +86,13 @@ class Peers:
     def after_crossing(self, result: Any) -> Any:
         """The result of a torch function that needed the other pieces."""
         return result
+
+    def for_product(self, part: Any) -> Tensor | None:
+        """All of a `part` by which each piece is multiplied, differentiably. None leaves it to a gather."""
+        return None
+
+    def note_made(self, part: Tensor) -> None:
+        """Each new part of this cut passes here."""
 
     def require_ranks(self, operation: str) -> None:
         """For an operation that needs all pieces at the same time."""
@@ -100,30 +114,58 @@ class Peers:
             )
 
 
+def _with_memory(piece: Any) -> Tensor:
+    """A piece of the rows may itself be cut by tokens."""
+    return piece.values_of_whole() if hasattr(piece, "values_of_whole") else piece
+
+
 @dataclass(frozen=True)
 class Cut:
-    """The length of each piece of a dimension, and where the pieces are."""
+    """The length of each piece of a dimension, and where the pieces are.
+
+    Attributes:
+        repeats: the dimension is this many runs that are each cut so, as when [rows, cut tokens] is flattened.
+        parent: the cut of the dimension of which this is a slice.
+    """
 
     sizes: tuple[int, ...]
     peers: Peers
+    repeats: int = 1
+    parent: "Cut | None" = field(default=None, compare=False)
 
     @property
     def size(self) -> int:
-        return self.sizes[self.peers.index]
+        return self.sizes[self.peers.index] * self.repeats
 
     @property
     def start(self) -> int:
+        """In a run."""
         return sum(self.sizes[: self.peers.index])
 
     @property
     def total(self) -> int:
-        return sum(self.sizes)
+        return sum(self.sizes) * self.repeats
 
     def own(self, whole: Tensor, dim: int) -> Tensor:
-        return whole.narrow(dim, self.start, self.size)
+        if self.repeats == 1:
+            return whole.narrow(dim, self.start, self.size)
+        runs = whole.unflatten(dim, (self.repeats, sum(self.sizes)))
+        return runs.narrow(dim + 1, self.start, self.size // self.repeats).flatten(dim, dim + 1)
+
+    def join(self, piece: Tensor, dim: int, operation: str) -> Tensor:
+        """The inverse of `own`."""
+        if self.repeats == 1:
+            return self.peers.join(piece, dim, self.sizes, operation)
+        runs = piece.unflatten(dim, (self.repeats, self.size // self.repeats))
+        return self.peers.join(runs, dim + 1, self.sizes, operation).flatten(dim, dim + 1)
 
     def resized(self, size_of: Callable[[int], int]) -> "Cut":
-        return Cut(tuple(map(size_of, self.sizes)), self.peers)
+        sizes = tuple(map(size_of, self.sizes))
+        return self if sizes == self.sizes else Cut(sizes, self.peers, self.repeats)
+
+    def sliced(self, start: int, stop: int) -> "Cut":
+        edges = [min(max(edge, start), stop) for edge in itertools.accumulate(self.sizes, initial=0)]
+        return Cut(tuple(end - begin for begin, end in itertools.pairwise(edges)), self.peers, parent=self)
 
     def scaled(self, numerator: int, denominator: int) -> "Cut | None":
         """The cut of a dimension that is so many times as long. None if a piece would end inside an entry."""

@@ -6,6 +6,7 @@ weight that acts on bare pieces, and for one in a term that every rank computes 
 pieces mean what it does under DDP: the mean of the ranks' losses.
 """
 
+import contextlib
 import functools
 import inspect
 from collections.abc import Callable, Sequence
@@ -15,8 +16,8 @@ import torch
 from torch import Tensor
 
 from equishard.backends.torch.parts.cut import Cut, Peers
-from equishard.backends.torch.parts.part import Edge, Part, Wrapper, piece_of, watch_of
-from equishard.backends.torch.parts.watch import Crossing, Watch
+from equishard.backends.torch.parts.part import AnyPart, Edge, Part, Wrapper, piece_of, watch_of
+from equishard.backends.torch.parts.watch import Watch
 from equishard.backends.torch.utils import torch_compat
 from equishard.backends.torch.utils.trees import map_tensors, tensors_in
 
@@ -28,36 +29,32 @@ Result = TypeVar("Result")
 
 
 def parts_in(tree: Any) -> list[Part]:
+    """Those of the rows."""
     return [tensor for tensor in tensors_in(tree) if type(tensor) is Part]
 
 
+def any_parts_in(tree: Any) -> list[AnyPart]:
+    return [tensor for tensor in tensors_in(tree) if isinstance(tensor, AnyPart)]
+
+
 def local(tree: Any) -> Any:
-    """`tree`, with the bare piece in the place of each part."""
+    """`tree`, with the bare piece in the place of each part of the rows."""
     with torch_compat.unguarded():
         return map_tensors(Part.bare, tree, Part)
 
 
-def as_part(piece: Tensor, axis: int, cut: Cut, watch: Watch | None = None) -> Part:
+def as_part(piece: Tensor, axis: int, cut: Cut, watch: Watch | None = None) -> AnyPart:
     with torch_compat.unguarded():
-        return Part.around(piece, axis, cut, watch)
+        return AnyPart.around(piece, axis, cut, watch)
 
 
 def whole(tree: Any, operation: str = "all_gather") -> Any:
     """`tree`, with a plain, whole tensor in the place of each part. Collective."""
-
-    def gather(tensor: Wrapper) -> Tensor:
-        if type(tensor) is not Part:
-            return tensor.clone()
-        tensor.note(Crossing.MOVES, operation)
-        own, axis, cut = piece_of(tensor.cut, tensor.axis), tensor.axis, tensor.cut
-        values = lambda part: part.gathered(operation) if type(part) is Part else part  # noqa: E731
-        return Edge.apply(tensor, values, lambda grad: Part(own(grad), axis, cut))
-
     with torch_compat.unguarded():
-        return map_tensors(gather, tree, Wrapper)
+        return map_tensors(lambda tensor: tensor.as_plain(operation), tree, Wrapper)
 
 
-def cut_from(plain: Tensor, axis: int, cut: Cut, watch: Watch | None = None) -> Part:
+def cut_from(plain: Tensor, axis: int, cut: Cut, watch: Watch | None = None) -> AnyPart:
     """A part of a tensor that every rank has whole. Its gradient is whole too."""
 
     def own(tensor: Tensor) -> Tensor:
@@ -66,12 +63,12 @@ def cut_from(plain: Tensor, axis: int, cut: Cut, watch: Watch | None = None) -> 
         return piece.clone(memory_format=torch.contiguous_format) if axis and cut.peers.count > 1 else piece
 
     def gather(grad: Tensor) -> Tensor:
-        return grad.gathered("a gradient") if type(grad) is Part else grad
+        return grad.gathered("a gradient") if isinstance(grad, AnyPart) else grad
 
     with torch_compat.unguarded():
         if not (plain.requires_grad and torch.is_grad_enabled()):
-            return Part(own(plain).detach(), axis, cut, watch)
-        part = Edge.apply(plain, lambda x: Part(own(x).detach(), axis, cut), gather)
+            return AnyPart(own(plain).detach(), axis, cut, watch)
+        part = Edge.apply(plain, lambda x: AnyPart(own(x).detach(), axis, cut), gather)
         part.join(watch)
         return part
 
@@ -100,9 +97,10 @@ class Rows:
     A rank whose piece is empty runs a row of zeros, since many kernels refuse an empty batch.
     """
 
-    def __init__(self, lead: Part, operands: Any) -> None:
+    def __init__(self, lead: AnyPart, operands: Any) -> None:
         self.cut = lead.cut
-        self.watch = watch_of([lead, *parts_in(operands)])
+        self.nested = isinstance(lead.piece, Wrapper)
+        self.watch = watch_of([lead, *any_parts_in(operands)])
 
     def take(self, tensor: Any, axis: int, fill: bool = True) -> Any:
         """The piece of an operand that has the rows along `axis`, or a multiple of them. One row serves all."""
@@ -113,7 +111,7 @@ class Rows:
         if cut is None:
             return self.share(tensor)
         axis %= tensor.ndim
-        if type(tensor) is not Part or (tensor.axis, tensor.cut) != (axis, cut):
+        if not isinstance(tensor, AnyPart) or (tensor.axis, tensor.cut) != (axis, cut):
             plain = whole(tensor, "another cut")
             if self.watch is not None:
                 self.watch.note_spanning(plain, axis)
@@ -127,12 +125,23 @@ class Rows:
     def share(self, tree: Any) -> Any:
         """For operands that have no rows."""
         in_model = self.watch is not None
-        return map_tensors(lambda tensor: shared(whole(tensor, "a product"), self.cut.peers, in_model), tree)
+        peers = self.cut.peers
+
+        def share(tensor: Tensor) -> Tensor:
+            joined = peers.for_product(tensor) if isinstance(tensor, AnyPart) else None
+            return shared(whole(tensor, "a product") if joined is None else joined, peers, in_model)
+
+        return map_tensors(share, tree)
+
+    def run(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """`function` on the pieces, which may have rules of their own."""
+        with torch_compat.guarded() if self.nested else contextlib.nullcontext():
+            return function(*args, **kwargs)
 
     def give(self, result: Any, axis: int) -> Any:
-        def wrap(piece: Tensor) -> Part:
+        def wrap(piece: Tensor) -> AnyPart:
             own = piece if self.cut.size else piece.narrow(axis, 0, 0)
-            return Part.around(own, axis % piece.ndim, self.cut, self.watch)
+            return AnyPart.around(own, axis % piece.ndim, self.cut, self.watch)
 
         return map_tensors(wrap, result)
 
@@ -146,7 +155,7 @@ def by_rows(*names: str) -> Callable[[Callable[Arguments, Result]], Callable[Arg
 
         @functools.wraps(function)
         def on_parts(*args: Any, **kwargs: Any) -> Any:
-            if torch.compiler.is_compiling() or not (parts := parts_in((args, kwargs))):
+            if torch.compiler.is_compiling() or not (parts := any_parts_in((args, kwargs))):
                 return function(*args, **kwargs)
             given = signature.bind(*args, **kwargs).arguments
             lead = _first_with_rows([given.get(name) for name in names])
@@ -156,7 +165,7 @@ def by_rows(*names: str) -> Callable[[Callable[Arguments, Result]], Callable[Arg
                 rows = Rows(lead, parts)
                 pieces = {name: rows.take(value, 0) for name, value in given.items() if name in names}
             others = {name: _plain(value) for name, value in given.items() if name not in names}
-            result = by_name(**pieces, **rows.share(others))
+            result = on_parts(**pieces, **rows.share(others))
             with torch_compat.unguarded():
                 return rows.give(result, 0)
 
@@ -170,5 +179,5 @@ def _plain(value: Any) -> Any:
     return map_tensors(lambda tensor: tensor if type(tensor) in (Tensor, torch.nn.Parameter) else tensor[...], value)
 
 
-def _first_with_rows(values: Sequence[Any]) -> Part | None:
+def _first_with_rows(values: Sequence[Any]) -> AnyPart | None:
     return next((part for part in parts_in(values) if part.axis == 0), None)

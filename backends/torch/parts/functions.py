@@ -14,9 +14,9 @@ from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
 from equishard.backends.torch.comm.collectives import LinearMap
-from equishard.backends.torch.parts.edges import Rows, add_up, parts_in
+from equishard.backends.torch.parts.edges import Rows, add_up, any_parts_in
 from equishard.backends.torch.parts.operators import precise
-from equishard.backends.torch.parts.part import FUNCTION_RULES, Part, Rule
+from equishard.backends.torch.parts.part import FUNCTION_RULES, AnyPart, Rule
 from equishard.backends.torch.parts.watch import Crossing, Length
 from equishard.backends.torch.utils import torch_compat
 from equishard.backends.torch.utils.randomness import side_stream
@@ -35,7 +35,7 @@ def rule_for(names: str) -> Callable[[Rule], Rule]:
     return register
 
 
-def dropout_stream(x: Part, rate: float) -> contextlib.AbstractContextManager[Any]:
+def dropout_stream(x: AnyPart, rate: float) -> contextlib.AbstractContextManager[Any]:
     """Each piece draws its masks from a stream of its own."""
     return side_stream(x.device, x.cut.peers.index) if rate else contextlib.nullcontext()
 
@@ -43,7 +43,7 @@ def dropout_stream(x: Part, rate: float) -> contextlib.AbstractContextManager[An
 # The length of the cut dimension
 
 
-def _shape(func: Any, x: Part, dim: int | None = None) -> Any:
+def _shape(func: Any, x: AnyPart, dim: int | None = None) -> Any:
     if x.watch is None or not x.watch.frames:
         return NotImplemented
     x.watch.frames[-1].read_length = True
@@ -59,7 +59,7 @@ rule_for("size numel nelement")(_shape)
 
 
 @rule_for("__len__")
-def _len(func: Any, x: Part) -> Any:
+def _len(func: Any, x: AnyPart) -> Any:
     if x.axis == 0 and x.watch is not None:
         x.watch.note(Crossing.MOVES, "len()")
     return NotImplemented
@@ -69,7 +69,7 @@ def _len(func: Any, x: Part) -> Any:
 
 
 @rule_for("register_hook retain_grad")
-def _hook(func: Any, x: Part, hook: Any = None) -> Any:
+def _hook(func: Any, x: AnyPart, hook: Any = None) -> Any:
     """A micro-batch's backward cannot show a hook the other rows' gradients."""
     if (getattr(hook, "__module__", None) or "").startswith("equishard.backends."):
         return NotImplemented
@@ -90,23 +90,23 @@ def _differentiate(func: Any, *args: Any, **kwargs: Any) -> Any:
         func = torch.autograd.backward
         given |= {"tensors": given.pop("self"), "grad_tensors": given.pop("gradient", None)}
     roots, seeds = ("outputs", "grad_outputs") if func is torch.autograd.grad else ("tensors", "grad_tensors")
-    for part in parts_in(given):
+    for part in any_parts_in(given):
         part.note(Crossing.COUPLES, "a gradient")
         if torch_compat.backward_pass() is None:
             part.cut.peers.require_ranks("a gradient")
     starts = _as_tuple(given[roots])
     gradients = _as_tuple(given.get(seeds)) if given.get(seeds) is not None else [None] * len(starts)
     for start, gradient in zip(starts, gradients, strict=True):
-        if gradient is None and isinstance(start, Part) and start.numel() != 1:
+        if gradient is None and isinstance(start, AnyPart) and start.numel() != 1:
             raise RuntimeError("grad can be implicitly created only for scalar outputs")
     given[seeds] = [
-        torch.ones_like(start) if gradient is None and isinstance(start, Part) else gradient
+        torch.ones_like(start) if gradient is None and isinstance(start, AnyPart) else gradient
         for start, gradient in zip(starts, gradients, strict=True)
     ]
-    given[roots] = map_tensors(torch_compat.gradient_edge, starts, Part)
+    given[roots] = map_tensors(torch_compat.gradient_edge, starts, AnyPart)
     inputs = () if given.get("inputs") is None else _as_tuple(given["inputs"])
     if inputs:
-        given["inputs"] = map_tensors(torch_compat.gradient_edge, inputs, Part)
+        given["inputs"] = map_tensors(torch_compat.gradient_edge, inputs, AnyPart)
     if not given.pop("materialize_grads", False):
         return func(**given)
     found = func(**(given | {"allow_unused": True}))
@@ -127,7 +127,7 @@ FUNCTION_RULES.update(dict.fromkeys((Tensor.backward, torch.autograd.backward, t
 def total(func: Any, input: Any, dim: Any = None, keepdim: bool = False, **named: Any) -> Any:
     """Below autograd, the backward of a mean would make a gradient with all rows."""
     x = input
-    if type(x) is not Part or not x.is_floating_point() or named.keys() - {"dtype"}:
+    if not isinstance(x, AnyPart) or not x.is_floating_point() or named.keys() - {"dtype"}:
         return NotImplemented
     dims = [one % x.ndim for one in ([dim] if isinstance(dim, int) else dim or range(x.ndim))]
     if x.axis not in dims:
@@ -150,7 +150,9 @@ def total(func: Any, input: Any, dim: Any = None, keepdim: bool = False, **named
 def _by_labels(run: Callable[..., Tensor], operands: Sequence[Tensor], labels: Sequence[str], out: str) -> Any:
     """A product whose operands' dimensions have `labels`, as in einsum. The first part decides the cut."""
     lead, letter = next(
-        (tensor, label[tensor.axis]) for tensor, label in zip(operands, labels, strict=True) if type(tensor) is Part
+        (tensor, label[tensor.axis])
+        for tensor, label in zip(operands, labels, strict=True)
+        if isinstance(tensor, AnyPart)
     )
     places = [label.find(letter) for label in labels]
     spread = any(at >= 0 and tensor.shape[at] > lead.cut.total for tensor, at in zip(operands, places, strict=True))
@@ -158,7 +160,7 @@ def _by_labels(run: Callable[..., Tensor], operands: Sequence[Tensor], labels: S
         return NotImplemented
     rows = Rows(lead, operands)
     pieces = [rows.share(x) if at < 0 else rows.take(x, at) for x, at in zip(operands, places, strict=True)]
-    result = run(*pieces)
+    result = rows.run(run, *pieces)
     if letter in out:
         return rows.give(result, out.index(letter))
     return add_up(result.to(precise(result.dtype)), lead.cut.peers, rows.watch).to(result.dtype)
@@ -177,11 +179,11 @@ def _matmul(func: Any, *operands: Tensor, **named: Any) -> Any:
 
 @rule_for("addmm baddbmm")
 def _add_product(func: Any, *operands: Tensor, **named: Any) -> Any:
-    if len(operands) != 3 or "out" in named or type(operands[1]) is not Part:
+    if len(operands) != 3 or "out" in named or not isinstance(operands[1], AnyPart):
         return NotImplemented
     bias, a, _ = operands
     labels = ["bmk", "bkn", "bmn"] if a.ndim == 3 else ["mk", "kn", "mn"]
-    if type(a) is Part and a.axis == a.ndim - 1:
+    if isinstance(a, AnyPart) and a.axis == a.ndim - 1:
         return NotImplemented
     labels, out = [labels[0], labels[1], labels[2][a.ndim - bias.ndim :]], labels[2]
     return _by_labels(lambda x, y, z: func(z, x, y, **named), [*operands[1:], bias], labels, out)
@@ -203,15 +205,15 @@ def _einsum(func: Any, equation: Any, *operands: Any) -> Any:
 # Layers
 
 
-def _layer(func: Any, args: Any, kwargs: dict[str, Any], keeps: Callable[[Part], bool], rate: float = 0) -> Any:
+def _layer(func: Any, args: Any, kwargs: dict[str, Any], keeps: Callable[[AnyPart], bool], rate: float = 0) -> Any:
     """A function of one tensor with rows, and of weights. `keeps` says whether it leaves that part's cut alone."""
     x, *others = args or (kwargs.pop("input", None),)
-    if type(x) is not Part or not keeps(x) or parts_in((others, kwargs)):
+    if not isinstance(x, AnyPart) or not keeps(x) or any_parts_in((others, kwargs)):
         return NotImplemented
     rows = Rows(x, ())
     others, kwargs = rows.share((others, kwargs))
     with dropout_stream(x, rate):
-        return rows.give(func(rows.take(x, x.axis), *others, **kwargs), x.axis)
+        return rows.give(rows.run(func, rows.take(x, x.axis), *others, **kwargs), x.axis)
 
 
 def _argument(args: Sequence[Any], kwargs: dict[str, Any], place: int, name: str, default: Any = None) -> Any:
@@ -283,7 +285,7 @@ def _dropout(func: Any, *args: Any, **kwargs: Any) -> Any:
 def _attention(
     func: Any, query: Any, key: Tensor, value: Tensor, attn_mask: Any = None, *args: Any, **named: Any
 ) -> Any:
-    if type(query) is not Part or query.axis or query.ndim < 3 or not query.ndim == key.ndim == value.ndim:
+    if not isinstance(query, AnyPart) or query.axis or query.ndim < 3 or not query.ndim == key.ndim == value.ndim:
         return NotImplemented
     if not query.shape[0] == key.shape[0] == value.shape[0]:
         return NotImplemented
@@ -291,14 +293,14 @@ def _attention(
     has_rows = attn_mask is not None and attn_mask.ndim == query.ndim
     mask = rows.take(attn_mask, 0) if has_rows else rows.share(attn_mask)
     with dropout_stream(query, _argument(args, named, 0, "dropout_p", 0)):
-        return rows.give(func(*rows.take([query, key, value], 0), mask, *args, **named), 0)
+        return rows.give(rows.run(func, *rows.take([query, key, value], 0), mask, *args, **named), 0)
 
 
 @rule_for("multi_head_attention_forward")
 def _multi_head(func: Any, *args: Any, **kwargs: Any) -> Any:
     given = inspect.signature(func).bind(*args, **kwargs).arguments
     query, mask = given["query"], given.get("attn_mask")
-    if type(query) is not Part or (query.ndim, query.axis) != (3, 1) or given.get("static_k") is not None:
+    if not isinstance(query, AnyPart) or (query.ndim, query.axis) != (3, 1) or given.get("static_k") is not None:
         return NotImplemented
     rows = Rows(query, given)
     taken = {id(given[name]): rows.take(given[name], 1) for name in ("query", "key", "value")}
@@ -315,7 +317,7 @@ def _multi_head(func: Any, *args: Any, **kwargs: Any) -> Any:
 @rule_for("lstm gru rnn_tanh rnn_relu")
 def _recurrent(func: Any, x: Any, state: Any, weights: Any, *settings: Any) -> Any:
     packed = not isinstance(settings[0], bool)
-    if packed or type(x) is not Part or x.axis != (0 if settings[-1] else 1):  # the last setting is batch_first
+    if packed or not isinstance(x, AnyPart) or x.axis != (0 if settings[-1] else 1):  # the last setting is batch_first
         return NotImplemented
     rows = Rows(x, state)
     with dropout_stream(x, settings[2]):
@@ -325,7 +327,7 @@ def _recurrent(func: Any, x: Any, state: Any, weights: Any, *settings: Any) -> A
 
 @rule_for("lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell")
 def _cell(func: Any, x: Any, state: Any, *weights: Any) -> Any:
-    if type(x) is not Part or x.axis:
+    if not isinstance(x, AnyPart) or x.axis:
         return NotImplemented
     rows = Rows(x, state)
     return rows.give(func(rows.take(x, 0), rows.take(state, 0), *rows.share(weights)), 0)
@@ -333,7 +335,7 @@ def _cell(func: Any, x: Any, state: Any, *weights: Any) -> Any:
 
 @rule_for("batch_norm")
 def _batch_norm(func: Any, *args: Any, **kwargs: Any) -> Any:
-    if func is not F.batch_norm or type(x := args[0]) is not Part or x.axis == 1 or x.ndim < 2:
+    if func is not F.batch_norm or not isinstance(x := args[0], AnyPart) or x.axis == 1 or x.ndim < 2:
         return NotImplemented
     if not kwargs["training"]:
         return _layer(func, args, kwargs, lambda _: True)

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from equishard.backends.torch.parts.cut import Cut
-from equishard.backends.torch.parts.edges import Rows, parts_in
+from equishard.backends.torch.parts.edges import Rows, any_parts_in
 from equishard.backends.torch.parts.functions import rule_for
-from equishard.backends.torch.parts.part import Part
+from equishard.backends.torch.parts.part import AnyPart
 from equishard.backends.torch.parts.watch import Crossing
 
 
@@ -23,17 +23,17 @@ class _Picks:
 
     def __init__(self, source: Rows, cut: Cut, index: tuple[Any, ...]) -> None:
         self.source = source
-        self.picked = Rows(Part(torch.empty(cut.size, device="meta"), 0, cut, source.watch), ())
+        self.picked = Rows(AnyPart(torch.empty(cut.size, device="meta"), 0, cut, source.watch), ())
         self.index = index
 
 
 def _find_picks(x: Tensor, index: tuple[Any, ...]) -> _Picks | None:
     first, *rest = index
-    if not isinstance(first, Tensor) or not first.ndim or any(part.axis for part in parts_in((x, index))):
+    if not isinstance(first, Tensor) or not first.ndim or any(map(_is_not_by_rows, any_parts_in((x, index)))):
         return None
     if first.dtype == torch.bool:
         return _by_mask(x, first, rest)
-    if type(x) is not Part or any(isinstance(item, list) for item in rest):
+    if not isinstance(x, AnyPart) or any(isinstance(item, list) for item in rest):
         return None
     others = [item for item in rest if isinstance(item, Tensor)]
     if any(item.dtype == torch.bool or item.ndim > first.ndim for item in others):
@@ -50,10 +50,14 @@ def _find_picks(x: Tensor, index: tuple[Any, ...]) -> _Picks | None:
     return picks
 
 
+def _is_not_by_rows(part: AnyPart) -> bool:
+    return bool(part.axis) or part.cut.repeats > 1
+
+
 def _by_mask(x: Tensor, mask: Tensor, rest: list[Any]) -> _Picks | None:
-    if any(isinstance(item, Tensor | list) for item in rest) or len(mask) != len(x) or not parts_in((x, mask)):
+    if any(isinstance(item, Tensor | list) for item in rest) or len(mask) != len(x) or not any_parts_in((x, mask)):
         return None
-    lead = parts_in((x, mask))[0]
+    lead = any_parts_in((x, mask))[0]
     lead.note(Crossing.MOVES, "a mask")
     source = Rows(lead, (x, mask))
     own = source.take(mask, 0, fill=False)
@@ -61,10 +65,10 @@ def _by_mask(x: Tensor, mask: Tensor, rest: list[Any]) -> _Picks | None:
     return _Picks(source, Cut(peers.exchange(int(own.sum()), "a mask"), peers), (own, *rest))
 
 
-def _cut_of_indices(x: Part, indices: Tensor) -> Cut | None:
+def _cut_of_indices(x: AnyPart, indices: Tensor) -> Cut | None:
     """The cut under which each rank has the indices of its own rows. None if there is none."""
     cut, peers = x.cut, x.cut.peers
-    if type(indices) is Part:
+    if isinstance(indices, AnyPart):
         own = bool(((indices.piece >= cut.start) & (indices.piece < cut.start + cut.size)).all())
         return indices.cut if indices.cut.peers == peers and all(peers.exchange(own + 0, "an index")) else None
     if indices.numel() != len(indices) or (indices < 0).any() or (indices >= cut.total).any():
@@ -86,7 +90,13 @@ def _piece(rows: Rows, value: Any, ndim: int) -> Any:
 def _skips_rows(x: Any, index: tuple[Any, ...]) -> bool:
     """Whether `index` has plain tensors, all next to each other, and leaves the first dimension where it is."""
     places = [at for at, item in enumerate(index) if isinstance(item, list) or getattr(item, "ndim", 0) > 0]
-    if type(x) is not Part or x.axis or not places or parts_in(index) or places[-1] - places[0] >= len(places):
+    if (
+        not isinstance(x, AnyPart)
+        or x.axis
+        or not places
+        or any_parts_in(index)
+        or places[-1] - places[0] >= len(places)
+    ):
         return False
     taken = [item.ndim if getattr(item, "dtype", None) == torch.bool else 1 for item in index[1:] if item is not None]
     return index[0] == slice(None) if isinstance(index[0], slice) else index[0] is ... and sum(taken) < x.ndim
@@ -99,7 +109,7 @@ def _get(func: Any, x: Any, index: Any) -> Any:
         return NotImplemented
     if _skips_rows(x, index):
         return x.map_piece(lambda piece: piece[index])
-    lookup = type(x) is not Part and type(first := index[0]) is Part and first.dtype != torch.bool
+    lookup = not isinstance(x, AnyPart) and isinstance(first := index[0], AnyPart) and first.dtype != torch.bool
     if lookup and not any(isinstance(item, Tensor | list) for item in index[1:]):
         rows = Rows(index[0], ())
         return rows.give(rows.share(x)[(index[0].bare(), *index[1:])], index[0].axis)
@@ -111,7 +121,7 @@ def _get(func: Any, x: Any, index: Any) -> Any:
 @rule_for("__setitem__")
 def _set(func: Any, x: Any, index: Any, value: Any) -> Any:
     index = index if isinstance(index, tuple) else (index,)
-    if type(x) is not Part or not index:
+    if not isinstance(x, AnyPart) or not index:
         return NotImplemented
     first = index[0]
     is_number = not isinstance(value, Tensor) or not value.ndim
@@ -142,7 +152,7 @@ def _index_select(func: Any, input: Tensor, dim: int, index: Tensor) -> Any:
 
 @rule_for("index_add index_add_")
 def _index_add(func: Any, input: Any, dim: int, index: Tensor, source: Tensor, **named: Any) -> Any:
-    if type(input) is not Part or dim != 0 or "out" in named or (picks := _find_picks(input, (index,))) is None:
+    if not isinstance(input, AnyPart) or dim != 0 or "out" in named or (picks := _find_picks(input, (index,))) is None:
         return NotImplemented
     added = input.bare().index_add(0, picks.index[0], picks.picked.take(source, 0, fill=False), **named)
     result = picks.source.give(added, 0)
@@ -151,13 +161,13 @@ def _index_add(func: Any, input: Any, dim: int, index: Tensor, source: Tensor, *
 
 @rule_for("nonzero")
 def _nonzero(func: Any, input: Any, *, as_tuple: bool = False, **named: Any) -> Any:
-    if type(input) is not Part or input.axis or named:
+    if not isinstance(input, AnyPart) or _is_not_by_rows(input) or named:
         return NotImplemented
     input.note(Crossing.MOVES, "nonzero")
     found = input.piece.nonzero()
     found[:, 0] += input.cut.start
     peers = input.cut.peers
-    result = Part(found, 0, Cut(peers.exchange(len(found), "nonzero"), peers), input.watch)
+    result = AnyPart(found, 0, Cut(peers.exchange(len(found), "nonzero"), peers), input.watch)
     return result.unbind(1) if as_tuple else result
 
 

@@ -7,9 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from equishard.backends.torch.parts.edges import Rows, parts_in
+from equishard.backends.torch.parts.edges import Rows, any_parts_in
 from equishard.backends.torch.parts.functions import total
-from equishard.backends.torch.parts.part import FUNCTION_RULES, Part
+from equishard.backends.torch.parts.part import FUNCTION_RULES, AnyPart
 
 _BY_CLASS = (F.cross_entropy, F.nll_loss)
 _BY_ROW = (*_BY_CLASS, F.multi_margin_loss, F.cosine_embedding_loss, F.triplet_margin_loss)
@@ -35,7 +35,7 @@ def _loss(func: Any, *args: Any, **kwargs: Any) -> Any:
     given = call.arguments
     tensors = {name: value for name, value in given.items() if isinstance(value, Tensor)}
     first = next(iter(tensors.values()))
-    lead = parts_in(tensors)[0]
+    lead = any_parts_in(tensors)[0]
     operands = [value for name, value in tensors.items() if name not in _WEIGHTS]
     if func in _BY_ROW:
         fits = lead.axis == 0 and first.ndim > 1
@@ -52,7 +52,7 @@ def _loss(func: Any, *args: Any, **kwargs: Any) -> Any:
         return rows.share(tensor) if axis < 0 else rows.take(tensor, axis, fill=False)
 
     pieces = {name: piece(name, tensor) for name, tensor in tensors.items()}
-    losses = rows.give(func(**(given | pieces | {"reduction": "none"})), lead.axis)
+    losses = rows.give(rows.run(func, **(given | pieces | {"reduction": "none"})), lead.axis)
     reduction = given["reduction"]
     if reduction == "none":
         return losses
@@ -68,7 +68,7 @@ def _loss(func: Any, *args: Any, **kwargs: Any) -> Any:
 
 def _ctc(func: Any, log_probs: Any, targets: Tensor, *lengths: Any, reduction: str = "mean", **named: Any) -> Any:
     """Targets in one row are the rows' targets in turn. A part of those is cut where the rows are."""
-    if type(log_probs) is not Part or (log_probs.ndim, log_probs.axis) != (3, 1):
+    if not isinstance(log_probs, AnyPart) or (log_probs.ndim, log_probs.axis) != (3, 1):
         return NotImplemented
     rows = Rows(log_probs, (targets, lengths))
     own_lengths = [rows.take(torch.as_tensor(length), 0) for length in lengths]
@@ -76,7 +76,7 @@ def _ctc(func: Any, log_probs: Any, targets: Tensor, *lengths: Any, reduction: s
         own_targets = rows.take(targets, 0)
     else:
         needed = rows.cut.peers.exchange(int(own_lengths[1].sum()), "ctc_loss")
-        if type(targets) is not Part or targets.cut.sizes != needed:
+        if not isinstance(targets, AnyPart) or targets.cut.sizes != needed:
             return NotImplemented
         own_targets = targets.bare()
     losses = func(rows.take(log_probs, 1), own_targets, *own_lengths, reduction="none", **named)

@@ -1,5 +1,6 @@
 """Rules for torch's operators, below autograd. Each returns NotImplemented where it needs the whole."""
 
+import dataclasses
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -7,9 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from equishard.backends.torch.parts import along_tokens
 from equishard.backends.torch.parts.cut import Cut
-from equishard.backends.torch.parts.edges import parts_in
-from equishard.backends.torch.parts.part import COUPLING, OPERATOR_RULES, Part, Rule, watch_of
+from equishard.backends.torch.parts.edges import any_parts_in
+from equishard.backends.torch.parts.part import COUPLING, OPERATOR_RULES, AnyPart, Rule, watch_of
 from equishard.backends.torch.parts.watch import Crossing
 from equishard.backends.torch.utils import torch_compat
 from equishard.backends.torch.utils.trees import map_tensors, tensors_in
@@ -27,14 +29,16 @@ def rule_for(names: str) -> Callable[[Rule], Rule]:
 
 def _on_pieces(op: Any, args: Any, kwargs: Any, axis_of: Callable[[Tensor], int | None], cut: Cut) -> Any:
     """`op` on the pieces. `axis_of` gives the dimension along which an operand is cut, or None if it is not."""
-    parts = parts_in((args, kwargs))
+    parts = any_parts_in((args, kwargs))
     written = torch_compat.written_by(op, args, kwargs)
-    if any((part.axis, part.cut) != (axis_of(part), cut) for part in parts) or len(written) != len(parts_in(written)):
+    if any((part.axis, part.cut) != (axis_of(part), cut) for part in parts) or len(written) != len(
+        any_parts_in(written)
+    ):
         return NotImplemented
     watch = watch_of(parts)
 
     def piece(tensor: Tensor) -> Tensor:
-        if type(tensor) is Part:
+        if isinstance(tensor, AnyPart):
             return tensor.piece
         if (axis := axis_of(tensor)) is None:
             return tensor
@@ -50,14 +54,19 @@ def _on_pieces(op: Any, args: Any, kwargs: Any, axis_of: Callable[[Tensor], int 
 def _wrap(result: Any, axis: int, cut: Cut) -> Any:
     if result is NotImplemented:
         return result
-    return map_tensors(lambda tensor: tensor if type(tensor) is Part else Part(tensor, axis, cut), result)
+
+    def wrap(tensor: Tensor) -> Tensor:
+        is_wrapped = isinstance(tensor, AnyPart) and tensor.cut.peers.by_tokens == cut.peers.by_tokens
+        return tensor if is_wrapped else AnyPart(tensor, axis, cut)
+
+    return map_tensors(wrap, result)
 
 
 # Operators that leave the cut dimension alone
 
 
 @rule_for(
-    """detach alias clone _to_copy copy_ copy fill_ fill zero_ ones_like zeros_like empty_like full_like masked_fill
+    """clone _to_copy copy_ copy fill_ fill zero_ ones_like zeros_like empty_like full_like masked_fill
     masked_fill_ where lift_fresh real imag complex polar view_as_real view_as_complex floor_divide
     floor_divide_ gelu gelu_ gelu_backward relu_ threshold threshold_ threshold_backward hardtanh_backward
     leaky_relu_backward elu_backward softplus_backward hardswish hardswish_ hardswish_backward hardsigmoid_backward
@@ -66,21 +75,21 @@ def _wrap(result: Any, axis: int, cut: Cut) -> Any:
 )
 def pointwise(op: Any, *args: Any, **kwargs: Any) -> Any:
     tensors = tensors_in((args, kwargs))
-    lead = parts_in(tensors)[0]
+    lead = any_parts_in(tensors)[0]
     cut = lead.cut
     back = lead.axis - lead.ndim  # counted from the end, as broadcasting does
     if op.overloadpacket in (aten.view_as_real, aten.view_as_complex):
-        return NotImplemented if back == -1 and not lead.is_complex() else Part(op(lead.piece), lead.axis, cut)
+        return NotImplemented if back == -1 and not lead.is_complex() else AnyPart(op(lead.piece), lead.axis, cut)
     if op.overloadpacket is aten.where and len(tensors) == 1 and len(args) == 1:
         return NotImplemented
     if op.overloadpacket is aten.log_sigmoid_forward and not lead.is_cpu:  # its second result is empty there
         result, buffer = op(lead.piece)
-        return Part(result, lead.axis, cut), buffer
+        return AnyPart(result, lead.axis, cut), buffer
     if any(tensor.ndim >= -back and tensor.shape[back] not in (1, cut.total) for tensor in tensors):
         return NotImplemented  # a batch of one row is spread over more
 
     def axis_of(tensor: Tensor) -> int | None:
-        spans = tensor.ndim >= -back and (type(tensor) is Part or tensor.shape[back] == cut.total != 1)
+        spans = tensor.ndim >= -back and (isinstance(tensor, AnyPart) or tensor.shape[back] == cut.total != 1)
         return tensor.ndim + back if spans else None
 
     result = _on_pieces(op, args, kwargs, axis_of, cut)
@@ -93,34 +102,34 @@ OPERATOR_RULES[torch.Tag.pointwise] = pointwise
 @rule_for("rand_like randn_like randint_like uniform_ normal_ bernoulli_ exponential_ random_")
 def _noise(op: Any, x: Any, *args: Any, **kwargs: Any) -> Any:
     """The noise of the whole is drawn, so that each row gets what the plain script gives it."""
-    if type(x) is not Part or parts_in((args, kwargs)):
+    if not isinstance(x, AnyPart) or any_parts_in((args, kwargs)):
         return NotImplemented
     own = x.cut.own(op(torch.empty_like(_layout_of(x), device=x.device), *args, **kwargs), x.axis)
     if torch_compat.written_by(op, (x, *args), kwargs):
         x.piece.copy_(own)
         return x
-    return Part(own.clone(), x.axis, x.cut)
+    return AnyPart(own.clone(), x.axis, x.cut)
 
 
-def _layout_of(x: Part) -> Tensor:
+def _layout_of(x: AnyPart) -> Tensor:
     return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="meta")
 
 
 @rule_for("new_empty new_zeros new_ones new_full new_empty_strided")
-def _new(op: Any, x: Part, shape: Sequence[int], *args: Any, **kwargs: Any) -> Tensor:
+def _new(op: Any, x: AnyPart, shape: Sequence[int], *args: Any, **kwargs: Any) -> Tensor:
     if len(shape) <= x.axis or shape[x.axis] != x.cut.total or x.cut.total == 1:
         return op(x.piece, shape, *args, **kwargs)
     own = _replaced(shape, x.axis, x.cut.size)
     if op.overloadpacket is not aten.new_empty_strided:
-        return Part(op(x.piece, own, *args, **kwargs), x.axis, x.cut)
+        return AnyPart(op(x.piece, own, *args, **kwargs), x.axis, x.cut)
     like = torch.empty_strided(own, args[0], device="meta")
-    return Part(op(x.piece, own, torch.empty_like(like).stride(), **kwargs), x.axis, x.cut)
+    return AnyPart(op(x.piece, own, torch.empty_like(like).stride(), **kwargs), x.axis, x.cut)
 
 
 @rule_for("_conj _neg_view")
-def _resolved(op: Any, x: Part) -> Part:
+def _resolved(op: Any, x: AnyPart) -> AnyPart:
     """torch only marks these views, and would not see the mark on a piece."""
-    return Part(op(x.piece).resolve_conj().resolve_neg(), x.axis, x.cut)
+    return AnyPart(op(x.piece).resolve_conj().resolve_neg(), x.axis, x.cut)
 
 
 @rule_for("is_same_size")
@@ -129,7 +138,7 @@ def _same_size(op: Any, a: Tensor, b: Tensor) -> bool:
 
 
 @rule_for("is_pinned record_stream")
-def _about_memory(op: Any, x: Part, *args: Any, **kwargs: Any) -> Any:
+def _about_memory(op: Any, x: AnyPart, *args: Any, **kwargs: Any) -> Any:
     return op(x.piece, *args, **kwargs)
 
 
@@ -137,94 +146,117 @@ def _about_memory(op: Any, x: Part, *args: Any, **kwargs: Any) -> Any:
 
 
 @rule_for("view _unsafe_view")
-def _view(op: Any, x: Part, shape: Any) -> Any:
+def _view(op: Any, x: AnyPart, shape: Any) -> Any:
     if isinstance(shape, torch.dtype):
-        return Part(op(x.piece, shape), x.axis, x.cut) if x.axis < x.ndim - 1 else NotImplemented
+        return AnyPart(op(x.piece, shape), x.axis, x.cut) if x.axis < x.ndim - 1 else NotImplemented
     shape = list(torch.empty(x.shape, device="meta").view(shape).shape)
+    if x.cut.repeats > 1:
+        return _view_in_runs(x, shape)
     before = math.prod(x.shape[: x.axis])
     for axis, length in enumerate(shape):
         fits = math.prod(shape[:axis]) == before and (length > 1 or x.cut.total == 1)
         if fits and (cut := x.cut.scaled(length, x.cut.total)) is not None:
-            return Part(x.piece.reshape(_replaced(shape, axis, cut.size)), axis, cut)
+            return AnyPart(x.piece.reshape(_replaced(shape, axis, cut.size)), axis, cut)
+    return _view_in_runs(x, shape) if x.cut.peers.by_tokens and x.numel() else NotImplemented
+
+
+def _view_in_runs(x: AnyPart, shape: list[int]) -> Any:
+    """Merges the dimensions before the cut one into it, or takes them out again."""
+    runs = math.prod(x.shape[: x.axis]) * x.cut.repeats
+    one_run = dataclasses.replace(x.cut, repeats=1)
+    for axis in reversed(range(len(shape))):
+        repeats, rest = divmod(runs, math.prod(shape[:axis]))
+        if rest or shape[axis] % repeats or shape[axis] == repeats:
+            continue
+        if (cut := one_run.scaled(shape[axis] // repeats, one_run.total)) is not None:
+            cut = dataclasses.replace(cut, repeats=repeats)
+            return AnyPart(x.piece.reshape(_replaced(shape, axis, cut.size)), axis, cut)
     return NotImplemented
 
 
 @rule_for("t transpose permute")
-def _permute(op: Any, x: Part, *args: Any) -> Part:
+def _permute(op: Any, x: AnyPart, *args: Any) -> AnyPart:
     order = list(range(x.ndim))
     if op.overloadpacket is aten.permute:
         order = [dim % x.ndim for dim in args[0]]
     else:
         first, second = args or (0, -1)
         order[first], order[second] = order[second], order[first]
-    return Part(x.piece.permute(order), order.index(x.axis), x.cut)
+    return AnyPart(x.piece.permute(order), order.index(x.axis), x.cut, None, [x.stride(dim) for dim in order])
+
+
+@rule_for("detach alias")
+def _alias(op: Any, x: AnyPart) -> AnyPart:
+    return AnyPart(op(x.piece), x.axis, x.cut, None, x.stride())
 
 
 @rule_for("unsqueeze")
-def _unsqueeze(op: Any, x: Part, dim: int) -> Part:
-    return Part(op(x.piece, dim), x.axis + (dim % (x.ndim + 1) <= x.axis), x.cut)
+def _unsqueeze(op: Any, x: AnyPart, dim: int) -> AnyPart:
+    return AnyPart(op(x.piece, dim), x.axis + (dim % (x.ndim + 1) <= x.axis), x.cut)
 
 
 @rule_for("squeeze")
-def _squeeze(op: Any, x: Part, dims: Any = None) -> Any:
+def _squeeze(op: Any, x: AnyPart, dims: Any = None) -> Any:
     ones = [dim for dim in _dims(x, dims) if x.shape[dim] == 1] if dims != [] else []
     if x.axis in ones:
         return NotImplemented
-    return Part(x.piece.squeeze(ones), x.axis - sum(dim < x.axis for dim in ones), x.cut)
+    return AnyPart(x.piece.squeeze(ones), x.axis - sum(dim < x.axis for dim in ones), x.cut)
 
 
 @rule_for("squeeze_ unsqueeze_ transpose_ t_")
-def _view_in_place(op: Any, x: Part, *args: Any) -> Any:
+def _view_in_place(op: Any, x: AnyPart, *args: Any) -> Any:
     viewed = getattr(aten, op.overloadpacket.__name__.removesuffix("_"))(x, *args)
-    if type(viewed) is not Part:  # the cut dimension had one entry, and is gone
+    if not isinstance(viewed, AnyPart):  # the cut dimension had one entry, and is gone
         if not viewed.ndim:
             return NotImplemented
         cut = x.cut.peers.even(len(viewed))
-        viewed = Part(cut.own(viewed.values_of_whole(), 0), 0, cut)
+        viewed = AnyPart(cut.own(viewed.values_of_whole(), 0), 0, cut)
     torch_compat.reshape_wrapper(x, viewed.shape, viewed.stride())
     x.piece, x.axis, x.cut = viewed.piece, viewed.axis, viewed.cut
     return x
 
 
 @rule_for("expand")
-def _expand(op: Any, x: Part, shape: Sequence[int], **kwargs: Any) -> Any:
+def _expand(op: Any, x: AnyPart, shape: Sequence[int], **kwargs: Any) -> Any:
     axis = x.axis + len(shape) - x.ndim
     if shape[axis] not in (-1, x.cut.total):
         return NotImplemented
-    return Part(op(x.piece, _replaced(shape, axis, x.cut.size)), axis, x.cut)
+    return AnyPart(op(x.piece, _replaced(shape, axis, x.cut.size)), axis, x.cut)
 
 
 @rule_for("repeat")
-def _repeat(op: Any, x: Part, counts: Sequence[int]) -> Any:
+def _repeat(op: Any, x: AnyPart, counts: Sequence[int]) -> Any:
     axis = x.axis + len(counts) - x.ndim
-    return Part(op(x.piece, counts), axis, x.cut) if counts[axis] == 1 else NotImplemented
+    return AnyPart(op(x.piece, counts), axis, x.cut) if counts[axis] == 1 else NotImplemented
 
 
 @rule_for("constant_pad_nd")
-def _pad(op: Any, x: Part, pads: Sequence[int], *args: Any) -> Any:
+def _pad(op: Any, x: AnyPart, pads: Sequence[int], *args: Any) -> Any:
     own = 2 * (x.ndim - 1 - x.axis)
-    return NotImplemented if any(pads[own : own + 2]) else Part(op(x.piece, pads, *args), x.axis, x.cut)
+    return NotImplemented if any(pads[own : own + 2]) else AnyPart(op(x.piece, pads, *args), x.axis, x.cut)
 
 
 @rule_for("tril triu tril_ triu_")
 def _triangle(op: Any, x: Any, *args: Any, **kwargs: Any) -> Any:
-    return pointwise(op, x, *args, **kwargs) if type(x) is Part and x.axis < x.ndim - 2 else NotImplemented
+    return pointwise(op, x, *args, **kwargs) if isinstance(x, AnyPart) and x.axis < x.ndim - 2 else NotImplemented
 
 
 @rule_for("select_backward slice_backward unfold_backward")
-def _into_zeros(op: Any, grad: Part, shape: Sequence[int], dim: int, *args: Any) -> Any:
+def _into_zeros(op: Any, grad: AnyPart, shape: Sequence[int], dim: int, *args: Any) -> Any:
     dim %= len(shape)
     axis = grad.axis + (op.overloadpacket is aten.select_backward and dim <= grad.axis)
     if axis == dim and op.overloadpacket is aten.slice_backward and list(shape) == list(grad.shape):
-        return Part(grad.piece.clone(), axis, grad.cut)
+        return AnyPart(grad.piece.clone(), axis, grad.cut)
+    if axis == dim and op.overloadpacket is aten.slice_backward:
+        return along_tokens.slice_backward(grad, shape[dim], *args)
     if axis == dim or axis >= len(shape):
         return NotImplemented
-    return Part(op(grad.piece, _replaced(shape, axis, grad.cut.size), dim, *args), axis, grad.cut)
+    return AnyPart(op(grad.piece, _replaced(shape, axis, grad.cut.size), dim, *args), axis, grad.cut)
 
 
 @rule_for("stack")
 def _stack(op: Any, tensors: Sequence[Tensor], dim: int = 0) -> Any:
-    lead = parts_in(tensors)[0]
+    lead = any_parts_in(tensors)[0]
     result = _on_pieces(op, (tensors, dim), {}, lambda _: lead.axis, lead.cut)
     return _wrap(result, lead.axis + (dim % (lead.ndim + 1) <= lead.axis), lead.cut)
 
@@ -243,15 +275,17 @@ COUPLING.update(getattr(aten, name) for name in f"{_COMPUTING} var std max min m
 @rule_for(f"{_MOVING} {_COMPUTING}")
 def _along(op: Any, *args: Any, **kwargs: Any) -> Any:
     named = torch_compat.arguments_of(op, args, kwargs)
-    lead = parts_in((args, kwargs))[0]
+    lead = any_parts_in((args, kwargs))[0]
     axis, cut = lead.axis, lead.cut
     dims = _dims(lead, named.get("dim", named.get("dims", named.get("dimension"))))
     if op.overloadpacket is aten.slice and dims == [axis] and _takes_all(named, cut.total):
-        return Part(lead.piece[...], axis, cut)
+        return AnyPart(lead.piece[...], axis, cut)
+    if dims == [axis] and cut.peers.by_tokens and cut.repeats == 1 and op.overloadpacket in along_tokens.RULES:
+        return along_tokens.RULES[op.overloadpacket](lead, named)
     vectors = [named["index"]] if op.overloadpacket.__name__.startswith("index_") else []
     others = [tensor for tensor in tensors_in((args, kwargs)) if all(tensor is not vector for vector in vectors)]
     spanning = [tensor for tensor in others if tensor.ndim == lead.ndim]
-    if axis in dims or parts_in(vectors) or any(tensor.shape[axis] != cut.total for tensor in spanning):
+    if axis in dims or any_parts_in(vectors) or any(tensor.shape[axis] != cut.total for tensor in spanning):
         return NotImplemented
     ids = set(map(id, spanning))
     result = _on_pieces(op, args, kwargs, lambda tensor: axis if id(tensor) in ids else None, cut)
@@ -271,7 +305,7 @@ def _takes_all(named: dict[str, Any], length: int) -> bool:
 @rule_for("sum nansum mean count_nonzero")
 def _sum(op: Any, x: Any, *args: Any, **kwargs: Any) -> Any:
     named = torch_compat.arguments_of(op, (x, *args), kwargs)
-    if type(x) is not Part or "out" in named:
+    if not isinstance(x, AnyPart) or "out" in named:
         return NotImplemented
     dims = _dims(x, named.get("dim"))
     if x.axis not in dims:
@@ -295,7 +329,7 @@ def _extreme(op: Any, x: Any, *args: Any, **kwargs: Any) -> Any:
     named = torch_compat.arguments_of(op, (x, *args), kwargs)
     if "other" in named:
         return pointwise(op, x, *args, **kwargs)
-    if type(x) is not Part or torch_compat.written_by(op, (x, *args), kwargs):
+    if not isinstance(x, AnyPart) or torch_compat.written_by(op, (x, *args), kwargs):
         return NotImplemented
     dims = _dims(x, named.get("dim"))
     if x.axis not in dims:
@@ -314,7 +348,7 @@ def _extreme(op: Any, x: Any, *args: Any, **kwargs: Any) -> Any:
 @rule_for("var std")
 def _variance(op: Any, x: Any, *args: Any, **kwargs: Any) -> Any:
     named = torch_compat.arguments_of(op, (x, *args), kwargs)
-    if type(x) is not Part or "correction" not in named or "out" in named or x.is_complex():
+    if not isinstance(x, AnyPart) or "correction" not in named or "out" in named or x.is_complex():
         return NotImplemented
     dims = _dims(x, named["dim"])
     if x.axis not in dims:

@@ -63,9 +63,16 @@ class Edge(LinearMap):
 class Wrapper(Tensor):
     """A tensor whose values are elsewhere."""
 
+    def __init__(self, *args: Any) -> None:
+        pass
+
     def values_of_whole(self) -> Tensor:
         """As a plain tensor, outside autograd."""
         raise NotImplementedError
+
+    def as_plain(self, operation: str) -> Tensor:
+        """The same, differentiably."""
+        return self.clone()
 
     def beside_parts(self) -> Tensor:
         """What takes its place in an operation with parts."""
@@ -87,7 +94,7 @@ class Wrapper(Tensor):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if not all(issubclass(kind, cls) for kind in types):
+        if not all(kind is Tensor or issubclass(kind, cls) for kind in types):
             return NotImplemented
         with torch_compat.unguarded():
             name = getattr(func, "__name__", "")
@@ -102,8 +109,8 @@ class Wrapper(Tensor):
         return self.read(Tensor.__reduce_ex__, (self, protocol), {})
 
 
-class Part(Wrapper):
-    """This rank's `piece` along `axis`, with the shape of the whole.
+class AnyPart(Wrapper):
+    """This rank's `piece` along `axis`, with the shape of the whole. Its cut makes it a `Part` or a `TokenPart`.
 
     Attributes:
         watch: the call of a model in which it was made, if any.
@@ -116,17 +123,19 @@ class Part(Wrapper):
     watch: Watch | None
     born: int
 
-    def __new__(cls, piece: Tensor, axis: int, cut: Cut, watch: Watch | None = None) -> "Part":
+    def __new__(
+        cls, piece: Tensor, axis: int, cut: Cut, watch: Watch | None = None, strides: Sequence[int] = ()
+    ) -> "AnyPart":
+        """A view gives its `strides`: from a piece of one row they cannot be told, and the ranks must agree on them."""
         shape = (*piece.shape[:axis], cut.total, *piece.shape[axis + 1 :])
-        part = torch_compat.make_wrapper(cls, piece, shape, _strides(piece, axis, cut.total))
+        kind = TokenPart if cut.peers.by_tokens else Part
+        part = torch_compat.make_wrapper(kind, piece, shape, strides or _strides(piece, axis, cut.total))
         part.piece = piece
         part.axis = axis
         part.cut = cut
         part.join(watch)
+        cut.peers.note_made(part)
         return part
-
-    def __init__(self, *args: Any) -> None:
-        pass
 
     def join(self, watch: Watch | None) -> None:
         self.watch = watch
@@ -150,8 +159,9 @@ class Part(Wrapper):
 
     def gathered(self, operation: str) -> Tensor:
         peers = self.cut.peers
-        whole = peers.join(self.piece, self.axis, self.cut.sizes, operation)
-        if whole.is_floating_point() and torch_compat.backward_pass() is None:
+        whole = self.cut.join(self.piece, self.axis, operation)
+        alone = peers.by_tokens and peers.count == 1
+        if whole.is_floating_point() and torch_compat.backward_pass() is None and not alone:
             peers.world.note_gather(operation, _users_line(), whole.nbytes)
         if self.watch is not None:
             self.watch.note_made(whole)
@@ -164,22 +174,35 @@ class Part(Wrapper):
             return self.piece if self.is_inference() or not torch_compat.version(self) else self.piece.detach()
         axis, cut, watch = self.axis, self.cut, self.watch
         ranks = cut.peers.group.size
-        return Edge.apply(self, piece_of(cut, axis), lambda grad: Part(grad / ranks, axis, cut, watch))
+        return Edge.apply(
+            self, piece_of(cut, axis), lambda grad: AnyPart(grad if ranks == 1 else grad / ranks, axis, cut, watch)
+        )
 
     @staticmethod
-    def around(piece: Tensor, axis: int, cut: Cut, watch: Watch | None) -> "Part":
+    def around(piece: Tensor, axis: int, cut: Cut, watch: Watch | None) -> "AnyPart":
         """The inverse of `bare`."""
         if not (piece.requires_grad and torch.is_grad_enabled()):
-            return Part(piece.detach() if piece.requires_grad else piece, axis, cut, watch)
+            return AnyPart(piece.detach() if piece.requires_grad else piece, axis, cut, watch)
         ranks = cut.peers.group.size
         own = piece_of(cut, axis)
-        part = Edge.apply(piece, lambda x: Part(x.detach(), axis, cut), lambda grad: own(grad) * ranks)
+        part = Edge.apply(
+            piece, lambda x: AnyPart(x.detach(), axis, cut), lambda grad: own(grad) if ranks == 1 else own(grad) * ranks
+        )
         part.join(watch)
         return part
 
-    def map_piece(self, function: Callable[[Tensor], Tensor]) -> "Part":
+    def as_plain(self, operation: str) -> Tensor:
+        self.note(Crossing.MOVES, operation)
+        own, axis, cut = piece_of(self.cut, self.axis), self.axis, self.cut
+
+        def values(part: Tensor) -> Tensor:
+            return part.gathered(operation) if isinstance(part, AnyPart) else part
+
+        return Edge.apply(self, values, lambda grad: AnyPart(own(grad), axis, cut))
+
+    def map_piece(self, function: Callable[[Tensor], Tensor]) -> "AnyPart":
         """For a `function` that leaves the cut dimension alone, and has no other operand with a gradient."""
-        return Part.around(function(self.bare()), self.axis, self.cut, self.watch)
+        return AnyPart.around(function(self.bare()), self.axis, self.cut, self.watch)
 
     @classmethod
     @torch.compiler.disable
@@ -196,16 +219,21 @@ class Part(Wrapper):
                 return cls.read(func, args, kwargs)
             if name in ("__get__", "__set__") and rule is None:
                 return func(*args, **kwargs)
+            if Part in types and TokenPart in types:
+                args, kwargs = map_tensors(lambda inner: inner.as_plain(name), (args, kwargs), TokenPart)
             if len(types) > 1:
                 args, kwargs = map_tensors(lambda other: other.beside_parts(), (args, kwargs), Wrapper)
-            parts = [tensor for tensor in tensors_in((args, kwargs)) if type(tensor) is Part]
+            parts = [tensor for tensor in tensors_in((args, kwargs)) if isinstance(tensor, AnyPart)]
             if not parts:
                 return func(*args, **kwargs)
             if (watch := watch_of(parts)) is not None and watch.frames:
                 watch.note_operands(parts)
             peers = parts[0].cut.peers
             crossings = peers.crossings
-            result = NotImplemented if rule is None or torch_compat.in_torch_func() else rule(func, *args, **kwargs)
+            result = NotImplemented
+            for one in () if torch_compat.in_torch_func() else (peers.rules.get(func), rule):
+                if one is not None and result is NotImplemented:
+                    result = one(func, *args, **kwargs)
             if result is NotImplemented:
                 _keep_gradients_plain(tensors_in((args, kwargs)))
                 result = func(*args, **kwargs)
@@ -215,10 +243,12 @@ class Part(Wrapper):
     @torch.compiler.disable
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if len(types) > 1 and any(kind is not Part and issubclass(kind, Wrapper) for kind in types):
+        if len(types) > 1 and any(issubclass(kind, Wrapper) and not issubclass(kind, AnyPart) for kind in types):
             return NotImplemented
         with torch_compat.unguarded():
-            parts = [tensor for tensor in tensors_in((args, kwargs)) if type(tensor) is Part]
+            if Part in types and TokenPart in types:
+                args, kwargs = _rows_alone(op, args, kwargs)
+            parts = [tensor for tensor in tensors_in((args, kwargs)) if isinstance(tensor, AnyPart)]
             rule = OPERATOR_RULES.get(op.overloadpacket) or next(filter(None, map(OPERATOR_RULES.get, op.tags)), None)
             result = NotImplemented if rule is None else rule(op, *args, **kwargs)
             if result is NotImplemented and torch_compat.is_composite(op):  # as under inference_mode
@@ -227,9 +257,24 @@ class Part(Wrapper):
                 result = _on_wholes(op, args, kwargs, parts)
             if (watch := watch_of(parts)) is not None:
                 for made in tensors_in(result):
-                    if type(made) is Part and made.watch is None and all(made is not part for part in parts):
+                    if isinstance(made, AnyPart) and made.watch is None and all(made is not part for part in parts):
                         made.join(watch)
             return result
+
+
+class Part(AnyPart):
+    """Of the rows. Its piece may be a `TokenPart`."""
+
+
+class TokenPart(AnyPart):
+    """Of the tokens. It arises inside a model's call, and everything that handles rows takes it for a plain tensor."""
+
+
+def _rows_alone(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """The arguments, with whole tokens in those that have no cut rows."""
+    if any(isinstance(tensor, TokenPart) for tensor in torch_compat.written_by(op, args, kwargs)):
+        return map_tensors(lambda part: part.gathered(op.overloadpacket.__name__), (args, kwargs), Part)
+    return map_tensors(TokenPart.values_of_whole, (args, kwargs), TokenPart)
 
 
 class WholeView(Wrapper):
@@ -243,9 +288,6 @@ class WholeView(Wrapper):
         view.plain = values
         view.copy = copy
         return view
-
-    def __init__(self, *args: Any) -> None:
-        pass
 
     def values_of_whole(self) -> Tensor:
         self.copy.refresh()
@@ -276,7 +318,7 @@ class WholeView(Wrapper):
 
 
 class _Copy:
-    def __init__(self, part: Part, whole: Tensor) -> None:
+    def __init__(self, part: AnyPart, whole: Tensor) -> None:
         self.part = part
         self.whole = whole
         self.version = self._version()
@@ -297,7 +339,7 @@ def piece_of(cut: Cut, axis: int) -> Callable[[Tensor], Tensor]:
     """A function from a whole tensor, or from any part, to its piece under this cut. It is not differentiable."""
 
     def own(tensor: Tensor) -> Tensor:
-        if type(tensor) is Part:
+        if isinstance(tensor, AnyPart):
             if (tensor.axis, tensor.cut) == (axis, cut):
                 return tensor.piece
             tensor = tensor.gathered("another cut")
@@ -306,7 +348,7 @@ def piece_of(cut: Cut, axis: int) -> Callable[[Tensor], Tensor]:
     return own
 
 
-def watch_of(parts: Sequence[Part]) -> Watch | None:
+def watch_of(parts: Sequence[AnyPart]) -> Watch | None:
     """The call that is under way. In backward, the one that made them."""
     found = None
     for part in parts:
@@ -320,18 +362,20 @@ def _keep_gradients_plain(operands: Sequence[Tensor]) -> None:
     """A plain operand would get a part as its gradient, which a collective or a kernel in its backward cannot take."""
 
     def gathered(grad: Tensor | None) -> Tensor | None:
-        if type(grad) is not Part:
+        if not isinstance(grad, AnyPart):
             return grad
         own, axis, cut = piece_of(grad.cut, grad.axis), grad.axis, grad.cut
         with torch_compat.unguarded():
-            return Edge.apply(grad, lambda part: part.gathered("a gradient"), lambda again: Part(own(again), axis, cut))
+            return Edge.apply(
+                grad, lambda part: part.gathered("a gradient"), lambda again: AnyPart(own(again), axis, cut)
+            )
 
     for operand in operands if torch.is_grad_enabled() else ():
         if type(operand) is Tensor and operand.grad_fn is not None and operand.ndim:
             operand.register_hook(gathered)
 
 
-def _on_wholes(op: Any, args: Any, kwargs: dict[str, Any], parts: list[Part]) -> Any:
+def _on_wholes(op: Any, args: Any, kwargs: dict[str, Any], parts: list[AnyPart]) -> Any:
     first = parts[0]
     name = op.overloadpacket.__name__
     couples = op.overloadpacket in COUPLING and (op.overloadpacket is not aten.sort or first.is_floating_point())
@@ -340,10 +384,10 @@ def _on_wholes(op: Any, args: Any, kwargs: dict[str, Any], parts: list[Part]) ->
         if id(part) not in wholes:
             part.note(Crossing.COUPLES if couples else Crossing.MOVES, name)
             wholes[id(part)] = part.gathered(name)
-    given, named = map_tensors(lambda part: wholes[id(part)], (args, kwargs), Part)
+    given, named = map_tensors(lambda part: wholes[id(part)], (args, kwargs), AnyPart)
     result = op(*given, **named)
     if written := torch_compat.written_by(op, args, kwargs):
-        for part in (tensor for tensor in written if type(tensor) is Part):
+        for part in (tensor for tensor in written if isinstance(tensor, AnyPart)):
             if wholes[id(part)].shape != part.shape:
                 raise EquishardError(f"{name} would change the shape of a tensor of the batch. Use its copying form.")
             part.piece.copy_(part.cut.own(wholes[id(part)], part.axis))
@@ -355,7 +399,7 @@ def _on_wholes(op: Any, args: Any, kwargs: dict[str, Any], parts: list[Part]) ->
     return map_tensors(lambda tensor: _cut_again(op, tensor, first), result)
 
 
-def _cut_again(op: Any, result: Tensor, like: Part) -> Tensor:
+def _cut_again(op: Any, result: Tensor, like: AnyPart) -> Tensor:
     """So that what follows a gather is divided again. Any cut is right; this guesses a useful one."""
     axis, cut = like.axis, like.cut
     if isinstance(result, Wrapper) or result.layout is not torch.strided or result.ndim != like.ndim:
@@ -366,7 +410,7 @@ def _cut_again(op: Any, result: Tensor, like: Part) -> Tensor:
         if op.overloadpacket not in _RESIZING or not result.shape[axis]:
             return result
         cut = cut.peers.even(result.shape[axis])
-    return Part(cut.own(result, axis).clone(), axis, cut)
+    return AnyPart(cut.own(result, axis).clone(), axis, cut)
 
 
 def _strides(piece: Tensor, axis: int, total: int) -> list[int]:

@@ -59,18 +59,42 @@ class Turns:
         return Turn(self, number, stage)
 
 
-class Turn(Peers):
-    """The data ranks, while they hold one micro-batch. The pieces are ordered by rank, and then by micro-batch."""
+class InTurns(Peers):
+    """Ranks that each have `each` pieces, and hold those of `number`. The pieces are ordered by rank first."""
 
     in_turns = True
 
-    def __init__(self, turns: Turns, number: int, stage: int) -> None:
-        super().__init__(turns.world)
-        self.turns = turns
+    def __init__(self, world: World, each: int, number: int) -> None:
+        super().__init__(world)
+        self.each = each
         self.number = number
+        self.count = each * self.group.size
+        self.index = self.group.rank * each + number
+
+    def pieces_in_memory(self, sizes: tuple[Any, ...]) -> tuple[Any, ...]:
+        return sizes[self.number :: self.each]
+
+    def join_held(self, piece: Tensor, dim: int, sizes: tuple[int, ...], operation: str) -> tuple[Tensor, ...]:
+        """The pieces that the ranks hold now."""
+        held = self.pieces_in_memory(sizes)
+        return Peers.join(self, piece, dim, held, operation).split(held, dim)
+
+    def join_gradient(self, piece: Tensor, dim: int, sizes: tuple[int, ...], operation: str) -> Tensor:
+        """With zeros for the other turns, which add their entries themselves."""
+        held = self.join_held(piece, dim, sizes, operation)
+        whole = held[0].new_zeros(*piece.shape[:dim], sum(sizes), *piece.shape[dim + 1 :])
+        for place, values in zip(self.pieces_in_memory(whole.split(sizes, dim)), held, strict=True):
+            place.copy_(values)
+        return whole
+
+
+class Turn(InTurns):
+    """The data ranks, while they hold one micro-batch."""
+
+    def __init__(self, turns: Turns, number: int, stage: int) -> None:
+        super().__init__(turns.world, turns.count, number)
+        self.turns = turns
         self.stage = stage
-        self.count = turns.count * self.group.size
-        self.index = self.group.rank * turns.count + number
         self._operations = collections.Counter[Hashable]()  # by place, since a module may run bare in a later pass
         self._replayed: list[tuple[Tensor, Tensor]] = []
 
@@ -93,24 +117,15 @@ class Turn(Peers):
         return total.clone()
 
     def join(self, piece: Tensor, dim: int, sizes: tuple[int, ...], operation: str) -> Tensor:
-        in_backward = torch_compat.backward_pass() is not None
-        if (piece.is_floating_point() or piece.is_complex()) and not in_backward:
+        if torch_compat.backward_pass() is not None:
+            return self.join_gradient(piece, dim, sizes, operation)
+        if piece.is_floating_point() or piece.is_complex():
             self.require_ranks(operation)
-        held = self.pieces_in_memory(sizes)
-        own = super().join(piece, dim, held, operation).split(held, dim)
-        if not in_backward:
-            return self._final(operation, own, lambda terms: torch.cat(_by_rank(terms), dim)).clone()
-        # The other micro-batches add their rows of this gradient in their own turns.
-        whole = piece.new_zeros(*piece.shape[:dim], sum(sizes), *piece.shape[dim + 1 :])
-        for place, values in zip(self.pieces_in_memory(whole.split(sizes, dim)), own, strict=True):
-            place.copy_(values)
-        return whole
+        own = self.join_held(piece, dim, sizes, operation)
+        return self._final(operation, own, lambda terms: torch.cat(_by_rank(terms), dim)).clone()
 
     def exchange(self, number: int, operation: str) -> tuple[int, ...]:
         return self._final(operation, super().exchange(number, operation), _by_rank)
-
-    def pieces_in_memory(self, sizes: tuple[Any, ...]) -> tuple[Any, ...]:
-        return sizes[self.number :: self.turns.count]
 
     def after_crossing(self, result: Any) -> Any:
         """Each micro-batch starts backward with its share of the loss, so that a term without rows counts once."""
@@ -186,6 +201,35 @@ class Rehearsal(Peers):
         raise Coupled(operation)
 
 
+class Sealed(Peers):
+    """Stands for `peers` in a trial, which ends at the first operation across the cut."""
+
+    def __init__(self, peers: Peers) -> None:
+        super().__init__(peers.world)
+        self.peers = peers
+        self.count = peers.count
+        self.index = peers.index
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is type(self) and other.peers == self.peers
+
+    def __hash__(self) -> int:
+        return self.count
+
+    def exchange(self, number: int, operation: str) -> tuple[int, ...]:
+        self._meet(operation, (), torch.int64)
+        return ()
+
+    def require_ranks(self, operation: str) -> None:
+        raise Coupled(operation)
+
+    def pieces_in_memory(self, sizes: tuple[int, ...]) -> tuple[int, ...]:
+        return self.peers.pieces_in_memory(sizes)
+
+    def _meet(self, operation: str, shape: object, dtype: torch.dtype) -> None:
+        raise Coupled(operation)
+
+
 class Total(Wrapper):
     """What was computed from a sum over the micro-batches, while they count. Until it is `final`, it lacks terms."""
 
@@ -197,9 +241,6 @@ class Total(Wrapper):
         total.plain = values
         total.final = final
         return total
-
-    def __init__(self, *args: Any) -> None:
-        pass
 
     def values_of_whole(self) -> Tensor:
         if not self.final:

@@ -11,9 +11,9 @@ from equishard.backends.torch.utils.blocks import find_blocks
 from equishard.pipeline import EMBEDDING_COST, count_stages, cut_stages
 
 Places = Mapping[str, Sequence[str]]
-"""By name, where a parameter outside the blocks is needed: "before" them, "after" them, or "everywhere".
+"""By name, where a parameter is needed outside the blocks: "before" them, "after" them, or "everywhere".
 
-One that is not listed is needed everywhere.
+One that is in no block and is not listed is needed everywhere.
 """
 
 
@@ -86,4 +86,6 @@ class Layout:
         for module in outside_blocks(model, blocks).values():
             for key in map(id, module.parameters(recurse=False)):
                 found[key].update(*(stages[place] for place in self.places.get(names[key], ["everywhere"])))
+        for name, parameter in model.named_parameters():  # DiT's head uses a layer of its first block
+            found[id(parameter)].update(*(stages[place] for place in self.places.get(name, ())))
         return found

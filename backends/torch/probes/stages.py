@@ -91,27 +91,28 @@ def _run(stand_in: nn.Module, blocks: list[nn.Module], stage: StageForward, call
 
 @torch.no_grad()
 def _trace(stand_in: nn.Module, chain: str, call: Call) -> dict[str, set[str]]:
-    """Where each parameter outside the blocks is used."""
+    """Where each parameter outside the blocks is used, and each of a block's that is also used outside it."""
     blocks, used = blocks_of(stand_in, chain), _Used()
     own = {id(p) for module in outside_blocks(stand_in, blocks).values() for p in module.parameters(recurse=False)}
-    places: dict[int, set[str]] = {key: set() for key in own}
+    places: dict[int, set[str]] = {id(p): set() for p in stand_in.parameters()}
     called: list[int] = []
 
-    def assign(place: str) -> None:
-        for key in own & used.take():
+    def assign(place: str, running: nn.Module | None = None) -> None:
+        at_home = set() if running is None else set(map(id, running.parameters())) - own
+        for key in (places.keys() & used.take()) - at_home:
             places[key].add(place)
 
     def block(index: int, inner: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         assign("everywhere" if called else "before")
         called.append(index)
         result = inner(*args, **kwargs)
-        assign("everywhere")
+        assign("everywhere", blocks[index])
         return result
 
     with ModuleState(stand_in).restored(), _wrapped(blocks, block), used:
         call()
     assign("after")
-    return {name: places[id(p)] for name, p in stand_in.named_parameters() if id(p) in own}
+    return {name: places[id(p)] for name, p in stand_in.named_parameters() if id(p) in own or places[id(p)]}
 
 
 class _Used(TorchFunctionMode):

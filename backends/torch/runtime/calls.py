@@ -21,6 +21,8 @@ from equishard.backends.torch.runtime.bare import Bare
 from equishard.backends.torch.runtime.judge import Before, draws_in_python, find_flaw, judge
 from equishard.backends.torch.runtime.restart import Restart
 from equishard.backends.torch.runtime.row_trial import try_rows
+from equishard.backends.torch.runtime.short_trial import short_trial
+from equishard.backends.torch.runtime.token_blocks import TokenBlocks
 from equishard.backends.torch.runtime.verdicts import Key, Verdict, Verdicts, kind_of
 from equishard.backends.torch.utils import torch_compat
 from equishard.backends.torch.utils.blocks import find_blocks
@@ -48,6 +50,7 @@ class Calls:
 
     Args:
         tokenwise: the modules that are known to treat each row alone.
+        tokens: None unless the blocks get parts of the tokens.
 
     Attributes:
         watch: the call that is under way.
@@ -55,7 +58,15 @@ class Calls:
         interrupted: True if a call has raised while one of its modules had no verdict.
     """
 
-    def __init__(self, model: nn.Module, engine: Engine, patches: Patches, tokenwise: Collection[nn.Module]) -> None:
+    def __init__(
+        self,
+        model: nn.Module,
+        engine: Engine,
+        patches: Patches,
+        tokenwise: Collection[nn.Module],
+        tokens: TokenBlocks | None,
+    ) -> None:
+        self.tokens = tokens
         self.model = model
         self.engine = engine
         self.world = world = engine.world
@@ -174,6 +185,8 @@ class Calls:
     @torch.compiler.disable(recursive=False)
     def _run(self, watch: Watch, module: nn.Module, inner: Forward, given: Inputs) -> Any:
         inputs, verdict = self._look_up(watch, module, given)
+        if verdict is None and self.tokens is not None and module in self.tokens.blocks:
+            verdict = self._judge_first(watch, module, inner, inputs)
         if verdict is None:
             return call_with(lambda *args, **kwargs: self._watched(watch, module, inner, (args, kwargs)), given, inputs)
         if verdict.how == "parts":
@@ -259,6 +272,21 @@ class Calls:
         return map_tensors(lambda tensor: bare.give(tensor, next(axes)), result)
 
     @torch.compiler.disable
+    def _judge_first(self, watch: Watch, module: nn.Module, inner: Forward, inputs: Inputs) -> Verdict | None:
+        """A block's tokens are split only on bare rows, and a watched call on all tokens may not fit on the device."""
+        key = _key(module, inputs)
+        found: dict[Key, Verdict] = {}
+        with temporarily([(self, "_found", found), (self, "interrupted", False), (watch, "frames", [])]):
+            short_trial(module, inputs, self.world, lambda short: self._watched(watch, module, inner, short))
+        verdict = found.get(key)
+        is_bare = verdict is not None and verdict.how == "bare"
+        if "False" in self.world.control.meet("the trial of a block", str(is_bare)) or verdict is None:
+            return None
+        self._found[key] = verdict
+        watch.verdicts = watch.verdicts | {key: verdict}  # for a checkpoint's rerun
+        return verdict
+
+    @torch.compiler.disable
     def _watched(self, watch: Watch, module: nn.Module, inner: Forward, inputs: Inputs) -> Any:
         key = _key(module, inputs)
         lead = parts_in(inputs)[0]
@@ -279,7 +307,10 @@ class Calls:
         if draws_in_python(before):
             frame.crossings.setdefault(Crossing.COUPLES, "random numbers")
         flaw = find_flaw(module, frame, before, inputs, result)
-        verdict = judge(self.world, module, inner, inputs, frame, flaw, before, result)
+        if self.tokens is not None and module in self.tokens.holders:  # a trial on more rows would not fit
+            verdict = Verdict("parts", flaw if flaw in (verdicts.KEEPS, verdicts.CHANGES) else "")
+        else:
+            verdict = judge(self.world, module, inner, inputs, frame, flaw, before, result)
         if verdict.by_values:
             result = _cut_results(result, verdict.axes, lead)
             self._found[module, not key[1], key[2]] = verdict

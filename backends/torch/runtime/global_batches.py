@@ -107,7 +107,12 @@ class GlobalBatches:
     def _divide(self, module: nn.Module, inputs: dict[str, Any]) -> dict[str, Any]:
         """The inputs as parts. As they are if every rank is to run the whole call."""
         peers = self.state.calls.peers
-        if peers.count == 1 or inputs.get("use_cache") or any(map(_is_cache, inputs.values())) or parts_in(inputs):
+        if (
+            peers.count == 1
+            or inputs.get("use_cache")
+            or any(map(hf_compat.is_cache, inputs.values()))
+            or parts_in(inputs)
+        ):
             return inputs
         self._check(_integers(inputs))
         if self._is_causal(module) and documents.is_packed_row(inputs):
@@ -125,7 +130,11 @@ class GlobalBatches:
         def read(value: Any) -> Any:
             with torch.set_grad_enabled(grad_mode), temporarily([(self, "active", False)]):
                 value = value.get() if isinstance(value, Later) else value
-                return None if divided and _is_cache(value) else map_tensors(self._widened, whole(value, "an output"))
+                return (
+                    None
+                    if divided and hf_compat.is_cache(value)
+                    else map_tensors(self._widened, whole(value, "an output"))
+                )
 
         def later(value: Any) -> Any:
             return Later(functools.partial(read, value)) if isinstance(value, Later) or parts_in(value) else read(value)
@@ -177,7 +186,3 @@ def _positional_names(module: nn.Module, count: int) -> list[str]:
 def _integers(inputs: Any) -> list[Tensor]:
     """Floats may be activations, whose last bits can differ between GPUs."""
     return [tensor for tensor in tensors_in(inputs) if not tensor.is_floating_point()]
-
-
-def _is_cache(value: Any) -> bool:
-    return hasattr(type(value), "get_seq_length")

@@ -9,12 +9,12 @@ import numpy as np
 from torch import Tensor, nn
 
 from equishard.backends.torch.checks import own_code
+from equishard.backends.torch.checks.settings import Settings
 from equishard.backends.torch.comm.world import World
 from equishard.backends.torch.parts import Cut, Part, parts_in
 from equishard.backends.torch.parts.part import Wrapper
 from equishard.backends.torch.parts.watch import Crossing, Frame, Length, Watch
 from equishard.backends.torch.runtime.row_trial import try_rows
-from equishard.backends.torch.runtime.settings import Settings
 from equishard.backends.torch.runtime.verdicts import CHANGES, KEEPS, Verdict, kind_of
 from equishard.backends.torch.utils import torch_compat
 from equishard.backends.torch.utils.trees import tensors_in

@@ -9,8 +9,8 @@ import torch
 from torch import nn
 
 from equishard.backends.torch.checks import hooks, own_code
+from equishard.backends.torch.checks.settings import Settings
 from equishard.backends.torch.runtime.judge import describe_inputs
-from equishard.backends.torch.runtime.settings import Settings
 from equishard.backends.torch.utils import torch_compat
 from equishard.backends.torch.utils.module_state import ModuleState
 from equishard.backends.torch.utils.randomness import Generators, PythonGenerators

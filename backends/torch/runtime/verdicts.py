@@ -14,11 +14,11 @@ import numpy as np
 from torch import Tensor, nn
 
 from equishard.backends.torch.checks import hooks
+from equishard.backends.torch.checks.settings import Glance, Settings, numbers_in
 from equishard.backends.torch.comm.control import digest
 from equishard.backends.torch.comm.world import World
 from equishard.backends.torch.parts import Part
 from equishard.backends.torch.parts.watch import Length
-from equishard.backends.torch.runtime.settings import Glance, Settings, numbers_in
 from equishard.backends.torch.utils import torch_compat
 
 Key = tuple[nn.Module, bool, Hashable]

@@ -12,9 +12,9 @@ from torch import Tensor, nn
 
 from equishard.backends.torch.checks import hooks, own_code
 from equishard.backends.torch.hf.attention import is_attention
-from equishard.backends.torch.parts import Cut, Part, Peers, as_part, cut_from, whole
+from equishard.backends.torch.parts import Cut, Part, as_part, cut_from, whole
 from equishard.backends.torch.parts.part import Wrapper
-from equishard.backends.torch.parts.turns import Total
+from equishard.backends.torch.parts.turns import Sealed, Total
 from equishard.backends.torch.runtime.bare import Bare
 from equishard.backends.torch.runtime.calls import Calls
 from equishard.backends.torch.utils import hf_compat, torch_compat
@@ -166,26 +166,11 @@ def _holds_parts(args: Any, kwargs: Any) -> bool:
     return any(type(tensor) is Part for tensor in (*args, *kwargs.values()))
 
 
-class _OutOfReach(Peers):
+class _OutOfReach(Sealed):
     """For a tower. A rank does not know how many images the others have, nor whether they run the tower at all."""
-
-    def __init__(self, peers: Peers) -> None:
-        super().__init__(peers.world)
-        self.peers = peers
-        self.count = peers.count
-        self.index = peers.index
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _OutOfReach) and other.peers == self.peers
-
-    def __hash__(self) -> int:
-        return self.count
 
     def require_ranks(self, operation: str) -> None:
         self.peers.require_ranks(operation)
-
-    def pieces_in_memory(self, sizes: tuple[int, ...]) -> tuple[int, ...]:
-        return self.peers.pieces_in_memory(sizes)
 
     def _meet(self, operation: str, shape: object, dtype: torch.dtype) -> None:
         self.require_ranks(operation)

@@ -306,7 +306,7 @@ class Stack:
         self._drew |= stream.used
 
 
-def _versions(model: nn.Module) -> dict[int, int]:
+def weight_versions(model: nn.Module) -> dict[int, int]:
     """By identity. peft's adapters on stacked experts reorder and touch the frozen stacks whenever they run."""
     wrappers: list[Any] = [module for module in model.modules() if hasattr(type(module), "get_param")]
     stacks = {id(wrapper.get_param()) for wrapper in wrappers}
@@ -323,31 +323,36 @@ def _backward(outputs: dict[Key, Any], gradient: Callable[[Key], Tensor | None])
         torch.autograd.backward(*zip(*pairs, strict=True))
 
 
+def refuse_other_backwards(name: str, is_first: bool) -> None:
+    """Call in the backward of a node that runs backward passes of its own. `name` is its technique's."""
+    if not torch_compat.backward_reaches_all():
+        raise EquishardError(
+            f"{name} always adds to the parameters' gradients, so torch.autograd.grad and "
+            "backward(inputs=...) are not supported. Call backward(), read an input's .grad or "
+            "backend.full_gradients(model), then zero_grad()."
+        )
+    if not is_first or torch.is_grad_enabled():
+        raise EquishardError(
+            f"{name} frees its activations during backward, so retain_graph and create_graph are not "
+            "supported. Add your losses up and call backward() once."
+        )
+
+
 class _Node(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, stack: Stack, leaves: list[Tensor], *inputs: Tensor) -> tuple[Tensor | None, ...]:
         ctx.stack, ctx.graphs, ctx.state, ctx.name = stack, {}, ModuleState(stack.decoder.model), stack.name
         ctx.leaves, ctx.parameters = leaves, inputs[len(leaves) :]
-        ctx.versions = _versions(stack.decoder.model)
+        ctx.versions = weight_versions(stack.decoder.model)
         results, total = stack.forward(ctx.graphs), stack.total
         stack.total = None  # it will refer to this node, which holds the stack
         return *results, total
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        if not torch_compat.backward_reaches_all():
-            raise EquishardError(
-                f"{ctx.name} always adds to the parameters' gradients, so torch.autograd.grad and "
-                "backward(inputs=...) are not supported. Call backward(), read an input's .grad or "
-                "backend.full_gradients(model), then zero_grad()."
-            )
+        refuse_other_backwards(ctx.name, is_first=ctx.stack is not None)
         stack, graphs, leaves, ctx.stack, ctx.graphs, ctx.leaves = ctx.stack, ctx.graphs, ctx.leaves, None, None, None
-        if stack is None or torch.is_grad_enabled():
-            raise EquishardError(
-                f"{ctx.name} frees its activations during backward, so retain_graph and create_graph are not "
-                "supported. Add your losses up and call backward() once."
-            )
-        if ctx.versions != _versions(stack.decoder.model):
+        if ctx.versions != weight_versions(stack.decoder.model):
             raise EquishardError("The weights changed between forward and backward. Call backward() before step().")
         with ctx.state.restored():
             stack.backward(graphs, grads)

@@ -35,7 +35,7 @@ class Values:
         """The start of a graph that does not hold the tensor. Backward adds to its gradient in the store."""
 
         def fetch() -> Tensor:
-            (tensor,) = (self.store.get if keep else self.store.pop)(key)
+            tensor = (self.store.get if keep else self.store.pop)(key)[0]
             self.store.prefetch(following)
             return tensor.detach()
 

@@ -193,3 +193,7 @@ def cache_parameter(module: nn.Module) -> str | None:
     """The name under which the module's forward takes transformers' cache."""
     names = inspect.signature(type(module).forward).parameters
     return next((name for name in CACHE_PARAMETERS if name in names), None)
+
+
+def is_cache(value: Any) -> bool:
+    return hasattr(type(value), "get_seq_length")

@@ -20,6 +20,7 @@ from equishard.backends.torch.utils.patches import temporarily
 from equishard.backends.torch.utils.trees import map_tensors, tensors_in
 
 _SMALL = 1 << 16  # parameters up to this size are dense and get gradients
+_NARROWER = {torch.float64: torch.float32, torch.complex128: torch.complex64}
 _TOLERANCE = 1e-3  # of a tensor's largest value; fp32 rounding is a thousand times less, a fault about as much more
 
 
@@ -34,11 +35,13 @@ def make_stand_in(model: nn.Module, shape_of: Callable[[Tensor], Sequence[int]] 
                 _random(torch.Size(shape_of(p)), generator) if p.is_floating_point() else nn.Parameter(p.cpu(), False)
             )
         for b in model.buffers():
-            memo[id(b)] = b.to("cpu", torch.float32 if b.is_floating_point() else b.dtype, copy=True)
+            memo[id(b)] = b.to("cpu", torch.float32 if b.is_floating_point() else _NARROWER.get(b.dtype), copy=True)
         for value in (value for module in model.modules() for value in vars(module).values()):
             # deepcopy refuses a pruned weight, say. A part would tie the stand-in to the other ranks.
             if (type(value) is Tensor and not value.is_leaf) or hasattr(type(value), "map_piece"):
                 memo[id(value)] = on_cpu(value)
+            elif type(value) is Tensor and value.dtype in _NARROWER:
+                memo[id(value)] = value.to("cpu", _NARROWER[value.dtype])
         stand_in = copy.deepcopy(model, memo)
     hf_compat.keep_to_plain_torch(stand_in)
     causal = any(map(hf_compat.is_causal_lm, stand_in.modules()))

@@ -2,6 +2,7 @@
 
 import contextlib
 import sys
+import types
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
@@ -116,6 +117,9 @@ def after_backward(callback: Callable[[], None]) -> None:
 unguarded: Any = torch._C.DisableTorchFunctionSubclass
 """A context in which tensor subclasses do not intercept torch functions."""
 
+guarded: Any = torch._C._EnableTorchFunction
+"""A context that undoes `unguarded`."""
+
 
 NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
 """The `__torch_function__` of a subclass whose results are plain tensors."""
@@ -125,6 +129,18 @@ def has_saved_tensor_hooks() -> bool:
     """Whether checkpointing, offloading or a user's hooks decide how autograd saves tensors, or none may be set."""
     hooks: Any = torch._C._autograd
     return hooks._top_saved_tensors_default_hooks(True) is not None or not hooks._saved_tensors_hooks_is_enabled()
+
+
+def packing_hook() -> Any:
+    """The one that decides how autograd saves tensors now, or None."""
+    hooks: Any = torch._C._autograd
+    return (hooks._top_saved_tensors_default_hooks(True) or (None,))[0]
+
+
+def past_its_check(function: Any) -> Callable[..., Any]:
+    """A copy of a function of `torch.nn.functional` that runs its own code on tensor subclasses, too."""
+    names = function.__globals__ | {"has_torch_function": lambda _: False}
+    return types.FunctionType(function.__code__, names, function.__name__, function.__defaults__)
 
 
 def version(tensor: Tensor) -> int:

@@ -55,10 +55,11 @@ def apply_zero(
         _place(params, holders, world)
     blocks = {block: name for name, block in find_blocks(model)}
     outside = list(children_first(model, "", set(blocks)))
-    # A parameter that two blocks share, or a block and the rest, belongs to the root.
+    # A parameter that two blocks share, or a block and the rest, or several stages, belongs to the root.
     homes: dict[int, nn.Module] = {id(p): model for _, module in outside for p in module.parameters(recurse=False)}
     for block in blocks:
-        homes |= {id(p): model if id(p) in homes else block for p in block.parameters()}
+        for key in map(id, block.parameters()):
+            homes[key] = model if key in homes or len(params[key].holders) > 1 else block
     members: dict[nn.Module, list[ShardedParam]] = {home: [] for home in (model, *blocks)}
     for key, param in params.items():
         members[homes[key]].append(param)

@@ -257,7 +257,10 @@ class ModuleHooks:
             self._scale_side_results(call, module)
         if call.storages:  # a balancing loss, say, may be kept as an attribute
             kept = [
-                v for m in self._freed_by(call, module) for v in vars(m).values() if type(v) in (Tensor, parts.Part)
+                v
+                for m in self._freed_by(call, module)
+                for v in vars(m).values()
+                if type(v) in (Tensor, parts.Part, parts.TokenPart)
             ]
             _Watch(self, call)(module, None, kept)
             self._count_saved_views(call, module, [*made.values(), *kept])

@@ -1,0 +1,72 @@
+"""Runs a block on trial, on the first tokens of its real inputs, to see whether it keeps its rows apart."""
+
+import copy
+import dataclasses
+from collections.abc import Callable, MutableMapping
+from typing import Any
+
+from torch import Tensor, nn
+
+from equishard.backends.torch.comm.world import World
+from equishard.backends.torch.parts import Part, parts_in, whole
+from equishard.backends.torch.parts.turns import Coupled, Sealed
+from equishard.backends.torch.utils import hf_compat, torch_compat
+from equishard.backends.torch.utils.module_state import ModuleState
+from equishard.backends.torch.utils.randomness import Generators, python_generators_kept
+from equishard.backends.torch.utils.trees import map_tensors, tensors_in
+from equishard.backends.torch.utils.trials import Failure, attempt
+
+Inputs = tuple[tuple[Any, ...], dict[str, Any]]
+
+_TOKENS = 256
+_SHORT = 4096  # up to this length, all tokens are run
+
+
+def short_trial(block: nn.Module, inputs: Inputs, world: World, run: Callable[[Inputs], Any]) -> None:
+    """`run` on copies of `inputs`, without a trace. It ends at the first operation across the rows.
+
+    If the block does not take fewer tokens, as when it is also told their number, it gets all.
+    """
+    if any(map(hf_compat.is_cache, (*inputs[0], *inputs[1].values()))):
+        return
+    lead = tensors_in(inputs)[0]
+    tokens = max(map(int.__int__, lead.shape[:2]), default=0)
+    is_long = lead.ndim == 3 and tokens > max(_SHORT, lead.shape[2])
+
+    def trial(surplus: int) -> None:
+        with ModuleState(block).restored(), Generators(world.device).restored(), python_generators_kept():
+            run(_copies(inputs, tokens, surplus))
+
+    try:
+        failed = isinstance(attempt("a block on its first tokens", trial, (tokens - _TOKENS) * is_long), Failure)
+        if failed and is_long:
+            attempt("a block on all its tokens", trial, 0)
+    except Coupled:
+        return
+
+
+def _copies(inputs: Inputs, tokens: int, surplus: int) -> Inputs:
+    """Each dimension that has at least `tokens` entries loses `surplus`."""
+    peers = Sealed(parts_in(inputs)[0].cut.peers)
+    copies: dict[int, Tensor] = {}
+
+    def shorten(tensor: Tensor, rows: int | None) -> Tensor:
+        stops = [size - surplus * (size >= tokens and dim != rows) for dim, size in enumerate(tensor.shape)]
+        return whole(tensor.detach()[tuple(map(slice, stops))]).clone()
+
+    def convert(tensor: Tensor) -> Tensor:
+        if id(tensor) not in copies:
+            if type(tensor) is Part:
+                cut = dataclasses.replace(tensor.cut, peers=peers)
+                made = Part(shorten(tensor.piece, tensor.axis), tensor.axis, cut, tensor.watch)
+            else:
+                made = shorten(tensor, None)
+            copies[id(tensor)] = made.requires_grad_().clone() if tensor.requires_grad else made
+        return copies[id(tensor)]
+
+    def own(value: Any) -> Any:
+        return copy.copy(value) if isinstance(value, MutableMapping | list) else value
+
+    with torch_compat.unguarded():
+        args, kwargs = map_tensors(convert, inputs)
+    return tuple(map(own, args)), {name: own(value) for name, value in kwargs.items()}

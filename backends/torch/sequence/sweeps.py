@@ -1,0 +1,444 @@
+"""FPDT for any block: it runs on parts of the tokens, one chunk after another.
+
+A chunk cannot pass attention before the others have given their keys. So the block runs in sweeps over the chunks:
+
+    forward    sweep 0   each chunk runs up to attention, and leaves its q, k and v      then attention, for all chunks
+               sweep 1   each chunk runs again, takes its attention's output, and finishes
+    backward   sweep 1   each chunk runs again, and goes back as far as that output      then attention's backward
+               sweep 0   each chunk runs up to attention, and goes back from dq, dk and dv
+
+A block with more such meetings has more sweeps. Between forward and backward, the store holds only the block's input
+and the meetings' results. Any other operation across the chunks raises `Coupled`, and the caller runs the block whole.
+"""
+
+import contextlib
+import gc
+import itertools
+import weakref
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.graph import saved_tensors_hooks
+
+from equishard.backends.torch.checks import hooks
+from equishard.backends.torch.checks.settings import Settings
+from equishard.backends.torch.parts import AnyPart, Cut, TokenPart, as_part, whole
+from equishard.backends.torch.parts.turns import Coupled, InTurns, Waiting
+from equishard.backends.torch.sequence.meetings import AttentionMeeting, GatherMeeting, Meeting, as_intervals
+from equishard.backends.torch.sequence.peers import ATTENTION_RULES, Attention, SequenceRanks
+from equishard.backends.torch.sequence.stack import refuse_other_backwards, weight_versions
+from equishard.backends.torch.sequence.store import Store
+from equishard.backends.torch.utils import torch_compat
+from equishard.backends.torch.utils.module_state import ModuleState
+from equishard.backends.torch.utils.randomness import Generators, PythonGenerators, draw_seed, python_generators_kept
+from equishard.backends.torch.utils.trees import map_tensors, tensors_in
+from equishard.errors import EquishardError
+from equishard.plan import FPDT
+
+Inputs = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+@dataclass(frozen=True)
+class _Stored:
+    """Stands for a part among the block's inputs. `sizes` are those of all ranks' chunks."""
+
+    number: int
+    axis: int
+    sizes: tuple[int, ...]
+    requires_grad: bool
+
+
+class Chunk(InTurns):
+    """The sequence ranks, while each runs one chunk up to the meeting `stop`.
+
+    Attributes:
+        in_forward: False once the block's code has returned. What crosses the cut then is a gradient.
+        given: the inputs of the meeting at which it has stopped.
+        made: its parts.
+    """
+
+    by_tokens = True
+    rules = ATTENTION_RULES
+
+    def __init__(self, sweeps: "Sweeps", number: int, stop: int) -> None:
+        super().__init__(sweeps.ranks.world, sweeps.count, number)
+        self.sweeps = weakref.proxy(sweeps)
+        self.stop = stop
+        self.in_forward = True
+        self.in_backward = False
+        self.given: list[Tensor] | None = None
+        self.made: list[weakref.ref[Tensor]] = []
+        self._met = 0
+
+    def __eq__(self, other: object) -> bool:
+        return other is self
+
+    def __hash__(self) -> int:
+        return id(self)
+
+    def note_made(self, part: Tensor) -> None:
+        if not self.number and self.in_forward:
+            self.made.append(weakref.ref(part))
+
+    def add_up(self, term: Tensor, operation: str) -> Tensor:
+        self._require_backward(operation)
+        return super().add_up(term, operation)
+
+    def join(self, piece: Tensor, dim: int, sizes: tuple[int, ...], operation: str) -> Tensor:
+        self._require_backward(operation)
+        return self.join_gradient(piece, dim, sizes, operation)
+
+    def exchange(self, number: int, operation: str) -> NoReturn:
+        self.require_ranks(operation)
+
+    def require_ranks(self, operation: str) -> NoReturn:
+        if self.in_forward and not self.sweeps.rerunning:
+            raise Coupled(f"{operation} needs all tokens")
+        raise EquishardError(
+            f"{operation} needs all tokens of a tensor that holds one of FPDT's chunks, after its block's forward. "
+            "Keep such a tensor as an attribute of a module, or take it with a forward hook, or use fpdt=None."
+        )
+
+    def attend(self, call: Attention) -> Tensor | None:
+        sweeps = self.sweeps
+        seed = draw_seed() if call.dropout_p else 0
+        if self._met < len(sweeps.meetings):
+            return self._meet_at(call) if isinstance(sweeps.meetings[self._met], AttentionMeeting) else None
+        if (seen := as_intervals(call)) is None:
+            return None
+        sweeps.meetings.append(AttentionMeeting(call, seen, sweeps.store, self._met, seed, sweeps.ranks.fused))
+        return self._meet_at(call)
+
+    def for_product(self, part: AnyPart) -> Tensor | None:
+        if part.cut.repeats > 1:
+            return None
+        if self._met == len(self.sweeps.meetings):
+            self.sweeps.meetings.append(GatherMeeting(part, self.sweeps.store, self._met))
+        return self._meet_at(part)
+
+    def _meet_at(self, operands: Any) -> Tensor:
+        sweeps = self.sweeps
+        has_own_hooks = not sweeps.rerunning and torch_compat.packing_hook() is not _save_nothing
+        if not self.in_forward or (sweeps.tracks and (has_own_hooks or torch_compat.in_autograd_function())):
+            self.require_ranks("attention inside a checkpoint or an autograd function")
+        meeting = sweeps.meetings[self._met]
+        self._met += 1
+        if self._met > self.stop:
+            self.given = meeting.inputs(self, operands)
+            raise Waiting
+        if sweeps.gives_again:
+            with torch.no_grad():
+                meeting.give(self, meeting.inputs(self, operands))
+        return meeting.result(self, operands)
+
+    def _require_backward(self, operation: str) -> None:
+        if not self.in_backward:
+            self.require_ranks(operation)
+
+    def _meet(self, operation: str, shape: object, dtype: torch.dtype) -> None:
+        """All ranks run the same chunks."""
+
+
+class Sweeps:
+    """One call of one block, and its backward. `edits_unseen` says that it may write through `.data`.
+
+    Attributes:
+        count: the number of chunks on each rank.
+        tracks: whether gradients are on.
+        rerunning: True once forward is over.
+        gives_again: True in backward's first sweep, which gives the meetings the inputs that they have not kept.
+    """
+
+    def __init__(
+        self,
+        block: nn.Module,
+        inner: Callable[..., Any],
+        ranks: SequenceRanks,
+        settings: FPDT,
+        store: Store,
+        edits_unseen: bool,
+    ) -> None:
+        self.block = block
+        self.inner = inner
+        self.ranks = ranks
+        self.settings = settings
+        self.store = store
+        self.meetings: list[Meeting] = []
+        self.count = 0
+        self.tracks = torch.is_grad_enabled()
+        self.rerunning = False
+        self.gives_again = False
+        self._changes_state = edits_unseen
+        device = ranks.world.device
+        self._generators = Generators(device), PythonGenerators()
+        self._autocast = device.type, torch.get_autocast_dtype(device.type), torch.is_autocast_enabled(device.type)
+
+    def run(self, inputs: Inputs) -> Any:
+        """The block's result. If it raises, the modules and the generators are as they were."""
+        parts = list({id(t): t for t in tensors_in(inputs) if type(t) is TokenPart}.values())
+        plain = list({id(t): t for t in tensors_in(inputs) if type(t) is not TokenPart}.values())
+        self.count = max(-(-size // self.settings.chunk) for part in parts for size in part.cut.sizes)
+        stored = {id(part): self._store(number, part) for number, part in enumerate(parts)}
+        self._stored = list(stored.values())
+        self._plain = [tensor.detach().requires_grad_(tensor.requires_grad) for tensor in plain]
+        places = stored | dict(zip(map(id, plain), self._plain, strict=True))
+        self._inputs = map_tensors(lambda tensor: places[id(tensor)], inputs)
+        self._state = ModuleState(self.block)
+        unchanged = ModuleState(self.block, tensors=False)
+        try:
+            results = self._forward()
+        except BaseException:
+            self._state.put_back()
+            self._rewind()
+            raise
+        self._state = self._state if self._changes_state else unchanged
+        self.rerunning = True
+        if self.settings.recompute:
+            for key in [key for key in self.store.entries if key[0] != "in"]:  # type: ignore[index]
+                self.store.drop(key)
+        self.store.flush()
+        return self._connect(results, parts, plain)
+
+    def backward(self, grads: dict[int, Tensor], pieces: list[torch.Size]) -> list[Tensor | None]:
+        """From the gradients of the result's tensors, by their places, to those of the inputs' pieces and plain ones."""
+        device = self.ranks.world.device
+        totals: dict[int, Tensor] = {}
+        with Generators(device).restored(), python_generators_kept():
+            for stop, meeting in enumerate(self.meetings) if self.settings.recompute else ():
+                for number in range(self.count):
+                    with self._state.restored(), saved_tensors_hooks(_save_nothing, _save_nothing):
+                        chunk = self._run(number, stop)[0]
+                    meeting.give(chunk, chunk.given or [])
+                meeting.compute()
+            for stop in reversed(range(len(self.meetings) + 1)):
+                self.gives_again = stop == len(self.meetings)
+                for number in range(self.count):
+                    with self._state.restored():
+                        leaves = self._chunk_backward(number, stop, grads)
+                    for one, leaf in zip(self._stored, leaves, strict=True):
+                        if leaf.grad is not None:
+                            if one.number not in totals:
+                                totals[one.number] = leaf.new_zeros(pieces[one.number])
+                            self._own_chunk(totals[one.number], one.axis, one.sizes, number).add_(leaf.grad)
+                self.gives_again = False
+                if stop:
+                    self.meetings[stop - 1].backward()
+        self.store.flush()
+        found = [*(totals.get(one.number) for one in self._stored), *(leaf.grad for leaf in self._plain)]
+        for leaf in self._plain:
+            leaf.grad = None
+        return found
+
+    def _store(self, number: int, part: AnyPart) -> _Stored:
+        chunk = self.settings.chunk
+        steps = range(0, self.count * chunk, chunk)
+        sizes = tuple(min(max(size - start, 0), chunk) for size in part.cut.sizes for start in steps)
+        for index in range(self.count):
+            own = self._own_chunk(part.piece, part.axis, sizes, index)
+            self.store.put(("in", number, index), own.clone(memory_format=torch.contiguous_format))
+        return _Stored(number, part.axis, sizes, part.requires_grad and self.tracks)
+
+    def _own_chunk(self, piece: Tensor, axis: int, sizes: tuple[int, ...], number: int) -> Tensor:
+        own = sizes[self.ranks.index * self.count :][: self.count]
+        return piece.narrow(axis, sum(own[:number]), own[number])
+
+    def _forward(self) -> "_Results":
+        results = _Results(self)
+        settings = Settings(self.block.modules(), {})
+        for stop in itertools.count():
+            ends = set()
+            for number in range(self.count):
+                if self._changes_state:
+                    self._state.put_back()
+                first_node = torch_compat.next_node_number()
+                with saved_tensors_hooks(_save_nothing, _save_nothing):
+                    chunk, result, _ = self._run(number, stop)
+                self._changes_state = self._changes_state or Settings(self.block.modules(), {}) != settings
+                ends.add(chunk.given is None)
+                if len(ends) > 1 or len(self.meetings) > stop + 1:
+                    raise Coupled("its chunks take different paths")
+                if not number and _reaches_older_graph(chunk.given or result, first_node):
+                    raise Coupled("it uses a tensor with a gradient that is not among its inputs")
+                if chunk.given is None:
+                    results.add(number, result)
+                else:
+                    self.meetings[stop].give(chunk, chunk.given)
+                chunk.given = result = None
+                if _any_alive(chunk.made):
+                    raise Coupled("it keeps a tensor of the tokens")
+            if True in ends:
+                return results
+            self.meetings[stop].compute()
+        raise AssertionError
+
+    def _run(self, number: int, stop: int) -> tuple[Chunk, Any, list[Tensor]]:
+        """One chunk, up to a meeting or to the end. Also returns the result, and the leaves of its pieces."""
+        chunk = Chunk(self, number, stop)
+        leaves = []
+        for one in self._stored:
+            (piece,) = self.store.get(("in", one.number, number))
+            self.store.prefetch(("in", one.number, (number + 1) % self.count))
+            leaves.append(piece.detach().requires_grad_(one.requires_grad))
+        self._rewind()
+        result = None
+        with torch.set_grad_enabled(self.tracks), torch.autocast(*self._autocast, cache_enabled=False):
+            made: dict[Any, Tensor] = {
+                one: as_part(leaf.clone(), one.axis, Cut(one.sizes, chunk))
+                for one, leaf in zip(self._stored, leaves, strict=True)
+            }
+            made |= {id(leaf): leaf[...] if leaf.requires_grad else leaf for leaf in self._plain}
+            inputs = map_tensors(lambda x: made[x if type(x) is _Stored else id(x)], self._inputs, (Tensor, _Stored))
+            before = _describe(inputs)
+            with contextlib.suppress(Waiting):
+                result = self.inner(*inputs[0], **inputs[1])
+        chunk.in_forward = False
+        if _describe(inputs) != before:
+            raise Coupled("it changes its inputs")
+        return chunk, result, leaves
+
+    def _chunk_backward(self, number: int, stop: int, grads: dict[int, Tensor]) -> list[Tensor]:
+        chunk, result, leaves = self._run(number, stop)
+        if chunk.given is not None:
+            pairs = list(zip(chunk.given, self.meetings[stop].gradients(chunk, chunk.given), strict=True))
+        else:
+            pairs = []
+            with torch.enable_grad(), torch_compat.unguarded():
+                for place, tensor in enumerate(tensors_in(result)):
+                    if place in grads and isinstance(tensor, AnyPart):
+                        pairs.append(
+                            (tensor.bare(), self._own_chunk(grads[place], tensor.axis, tensor.cut.sizes, number))
+                        )
+                    elif place in grads and number == self.count - 1:
+                        pairs.append((tensor, whole(grads[place])))
+        pairs = [(tensor, grad) for tensor, grad in pairs if tensor.requires_grad and grad is not None]
+        chunk.given = result = None
+        chunk.in_backward = True
+        if pairs:
+            torch.autograd.backward(*zip(*pairs, strict=True))
+        chunk.in_backward = False
+        return leaves
+
+    def _rewind(self) -> None:
+        for generators in self._generators:
+            generators.put_back()
+
+    def _connect(self, results: "_Results", parts: list[TokenPart], plain: list[Tensor]) -> Any:
+        """The result, with this call as one node of the graph."""
+        values = results.values
+        if places := [place for place, needed in enumerate(results.needs_gradient) if needed]:
+            with torch_compat.unguarded():
+                given = [*(part.bare() for part in parts), *plain]
+            trainable = [parameter for parameter in self.block.parameters() if parameter.requires_grad]
+            made = _Node.apply(self, {place: values[place] for place in places}, len(parts), *given, *trainable)
+            values = [dict(zip(places, made, strict=True)).get(place, value) for place, value in enumerate(values)]
+        tensors = iter(map(self._as_result, values, results.cuts))
+        return map_tensors(lambda _: next(tensors), results.form, _Place)
+
+    def _as_result(self, value: Tensor, cut: tuple[int, tuple[int, ...]] | None) -> Tensor:
+        """One that is not cut as an input is, such as the text beside an image, is not worth keeping in pieces."""
+        if cut is None:
+            return value
+        axis, sizes = cut
+        by_rank = tuple(sum(sizes[start : start + self.count]) for start in range(0, len(sizes), self.count))
+        part = as_part(value, axis, Cut(by_rank, self.ranks))
+        return part if any(one.sizes == sizes for one in self._stored) else whole(part, "a result of a block")
+
+
+class _Place:
+    """Stands for a tensor in a result."""
+
+
+class _Results:
+    """This rank's piece of each tensor in the block's result, filled chunk by chunk."""
+
+    def __init__(self, sweeps: Sweeps) -> None:
+        self.sweeps = sweeps
+        self.values: list[Tensor] = []
+
+    @torch.no_grad()
+    def add(self, number: int, result: Any) -> None:
+        sweeps = self.sweeps
+        tensors = tensors_in(result)
+        if any(isinstance(tensor, AnyPart) and tensor.cut.repeats > 1 for tensor in tensors):
+            raise Coupled("it returns its rows and tokens in one dimension")
+        cuts = [(tensor.axis, tensor.cut.sizes) if isinstance(tensor, AnyPart) else None for tensor in tensors]
+        if not number:
+            self.cuts = cuts
+            self.needs_gradient = [tensor.requires_grad and sweeps.tracks for tensor in tensors]
+            self.values = list(map(self._allocate, tensors))
+        if cuts != self.cuts:
+            raise Coupled("its chunks take different paths")
+        for value, tensor in zip(self.values, tensors, strict=True):
+            if isinstance(tensor, AnyPart):
+                sweeps._own_chunk(value, tensor.axis, tensor.cut.sizes, number).copy_(tensor.piece)
+        self.form = map_tensors(lambda _: _Place(), result)
+
+    def _allocate(self, tensor: Tensor) -> Tensor:
+        if not isinstance(tensor, AnyPart):
+            return tensor.detach()
+        count = self.sweeps.count
+        size = sum(tensor.cut.sizes[self.sweeps.ranks.index * count :][:count])
+        return tensor.piece.new_empty(*tensor.shape[: tensor.axis], size, *tensor.shape[tensor.axis + 1 :])
+
+
+class _Node(torch.autograd.Function):
+    """The parameters are inputs only so that a backward for some of them reaches the node, which refuses it."""
+
+    @staticmethod
+    def forward(ctx: Any, sweeps: Sweeps, results: dict[int, Tensor], parts: int, *inputs: Tensor) -> Any:
+        given = parts + len(sweeps._plain)
+        ctx.sweeps = sweeps
+        ctx.places = list(results)
+        ctx.pieces = [piece.shape for piece in inputs[:parts]]
+        ctx.parameters = inputs[given:]
+        ctx.versions = weight_versions(sweeps.block), torch_compat.versions(sweeps._plain)
+        ctx.set_materialize_grads(False)
+        return tuple(result.detach() for result in results.values())
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        sweeps = ctx.sweeps
+        refuse_other_backwards("FPDT", is_first=sweeps is not None)
+        if ctx.versions != (weight_versions(sweeps.block), torch_compat.versions(sweeps._plain)):
+            raise EquishardError(
+                "A block's weights or inputs changed between forward and backward. Call backward() before step()."
+            )
+        ctx.sweeps = sweeps if torch_compat.backward_keeps_graph() else None
+        given = {place: grad for place, grad in zip(ctx.places, grads, strict=True) if grad is not None}
+        found = sweeps.backward(given, ctx.pieces)
+        for parameter in ctx.parameters:
+            hooks.hide_none(parameter)
+        return None, None, None, *found, *(None for _ in ctx.parameters)
+
+
+def _save_nothing(tensor: Any) -> Any:
+    """Forward's graphs only show what needs a gradient. Backward makes its own."""
+
+
+def _describe(inputs: Inputs) -> Any:
+    tensors = tensors_in(inputs)
+    versions = [None if tensor.is_inference() else torch_compat.version(tensor) for tensor in tensors]
+    sizes = [len(value) for value in (*inputs[0], *inputs[1].values()) if isinstance(value, dict | list)]
+    return list(map(id, tensors)), versions, sizes
+
+
+def _any_alive(made: list[weakref.ref[Tensor]]) -> bool:
+    if any(reference() is not None for reference in made):
+        gc.collect()
+    return any(reference() is not None for reference in made)
+
+
+def _reaches_older_graph(tree: Any, first_node: int) -> bool:
+    def nodes() -> Iterator[Any]:
+        waiting = [tensor.grad_fn for tensor in tensors_in(tree)]
+        seen = {None}
+        while waiting:
+            if (node := waiting.pop()) not in seen:
+                seen.add(node)
+                yield node
+                waiting += [following for following, _ in node.next_functions]
+
+    return any(torch_compat.node_number(node) < first_node for node in nodes())
