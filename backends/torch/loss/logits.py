@@ -28,6 +28,7 @@ aten = torch.ops.aten
 
 _TILE = 16384  # tokens whose hidden states are copied at a time
 _WEIGHT, _LABEL, _TOKEN = range(3)
+_RESHAPING = (aten.view, aten._unsafe_view, aten.reshape, aten._reshape_alias)
 _SIGNATURE = inspect.signature(F.cross_entropy)
 
 
@@ -210,7 +211,7 @@ class Slopes(Wrapper):
             scaled = table.clone()
             scaled.select(axis, _WEIGHT).copy_(op(table.select(axis, _WEIGHT), args[0]))
             return scaled, axis
-        if kind in (aten.view, aten._unsafe_view) and is_last and args[0][-1] == self.shape[-1]:
+        if kind in _RESHAPING and is_last and args[0][-1] == self.shape[-1]:
             return table.reshape(*args[0][:-1], 3), len(args[0]) - 1
         if kind in (aten.t, aten.transpose, aten.permute):
             marks = torch.empty([1 + (dim == axis) for dim in range(table.ndim)], device="meta")

@@ -11,6 +11,7 @@ from torch import nn
 from equishard.backends.torch.comm.world import World
 from equishard.backends.torch.expert.layers import ExpertLayer
 from equishard.backends.torch.hf.decoder import find_causal_lm
+from equishard.backends.torch.hf.diffusers import used_after_blocks
 from equishard.backends.torch.hf.rows import BatchRows, own_entry
 from equishard.backends.torch.hf.stages import block_cost, light, place_of_unused
 from equishard.backends.torch.parts import local, parts_in
@@ -24,7 +25,7 @@ from equishard.backends.torch.utils.module_state import ModuleState
 from equishard.backends.torch.utils.randomness import seeded
 from equishard.backends.torch.utils.stand_in import make_stand_in, on_cpu
 from equishard.backends.torch.utils.trees import map_tensors, tensors_in
-from equishard.backends.torch.utils.trials import Failure, attempt
+from equishard.backends.torch.utils.trials import SHORT, Failure, attempt, first_tokens
 from equishard.backends.torch.zero.parameter import whole_shape
 from equishard.errors import EquishardError
 from equishard.pipeline import count_stages
@@ -45,7 +46,8 @@ def cut_model(model: nn.Module, plan: Plan, world: World, experts: list[ExpertLa
             places = _find_places(model, chain)
     places = world.all.exchange(places)[0]
     cost = block_cost(model, experts)
-    return Layout.balanced(model, chain, places or {}, plan.schedule, world.pipeline.size, cost), places is not None
+    known = {name: ["after"] for name in used_after_blocks(model)} if places is None else places
+    return Layout.balanced(model, chain, known, plan.schedule, world.pipeline.size, cost), places is not None
 
 
 def _find_places(model: nn.Module, chain: str) -> Places | None:
@@ -131,15 +133,19 @@ class CallCheck:
 
 
 def _calls_on_rows(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Call]:
-    """On two rows, and then on all, for a model whose rows are not the first dimension."""
+    """On the start of two long rows, on two rows, and on all, for a model whose rows do not come first."""
     names = list(inspect.signature(module.forward).parameters)
     names = [*names, *map(str, range(len(args)))][: len(args)]
     inputs = dict(zip(names, args, strict=True)) | kwargs
 
-    def call(rows: int | None) -> Any:
+    tokens = max((size for tensor in tensors_in(inputs)[:1] for size in tensor.shape[1:2]), default=0)
+
+    def call(rows: int | None, is_short: bool = False) -> Any:
         whole = BatchRows(module, inputs)
         named = on_cpu(inputs if rows is None else whole.take(range(min(rows, whole.count))))
+        named = map_tensors(lambda tensor: first_tokens(tensor, tokens), named) if is_short else named
         positional = [named.pop(name, None) for name in names]
         return module(*positional, **named)
 
-    return [functools.partial(call, 2), functools.partial(call, None)]
+    short = [functools.partial(call, 2, True)] if tokens > SHORT else []
+    return [*short, functools.partial(call, 2), functools.partial(call, None)]

@@ -22,7 +22,7 @@ from equishard.backends.torch.runtime.judge import Before, draws_in_python, find
 from equishard.backends.torch.runtime.restart import Restart
 from equishard.backends.torch.runtime.row_trial import try_rows
 from equishard.backends.torch.runtime.short_trial import short_trial
-from equishard.backends.torch.runtime.token_blocks import TokenBlocks
+from equishard.backends.torch.runtime.token_blocks import TokenBlocks, has_hooks
 from equishard.backends.torch.runtime.verdicts import Key, Verdict, Verdicts, kind_of
 from equishard.backends.torch.utils import torch_compat
 from equishard.backends.torch.utils.blocks import find_blocks
@@ -185,7 +185,7 @@ class Calls:
     @torch.compiler.disable(recursive=False)
     def _run(self, watch: Watch, module: nn.Module, inner: Forward, given: Inputs) -> Any:
         inputs, verdict = self._look_up(watch, module, given)
-        if verdict is None and self.tokens is not None and module in self.tokens.blocks:
+        if verdict is None and self.tokens is not None and module in self.tokens.blocks and not has_hooks(module):
             verdict = self._judge_first(watch, module, inner, inputs)
         if verdict is None:
             return call_with(lambda *args, **kwargs: self._watched(watch, module, inner, (args, kwargs)), given, inputs)

@@ -18,6 +18,7 @@ from equishard.backends.torch.runtime.row_trial import try_rows
 from equishard.backends.torch.runtime.verdicts import CHANGES, KEEPS, Verdict, kind_of
 from equishard.backends.torch.utils import torch_compat
 from equishard.backends.torch.utils.trees import tensors_in
+from equishard.backends.torch.zero.unit import mentions_data
 
 Forward = Callable[..., Any]
 Inputs = tuple[tuple[Any, ...], dict[str, Any]]
@@ -28,6 +29,7 @@ class Before:
 
     def __init__(self, module: nn.Module, inputs: Any) -> None:
         self.state = Settings(module.modules(), {})
+        self.weights = torch_compat.versions(module.parameters())
         self.inputs = describe_inputs(inputs)
         self.generators = _python_generators()
         self.first_node = torch_compat.next_node_number()
@@ -44,7 +46,10 @@ def judge(
     result: Any,
 ) -> Verdict:
     crossings = frame.crossings
-    if frame.read_length and not crossings and not own_code.is_library_module(module):
+    reads_length = frame.read_length and not crossings and not own_code.is_library_module(module)
+    if (reads_length or Crossing.MOVES in crossings) and _may_edit_weights(module, before):
+        return Verdict("parts", flaw or "it may edit its weights, which a trial would do again")
+    if reads_length:
         _try_other_lengths(world, module, inner, inputs, frame, flaw, result)
     if Crossing.MOVES in crossings and Crossing.COUPLES not in crossings:
         flaws = world.control.meet("a module that moves rows", str(bool(flaw)))
@@ -63,6 +68,10 @@ def judge(
     if flaw is not None or axes is None:
         return Verdict("parts", flaw or "a result is not cut as its rows are")
     return Verdict("bare", axes=axes)
+
+
+def _may_edit_weights(module: nn.Module, before: Before) -> bool:
+    return before.weights != torch_compat.versions(module.parameters()) or mentions_data(module.modules())
 
 
 def _try_other_lengths(

@@ -14,12 +14,9 @@ from equishard.backends.torch.utils import hf_compat, torch_compat
 from equishard.backends.torch.utils.module_state import ModuleState
 from equishard.backends.torch.utils.randomness import Generators, python_generators_kept
 from equishard.backends.torch.utils.trees import map_tensors, tensors_in
-from equishard.backends.torch.utils.trials import Failure, attempt
+from equishard.backends.torch.utils.trials import SHORT, Failure, attempt, first_tokens
 
 Inputs = tuple[tuple[Any, ...], dict[str, Any]]
-
-_TOKENS = 256
-_SHORT = 4096  # up to this length, all tokens are run
 
 
 def short_trial(block: nn.Module, inputs: Inputs, world: World, run: Callable[[Inputs], Any]) -> None:
@@ -31,28 +28,28 @@ def short_trial(block: nn.Module, inputs: Inputs, world: World, run: Callable[[I
         return
     lead = tensors_in(inputs)[0]
     tokens = max(map(int.__int__, lead.shape[:2]), default=0)
-    is_long = lead.ndim == 3 and tokens > max(_SHORT, lead.shape[2])
+    is_long = lead.ndim == 3 and tokens > max(SHORT, lead.shape[2])
 
-    def trial(surplus: int) -> None:
+    def trial(is_short: bool) -> None:
         with ModuleState(block).restored(), Generators(world.device).restored(), python_generators_kept():
-            run(_copies(inputs, tokens, surplus))
+            run(_copies(inputs, tokens if is_short else None))
 
     try:
-        failed = isinstance(attempt("a block on its first tokens", trial, (tokens - _TOKENS) * is_long), Failure)
+        failed = isinstance(attempt("a block on its first tokens", trial, is_long), Failure)
         if failed and is_long:
-            attempt("a block on all its tokens", trial, 0)
+            attempt("a block on all its tokens", trial, False)
     except Coupled:
         return
 
 
-def _copies(inputs: Inputs, tokens: int, surplus: int) -> Inputs:
-    """Each dimension that has at least `tokens` entries loses `surplus`."""
+def _copies(inputs: Inputs, tokens: int | None) -> Inputs:
+    """With `tokens`, of only the first of that many."""
     peers = Sealed(parts_in(inputs)[0].cut.peers)
     copies: dict[int, Tensor] = {}
 
     def shorten(tensor: Tensor, rows: int | None) -> Tensor:
-        stops = [size - surplus * (size >= tokens and dim != rows) for dim, size in enumerate(tensor.shape)]
-        return whole(tensor.detach()[tuple(map(slice, stops))]).clone()
+        tensor = tensor.detach()
+        return whole(tensor if tokens is None else first_tokens(tensor, tokens, rows)).clone()
 
     def convert(tensor: Tensor) -> Tensor:
         if id(tensor) not in copies:

@@ -7,7 +7,7 @@ import contextlib
 import functools
 import inspect
 import warnings
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import torch
@@ -19,10 +19,11 @@ from equishard.backends.torch.hf.checkpointing import checkpointed
 from equishard.backends.torch.parts import Part, TokenPart, cut_from, parts_in, whole
 from equishard.backends.torch.parts.edges import Rows
 from equishard.backends.torch.parts.part import NeedsMemory, WholeView
-from equishard.backends.torch.parts.turns import Coupled
+from equishard.backends.torch.parts.turns import Coupled, Sealed
 from equishard.backends.torch.sequence.peers import SequenceRanks
+from equishard.backends.torch.sequence.stack import weight_versions
 from equishard.backends.torch.sequence.store import CopyStreams, Store
-from equishard.backends.torch.sequence.sweeps import Sweeps
+from equishard.backends.torch.sequence.sweeps import NEEDS_ALL, Sweeps
 from equishard.backends.torch.utils import hf_compat, torch_compat
 from equishard.backends.torch.utils.blocks import find_blocks
 from equishard.backends.torch.utils.module_state import ModuleState
@@ -89,7 +90,9 @@ class TokenBlocks:
                 self._joins_after_blocks = True
                 result = inner(*args, **kwargs)
             for table in (value for value in (*args, *kwargs.values()) if isinstance(value, dict)):
-                table.update(join_tokens(table))
+                for key, value in join_tokens(dict(table)).items():
+                    if value is not table[key]:  # the model has written it there
+                        table[key] = value
             return join_tokens(result)
 
     def _first_call(self, module: nn.Module, call: Callable[[], Any]) -> Any:
@@ -110,13 +113,13 @@ class TokenBlocks:
     @torch.compiler.disable
     def _block(self, block: nn.Module, inner: Forward, /, *args: Any, **kwargs: Any) -> Any:
         inputs = args, kwargs
-        with temporarily([(self.ranks, "in_block", True)]):
-            cut = self._cut(block, inputs)
-            if cut is None:
-                result = self._at_once(block, inner, inputs, join_tokens(inputs))
-            else:
-                result = self._on_parts(block, inner, inputs, cut)
-        return join_tokens(result) if self._joins_after_blocks else result
+        cut = self._cut(block, inputs)
+        if cut is not None:
+            result = self.ranks.adopt(self._on_parts(block, inner, inputs, cut))
+            return join_tokens(result) if self._joins_after_blocks else _cut_like(tensors_in(cut)[0], result)
+        on_trial = any(isinstance(part.cut.peers, Sealed) for part in parts_in(inputs))
+        with _weights_unchanged(block) if on_trial else contextlib.nullcontext():
+            return self._at_once(block, inner, inputs, join_tokens(inputs))
 
     def _cut(self, block: nn.Module, inputs: Inputs) -> Inputs | None:
         """The inputs, with a part in the place of the first. None if this call is to run on all tokens."""
@@ -125,10 +128,7 @@ class TokenBlocks:
         transformed = torch_compat.in_torch_func() or torch_compat.in_forward_mode()
         if lead is None or transformed or parts_in(inputs) or any(map(hf_compat.is_cache, values)):
             return None
-        if lead.ndim != 3 or not lead.is_floating_point() or block in self.uncut:
-            return None
-        if any(isinstance(module, BATCH_NORMS) for module in block.modules()):
-            self._note(self.uncut, block, "it has a batch norm")
+        if lead.ndim != 3 or not lead.is_floating_point():
             return None
         if type(lead) is TokenPart and lead.cut.repeats == 1:
             return inputs
@@ -141,19 +141,24 @@ class TokenBlocks:
     def _on_parts(self, block: nn.Module, inner: Forward, given: Inputs, inputs: Inputs) -> Any:
         def call() -> Any:
             if self.plan.fpdt is not None and block not in self.unchunked:
-                if any(hooks.sees_whole(module) for module in block.modules() if module is not block):
+                if has_hooks(block):
                     self._warn(block, "runs on all of a rank's tokens at once while it has a hook inside it")
                 else:
                     try:
                         return self._in_chunks(block, inner, inputs)
                     except Coupled as coupled:
                         self._note(self.unchunked, block, str(coupled))
-            return self._at_once(block, inner, given, inputs if self.ranks.count > 1 else join_tokens(given))
+            return self._at_once(
+                block, inner, given, self.ranks.in_blocks.adopt(inputs) if self.ranks.count > 1 else join_tokens(given)
+            )
 
-        result = self._first_call(block, call)
-        if not isinstance(result, NeedsMemory):
-            return result
-        self._note(self.uncut, block, "it runs a kernel of its own")
+        if block not in self.uncut and any(isinstance(module, BATCH_NORMS) for module in block.modules()):
+            self._note(self.uncut, block, "it has a batch norm")
+        if block not in self.uncut:
+            result = self._first_call(block, call)
+            if not isinstance(result, NeedsMemory):
+                return result
+            self._note(self.uncut, block, "it runs a kernel of its own")
         return self._at_once(block, inner, given, join_tokens(given))
 
     def _in_chunks(self, block: nn.Module, inner: Forward, inputs: Inputs) -> Any:
@@ -169,14 +174,14 @@ class TokenBlocks:
         """`inputs` are `given` in another form. What the block writes into them is written into those too."""
         pairs = [(old, new) for old, new in zip(tensors_in(given), tensors_in(inputs), strict=True) if old is not new]
         versions = [None if new.is_inference() else torch_compat.version(new) for _, new in pairs]
-        saves_memory = self.plan.checkpointing or self.plan.fpdt is not None
-        is_plain = block not in self.unchunked or "needs all tokens" in self.unchunked[block]
-        reruns = self.plan.checkpointing or (is_plain and not any(map(hooks.sees_whole, block.modules())))
+        only_crosses = self.unchunked.get(block, "").endswith(NEEDS_ALL) and not has_hooks(block)
         has_norm = any(getattr(module, "track_running_stats", False) for module in block.modules())
-        run = functools.partial(checkpointed, block, inner) if saves_memory and reruns and not has_norm else inner
+        reruns = (self.plan.checkpointing or only_crosses) and not has_norm
+        run = functools.partial(checkpointed, block, inner) if reruns else inner
         result = call_with(run, given, inputs)
         for (old, new), version in zip(pairs, versions, strict=True):
-            if version is not None and torch_compat.version(new) != version:
+            is_view = torch_compat.base_of(new) is torch_compat.base_of(old)
+            if version is not None and torch_compat.version(new) != version and not is_view:
                 old.copy_(whole(new))
         return result
 
@@ -229,6 +234,11 @@ _UNCUT = "runs on all tokens on every sequence rank"
 _UNCHUNKED = "runs on all of a rank's tokens at once"
 
 
+def has_hooks(block: nn.Module) -> bool:
+    """Whether a hook of the user's expects whole tensors inside it."""
+    return any(hooks.sees_whole(module) for module in block.modules() if module is not block)
+
+
 def join_tokens(tree: Any) -> Any:
     """`tree` with all tokens in each tensor. Rows stay cut. Collective."""
     joined: dict[int, Tensor] = {}
@@ -245,18 +255,29 @@ def join_tokens(tree: Any) -> Any:
     return map_tensors(join, tree)
 
 
+def _cut_like(lead: Any, result: Any) -> Any:
+    """A block's result, with its hidden states cut again if they are whole, so that what follows is divided."""
+    hidden = next(iter(tensors_in(result)), None)
+    if type(hidden) is not Tensor or hidden.shape != lead.shape:
+        return result
+    part = cut_from(hidden, lead.axis, lead.cut)
+    return map_tensors(lambda tensor: part if tensor is hidden else tensor, result)
+
+
 def _has_cut_tokens(tensor: Tensor) -> bool:
     return type(tensor.copy.part if isinstance(tensor, WholeView) else tensor) is TokenPart
 
 
 @contextlib.contextmanager
-def _weights_unchanged(block: nn.Module) -> Any:
+def _weights_unchanged(block: nn.Module) -> Iterator[None]:
     """Each chunk would repeat an edit of the weights."""
     before = [(parameter, parameter.detach().clone()) for parameter in block.parameters()]
+    versions = weight_versions(block)
     try:
         yield
     finally:
-        edited = [(p, old) for p, old in before if not torch.allclose(p, old, 0, 0, equal_nan=True)]
+        compares = weight_versions(block) != versions or mentions_data(block.modules())
+        edited = [(p, old) for p, old in before if compares and not torch.allclose(p, old, 0, 0, equal_nan=True)]
         for parameter, old in edited:
             parameter.data.copy_(old)
     if edited:

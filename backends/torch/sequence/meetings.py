@@ -1,7 +1,7 @@
 """The places in a block where its chunks need each other: attention, and a product with all tokens of a tensor.
 
 Each chunk `give`s its inputs. When all have, the meeting `compute`s, and each chunk can take its `result`. Backward
-goes the other way: the results' gradients add up in the store, `backward` runs, and `gradients` are those of the inputs.
+goes the other way: the results' gradients add up in the store, `backward` runs, and `gradients` are the inputs'.
 """
 
 from collections.abc import Hashable
@@ -72,6 +72,7 @@ class AttentionMeeting:
             (q,) = self.store.pop((self.name, "q", chunk))
             self.store.prefetch((self.name, "q", chunk + 1))
             self.attention.attend(chunk, q, self.width, self.seed)
+            self.store.prefetch((self.name, "kv", chunk + 1))
         self._drop("kv")
 
     def result(self, peers: InTurns, operands: Attention) -> Tensor:
@@ -79,6 +80,8 @@ class AttentionMeeting:
         exchange = self._exchange(peers, q, k)
         differentiable = any(tensor.requires_grad for tensor in (q, k, v))
         outs = [self.values.read((self.name, "out", chunk), differentiable) for chunk, _ in self._held(peers)]
+        for chunk, _ in self._held(peers, 1):
+            self.store.prefetch((self.name, "out", chunk))
         heads = len(exchange.heads[peers.group.rank].query)
         out = torch.cat(outs or [q.new_empty(len(q), 0, heads, self.width)], 1)
         return AnyPart.around(exchange.output(out).transpose(1, 2), 2, operands.query.cut, None)
@@ -87,7 +90,8 @@ class AttentionMeeting:
         for chunk in reversed(self.chunk_of.values()):
             grad = self.values.take_gradient((self.name, "out", chunk))
             (q,) = self.store.pop((self.name, "q", chunk))
-            for key in ((self.name, "q", chunk - 1), (self.name, "out", chunk - 1)):
+            following = self.name, "out", chunk - 1
+            for key in ((self.name, "q", chunk - 1), following, ("grad", following)):
                 self.store.prefetch(key)
             if grad is not None:
                 saved = self.store.get((self.name, "out", chunk))
@@ -101,16 +105,20 @@ class AttentionMeeting:
                 grads[0][:, run] = self.store.pop((self.name, "dq", chunk))[0]
             for grad, values in zip(grads[1:], self.attention.key_gradients(chunk) or (), strict=False):
                 grad[:, run] = values
+        for chunk, _ in self._held(peers, 1):
+            for kind in ("dq", "dkv"):
+                self.store.prefetch((self.name, kind, chunk))
         return list(grads)
 
     def _exchange(self, peers: InTurns, q: Tensor, k: Tensor) -> Exchange:
         return Exchange(peers.group, q, k, None, peers.pieces_in_memory(self.sizes))
 
-    def _held(self, peers: InTurns) -> list[tuple[int, slice]]:
-        """The attention's chunks that the ranks hold in this turn, and where each is after the all-to-all."""
+    def _held(self, peers: InTurns, later: int = 0) -> list[tuple[int, slice]]:
+        """The attention's chunks that the ranks hold in this turn or a `later` one, and their places once exchanged."""
         found = []
         start = 0
-        for piece in peers.pieces_in_memory(tuple(range(len(self.sizes)))):
+        number = peers.number + later
+        for piece in range(number, len(self.sizes), peers.each) if number < peers.each else ():
             if size := self.sizes[piece]:
                 found.append((self.chunk_of[piece], slice(start, start + size)))
             start += size

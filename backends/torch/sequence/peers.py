@@ -1,5 +1,7 @@
 """Tokens as a cut: the sequence ranks, and the rules that only their parts have."""
 
+import copy
+import dataclasses
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
@@ -14,6 +16,7 @@ from equishard.backends.torch.parts.edges import Rows, any_parts_in
 from equishard.backends.torch.parts.functions import dropout_stream
 from equishard.backends.torch.sequence.ulysses import Exchange
 from equishard.backends.torch.utils import torch_compat
+from equishard.backends.torch.utils.trees import map_tensors
 
 
 class Attention(NamedTuple):
@@ -96,7 +99,7 @@ def _head(func: Any, *args: Any, **kwargs: Any) -> Any:
         return NotImplemented
     peers: Any = x.cut.peers
     fits = x.dtype == weight.dtype or torch.is_autocast_enabled(x.device.type)
-    if peers.in_block or not (fits and x.is_floating_point()) or not len(weight) > weight.shape[1] == x.shape[-1]:
+    if not (fits and x.is_floating_point()) or not len(weight) > weight.shape[1] == x.shape[-1]:
         return NotImplemented
     return logits.linear(x, weight, bias, peers.fused)
 
@@ -111,7 +114,8 @@ class SequenceRanks(Peers):
 
     Attributes:
         fused: whether the Triton kernels may be used.
-        in_call, in_block: True while the model runs, and while one of its blocks does.
+        in_call: True while the model runs.
+        in_blocks: the same ranks, for the parts inside a block, where no product is a head.
     """
 
     by_tokens = True
@@ -123,13 +127,30 @@ class SequenceRanks(Peers):
         super().__init__(world)
         self.fused = fused
         self.in_call = False
-        self.in_block = False
+        self.outside = self
+        self.in_blocks = copy.copy(self)
+        self.in_blocks.rules = ATTENTION_RULES
 
     def __eq__(self, other: object) -> bool:
-        return other is self
+        return isinstance(other, SequenceRanks) and other.outside is self.outside
 
     def __hash__(self) -> int:
-        return id(self)
+        return id(self.outside)
+
+    def adopt(self, tree: Any) -> Any:
+        """`tree`, with views that have these peers' rules in the place of its parts of the tokens."""
+        views: dict[int, Any] = {}
+
+        def view(part: TokenPart) -> Tensor:
+            if part.cut.peers is self or part.cut.peers != self:
+                return part
+            if id(part) not in views:
+                with torch_compat.unguarded():
+                    views[id(part)] = part[...]
+                views[id(part)].cut = dataclasses.replace(part.cut, peers=self)
+            return views[id(part)]
+
+        return map_tensors(view, tree, TokenPart)
 
     def exchange(self, number: int, operation: str) -> tuple[int, ...]:
         self._meet(operation, (), torch.int64)
@@ -150,5 +171,5 @@ class SequenceRanks(Peers):
 
     def _meet(self, operation: str, shape: object, dtype: torch.dtype) -> None:
         """A hook or an attribute may have kept a part beyond the call."""
-        if self.count > 1 and not self.in_call and torch_compat.backward_pass() is None:
+        if self.count > 1 and not self.outside.in_call and torch_compat.backward_pass() is None:
             self.world.control.meet(f"{operation} on a tensor of which each sequence rank holds some tokens")

@@ -40,6 +40,9 @@ from equishard.plan import FPDT
 
 Inputs = tuple[tuple[Any, ...], dict[str, Any]]
 
+NEEDS_ALL = "needs all tokens"
+"""How the reason ends if an operation has crossed the chunks."""
+
 
 @dataclass(frozen=True)
 class _Stored:
@@ -72,6 +75,7 @@ class Chunk(InTurns):
         self.given: list[Tensor] | None = None
         self.made: list[weakref.ref[Tensor]] = []
         self._met = 0
+        self._packing_hook = torch_compat.packing_hook()
 
     def __eq__(self, other: object) -> bool:
         return other is self
@@ -96,7 +100,7 @@ class Chunk(InTurns):
 
     def require_ranks(self, operation: str) -> NoReturn:
         if self.in_forward and not self.sweeps.rerunning:
-            raise Coupled(f"{operation} needs all tokens")
+            raise Coupled(f"{operation} {NEEDS_ALL}")
         raise EquishardError(
             f"{operation} needs all tokens of a tensor that holds one of FPDT's chunks, after its block's forward. "
             "Keep such a tensor as an attribute of a module, or take it with a forward hook, or use fpdt=None."
@@ -121,7 +125,7 @@ class Chunk(InTurns):
 
     def _meet_at(self, operands: Any) -> Tensor:
         sweeps = self.sweeps
-        has_own_hooks = not sweeps.rerunning and torch_compat.packing_hook() is not _save_nothing
+        has_own_hooks = torch_compat.packing_hook() is not self._packing_hook
         if not self.in_forward or (sweeps.tracks and (has_own_hooks or torch_compat.in_autograd_function())):
             self.require_ranks("attention inside a checkpoint or an autograd function")
         meeting = sweeps.meetings[self._met]
@@ -203,7 +207,7 @@ class Sweeps:
         return self._connect(results, parts, plain)
 
     def backward(self, grads: dict[int, Tensor], pieces: list[torch.Size]) -> list[Tensor | None]:
-        """From the gradients of the result's tensors, by their places, to those of the inputs' pieces and plain ones."""
+        """From the gradients of the result's tensors, by place, to those of the inputs' pieces and plain tensors."""
         device = self.ranks.world.device
         totals: dict[int, Tensor] = {}
         with Generators(device).restored(), python_generators_kept():

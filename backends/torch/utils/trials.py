@@ -5,8 +5,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from torch import Tensor
+
 Result = TypeVar("Result")
 
+SHORT = 4096
+"""Up to this length, a trial on real inputs runs all their tokens."""
+
+_TOKENS = 256
 _log = logging.getLogger("equishard.probes")
 
 
@@ -31,3 +37,10 @@ def attempt(what: str, trial: Callable[..., Result], /, *args: Any, **kwargs: An
     except Exception as error:
         _log.info("%s fails", what, exc_info=True)
         return Failure(f"{what} fails ({error!r})", error)
+
+
+def first_tokens(tensor: Tensor, tokens: int, rows: int | None = None) -> Tensor:
+    """Every dimension but `rows` that has at least `tokens` entries loses as many as leave a few hundred of those."""
+    surplus = tokens - _TOKENS
+    stops = [size - surplus * (size >= tokens and dim != rows) for dim, size in enumerate(tensor.shape)]
+    return tensor[tuple(map(slice, stops))]

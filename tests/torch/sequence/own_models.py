@@ -10,7 +10,7 @@ from torch import nn
 from tests.torch.heads import build_head, shrunk
 from tests.torch.support import randomise
 
-WIDTH, HEADS, VOCABULARY = 12, 3, 29
+WIDTH, HEADS, VOCABULARY = 12, 4, 29
 
 
 class SelfAttention(nn.Module):

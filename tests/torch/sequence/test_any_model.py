@@ -60,7 +60,8 @@ def share_of_products(kind):
 @pytest.mark.parametrize("kind", [kind if kind == "gpt" else slow(kind) for kind in KINDS])
 def test_each_of_two_ranks_computes_its_share(ranks, kind):
     needs_its_library(kind)
-    assert all(0.4 < share <= 0.6 for share in ranks.run(2, share_of_products, kind))
+    shares = ranks.run(2, share_of_products, kind)
+    assert min(shares) > 0.4 and max(shares) <= 0.6, shares
 
 
 def in_microbatches(kind, plan):

@@ -63,7 +63,7 @@ def losses(plan):
             torch.testing.assert_close(got, expected, msg=lambda text, name=name: f"{name}: {text}")
             expected.backward(), got.backward()
             assert_same(backend.full_gradients(model), plain_gradients(plain), 1e-9)
-    assert set(read) == set(READ)
+    assert set(read) == set(READ), set(read) ^ set(READ)
 
 
 @pytest.mark.parametrize("plan", ["sequence", slow("rows")])

@@ -191,6 +191,7 @@ PLANS = {
     "sequence": Plan(mesh=Mesh(sequence=2), zero=1),
     "chunks": Plan(mesh=Mesh(sequence=2), zero=3, fpdt=FPDT(chunk=4)),
     "chunks_of_rows": Plan(zero=2, fpdt=FPDT(chunk=4)),
+    "rows": Plan(zero=3),
 }
 QUICK = (Convolved, Keeping, Counting, Flattening)
 
