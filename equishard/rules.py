@@ -5,7 +5,7 @@ None of them is trusted: before training, a backend compares the sharded model's
 """
 
 import fnmatch
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from typing import NamedTuple
 
 from equishard.errors import EquishardError, suggest
@@ -59,6 +59,14 @@ STRUCTURES: tuple[dict[str, str], ...] = (
 )
 """A module that has all the layers of one entry gets that entry's styles."""
 
+OTHER_STRUCTURES: tuple[dict[str, str], ...] = (
+    {"qkv": "qkv", "proj": "attention_output"},  # timm
+    {"wq": "query", "wk": "key_value", "wv": "key_value", "wo": "attention_output"},  # torchtitan
+    {"to_q": "query", "to_k": "key_value", "to_v": "key_value", "to_out.0": "attention_output"},  # diffusers
+    {"net.0.proj": "column", "net.2": "row"},
+)
+"""The same, for modules that are not transformers'. Its vision towers have such names, and no probe runs those."""
+
 ATTENTION_EXTRAS = {
     "q_norm": "partial",
     "k_norm": "partial",
@@ -68,6 +76,11 @@ ATTENTION_EXTRAS = {
     "gate_proj": "query",
     "g_proj": "query",
     "relative_attention_bias": "head_table",
+    **dict.fromkeys(("norm_q", "norm_k", "norm_added_q", "norm_added_k"), "partial"),
+    "add_q_proj": "query",
+    "add_k_proj": "key_value",
+    "add_v_proj": "key_value",
+    "to_add_out": "attention_output",
 }
 """Styles for the optional submodules of an attention module. A norm as wide as its layer becomes "across"."""
 
@@ -124,7 +137,7 @@ MIXERS = (
 )
 
 ATTENTION_ATTRIBUTES = {
-    "heads": ("num_heads", "n_heads", "num_attention_heads"),
+    "heads": ("num_heads", "n_heads", "num_attention_heads", "n_head", "heads"),
     "key_value_heads": ("num_key_value_heads", "num_kv_heads"),
     "groups": ("num_key_value_groups",),
     "width": ("split_size", "inner_dim", "all_head_size"),
@@ -149,13 +162,16 @@ def matches(name: str, pattern: str) -> bool:
 
 
 def find_groups(
-    modules: Iterable[str], linears: Iterable[str], tp_plan: Mapping[str, str]
+    modules: Iterable[str], linears: Iterable[str], tp_plan: Mapping[str, str], others: Container[str] = ()
 ) -> dict[str, dict[str, str]]:
-    """The styles of the layers that are split together, under the name of the module that holds them."""
+    """The styles of the layers that are split together, under the name of the module that holds them.
+
+    `others` are the modules to which `OTHER_STRUCTURES` apply too.
+    """
     names, linear, groups, styled = dict.fromkeys(modules), set(linears), dict[str, dict[str, str]](), set[str]()
     for parent in names:
         prefix = f"{parent}." if parent else ""
-        for structure in STRUCTURES:
+        for structure in (*STRUCTURES, *OTHER_STRUCTURES * (parent in others)):
             found = {prefix + child: style for child, style in structure.items()}
             if all(
                 name in (names if style == "partial" else linear) and name not in styled

@@ -1,4 +1,4 @@
-"""Stream a checkpoint into a folder that transformers or PEFT opens."""
+"""Stream a checkpoint into a folder that transformers, diffusers or PEFT opens."""
 
 import os
 import re
@@ -13,7 +13,7 @@ import numpy as np
 from equishard.checkpoint import lora
 from equishard.checkpoint.contents import Contents
 from equishard.checkpoint.files import DTYPES, reporting, sync_folder, write_json, write_safetensors
-from equishard.checkpoint.hub import SAFETENSORS, locate
+from equishard.checkpoint.hub import DIFFUSERS_SAFETENSORS, SAFETENSORS, is_from_diffusers, locate
 from equishard.checkpoint.lazy import Lazy
 from equishard.errors import EquishardError, suggest
 from equishard.layout import Box
@@ -31,7 +31,7 @@ EXPERT_NAMES = {
 """For models whose files store each expert separately: the files' names for the MoE block, gate, up and down."""
 _ADAPTER = "adapter_model.safetensors"
 _DRAFT = ".export-"
-_MODEL_FILE = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
+_MODEL_FILE = re.compile(r"(diffusion_pytorch_)?model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
 
 
 def export_folder(
@@ -133,7 +133,10 @@ def _model_files(
     if info.tied is not None or not info.config:  # a loader must find every name that it does not tie itself
         tensors |= {alias: tensors[name] for alias, name in contents.aliases.items() if alias not in (info.tied or ())}
     documents: dict[str, Any] = {}
-    if info.config:
+    single = DIFFUSERS_SAFETENSORS if is_from_diffusers(info.config) else SAFETENSORS
+    if is_from_diffusers(info.config):
+        documents["config.json"] = info.config
+    elif info.config:
         documents["config.json"] = {k: v for k, v in info.config.items() if k != "torch_dtype"} | {"dtype": stored.name}
         if names := EXPERT_NAMES.get(info.config.get("model_type", "")):
             tensors = _split_experts(tensors, names)
@@ -148,9 +151,10 @@ def _model_files(
         parts[-1][name] = tensor
         used += tensor.nbytes
     if len(parts) == 1:
-        return {SAFETENSORS: tensors}, documents
-    files = {f"model-{number:05}-of-{len(parts):05}.safetensors": part for number, part in enumerate(parts, 1)}
-    documents[f"{SAFETENSORS}.index.json"] = {
+        return {single: tensors}, documents
+    stem = single.removesuffix(".safetensors")
+    files = {f"{stem}-{number:05}-of-{len(parts):05}.safetensors": part for number, part in enumerate(parts, 1)}
+    documents[f"{single}.index.json"] = {
         "metadata": {"total_size": sum(tensor.nbytes for tensor in tensors.values())},
         "weight_map": {name: file for file, part in files.items() for name in part},
     }

@@ -3,7 +3,8 @@
 import os
 import re
 from collections.abc import Callable, Sequence
-from pathlib import Path
+from pathlib import Path, PurePosixPath
+from typing import Any
 
 from equishard.checkpoint.contents import Contents, ModelInfo
 from equishard.checkpoint.files import inside, read_json, read_safetensors
@@ -11,6 +12,7 @@ from equishard.checkpoint.lazy import Lazy
 from equishard.errors import EquishardError
 
 SAFETENSORS, PICKLES = "model.safetensors", "pytorch_model.bin"
+DIFFUSERS_SAFETENSORS, DIFFUSERS_PICKLES = "diffusion_pytorch_model.safetensors", "diffusion_pytorch_model.bin"
 _CONFIGS = ("config.json", "generation_config.json")
 _OTHER_WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".h5", ".msgpack", ".gguf", ".onnx", ".ckpt")
 
@@ -59,25 +61,40 @@ def read_model_info(name_or_path: str | os.PathLike[str]) -> ModelInfo:
     return _info(locate(name_or_path, _CONFIGS), name_or_path)
 
 
+def is_from_diffusers(config: dict[str, Any] | None) -> bool:
+    return "_class_name" in (config or {}) and "model_type" not in (config or {})
+
+
 def read_pretrained(
-    name_or_path: str | os.PathLike[str], read_pickle: Callable[[Path], dict[str, Lazy]] | None = None
+    name_or_path: str | os.PathLike[str],
+    read_pickle: Callable[[Path], dict[str, Lazy]] | None = None,
+    subfolder: str = "",
 ) -> Contents[Lazy]:
-    """Open a Hugging Face model: its config, and lazy tensors under the names that its files use.
+    """Open a model of transformers or diffusers: its config, and lazy tensors under the names that its files use.
 
     Args:
         name_or_path: a hub name or a folder. A folder with only a config gives no weights.
         read_pickle: opens a .bin file, for models without safetensors. The caller provides it because it needs torch.
+        subfolder: the model's place in it, such as a diffusers pipeline's "transformer".
     """
+
+    def fetch(*names: str) -> tuple[Path, list[Path]]:
+        """The folder, and the files of the first of `names` that it has."""
+        patterns = [*_CONFIGS, *(f"{name}*" for name in names), *(name.replace(".", "-*.") for name in names)]
+        folder = locate(name_or_path, [str(PurePosixPath(subfolder, pattern)) for pattern in patterns]) / subfolder
+        return folder, next(filter(None, (weight_files(folder, name) for name in names)), [])
+
     read: Callable[[Path], dict[str, Lazy]] | None = read_safetensors
-    folder = locate(name_or_path, [*_CONFIGS, f"{SAFETENSORS}*", "model-*.safetensors"])
-    if not (files := weight_files(folder, SAFETENSORS)):
-        folder = locate(name_or_path, [*_CONFIGS, f"{PICKLES}*", "pytorch_model-*.bin"])
-        files, read = weight_files(folder, PICKLES), read_pickle
+    folder, files = fetch(SAFETENSORS, DIFFUSERS_SAFETENSORS)
+    if not files:
+        folder, files = fetch(PICKLES, DIFFUSERS_PICKLES)
+        read = read_pickle
     if not (folder / "config.json").is_file():
-        raise EquishardError(
-            f"{name_or_path} has no config.json, so it is not a whole Hugging Face model. "
-            "`equishard export` makes one from a checkpoint; an adapter needs --merge."
-        )
+        remedy = "`equishard export` makes one from a checkpoint; an adapter needs --merge."
+        if (folder / "model_index.json").is_file():
+            remedy = 'It is a diffusers pipeline: name one of its models, as with subfolder="transformer".'
+        where = f"{subfolder} in {name_or_path}" if subfolder else name_or_path
+        raise EquishardError(f"{where} has no config.json, so it is not a whole Hugging Face model. {remedy}")
     if not files:
         _check_has_no_weights(name_or_path, folder)
     weights: dict[str, Lazy] = {}

@@ -15,9 +15,11 @@ from equishard.backends.torch.checkpoint.model_state import check_shapes, fill_b
 from equishard.backends.torch.checkpoint.pickles import read_weights
 from equishard.backends.torch.comm.launch import start
 from equishard.backends.torch.comm.world import World, find_process_groups
+from equishard.backends.torch.hf import diffusers
 from equishard.backends.torch.utils import hf_compat
 from equishard.backends.torch.utils.randomness import draw_seed, seeded
 from equishard.checkpoint import Contents, Lazy, read_pretrained
+from equishard.checkpoint.hub import is_from_diffusers
 from equishard.checkpoint.lora import plain
 from equishard.errors import EquishardError
 from equishard.layout import Box
@@ -28,9 +30,9 @@ _ONCE_SAVED = r"rotary_emb\.inv_freq$|position_ids$|\.(masked_bias|attn\.bias)$"
 
 
 def from_pretrained(
-    name_or_path: str | os.PathLike[str], plan: Plan, *, model_class: Any = None, lora: Any = None
+    name_or_path: str | os.PathLike[str], plan: Plan, *, model_class: Any = None, lora: Any = None, subfolder: str = ""
 ) -> Any:
-    """`shard` for a Hugging Face folder or hub name. Each rank reads only its own slices.
+    """`shard` for a folder or hub name of transformers or diffusers. Each rank reads only its own slices.
 
     The model is in evaluation mode, as in transformers. A folder with only a config gives random weights and a warning.
 
@@ -39,14 +41,17 @@ def from_pretrained(
         plan: as for `shard`.
         model_class: such as `AutoModelForCausalLM`. By default the first of the config's `architectures`.
         lora: a `peft.LoraConfig`, to add a new adapter before the model is sharded.
+        subfolder: the model's place in the folder, such as a diffusers pipeline's "transformer".
     """
     if not isinstance(plan, Plan):
         raise EquishardError(f"from_pretrained takes an equishard.Plan, not {plan!r}.")
     world = World(find_process_groups(start(plan.timeout), plan.timeout), plan.mesh)
     seed = world.all.exchange(draw_seed())[0] if lora is not None else 0
     with world.together():
-        stored = read_pretrained(name_or_path, read_weights)
-        model = _build(name_or_path, stored, model_class)
+        stored = read_pretrained(name_or_path, read_weights, subfolder)
+        model = (diffusers.build if is_from_diffusers(stored.model.config) else _build)(
+            name_or_path, stored, model_class
+        )
         tensors, notes = _match(name_or_path, stored.weights, model)
         for name in (name for name, buffer in saved_buffers(model).items() if buffer.is_meta and name in tensors):
             owner, _, key = name.rpartition(".")  # the probes need them, and not all have an initialiser
@@ -120,11 +125,9 @@ def _find_class(config: Any) -> Any:
 
 def _match(where: object, stored: dict[str, Lazy], model: Any) -> tuple[dict[str, Lazy], list[str]]:
     """A tensor for every parameter, and what the user should know."""
-    from equishard.backends.torch.hf.weight_names import rename
-
     if not stored:
         return {}, [f"{where} has only a config: starting from random weights."]
-    tensors, unused = rename(model, stored)
+    tensors, unused = _under_own_names(model, stored)
     notes = [
         f"{name} is tied in the config of {where}, but not in its files, so it is untied."
         for name in _tie(model, tensors)
@@ -139,6 +142,16 @@ def _match(where: object, stored: dict[str, Lazy], model: Any) -> tuple[dict[str
     if unused := [name for name in unused if not any(re.search(pattern, name) for pattern in expected)]:
         notes.append(f"{type(model).__name__} does not use these tensors of {where}: {listed(unused)}.")
     return tensors, notes
+
+
+def _under_own_names(model: Any, stored: dict[str, Lazy]) -> tuple[dict[str, Lazy], list[str]]:
+    """The stored tensors for which the model has a place, and the names of the others."""
+    if hf_compat.is_diffusers_model(model):
+        wanted = model.state_dict().keys()
+        return {name: stored[name] for name in stored if name in wanted}, [n for n in stored if n not in wanted]
+    from equishard.backends.torch.hf.weight_names import rename
+
+    return rename(model, stored)
 
 
 def _tie(model: Any, tensors: dict[str, Lazy]) -> list[str]:

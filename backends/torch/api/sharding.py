@@ -18,7 +18,7 @@ from equishard.backends.torch.hf.causal_lm import CausalLM, splits_tokens
 from equishard.backends.torch.hf.checkpointing import checkpoint_blocks
 from equishard.backends.torch.hf.decoder import find_causal_lm
 from equishard.backends.torch.hf.kernels import apply_kernels
-from equishard.backends.torch.hf.stages import adapt
+from equishard.backends.torch.hf.stages import adapt, pass_on_hidden_states
 from equishard.backends.torch.pipeline.apply import Pipeline
 from equishard.backends.torch.probes.cut_stages import CallCheck
 from equishard.backends.torch.probes.fallbacks import list_fallbacks
@@ -157,9 +157,14 @@ def _split_modules(model: nn.Module, lm: Any, plan: Plan, world: World, patches:
         checkpoint_blocks(model, patches)
     causal = None if lm is None else CausalLM(lm, plan, world, patches, found.traits, found.chunks, tensor)
     pipeline = Pipeline(model, found.layout, world, patches) if found.layout else None
+    if pipeline is not None:
+        pass_on_hidden_states(pipeline, patches)
     tokens = None
     if splits_tokens(plan) and lm is None:
         tokens = TokenBlocks(model, plan, world, patches, _tokenwise(found, world))
+    elif splits_tokens(plan) and causal is not None:
+        fallback = TokenBlocks(lm.base_model, plan, world, patches, _tokenwise(found, world), always=False)
+        causal.on_token_parts = fallback.splitting
     return _Split(kernels, experts, tensor, causal, pipeline, tokens)
 
 

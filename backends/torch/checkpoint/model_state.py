@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from equishard.backends.torch.checkpoint.arrays import lazy, numpy_dtype, to_tensor
-from equishard.backends.torch.utils import torch_compat
+from equishard.backends.torch.utils import hf_compat, torch_compat
 from equishard.backends.torch.zero.engine import Engine
 from equishard.backends.torch.zero.parameter import ShardedParam
 from equishard.checkpoint import Contents, Lazy, ModelInfo, Share
@@ -65,6 +65,8 @@ def _model_info(model: Any) -> ModelInfo:
     adapted = bool(getattr(model, "peft_config", None))
     adapter = _adapter(model) if adapted else None
     base = model.get_base_model() if adapter and hasattr(model, "get_base_model") else model
+    if hf_compat.is_diffusers_model(base) and not adapted:
+        return ModelInfo(config=json.loads(base.to_json_string()), tied=[])
     if not hasattr(base, "all_tied_weights_keys") or (adapted and not adapter):  # transformers would not open it
         return ModelInfo(adapter=adapter)
     generation = getattr(base, "generation_config", None)

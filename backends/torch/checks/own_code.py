@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-_LIBRARIES = {"torch", "transformers", "kernels", "peft", "accelerate", "equishard"}
+_LIBRARIES = {"torch", "transformers", "kernels", "peft", "diffusers", "accelerate", "equishard"}
 _SCRIPTS = ("equishard.research.", "equishard.papers.")  # they use the backend as any user does
 _WITHOUT_CASTS = "equishard.research.equivalence.exact"  # its wrappers leave a stock model stock
 

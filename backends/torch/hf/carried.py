@@ -3,8 +3,8 @@
 They reach their state through transformers' cache. Each call gets a cache that holds the state after the chunk before,
 and that replaces tensors instead of writing into them, so the state has a gradient.
 
-Over sequence ranks, each rank runs such a layer on the whole chunk and keeps its own piece. That takes as long as
-passing the state from rank to rank would, and cannot stall. The rest of the block is split as usual.
+Over sequence ranks, each rank gets the whole chunk, and runs some of the layer's heads on it (`mixer_heads.py`). A
+layer that cannot be divided so runs whole on each rank, which keeps its own piece.
 """
 
 import functools
@@ -17,6 +17,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from equishard.backends.torch.comm.group import Group
+from equishard.backends.torch.hf.mixer_heads import MixerHeads
 from equishard.backends.torch.hf.traits import ChunkTraits
 from equishard.backends.torch.sequence.row_mask import DOCUMENT_ARGUMENTS
 from equishard.backends.torch.sequence.step import Step
@@ -118,14 +120,22 @@ def with_cache(module: nn.Module, cache: Any, args: Any, kwargs: dict[str, Any])
 
 
 class Carriers:
-    """Hands the modules that `traits` name a cache while `step` is set."""
+    """Hands the modules that `traits` name a cache while `step` is set. `ranks` may divide their heads."""
 
-    def __init__(self, blocks: Iterable[nn.Module], traits: ChunkTraits, patches: Patches, offset: int = 0) -> None:
+    def __init__(
+        self,
+        blocks: Iterable[nn.Module],
+        traits: ChunkTraits,
+        patches: Patches,
+        offset: int = 0,
+        ranks: Group | None = None,
+    ) -> None:
         self.traits, self.offset = traits, offset
         self.step: Step | None = None
         for module in cache_takers(blocks):
             if type(module).__name__ in traits.carriers:
-                patches.wrap(module, functools.partial(self._carry, module))
+                heads = MixerHeads.of(module, ranks) if ranks is not None and traits.divides_carriers else None
+                patches.wrap(module, functools.partial(self._carry, module, heads))
             elif type(module).__name__ in traits.offset_readers:
                 patches.wrap(module, functools.partial(self._tell_offset, module))
 
@@ -136,7 +146,7 @@ class Carriers:
             args, kwargs = with_cache(module, ChunkCache(self.offset + start), args, kwargs)
         return inner(*args, **kwargs)
 
-    def _carry(self, module: nn.Module, inner: Forward, /, *args: Any, **kwargs: Any) -> Any:
+    def _carry(self, module: nn.Module, heads: MixerHeads | None, inner: Forward, /, *args: Any, **kwargs: Any) -> Any:
         if (step := self.step) is None or (index := step.index) is None:
             return inner(*args, **kwargs)
         batch, span = step.batch, step.batch.schedule.span(index)
@@ -167,7 +177,11 @@ class Carriers:
         args, kwargs = map_tensors(join, (args, kwargs))
         if masked and (mask := batch.padding_mask(index)) is not None:
             kwargs[mask_parameter(kwargs)] = widen(mask)
-        return map_tensors(own, inner(*args, **kwargs))
+        if heads is None:
+            return map_tensors(own, inner(*args, **kwargs))
+        with heads.own_heads():
+            result = inner(*args, **kwargs)
+        return map_tensors(lambda term: batch.sum_and_scatter(term[:, : len(span)], index), result)
 
 
 def mask_parameter(kwargs: dict[str, Any]) -> str:

@@ -5,7 +5,7 @@ import functools
 import inspect
 import types
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
@@ -39,6 +39,7 @@ from equishard.backends.torch.utils.trees import map_tensors
 from equishard.errors import EquishardError
 from equishard.plan import Plan
 
+_FROM_EVERY_BLOCK = ("output_hidden_states", "output_attentions")
 _FOR_THE_LOSS = ("labels", "shift_labels")
 
 
@@ -53,11 +54,13 @@ class DecoderCall(NamedTuple):
         lead: if it was given parts, one that has the rows.
         given: its arguments with those parts.
         keeps_hidden: the head's input is to take the place of the logits that the fused loss does not make.
+        has_users_code: hooks or modules of the user's own are to see parts of the rows.
     """
 
     lead: Part | None = None
     given: Mapping[str, Any] = types.MappingProxyType({})
     keeps_hidden: bool = False
+    has_users_code: bool = False
 
 
 class CausalLM:
@@ -69,6 +72,7 @@ class CausalLM:
         has_own_forward: True if the user has written or wrapped the model's `forward`.
         last_position: while a batch runs in micro-batches, its largest position, on which dynamic and long RoPE depend.
         has_other_microbatches: True meanwhile.
+        on_token_parts: inside it, the blocks get parts of the tokens, as any model's do.
     """
 
     def __init__(
@@ -90,6 +94,7 @@ class CausalLM:
         self.has_other_microbatches = False
         self.has_own_forward = not own_code.is_library_function(decoder.stock)
         self.call = DecoderCall()
+        self.on_token_parts: Callable[[], AbstractContextManager[None]] = contextlib.nullcontext
         self.by_pieces = False  # True during a call that splits the tokens
         self.routers = Routers(model, traits.balancing, world)
         self.pieces = Pieces(decoder, plan, world, patches, chunks, self.routers, offset) if chunks else None
@@ -134,7 +139,9 @@ class CausalLM:
         from_logits = targets is not None and (with_logits or hooked_head or not self.traits.known_head)
         with self.routers.over_stages(tallies):
             makes_logits = targets is None or from_logits
-            if self.pieces and not (cached or inputs["use_cache"] or self._needs_whole_rows(given, makes_logits)):
+            splits = self.pieces is not None and not (cached or inputs["use_cache"])
+            by_parts = splits and self._needs_its_own_forward(given)
+            if self.pieces and splits and not by_parts and not self._needs_whole_rows(given, makes_logits):
                 with temporarily([(self, "by_pieces", True)]):
                     result = self._by_pieces(inputs, targets, count, request, from_logits, tallies)
                 by_token = self.pieces.by_token
@@ -143,7 +150,8 @@ class CausalLM:
             else:
                 only_loss = targets is not None and not from_logits and not self.routers.wanted(inputs)
                 labelled_tokens = functools.partial(_labelled_tokens, given) if only_loss else None
-                result = self._unsplit(inputs, targets, count, request, from_logits, tallies, labelled_tokens)
+                with self._by_parts() if by_parts else contextlib.nullcontext():
+                    result = self._unsplit(inputs, targets, count, request, from_logits, tallies, labelled_tokens)
                 by_token = Group()
         if from_logits and targets is not None:
             result = self._from_logits(result, targets, count, request)
@@ -155,6 +163,29 @@ class CausalLM:
         if labelled and not (request or with_logits or (self.call.keeps_hidden and targets is not None)):
             result = _with(result, logits=None)
         return result.to_tuple() if as_tuple else result
+
+    def _needs_its_own_forward(self, inputs: dict[str, Any]) -> bool:
+        """Whether the call has an attention, a mask or a result that `Pieces` does not compute."""
+        config = self.decoder.text_config
+        shows = any(inputs.get(name, getattr(config, name, False)) for name in _FROM_EVERY_BLOCK)
+        unknown = attention_kind(own_attention(config)) is None or getattr(inputs.get("attention_mask"), "ndim", 2) > 2
+        why = "this call's attention, mask or hidden states"
+        if not (shows or unknown) and self.decoder.multimodal and "gemma" in config.model_type:
+            kinds = [inputs[name] for name in ("token_type_ids", "mm_token_type_ids") if name in inputs]
+            unknown = any(on_host(kind).any() for kind in kinds)
+            why = "image tokens that attend in both directions"
+            if self.call.lead is not None or inputs.keys() & set(_FOR_THE_LOSS):
+                unknown = "True" in self.world.control.meet("the images of a batch", str(unknown))
+        if (shows or unknown) and self.tensor is not None and self.tensor.by_token and torch.is_grad_enabled():
+            raise EquishardError(f"sequence_split cannot take {why}. Turn it off; Mesh(sequence=n) and fpdt can.")
+        return shows or unknown
+
+    @contextlib.contextmanager
+    def _by_parts(self) -> Iterator[None]:
+        """The user's code inside a stock decoder can get parts of the rows or of the tokens, but not both."""
+        parts = contextlib.nullcontext() if self.call.has_users_code else self.on_token_parts()
+        with parts, temporarily([(self, "by_pieces", not self.call.has_users_code)]):
+            yield
 
     def _needs_whole_rows(self, inputs: dict[str, Any], makes_logits: bool) -> bool:
         """Under eager attention, a padding token that sees no key averages its whole row, which no chunk has."""
@@ -325,9 +356,6 @@ class CausalLM:
         from transformers.modeling_outputs import CausalLMOutputWithPast, MoeCausalLMOutputWithPast
 
         output: Any = CausalLMOutputWithPast if tallies is None else MoeCausalLMOutputWithPast
-        for name in ("output_hidden_states", "output_attentions"):
-            if inputs.get(name, getattr(self.decoder.config, name, False)):
-                raise EquishardError(f"{name} is not available when the tokens are split. Use backend.gathered(model).")
         # A hook on the embedding, such as NEFTune's noise, may depend on the length. It gets all tokens at once.
         embedding = self.decoder.model.get_input_embeddings() if self.traits.takes_embeddings else None
         hooks.refuse_hooks_on_tokens(self.decoder.model, whole=embedding)

@@ -13,8 +13,7 @@ from torch import Tensor, nn
 
 from equishard.backends.torch.comm.group import Group
 from equishard.backends.torch.comm.world import World
-from equishard.backends.torch.hf.attention import Attend, Causal, on_chunks, own_attention, route_attention, routed
-from equishard.backends.torch.hf.attention_kinds import attention_kind
+from equishard.backends.torch.hf.attention import Attend, Causal, on_chunks, route_attention, routed
 from equishard.backends.torch.hf.carried import Carriers
 from equishard.backends.torch.hf.chain import Call, Chain
 from equishard.backends.torch.hf.decoder import Decoder
@@ -72,7 +71,7 @@ class Pieces:
         self.streams, self.fpdt = CopyStreams(world.device), plan.fpdt or _ONE_CHUNK
         chunked = [block for layer, block in enumerate(decoder.blocks) if layer not in traits.whole]
         route_attention(chunked, decoder.text_config, patches)
-        self.carriers = Carriers(chunked, traits, patches, offset)
+        self.carriers = Carriers(chunked, traits, patches, offset, world.sequence if world.tensor.size == 1 else None)
         width = decoder.model.get_input_embeddings().weight.shape[1]
         self.host = HostMemory(self.fpdt, width, traits.attention, world.process_groups.machine_ranks)
 
@@ -85,7 +84,6 @@ class Pieces:
 
     def batch(self, inputs: dict[str, Any]) -> Batch:
         traits, multimodal = self.traits, self.decoder.multimodal
-        self._refuse_unknown_attention()
         given = {key: value for key, value in inputs.items() if not (multimodal and key in _TOKEN_TYPES)}
         if multimodal and getattr(given.get("position_ids"), "ndim", 0) == 3:
             positions = given.pop("position_ids")  # [axes, rows, tokens]. If there are four, the first is the text's.
@@ -193,12 +191,6 @@ class Pieces:
             side_stream(self.world.device, batch.group.rank),
         ):
             return body(batch.inputs(0), 0)
-
-    def _refuse_unknown_attention(self) -> None:
-        """`shard` has left the blocks of such an attention whole, if it was set by then."""
-        own = own_attention(self.decoder.text_config)
-        if any(self.traits.attention) and attention_kind(own) is None:
-            raise EquishardError(f"The attention was set to {own!r} after shard(), which checks it. Set it before.")
 
 
 class _Run:

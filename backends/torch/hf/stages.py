@@ -22,7 +22,6 @@ from equishard.backends.torch.utils.stand_in import passing_through
 from equishard.errors import EquishardError
 
 _HEAD_ROWS = 64
-_FROM_EVERY_BLOCK = ("output_hidden_states", "output_attentions")
 _TOP_K = ("num_experts_per_tok", "moe_topk", "moe_k", "top_k_experts")
 
 
@@ -76,6 +75,31 @@ def adapt(pipeline: Pipeline, patches: Patches) -> None:
             patches.wrap(table, functools.partial(_blank_embedding, pipeline, table))
 
 
+def pass_on_hidden_states(pipeline: Pipeline, patches: Patches) -> None:
+    """For `output_hidden_states`. Call it before ZeRO wraps the model."""
+    for model in list(filter(hf_compat.is_pretrained_model, pipeline.entries.values()))[-1:]:
+        patches.wrap(model, functools.partial(_with_hidden_states, pipeline, model))
+
+
+@torch.compiler.disable(recursive=False)
+def _with_hidden_states(pipeline: Pipeline, model: Any, inner: Any, /, *args: Any, **kwargs: Any) -> Any:
+    stage, wanted = pipeline.running, _setting(model, kwargs, "output_hidden_states")
+    if stage is None or not wanted:
+        return inner(*args, **kwargs)
+    if wanted is not True or kwargs.get("return_dict") is False:
+        raise EquishardError("In a pipeline, pass output_hidden_states=True, and leave return_dict on.")
+    stage.shown = []
+    result = inner(*args, **kwargs)
+    if stage.last and result.get("hidden_states") is not None:
+        own = result.hidden_states[len(result.hidden_states) - len(stage.shown) :]  # the last one has had the norm
+        result["hidden_states"] = (*stage.received.shown, *own)
+    return result
+
+
+def _setting(model: Any, kwargs: dict[str, Any], name: str) -> Any:
+    return getattr(model.config, name, False) if kwargs.get(name) is None else kwargs[name]
+
+
 def _embedding(model: Any) -> list[nn.Embedding]:
     with contextlib.suppress(NotImplementedError, AttributeError):
         return [table for table in [model.get_input_embeddings()] if isinstance(table, nn.Embedding)]
@@ -103,9 +127,8 @@ def _without_cache(model: Any, inner: Callable[..., Any], /, *args: Any, **kwarg
             "A pipeline keeps no cache of keys and values. Call generate(), or decode inside "
             "`with backend.gathered(model):`. For prefix tuning, use a plan without a pipeline."
         )
-    for name in _FROM_EVERY_BLOCK:
-        if kwargs.get(name) or (kwargs.get(name) is None and getattr(model.config, name, False)):
-            raise EquishardError(f"{name} is not available in a pipeline. Use backend.gathered(model).")
+    if _setting(model, kwargs, "output_attentions"):
+        raise EquishardError("output_attentions is not available in a pipeline. Use backend.gathered(model).")
     names = list(inspect.signature(type(model).forward).parameters)[1:]
     if hasattr(model.config.get_text_config(), "use_cache") or "use_cache" in names:
         kwargs |= {} if "use_cache" in names[: len(args)] else {"use_cache": False}

@@ -59,6 +59,7 @@ class ChunkTraits:
     tail_needs_ids: bool = False  # it does not run from `inputs_embeds` alone
     whole_embedding: bool = False  # what comes before the blocks runs on all tokens at once
     carriers: list[str] = field(default_factory=list)  # keep recurrent or convolutional state in the cache
+    divides_carriers: bool = False  # the sequence ranks each run some of their heads, where the layout is known
     masked: list[str] = field(default_factory=list)  # the carriers that are given the padding mask
     offset_readers: list[str] = field(default_factory=list)  # ask the cache how many tokens came before
     results: list[int] = field(default_factory=list)  # the length of the tuple that it returns; 0 for a tensor

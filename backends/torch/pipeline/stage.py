@@ -73,12 +73,14 @@ class Handover:
         hidden: the next block's first input, unless that is simply a result of an earlier one.
         pieces: the hidden states, from a caller that runs the blocks itself.
         total: a sum to which each stage adds, such as the routers' tally.
+        shown: if the caller has asked for them, the first block's input and each block's result so far.
     """
 
     calls: list[BlockCall] = field(default_factory=list)
     hidden: Tensor | None = None
     pieces: list[Tensor] = field(default_factory=list)
     total: Tensor | None = None
+    shown: list[Tensor] = field(default_factory=list)
 
 
 class _Seen:
@@ -104,6 +106,7 @@ class StageForward:
         peers: those of the call's parts, if it has any.
         nodes: autograd's, of what went into and came out of this stage's blocks.
         drew: True if a block has drawn random numbers.
+        shown: if set to a list, it gets this stage's entries of `Handover.shown`.
     """
 
     def __init__(
@@ -117,6 +120,7 @@ class StageForward:
         self._blanks: dict[tuple[Blank, bool], Tensor] = {}
         self._latest: Any = None
         self.entered = False
+        self.shown: list[Tensor] | None = None
         self.nodes: list[Any] = []
         self.peers: Peers | None = None
         self._repeating = contextlib.ExitStack()
@@ -143,6 +147,9 @@ class StageForward:
             raise NoChain(self.model, f"it calls block {index} after a later one")
         before = {place: dict(table) for place, table in _tables(args, kwargs).items()}
         self._latest = run(*args, **kwargs)
+        if self.shown is not None:
+            self.shown += tensors_in((args, kwargs))[:1] if self.first and not self.shown else []
+            self.shown += tensors_in(self._latest)[:1]
         self.nodes += nodes_of((args, kwargs, self._latest))
         written = {
             place: {key: value for key, value in table.items() if value is not before[place].get(key)}
@@ -187,6 +194,7 @@ class StageForward:
         """Once the forward is over. If it skipped all later blocks, as LayerDrop may, the latest result travels."""
         handover = self._handover or self._pass_on(tensors_in(self._latest))
         handover.total = self.total
+        handover.shown = [*self.received.shown, *(self.shown or ())]
         return handover
 
     @torch.compiler.disable

@@ -15,11 +15,10 @@ from torch import Tensor, nn
 
 from equishard.backends.torch.checks import hooks
 from equishard.backends.torch.comm.world import World
-from equishard.backends.torch.hf.attention import own_attention
-from equishard.backends.torch.hf.attention_kinds import attention_kind
 from equishard.backends.torch.hf.carried import ChunkCache, cache_takers, mask_parameter, with_cache
 from equishard.backends.torch.hf.causal_lm import CausalLM
 from equishard.backends.torch.hf.decoder import Decoder
+from equishard.backends.torch.hf.mixer_heads import MixerHeads
 from equishard.backends.torch.hf.traits import ChunkTraits, ModelTraits
 from equishard.backends.torch.sequence.step import Step
 from equishard.backends.torch.utils.patches import Patches
@@ -67,9 +66,7 @@ def packed_positions() -> Tensor:
 
 def probe_chunks(model: Any, stand_in: Any, plan: Plan, traits: ModelTraits) -> ChunkTraits:
     """The traits of `model`, of whose blocks `stand_in` has the first few."""
-    own = own_attention(model.config.get_text_config())
-    unknown = None if attention_kind(own) else own
-    probe = _Probe(stand_in, traits, World.alone(), unknown)
+    probe = _Probe(stand_in, traits, World.alone())
     chunks = probe.search()
     kinds = [block_kind(block) for block in Decoder(model).blocks]
     firsts = [kinds.index(kind) for kind in kinds]
@@ -78,7 +75,7 @@ def probe_chunks(model: Any, stand_in: Any, plan: Plan, traits: ModelTraits) -> 
     }
     chunks = dataclasses.replace(chunks, **by_block)
     offloads = plan.fpdt is not None and (plan.fpdt.offload or plan.mesh.sequence > 1)
-    if all(chunks.why_whole) and not offloads and unknown is None:
+    if all(chunks.why_whole) and not offloads:
         raise refusal(model, f"nothing would be saved, as every block must run on all tokens: {chunks.why_whole[0]}")
     if chunks.needs_stack and plan.sequence_split and plan.mesh.tensor > 1:
         raise EquishardError(
@@ -92,8 +89,11 @@ def probe_chunks(model: Any, stand_in: Any, plan: Plan, traits: ModelTraits) -> 
     return chunks
 
 
-def check_on_sequence_ranks(model: Any, world: World, traits: ModelTraits, chunks: ChunkTraits) -> None:
-    """Every rank of a sequence group calls it. It checks what one rank cannot: gathering a chunk, and cutting it."""
+def check_on_sequence_ranks(model: Any, world: World, traits: ModelTraits, chunks: ChunkTraits) -> bool:
+    """Every rank of a sequence group calls it. It checks what one rank cannot: gathering a chunk, and cutting it.
+
+    Returns whether the ranks can divide the heads of the recurrent layers.
+    """
     stand_in = make_stand_in(model)
     hooks.drop_users_hooks(stand_in.get_input_embeddings())
     alone, count = World.alone(), len(Decoder(stand_in).blocks)
@@ -101,16 +101,21 @@ def check_on_sequence_ranks(model: Any, world: World, traits: ModelTraits, chunk
     first = {name: getattr(chunks, name)[:count] for name in ("results", "attention", "why_whole")}
     with torch.no_grad():
         probe = _Probe(stand_in, traits, alone)
-        why = probe.compare(probe.padded(), dataclasses.replace(chunks, **first))
+        trial = probe.padded()
+        if any(MixerHeads.of(module, alone.sequence) for module in cache_takers(probe.blocks)):
+            divided = probe.compare(trial, dataclasses.replace(chunks, **first, divides_carriers=True))
+            if not any(alone.sequence.exchange(divided)):
+                return True
+        why = probe.compare(trial, dataclasses.replace(chunks, **first))
     if why is not None:
         raise EquishardError(f"{type(model).__name__} cannot be split over sequence ranks: {why}. Use sequence=1.")
+    return False
 
 
 class _Probe:
-    """`unknown` names the model's attention if it is not one of transformers' own. The stand-in's is eager."""
+    """The stand-in's attention is eager, whatever the model's is."""
 
-    def __init__(self, stand_in: Any, traits: ModelTraits, world: World, unknown: str | None = None) -> None:
-        self.unknown = unknown
+    def __init__(self, stand_in: Any, traits: ModelTraits, world: World) -> None:
         self.stand_in, self.traits, self.world = stand_in, traits, world
         self.ids, self.blocks = probe_ids(stand_in), list(Decoder(stand_in).blocks)
         self._attention: list[list[list[int]]] = []  # of the latest chunked run
@@ -165,8 +170,6 @@ class _Probe:
             self._attention = _record_attention(lm, len(self.blocks), patches)
             with chunked.watching(self.stand_in), torch.set_grad_enabled(trial.gradients is not None):
                 got = self.stand_in(**trial.inputs).logits
-            if self.unknown and any(self._attention):
-                return f"its attention is {self.unknown!r}, which is not one of transformers' own and must be called"
             if differs(trial.logits[real], got[real]):
                 return f"{trial.trace.culprit(chunked, same)} mixes tokens or reads positions in a way of its own"
             name = trial.gradients and first_difference(trial.gradients, gradients(self.stand_in, got))

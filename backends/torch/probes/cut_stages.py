@@ -110,7 +110,7 @@ class CallCheck:
             self._check(entry, args, kwargs)
 
     def _check(self, entry: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        given = {k: v for k, v in kwargs.items() if not k.startswith(("equishard_", "return_logits"))}
+        given = {k: v for k, v in kwargs.items() if not k.startswith(("equishard_", "return_logits", "output_hidden"))}
         for part in parts_in((args, given))[:1]:  # lists and arrays must match the piece, which has at least one row
             rows = functools.partial(own_entry, total=part.cut.total, first=0, size=part.cut.size or 1)
             args, given = tuple(map(rows, args)), {name: rows(value) for name, value in given.items()}

@@ -78,7 +78,13 @@ def whole_tokens(model: nn.Module, plan: Plan, chunks: ChunkTraits) -> list[str]
             f"The embedding runs on all tokens at once{ranks}, because it reads whole rows. The device holds a few "
             f"times {width:,} values for each token."
         )
-    if chunks.carriers and len(chunks.whole) < count and plan.mesh.sequence > 1 and plan.fpdt is None:
+    if (
+        chunks.carriers
+        and len(chunks.whole) < count
+        and plan.mesh.sequence > 1
+        and plan.fpdt is None
+        and not chunks.divides_carriers
+    ):
         lines.append(
             f"{chunks.carriers[0]} runs on all tokens at once{ranks}, so the ranks save it no memory. Add "
             "fpdt=FPDT(), and it runs on a chunk at a time."

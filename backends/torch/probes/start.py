@@ -64,8 +64,9 @@ def probe_tokens(lm: Any, plan: Plan, world: World) -> tuple[ModelTraits, ChunkT
     traits, chunks = ModelTraits.from_json(head), blocks and ChunkTraits(**blocks)
     if chunks and chunks.needs_stack and world.sequence.size > 1 and not world.all.fake:
         with seeded(0, world.device), world.together():
-            if world.batch.rank == world.tensor.rank == 0:
-                check_on_sequence_ranks(lm, world, traits, chunks)
+            checks = world.batch.rank == world.tensor.rank == 0
+            divides = checks and check_on_sequence_ranks(lm, world, traits, chunks)
+        chunks = dataclasses.replace(chunks, divides_carriers=world.all.exchange(divides)[0] and world.tensor.size == 1)
     return traits, chunks
 
 

@@ -145,7 +145,9 @@ class DecoderCalls:
             context.enter_context(self.windows.during(bare))
             pieces = bare_entries(inputs, bare.take(inputs), bare.cut, bare.start, bare.size)
         if outermost:
-            context.enter_context(temporarily([(self.lm, "call", DecoderCall(lead, inputs, from_hidden))]))
+            context.enter_context(
+                temporarily([(self.lm, "call", DecoderCall(lead, inputs, from_hidden, bool(own or hooked)))])
+            )
         context.enter_context(bare.running())
         return bare, pieces
 

@@ -8,6 +8,7 @@ import functools
 import inspect
 import warnings
 from collections.abc import Callable, Collection, Iterator
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -38,6 +39,8 @@ from equishard.plan import Plan
 Forward = Callable[..., Any]
 Inputs = tuple[tuple[Any, ...], dict[str, Any]]
 
+_RECORDED_IN_BLOCKS = ("output_attentions", "output_router_logits")
+
 
 def token_blocks_of(model: nn.Module) -> list[nn.Module]:
     """A lone layer in a list, such as a head's, is no block of this kind."""
@@ -47,6 +50,8 @@ def token_blocks_of(model: nn.Module) -> list[nn.Module]:
 class TokenBlocks:
     """Of one model. `tokenwise` are the modules that are known to treat each token alone.
 
+    Without `always`, tokens are split only inside `splitting`. That is for a stock decoder, which has a faster way.
+
     Attributes:
         holders: the modules that have blocks inside them.
         uncut: the blocks that run on all tokens on every rank, each with the reason.
@@ -54,8 +59,17 @@ class TokenBlocks:
     """
 
     def __init__(
-        self, model: nn.Module, plan: Plan, world: World, patches: Patches, tokenwise: Collection[nn.Module]
+        self,
+        model: nn.Module,
+        plan: Plan,
+        world: World,
+        patches: Patches,
+        tokenwise: Collection[nn.Module],
+        always: bool = True,
     ) -> None:
+        self._active = always
+        self._was_active = always  # in the latest forward
+        self._records = False
         self.plan = plan
         self.world = world
         self.ranks = SequenceRanks(world, plan.kernels)
@@ -71,12 +85,34 @@ class TokenBlocks:
             if module in tokenwise or getattr(module, "piecewise", False) is True:
                 patches.wrap(module, self._on_pieces)
         for block in self.blocks:
-            patches.wrap(block, functools.partial(self._block, block))
+            patches.wrap(block, functools.partial(self._if_active, self._block, block))
         for module in self.blocks | self.holders:
             if type(module).forward is not nn.Module.forward:
-                patches.wrap(module, functools.partial(self._outermost, module))
-            if hf_compat.is_pretrained_model(module) and "use_cache" in inspect.signature(module.forward).parameters:
-                patches.wrap(module, functools.partial(_without_cache, module))
+                patches.wrap(module, functools.partial(self._if_active, self._outermost, module))
+            if hf_compat.is_pretrained_model(module):
+                patches.wrap(module, functools.partial(self._if_active, self._transformers_call, module))
+
+    def splitting(self) -> AbstractContextManager[None]:
+        return temporarily([(self, "_active", True)])
+
+    def _if_active(self, around: Forward, module: nn.Module, inner: Forward, /, *args: Any, **kwargs: Any) -> Any:
+        """A checkpoint's rerun does as its forward has done."""
+        if not self._active and (torch.compiler.is_compiling() or not self._was_active):
+            return inner(*args, **kwargs)
+        if torch_compat.backward_pass() is None:
+            self._was_active = self._active
+        return around(module, inner, *args, **kwargs) if self._was_active else inner(*args, **kwargs)
+
+    def _transformers_call(self, module: Any, inner: Forward, /, *args: Any, **kwargs: Any) -> Any:
+        """It fills a cache by default, which would keep all tokens. That is left out where none can be wanted."""
+        trains = module.training and torch.is_grad_enabled()
+        wants_none = (trains or "Classification" in type(module).__name__) and len(args) < 3
+        given = any(kwargs.get(name) is not None for name in ("use_cache", "position_ids", *hf_compat.CACHE_PARAMETERS))
+        if wants_none and not given and "use_cache" in inspect.signature(type(module).forward).parameters:
+            kwargs["use_cache"] = False
+        records = any(kwargs.get(name, getattr(module.config, name, False)) for name in _RECORDED_IN_BLOCKS)
+        with temporarily([(self, "_records", self._records or records)]):
+            return inner(*args, **kwargs)
 
     @torch.compiler.disable
     def _outermost(self, module: nn.Module, inner: Forward, /, *args: Any, **kwargs: Any) -> Any:
@@ -141,8 +177,11 @@ class TokenBlocks:
     def _on_parts(self, block: nn.Module, inner: Forward, given: Inputs, inputs: Inputs) -> Any:
         def call() -> Any:
             if self.plan.fpdt is not None and block not in self.unchunked:
-                if has_hooks(block):
-                    self._warn(block, "runs on all of a rank's tokens at once while it has a hook inside it")
+                if has_hooks(block) or self._records:
+                    self._warn(
+                        block,
+                        "runs on all of a rank's tokens at once while a hook or the model's output takes from inside it",
+                    )
                 else:
                     try:
                         return self._in_chunks(block, inner, inputs)
@@ -282,16 +321,6 @@ def _weights_unchanged(block: nn.Module) -> Iterator[None]:
             parameter.data.copy_(old)
     if edited:
         raise Coupled("it changes its weights")
-
-
-def _without_cache(module: Any, inner: Forward, /, *args: Any, **kwargs: Any) -> Any:
-    """transformers fills a cache by default, which would keep all tokens. It is left out where none can be wanted."""
-    given = ("use_cache", "position_ids", *hf_compat.CACHE_PARAMETERS)
-    trains = module.training and torch.is_grad_enabled()
-    is_classifier = "Classification" in type(module).__name__
-    if (trains or is_classifier) and len(args) < 3 and all(kwargs.get(name) is None for name in given):
-        kwargs["use_cache"] = False
-    return inner(*args, **kwargs)
 
 
 def refuse_without_blocks(model: nn.Module, plan: Plan) -> None:

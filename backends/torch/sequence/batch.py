@@ -106,6 +106,11 @@ class Batch:
         part = chunk.narrow(dim, min(self.group.rank * width, chunk.shape[dim]), own)
         return F.pad(part, (*(0, 0) * (chunk.ndim - dim - 1), 0, width - own)) if own < width else part
 
+    def sum_and_scatter(self, term: Tensor, index: int) -> Tensor:
+        """Each rank's term of a chunk → this rank's piece of their sum."""
+        padding = self.schedule.width(index) * self.group.size - term.shape[1]
+        return collectives.reduce_scatter(F.pad(term, (*(0, 0) * (term.ndim - 2), 0, padding)), 1, self.group)
+
     def piece(self, whole: Tensor, index: int, fill: int = 0) -> Tensor:
         """This rank's tokens of chunk `index`, filled up to the common width."""
         run = self.schedule.piece(index, self.group.rank)

@@ -16,6 +16,7 @@ from equishard.backends.torch.comm.group import Group
 from equishard.backends.torch.parts import local
 from equishard.backends.torch.tensor import layers
 from equishard.backends.torch.tensor.features import Features
+from equishard.backends.torch.tensor.own_heads import OwnHeads
 from equishard.backends.torch.tensor.placing import Attention, Linear, Placing
 from equishard.backends.torch.utils import torch_compat
 from equishard.backends.torch.utils.patches import Patches, temporarily
@@ -57,7 +58,7 @@ class TensorSplit:
         replicated: Mapping[str, str],
     ) -> None:
         self.model, self.group, self.patches, self.device = model, group, patches, device
-        self.placing = placing = Placing(model, plan, group.size, replicated)
+        self.placing = placing = Placing(model, plan, group.size, replicated, tolerant=True)
         self.placements = placing.placements
         self.by_token = bool(blocks)
         self._regions: list[_Region] = []
@@ -68,7 +69,7 @@ class TensorSplit:
                 self._column(module, name)
                 parents[placing.modules[name.rpartition(".")[0]]] = placing.attention.get(name)
             elif style in rules.ROW_STYLES:
-                self._row(module)
+                self._row(module, name)
             elif style == "vocabulary":
                 self._vocabulary(module)
             elif style == "experts":
@@ -85,7 +86,9 @@ class TensorSplit:
                     for attribute in ("groups", "in_channels", "out_channels"):
                         patches.set(convolution, attribute, channels)
         for parent, attention in parents.items():
-            if attention is not None:
+            if attention is not None and attention.keeps_all_heads:
+                patches.wrap(parent, functools.partial(self._with_own_heads, attention))
+            elif attention is not None:
                 self._count_heads(attention)
             if not hasattr(type(parent), "gradient_checkpointing"):
                 # A block's own checkpointing would replay its forward without this wrapper.
@@ -131,6 +134,15 @@ class TensorSplit:
             if (stream := self._regions.pop().stream) is not None:
                 stream.close()
 
+    def _with_own_heads(self, attention: Attention, inner: Forward, /, *args: Any, **kwargs: Any) -> Any:
+        with OwnHeads(attention.heads, self.group.rank):
+            return inner(*args, **kwargs)
+
+    def _among_zeros(self, layer: str) -> Features | None:
+        attention = self.placing.attention.get(layer)
+        keeps_all = attention is not None and attention.keeps_all_heads
+        return Features(self.placing, layer, self.group, self.device) if keeps_all else None
+
     @property
     def split_by(self) -> str | None:
         """The column layer whose features the running code holds. None while its activations are whole."""
@@ -161,12 +173,14 @@ class TensorSplit:
             self.patches.set(layer.base, "nf", sum(map(len, placement.ranges[self.group.rank])))
         order = self.placing.expansion(name, self.group.rank)
         features = None if order is None else torch.tensor(order, device=self.device)
+        padding = self._among_zeros(name)
 
         def forward(inner: Forward, x: Tensor, /, *args: Any, **kwargs: Any) -> Tensor:
             self._current().split(None)
             y = inner(self._enter(x), *args, **kwargs)
             self._current().split(name)
-            return y if features is None else y.index_select(-1, features)
+            y = y if features is None else y.index_select(-1, features)
+            return y if padding is None else padding.spread(y)
 
         self.patches.wrap(module, forward)
 
@@ -175,18 +189,23 @@ class TensorSplit:
 
         def forward(inner: Forward, /, *args: Any, **kwargs: Any) -> Tensor:
             args, kwargs = map_tensors(lambda x: collectives.replicate(features.join(x), self.group), (args, kwargs))
-            return inner(*args, **kwargs).index_select(-1, features.own)
+            whole = inner(*args, **kwargs)
+            return whole if features.among_zeros else whole.index_select(-1, features.own)
 
         self.patches.wrap(norm, forward)
 
-    def _row(self, module: nn.Module) -> None:
+    def _row(self, module: nn.Module, name: str) -> None:
         layer = Linear.of(module)
         assert layer is not None
         base = layer.base
         if base.bias is not None:
             self.patches.set(base, "forward", lambda x: F.linear(x, base.weight.T if layer.transposed else base.weight))
 
+        padding = self._among_zeros(name)
+
         def forward(inner: Forward, /, *args: Any, **kwargs: Any) -> Tensor:
+            if padding is not None:
+                args, kwargs = map_tensors(lambda x: x.index_select(-1, padding.own), (args, kwargs))
             y = inner(*args, **kwargs)
             self._current().split(None)
             return layers.add_bias(self._leave(y), base.bias)

@@ -78,7 +78,7 @@ class FeatureHooks:
             side = _ByFeature(name, list(map(self._features, layers)))
             return _Sides(side, side)
         attention = next((one for one in placing.attention.values() if one.module is placing.modules[name]), None)
-        if attention is not None:
+        if attention is not None and not attention.keeps_all_heads:
             return _Sides(_Whole(), _ByHead([len(heads.query) for heads in attention.heads], self.split))
         return _Sides(_Whole(), _Whole())
 
@@ -101,7 +101,7 @@ class _ByFeature(_Whole):
         self.candidates = candidates
 
     def join(self, x: Tensor) -> Tensor:
-        return self._convert(x, lambda features: len(features.own), Features.join)
+        return self._convert(x, lambda features: features.width, Features.join)
 
     def cut(self, x: Tensor) -> Tensor:
         return self._convert(x, lambda features: features.count, Features.cut)

@@ -49,6 +49,7 @@ class Attention:
     module: nn.Module  # the parent of the query projection
     size: int  # of a head's output
     heads: list[Heads]
+    keeps_all_heads: bool = False  # see `own_heads.py`
 
     def count(self, style: str) -> int:
         """The heads that a layer of this style has."""
@@ -109,7 +110,7 @@ class Placing:
     def expansion(self, name: str, rank: int) -> list[int] | None:
         """Where a rank's queries cut a KV group: the layer's outputs with KV heads repeated into even groups."""
         attention, style = self.attention.get(name), self.styles[name]
-        if attention is None or style not in ("key_value", "qkv"):
+        if attention is None or attention.keeps_all_heads or style not in ("key_value", "qkv"):
             return None
         own, size = attention.heads[rank], self.ranges[name][-1][-1].stop // attention.count(style)
         queries, held, heads = len(own.query), len(own.key_value), list(own.expand)
@@ -121,7 +122,9 @@ class Placing:
 
     def layer_of_norm(self, name: str) -> str:
         """The linear layer whose features a norm inside attention, a mixer or a feed-forward acts on."""
-        styles = {"q": ("query",), "k": ("key_value",)}.get(name.rpartition(".")[2][0], rules.ROW_STYLES)
+        own = name.rpartition(".")[2]
+        letter = own[-1] if own.startswith("norm_") else own[0]
+        styles = {"q": ("query",), "k": ("key_value",)}.get(letter, rules.ROW_STYLES)
         return self._nearest(name, styles)
 
     def whole_but_partial(self, name: str, parameter: Tensor) -> None:
@@ -153,11 +156,19 @@ class Placing:
         linears = [name for name in free if Linear.of(self.modules[name])]
         models = filter(hf_compat.is_pretrained_model, self.modules.values())
         tp_plan = {k: v for m in models for k, v in (getattr(m.config, "base_model_tp_plan", None) or {}).items()}
-        groups = rules.find_groups(free, linears, tp_plan) | {name: {name: style} for name, style in whole.items()}
+        groups = rules.find_groups(
+            free, linears, tp_plan, [name for name in free if _home(self.modules[name]) != "transformers"]
+        )
+        groups |= {name: {name: style} for name, style in whole.items()}
+        for styles in groups.values():
+            styles |= {name: "gate_up" for name in styles if type(self._parent(name)).__name__ in ("GEGLU", "SwiGLU")}
         return [
             (VOCABULARY, self._vocabulary()),
             *((type(self.modules[name]).__name__, s) for name, s in groups.items()),
         ]
+
+    def _parent(self, name: str) -> Any:
+        return self.modules[name.rpartition(".")[0]]
 
     def _place_all(self, styles: dict[str, str]) -> None:
         self.styles, self.mixers = styles, {}
@@ -237,7 +248,7 @@ class Placing:
     def _place_own_parameters(self, name: str, attention: Attention) -> None:
         """An attention module's own, such as sinks: by head if there is one for each, else whole."""
         for parameter in attention.module.parameters(recurse=False):
-            if parameter.shape[:1] == (attention.count("query"),):
+            if parameter.shape[:1] == (attention.count("query"),) and not attention.keeps_all_heads:
                 self._put(name, parameter, 0, rules.head_ranges("query", attention.heads, 1))
             else:
                 self.whole_but_partial(name, parameter)
@@ -247,7 +258,8 @@ class Placing:
         weight = getattr(self.modules[name], "weight", None)
         if name.rpartition(".")[2] not in rules.ATTENTION_EXTRAS or not isinstance(weight, Tensor):
             return False
-        layer = f"{name.rpartition('.')[0]}.{name.rpartition('.')[2][0]}_proj"
+        home, _, own = name.rpartition(".")
+        layer = f"{home}.to_{own[-1]}" if own.startswith("norm_") else f"{home}.{own[0]}_proj"
         if layer not in self.attention:
             return False
         return weight.shape == (self._linear(layer).outputs,) and self.attention[layer].count(self.styles[layer]) > 1
@@ -278,7 +290,9 @@ class Placing:
             self._refuse(query, f"it has only {heads} heads")
         if key_value < 1 or heads % key_value:
             self._refuse(query, f"its {heads} query heads do not form groups over {key_value} KV heads")
-        self.attention[name] = Attention(parent, size, split_heads(heads, key_value, self.ranks))
+        is_fused = self.styles[query] == "qkv" and query in self.kinds
+        keeps_all = _home(parent) != "transformers" and (is_fused or query.endswith((".to_q", ".add_q_proj")))
+        self.attention[name] = Attention(parent, size, split_heads(heads, key_value, self.ranks), keeps_all)
         return self.attention[name]
 
     def _nearest(self, name: str, styles: tuple[str, ...]) -> str:
@@ -304,3 +318,9 @@ class Placing:
 
     def _refuse(self, name: str, why: str) -> NoReturn:
         raise _Unsplittable(name, why)
+
+
+def _home(module: nn.Module) -> str:
+    """transformers, also for a subclass of one of its modules, or else the package of its class."""
+    homes = [kind.__module__.partition(".")[0] for kind in type(module).__mro__]
+    return "transformers" if "transformers" in homes else homes[0]

@@ -28,6 +28,10 @@ def is_pretrained_model(module: nn.Module) -> bool:
     return any(kind.__name__ == "PreTrainedModel" for kind in type(module).__mro__)
 
 
+def is_diffusers_model(module: nn.Module) -> bool:
+    return any((kind.__name__, kind.__module__[:10]) == ("ModelMixin", "diffusers.") for kind in type(module).__mro__)
+
+
 def is_causal_lm(module: nn.Module) -> bool:
     names = [kind.__name__ for kind in type(module).__mro__]
     plain = any(name.endswith(("ForCausalLM", "LMHeadModel")) for name in names)
@@ -86,7 +90,7 @@ def fp32_patterns(model: Any, fp16: bool) -> list[str]:
 
 
 def may_be_missing(model: Any) -> Iterable[str]:
-    return model._keys_to_ignore_on_load_missing or ()
+    return getattr(model, "_keys_to_ignore_on_load_missing", None) or ()
 
 
 def may_be_unexpected(model: Any) -> Iterable[str]:

@@ -94,7 +94,8 @@ class Unit:
 def mentions_data(modules: Iterable[nn.Module]) -> bool:
     """Whether a method of one of the user's own classes among `modules` reads an attribute named `data`."""
     kinds = {kind for module in modules for kind in type(module).__mro__}
-    own = [kind for kind in kinds if kind.__module__.partition(".")[0] not in ("torch", "transformers", "peft")]
+    libraries = ("torch", "transformers", "peft", "diffusers")
+    own = [kind for kind in kinds if kind.__module__.partition(".")[0] not in libraries]
     methods = [(name, method) for kind in own for name, method in vars(kind).items() if inspect.isfunction(method)]
     setup = ("__init__", *torch_compat.INITIALISERS)
     return any("data" in inspect.unwrap(method).__code__.co_names for name, method in methods if name not in setup)

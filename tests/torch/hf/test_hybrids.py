@@ -18,6 +18,7 @@ from equishard.research.equivalence.head_inputs import _with_images
 from equishard.research.equivalence.head_models import Head
 from equishard.research.families.models import tiny_config, tiny_model
 from tests.sampling import diagonal, slow, slow_except
+from tests.torch.parts.test_divided import Products
 from tests.torch.support import compare, held_elements, make_batch, plain_loss, randomise, with_lora
 
 CURRENT = (
@@ -57,6 +58,21 @@ def split_without_fallback(family):
 @pytest.mark.parametrize("family", CURRENT)
 def test_current_families_split_by_token_and_by_tensor(ranks, family):
     ranks.run(2, split_without_fallback, family)
+
+
+def share_of_products(family):
+    plain, batch = tiny_model(family), make_batch(1, 48)
+    counts = []
+    for model in (backend.shard(copy.deepcopy(plain), Plan(mesh=Mesh(sequence=2))), plain):
+        with Products() as products, torch.no_grad():
+            model(batch["input_ids"], use_cache=False)
+        counts.append(products.count)
+    return counts[0] / counts[1]
+
+
+@pytest.mark.parametrize("family", slow_except(["qwen3_5_text", "qwen3_next", "nemotron_h", "lfm2"], "qwen3_5_text"))
+def test_sequence_ranks_divide_recurrent_layers(ranks, family):
+    assert max(ranks.run(2, share_of_products, family)) <= 0.6
 
 
 PLANS = {
@@ -184,8 +200,11 @@ def text_through_a_wrapper(family, folder):
     if family == "gemma3":
         batch["input_ids"] = batch["input_ids"].clamp(min=6)
         batch["input_ids"][:, 1:5] = 5
-        with pytest.raises(EquishardError, match="both directions"):
-            model(**batch, pixel_values=torch.ones(2, 3, 8, 8), token_type_ids=(batch["input_ids"] == 5).long())
+        batch |= {"pixel_values": torch.ones(2, 3, 8, 8), "token_type_ids": (batch["input_ids"] == 5).long()}
+        plain.zero_grad(), model.zero_grad()
+        sum(one(**batch).loss for one in (model, plain)).backward()
+        for name, grad in backend.full_gradients(model).items():
+            torch.testing.assert_close(grad, plain.get_parameter(name).grad, atol=1e-5, rtol=1e-4)
 
 
 @pytest.mark.parametrize("family", ["gemma3", "gemma4", "llama4", "qwen3_5"])

@@ -185,17 +185,15 @@ def registered(plan):
     "plan", [Plan(zero=3), Plan(mesh=Mesh(sequence=2), fpdt=FPDT(chunk=6)), Plan(mesh=Mesh(sequence=2))], ids=range(3)
 )
 def test_a_registered_attention_is_called(ranks, plan):
-    described = ranks.run(2, registered, plan)[0]
-    assert ("its attention is 'sigmoid'" in described) == (plan.mesh.sequence > 1)
+    assert "not split" not in ranks.run(2, registered, plan)[0]
 
 
-def test_a_function_under_a_stock_name_is_called_and_a_late_one_refused(monkeypatch):
+def test_a_function_under_a_stock_name_is_called_also_if_it_comes_late(monkeypatch):
     late = backend.shard(build("gpt2"), Plan(fpdt=FPDT(chunk=6)))
     monkeypatch.setitem(transformers.AttentionInterface._global_mapping, "sdpa", sigmoid_attention)
-    with pytest.warns(UserWarning, match="its attention is 'sdpa', which is not one of transformers' own"):
+    with warnings.catch_warnings(action="ignore"):
         compare(build("gpt2"), Plan(fpdt=FPDT(chunk=6)), [make_batch()], 1e-10)
-    with pytest.raises(EquishardError, match="after shard"):
-        late(**make_batch())
+        torch.testing.assert_close(late(**make_batch()).loss, plain_loss(build("gpt2"), make_batch()))
 
 
 def flash_kernels():

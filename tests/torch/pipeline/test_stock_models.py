@@ -260,7 +260,7 @@ def other_calls():
     assert torch.equal(model.generate(ids, max_new_tokens=3), plain.generate(ids, max_new_tokens=3))
     with backend.gathered(model):
         torch.testing.assert_close(model(ids, output_hidden_states=True).logits, plain(ids).logits)
-    for arguments, why in (({"output_hidden_states": True}, "not available"), ({"use_cache": True}, "no cache")):
+    for arguments, why in (({"output_attentions": True}, "not available"), ({"use_cache": True}, "no cache")):
         with pytest.raises(EquishardError, match=why), torch.no_grad():
             model(ids, **arguments)
     with pytest.raises(EquishardError, match="different inputs"):

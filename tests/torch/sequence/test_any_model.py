@@ -8,10 +8,19 @@ import torch
 
 from equishard import FPDT, EquishardError, Mesh, Plan
 from equishard.backends import torch as backend
-from tests.sampling import slow
+from tests.sampling import diagonal, slow, slow_except
 from tests.torch.parts.test_divided import Products
 from tests.torch.sequence.own_models import DIFFUSERS, GPT, KINDS, gpt_batch, make
-from tests.torch.support import Net, assert_same, compare, plain_gradients
+from tests.torch.support import (
+    Net,
+    assert_same,
+    build,
+    compare,
+    held_elements,
+    make_batch,
+    plain_gradients,
+    tolerance_of,
+)
 
 CHUNKS = FPDT(chunk=5)
 PLANS = {
@@ -136,3 +145,53 @@ def test_what_is_refused():
     with pytest.raises(EquishardError, match=r"torch\.autograd\.grad"):
         torch.autograd.grad(loss, [model.wte.weight])
     assert backend.shard(Net(), Plan(fpdt=CHUNKS))(torch.ones(4, 5)).shape == (4, 3)  # no tokens, so nothing is cut
+
+
+def with_hidden_states(family, plan):
+    plain = build(family, **({"n_layer": 3} if family == "gpt2" else {"num_hidden_layers": 3}))
+
+    def loss(model, batch):
+        result = model(batch["input_ids"], attention_mask=batch["attention_mask"], output_hidden_states=True)
+        assert len(result.hidden_states) == 4
+        terms = [(index + 1) * hidden.sin().mean() for index, hidden in enumerate(result.hidden_states)]
+        return sum(terms) + result.logits.square().mean()
+
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        compare(plain, plan, [make_batch(3, 17, "right")] * 2, tolerance_of(family), loss_of=loss, sharded_loss=loss)
+
+
+@pytest.mark.parametrize(
+    ("family", "plan"), diagonal(["llama", "gpt2"], ["chunks", "pipeline"]) + [slow("bert", "pipeline")]
+)
+def test_hidden_states_of_every_block(ranks, family, plan):
+    ranks.run(2, with_hidden_states, family, PLANS[plan][1])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("plan", [Plan(mesh=Mesh(pipeline=2), zero=3), PLANS["chunks_of_rows"][1]], ids=range(2))
+def test_hidden_states_with_rows_apart(ranks, plan):
+    ranks.run(2, with_hidden_states, "mixtral", plan)
+
+
+def split_by_tensor(kind, plan):
+    plain, batch, loss, tolerance = make(kind)
+    with warnings.catch_warnings(action="ignore"):
+        model = compare(plain, plan, [batch(3, 23, 0)] * 2, tolerance, loss_of=loss, sharded_loss=loss)
+    attention = [name for name, _ in plain.named_modules() if name.endswith(("attn", "attn1", "attn2", "wq", "ff"))]
+    attention = [name for name in attention if not name.startswith("single_")]
+    return max(
+        held_elements(model.get_submodule(name)) / held_elements(plain.get_submodule(name)) for name in attention
+    )
+
+
+@pytest.mark.parametrize("kind", slow_except(["gpt", "by_hand", "llama", *DIFFUSERS], "gpt"))
+def test_tensor_ranks_need_no_rules(ranks, kind):
+    needs_its_library(kind)
+    assert max(ranks.run(2, split_by_tensor, kind, Plan(mesh=Mesh(tensor=2)))) < 0.75  # two of three heads
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["gpt", "wan"])
+def test_tensor_ranks_with_split_tokens(ranks, kind):
+    needs_its_library(kind)
+    ranks.run(4, split_by_tensor, kind, Plan(mesh=Mesh(sequence=2, tensor=2), zero=3, fpdt=CHUNKS))

@@ -271,8 +271,7 @@ def test_bad_batches_are_named():
     for change, why in (
         ({"labels": torch.full((2, 17), 101)}, "outside the vocabulary"),
         ({"labels": batch["labels"][:, 1:]}, "labels have the shape"),
-        ({"attention_mask": torch.ones(2, 1, 17, 17)}, "attention_mask must have the shape"),
-        ({"output_hidden_states": True}, "output_hidden_states"),
+        ({"attention_mask": torch.ones(2, 16)}, "attention_mask must have the shape"),
     ):
         with pytest.raises(EquishardError, match=why):
             model(**batch | change)
