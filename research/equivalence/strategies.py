@@ -61,7 +61,7 @@ def plans(draw: st.DrawFn, mesh: Mesh, *, jax: bool = False, decoder: bool = Tru
         disk: allow offloading the optimizer to disk.
     """
     zero, fpdt, offload = draw(st.integers(0, 3)), None, Offload()
-    if decoder and draw(st.sampled_from([False, True, True])):
+    if draw(st.sampled_from([False, True, True] if decoder else [False, False, True])):
         fpdt = FPDT(
             chunk=draw(st.sampled_from([8, 5, 3, 4, 7, 2, 32])),
             offload=draw(st.booleans()),
@@ -185,10 +185,10 @@ def cases(draw: st.DrawFn, *, jax: bool = False, max_ranks: int = 8, mesh: Mesh 
         mesh: the mesh of every case. None draws one.
     """
     # Hypothesis repeats its choices in runs, which would leave out some heads. A generator spreads them evenly.
-    only_decoders = jax or (mesh is not None and mesh.sequence * mesh.expert * mesh.pipeline > 1)
+    only_decoders = jax or (mesh is not None and mesh.expert * mesh.pipeline > 1)
     kind = "decoder" if only_decoders else random.Random(draw(st.binary(min_size=4, max_size=4))).choice(_KINDS)
     if mesh is None:
-        mesh = draw(meshes(max_ranks, sequence=kind == "decoder", pipeline=kind != "network"))
+        mesh = draw(meshes(max_ranks, pipeline=kind != "network"))
         if kind == "decoder" and draw(_SOMETIMES):
             mesh = mesh.with_experts_up_to(draw(st.sampled_from([2, 3, 8])))
     optimizer = draw(st.sampled_from(IN_JAX if jax else tuple(OPTIMIZERS)))
@@ -231,7 +231,8 @@ def scripts(draw: st.DrawFn, case: Case) -> Case:
         return case
     plan = case.plan
     splits_tokens = plan.fpdt or plan.sequence_split or plan.mesh.sequence > 1
-    hooks = TOKENWISE_HOOKS if splits_tokens else tuple(HOOKS)
+    is_causal = isinstance(case.model, Decoder) or getattr(case.model, "kind", "") == "vision-language"
+    hooks = TOKENWISE_HOOKS if splits_tokens and is_causal else tuple(HOOKS)
     if isinstance(case.model, Head) and plan.mesh.pipeline > 1:  # each stage has a term of an encoder's gradient
         hooks = tuple(hook for hook in hooks if hook != "clip gradient")
     if getattr(case.model, "kind", "") == "vision-language" and plan.mesh.size("replica", "data") > 1:

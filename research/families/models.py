@@ -54,6 +54,13 @@ def causal_families() -> list[str]:
     return sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
 
 
+def encoder_families() -> list[str]:
+    """Those that have a masked language model."""
+    from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
+
+    return sorted(MODEL_FOR_MASKED_LM_MAPPING_NAMES)
+
+
 def tiny_config(family: str, **changes: Any) -> Any:
     """Without dropout. Raises `LookupError` for a family whose text model has a config of its own."""
     import transformers
@@ -79,19 +86,22 @@ def tiny_config(family: str, **changes: Any) -> Any:
     return config
 
 
-def tiny_model(family: str, dtype: torch.dtype = torch.float32, **changes: Any) -> nn.Module:
+def tiny_model(family: str, dtype: torch.dtype = torch.float32, masked: bool = False, **changes: Any) -> nn.Module:
     """In training mode, with noise on every weight, since zeros and ones hide faults."""
-    from transformers import AutoModelForCausalLM
+    import transformers
 
+    auto: Any = transformers.AutoModelForMaskedLM if masked else transformers.AutoModelForCausalLM
     config = tiny_config(family, **changes)
+    if masked and getattr(config, "is_decoder", False):
+        config.is_decoder = False
     options = {"experts_implementation": "eager"} if dtype == torch.float64 else {}  # grouped products take no float64
     options |= {"attn_implementation": "eager"} if getattr(config, "attn_logit_softcapping", None) else {}
     with torch.device("meta"):
-        if AutoModelForCausalLM.from_config(config).num_parameters() > _MOST_PARAMETERS:
+        if auto.from_config(config).num_parameters() > _MOST_PARAMETERS:
             raise LookupError("it has sizes that are not shrunk")
     with torch.random.fork_rng([]), torch.no_grad():
         torch.manual_seed(0)
-        model = AutoModelForCausalLM.from_config(config, **options).to(dtype).train()
+        model = auto.from_config(config, **options).to(dtype).train()
         for parameter in model.parameters():
             parameter.add_(0.05 * torch.randn_like(parameter))
     return model

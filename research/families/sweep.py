@@ -14,7 +14,8 @@ from equishard.backends.torch.runtime.state import sharded
 from equishard.errors import EquishardError
 from equishard.mesh import Mesh
 from equishard.plan import FPDT, Plan
-from equishard.research.families.models import VOCABULARY, tiny_model
+from equishard.research.families import diffusion
+from equishard.research.families.models import VOCABULARY, causal_families, encoder_families, tiny_model
 from equishard.research.ranks import RankFailure, Ranks
 from equishard.tables import format_table
 
@@ -24,6 +25,7 @@ PLANS = {
     "Experts": Plan(mesh=Mesh(data=2, expert=2), zero=3),
     "Stages": Plan(mesh=Mesh(pipeline=2), zero=1),
 }
+ENCODER, DIFFUSERS = "encoder/", "diffusers/"
 TOLERANCE = 1e-3  # of a gradient's norm; many families compute in float32 whatever their dtype
 
 
@@ -32,6 +34,12 @@ class Outcome(NamedTuple):
 
     verdict: str
     why: str = ""
+
+
+def all_families() -> list[str]:
+    """The causal ones by their `model_type`, and the others behind their kind."""
+    encoders = (f"{ENCODER}{family}" for family in encoder_families())
+    return [*causal_families(), *encoders, *(f"{DIFFUSERS}{name}" for name in diffusion.MODELS)]
 
 
 def awkward_batch() -> dict[str, Tensor]:
@@ -48,7 +56,8 @@ def judge_family(family: str, plans: Mapping[str, Plan]) -> dict[str, Outcome] |
     import transformers
 
     transformers.logging.set_verbosity_error()
-    batch, outcomes = awkward_batch(), dict[str, Outcome]()
+    batch = diffusion.batch_of(family.removeprefix(DIFFUSERS)) if family.startswith(DIFFUSERS) else awkward_batch()
+    outcomes = dict[str, Outcome]()
     with warnings.catch_warnings(action="ignore"):
         if (reference := _reference(family, batch, balancing=False)) is None:
             return None
@@ -65,17 +74,27 @@ def judge_family(family: str, plans: Mapping[str, Plan]) -> dict[str, Outcome] |
 def _reference(family: str, batch: dict[str, Tensor], balancing: bool) -> tuple[nn.Module, nn.Module, Tensor] | None:
     """The model as it was built, a copy with its gradients, and its loss."""
     try:
-        plain: Any = tiny_model(family)
+        plain: Any
+        if family.startswith(DIFFUSERS):
+            plain = diffusion.tiny_transformer(family.removeprefix(DIFFUSERS))
+        else:
+            plain = tiny_model(family.removeprefix(ENCODER), masked=family.startswith(ENCODER))
         if balancing and hasattr(config := plain.config.get_text_config(), "output_router_logits"):
             config.output_router_logits = True
             for owner in (plain, config):
                 vars(owner).update({name: 0.5 for name in vars(owner) if "aux_loss_coef" in name})
-        untouched, loss = copy.deepcopy(plain), plain(**batch).loss
+        untouched, loss = copy.deepcopy(plain), _loss(plain, batch)
         loss.backward()
         finite = all(p.grad.isfinite().all() for p in plain.parameters() if p.grad is not None)
-        return (untouched, plain, loss) if finite and torch.allclose(loss, plain(**batch).loss) else None
+        return (untouched, plain, loss) if finite and torch.allclose(loss, _loss(plain, batch)) else None
     except Exception:  # configs and models check themselves, each with errors of its own
         return None
+
+
+def _loss(model: nn.Module, batch: dict[str, Tensor]) -> Tensor:
+    if "labels" in batch:
+        return model(**batch).loss
+    return model(**batch, **diffusion.settings_of(type(model).__name__)).sample.square().mean()
 
 
 def sweep(families: Sequence[str], plans: Mapping[str, Plan] = PLANS) -> Iterator[tuple[str, dict[str, Outcome]]]:
@@ -101,7 +120,7 @@ def markdown(outcomes: Mapping[str, Mapping[str, Outcome]]) -> str:
 def _judge(plan: Plan, batch: dict[str, Tensor], untouched: nn.Module, plain: nn.Module, expected: Tensor) -> Outcome:
     try:
         model = backend.shard(copy.deepcopy(untouched), plan)
-        loss = model(**backend.local_batch(model, batch)).loss
+        loss = _loss(model, backend.local_batch(model, batch))
         loss.backward()
     except EquishardError as refusal:
         return Outcome("refused", _reason(str(refusal)))
@@ -112,7 +131,8 @@ def _judge(plan: Plan, batch: dict[str, Tensor], untouched: nn.Module, plain: nn
     errors |= {name: (got.get(name, 0) - grad).norm() / grad.norm().clamp(min=floor) for name, grad in wanted.items()}
     if wrong := [name for name, error in errors.items() if not error < TOLERANCE]:
         return Outcome("wrong", f"{wrong[0]} is off by {errors[wrong[0]]:.1e}")
-    fallbacks = sharded(model).fallbacks
+    state = sharded(model)
+    fallbacks = [*state.fallbacks, *(state.calls.tokens.describe() if state.calls.tokens else ())]
     return Outcome("partly whole", "; ".join(map(_reason, fallbacks))) if fallbacks else Outcome("split")
 
 
@@ -126,7 +146,12 @@ def _reason(message: str) -> str:
         r"^\w+ cannot be cut into the stages of a pipeline, because its blocks form no chain: ",
         r"^expert=\d+ needs a mixture of experts, and ",
         ", on every sequence rank",
+        r"(?<=cannot be checked) \(.*",
         r", \d+% of the parameters",
     ):
         sentence = re.sub(noise, "", sentence)
-    return sentence.replace("Every tensor rank holds and runs ", "").replace(" on all tokens at once", " whole")
+    return (
+        sentence.replace("Every tensor rank holds and runs ", "")
+        .replace(" on all tokens at once", " whole")
+        .replace(" on all of a rank's tokens at once", " unchunked")
+    )

@@ -134,14 +134,8 @@ def probe(config: Any, lora: Any, has_experts: bool) -> tuple[bool, bool, str | 
             setattr(text, key, min(getattr(text, key), _NARROW))
     model = build(config, "fp32")
     if find_causal_lm(model) is not model:
-        return (
-            False,
-            False,
-            (
-                f"{type(model).__name__}'s tokens cannot be split: it is not a plain causal language model. "
-                "Use a plan with sequence=1 and no fpdt."
-            ),
-        )
+        why = f"{type(model).__name__} is not a plain causal language model."
+        return False, False, f"Plans that split the tokens run, but are not predicted. {why}"
     if lora is not None:
         adapt(model, lora)  # in place
     with seeded(0, _CPU):

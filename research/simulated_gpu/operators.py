@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
+from equishard.backends.torch.utils import torch_compat
 from equishard.research.simulated_gpu import attention
 from equishard.research.simulated_gpu.durations import Duration, bytes_of
 from equishard.research.simulated_gpu.gpu import (
@@ -75,6 +76,9 @@ class Operators(TorchDispatchMode):
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if any(map(is_wrapper, types)):
             return NotImplemented  # the subclass goes first, and its own operators come back here
+        if operator.is_view and torch_compat.is_composite(operator):  # such as a reshape, which may copy
+            with self, torch._C.DisableTorchFunction():
+                return operator.decompose(*args, **(kwargs or {}))
         kind, thread = _kind(operator), self.gpu.thread
         outer, thread.inside_torch = thread.inside_torch, True
         try:

@@ -66,6 +66,8 @@ class Placement(TorchFunctionMode):
                 return function(*args, **kwargs)
 
         device = kwargs.get("device")
+        if isinstance(function, torch._ops.OpOverload) and device == torch.device("cpu") and tensors:
+            return function(*args, **kwargs)  # a subclass passes on what torch has called, with the true device
         if device is None and function in _device._device_constructors():
             device = _device.CURRENT_DEVICE  # `with torch.device(...)`
         if device is not None and not _is_meta(device):

@@ -12,6 +12,7 @@ import equishard as es
 from equishard.backends import torch as backend
 from equishard.cli import main
 from tests.checkpoint.runs import FAMILIES, assert_same, tiny
+from tests.torch.support import held_elements
 
 IDS = torch.arange(3, 17).view(2, 7)
 
@@ -209,7 +210,7 @@ def memory_of_loading(name, small, layout):
     peak = resident("VmHWM") - before
     buckets = backend.optimizer(model, torch.optim.SGD).engine.buckets
     share = sum(b.shard.nbytes + b.master.nbytes * (b.master is not b.shard) for b in buckets)
-    return peak, share, sum(p.numel() for p in model.parameters())
+    return peak, share, held_elements(model)
 
 
 @pytest.mark.hub

@@ -1,12 +1,11 @@
-"""The sweep over all causal families, and the page that it writes."""
+"""The sweep over all families, and the page that it writes."""
 
 import collections
 from pathlib import Path
 
 import pytest
 
-from equishard.research.families.models import causal_families
-from equishard.research.families.sweep import sweep
+from equishard.research.families.sweep import all_families, sweep
 
 PAGE = Path(__file__).parents[2] / "docs" / "families.md"
 
@@ -17,7 +16,14 @@ def documented():
 
 
 def test_the_page_shows_most_families_equal_and_none_wrong():
-    assert documented().keys() >= {"falcon_h1", "mamba2", "kimi_linear", "lfm2_moe"}
+    assert documented().keys() >= {
+        "falcon_h1",
+        "mamba2",
+        "kimi_linear",
+        "lfm2_moe",
+        "encoder/modernbert",
+        "diffusers/FluxTransformer2DModel",
+    }
     for column, least in zip(zip(*documented().values(), strict=True), (125, 125, 40, 125), strict=True):
         counts = collections.Counter(column)
         assert counts.keys() <= {"split", "partly whole", "refused", "dense"}
@@ -27,5 +33,5 @@ def test_the_page_shows_most_families_equal_and_none_wrong():
 @pytest.mark.slow
 @pytest.mark.timeout(3600)
 def test_the_page_is_the_sweeps():
-    found = {family: [one.verdict for one in outcomes.values()] for family, outcomes in sweep(causal_families())}
+    found = {family: [one.verdict for one in outcomes.values()] for family, outcomes in sweep(all_families())}
     assert found == documented(), "run python -m equishard.research.families --write docs/families.md"

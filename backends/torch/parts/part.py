@@ -384,6 +384,8 @@ def _on_wholes(op: Any, args: Any, kwargs: dict[str, Any], parts: list[AnyPart])
         if id(part) not in wholes:
             part.note(Crossing.COUPLES if couples else Crossing.MOVES, name)
             wholes[id(part)] = part.gathered(name)
+    if op.overloadpacket is aten.as_strided:
+        wholes[id(first)] = _with_strides(wholes[id(first)], first.stride())
     given, named = map_tensors(lambda part: wholes[id(part)], (args, kwargs), AnyPart)
     result = op(*given, **named)
     if written := torch_compat.written_by(op, args, kwargs):
@@ -397,6 +399,14 @@ def _on_wholes(op: Any, args: Any, kwargs: dict[str, Any], parts: list[AnyPart])
         copy = _Copy(first, wholes[id(first)])
         return map_tensors(lambda values: WholeView(values, copy), result)
     return map_tensors(lambda tensor: _cut_again(op, tensor, first), result)
+
+
+def _with_strides(values: Tensor, strides: Sequence[int]) -> Tensor:
+    """A copy that lies in memory as its part has said it does."""
+    copy = values.new_empty_strided(values.shape, strides)
+    once = tuple(slice(None if stride else 1) for stride in strides)
+    copy[once] = values[once]
+    return copy
 
 
 def _cut_again(op: Any, result: Tensor, like: AnyPart) -> Tensor:

@@ -16,6 +16,7 @@ from equishard.backends.torch.hf.rows import BatchRows, own_entry
 from equishard.backends.torch.hf.stages import block_cost, light, place_of_unused
 from equishard.backends.torch.parts import local, parts_in
 from equishard.backends.torch.parts.turns import Total
+from equishard.backends.torch.pipeline.buffers import saved_buffers_of
 from equishard.backends.torch.pipeline.layout import Layout, Places, ancestors, blocks_of, find_chain, outside_blocks
 from equishard.backends.torch.pipeline.stage import NoChain
 from equishard.backends.torch.probes.stages import Call, check_stages, find_places
@@ -55,6 +56,8 @@ def _find_places(model: nn.Module, chain: str) -> Places | None:
     stand_in = attempt("a copy of the model", make_stand_in, model)
     if isinstance(stand_in, Failure):  # its first call will say why it cannot be checked
         return None
+    # A module that keeps statistics may check its inputs in training, and so notice a stage's blanks.
+    stand_in.train(any(map(saved_buffers_of, outside_blocks(stand_in, blocks_of(stand_in, chain)).values())))
     with light(stand_in):
         call = next(filter(functools.partial(_runs, stand_in), _example_calls(stand_in, chain)), None)
         return call and find_places(stand_in, chain, call, place_of_unused(model))

@@ -39,6 +39,7 @@ from equishard.plan import Plan
 Forward = Callable[..., Any]
 Inputs = tuple[tuple[Any, ...], dict[str, Any]]
 
+_SHORT = 4  # an input that is so many times shorter than the first stays whole
 _RECORDED_IN_BLOCKS = ("output_attentions", "output_router_logits")
 
 
@@ -166,6 +167,12 @@ class TokenBlocks:
             return None
         if lead.ndim != 3 or not lead.is_floating_point():
             return None
+
+        def unless_short(part: TokenPart) -> Tensor:
+            """A prompt beside an image may be joined to it, which keeps its pieces only if the prompt is whole."""
+            return whole(part, "a short input") if _SHORT * part.cut.total <= max(lead.shape[:2]) else part
+
+        inputs = map_tensors(lambda part: part if part is lead else unless_short(part), inputs, TokenPart)
         if type(lead) is TokenPart and lead.cut.repeats == 1:
             return inputs
         axis = int(lead.shape[1] >= lead.shape[0])
@@ -180,7 +187,7 @@ class TokenBlocks:
                 if has_hooks(block) or self._records:
                     self._warn(
                         block,
-                        "runs on all of a rank's tokens at once while a hook or the model's output takes from inside it",
+                        "runs on all of a rank's tokens at once while something is recorded inside it",
                     )
                 else:
                     try:

@@ -55,8 +55,7 @@ def _attention(func: Any, *args: Any, **kwargs: Any) -> Any:
     if type(query) is not TokenPart or query.axis != query.ndim - 2 or query.cut.repeats > 1:
         return NotImplemented
     peers: Any = query.cut.peers
-    divides = call.has_cut_heads and query.shape[1] >= peers.group.size
-    result = peers.attend(call) if divides else None
+    result = peers.attend(call) if call.has_cut_heads else None
     return _with_whole_keys(call) if result is None else result
 
 
@@ -157,7 +156,9 @@ class SequenceRanks(Peers):
         return tuple(self.group.exchange(number))
 
     def attend(self, call: Attention) -> Tensor | None:
-        """Ulysses, around torch's own attention."""
+        """Ulysses, around torch's own attention. None if some rank would get no head."""
+        if call.query.shape[1] < self.count:
+            return None
         q, k, v = call.by_token()
         exchange = Exchange(self.group, q, k, None, call.query.cut.sizes, call.key.cut.sizes)
         spread = [x.transpose(1, 2) for x in (exchange.queries(q), exchange.keys(k), exchange.keys(v))]

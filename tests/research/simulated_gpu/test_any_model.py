@@ -101,8 +101,8 @@ def growth_of_wan():
 
 @pytest.mark.slow
 def test_wan_grows_by_its_own_tensors(simulated):
-    """Its head computes in fp32, and autograd holds about five such tensors of its width there."""
+    """Its head computes in fp32, and holds four such tensors of its width at once."""
     pytest.importorskip("diffusers")
     (growth,) = simulated(values=False).run(1, growth_of_wan)
     print(f"bytes a token: {growth:.0f}")
-    assert growth <= 8 * 1024 + 5 * 4 * 1536
+    assert growth <= 8 * 1024 + 4 * 4 * 1536

@@ -81,7 +81,7 @@ class RotaryBlock(nn.Module):
 
     def __init__(self):
         super().__init__()
-        self.attention_norm, self.ffn_norm = Norm(), Norm()
+        self.attention_norm, self.ffn_norm, self.head_dim = Norm(), Norm(), 4
         self.wq, self.wo = nn.Linear(WIDTH, 24, bias=False), nn.Linear(24, WIDTH, bias=False)
         self.wk, self.wv = nn.Linear(WIDTH, 8, bias=False), nn.Linear(WIDTH, 8, bias=False)
         self.w1, self.w3, self.w2 = nn.Linear(WIDTH, 17), nn.Linear(WIDTH, 17), nn.Linear(17, WIDTH)
@@ -95,7 +95,7 @@ class RotaryBlock(nn.Module):
             torch.view_as_real(torch.view_as_complex(t.reshape(*t.shape[:-1], -1, 2)) * turns).flatten(3)
             for t in (q, k)
         )
-        k = k[:, :, :, None].expand(rows, tokens, 2, 3, 4).reshape(rows, tokens, 6, 4)
+        k = k[:, :, :, None].expand(-1, -1, -1, 3, -1).reshape(rows, tokens, -1, 4)
         v = v.repeat_interleave(3, 2)
         y = F.scaled_dot_product_attention(*(t.transpose(1, 2) for t in (q, k, v)), is_causal=True)
         x = x + self.wo(y.transpose(1, 2).reshape(rows, tokens, -1))

@@ -161,7 +161,7 @@ def with_hidden_states(family, plan):
 
 
 @pytest.mark.parametrize(
-    ("family", "plan"), diagonal(["llama", "gpt2"], ["chunks", "pipeline"]) + [slow("bert", "pipeline")]
+    ("family", "plan"), [*diagonal(["llama", "gpt2"], ["chunks", "pipeline"]), slow("bert", "pipeline")]
 )
 def test_hidden_states_of_every_block(ranks, family, plan):
     ranks.run(2, with_hidden_states, family, PLANS[plan][1])

@@ -36,6 +36,16 @@ class Shifted(Block):
         return super().forward(x + torch.cat([torch.zeros_like(x[:, :1]), x[:, :-1]], 1))
 
 
+class Striding(Block):
+    """Reads pairs of neighbours through the strides of a transposed tensor, as Longformer does."""
+
+    def forward(self, x):
+        y = x.transpose(0, 1).contiguous().transpose(0, 1)
+        rows, tokens, width = y.stride()
+        pairs = y.as_strided((len(x), x.shape[1] - 1, 2, WIDTH), (rows, tokens, tokens, width))
+        return super().forward(x + F.pad(pairs.prod(2), (0, 0, 1, 0)))
+
+
 class AcrossRows(Block):
     def forward(self, x):
         return super().forward(x - x.mean(0))
@@ -186,7 +196,7 @@ class TorchAttention(Block):
 IN_CHUNKS = [Counting, Noisy, Positioned, Twice, Flattening, CheckpointingItsMLP, OwnFunction, WindowedBlock]
 IN_CHUNKS += [TorchAttention]
 AT_ONCE = [Convolved, Pooled, Shifted, Keeping, Routed, Checkpointing, OwnKernel, EditingItsInput, Clamping]
-AT_ONCE += [HookingATensor]
+AT_ONCE += [HookingATensor, Striding]
 PLANS = {
     "sequence": Plan(mesh=Mesh(sequence=2), zero=1),
     "chunks": Plan(mesh=Mesh(sequence=2), zero=3, fpdt=FPDT(chunk=4)),
