@@ -37,7 +37,7 @@ def build(where: object, stored: Contents[Lazy], model_class: Any) -> Any:
             "model_class."
         )
 
-    def on_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter | None:
+    def on_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
         """Buffers, such as rotary tables, must still be computed."""
         keeps = parameter.is_meta or not stored.weights
         return None if keeps else nn.Parameter(parameter.to("meta"), parameter.requires_grad)

@@ -129,7 +129,7 @@ class Logits(Wrapper):
 
     @classmethod
     @torch.compiler.disable
-    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         x = args[0]
         with torch_compat.unguarded():
@@ -190,7 +190,7 @@ class Slopes(Wrapper):
 
     @classmethod
     @torch.compiler.disable
-    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         with torch_compat.unguarded():
             x = args[0]
@@ -281,7 +281,7 @@ def _cross_entropy(given: dict[str, Any]) -> Tensor | None:
     counted = target != given["ignore_index"]
     labels = whole(target).masked_fill(~counted, -100)
     check_labels(labels, logits.shape[found[1]])
-    losses = _Losses.apply(logits, labels, torch.is_grad_enabled() and logits.requires_grad)
+    losses = _Losses.apply(logits, found, labels, torch.is_grad_enabled() and logits.requires_grad)
     if given["reduction"] != "none":
         losses = losses.sum() / (counted.sum() if given["reduction"] == "mean" else 1)
     return losses if torch.is_autocast_enabled(logits.device.type) else losses.to(logits.dtype)
@@ -291,9 +291,9 @@ class _Losses(torch.autograd.Function):
     """With `together` the sequence ranks divide the rows. A loss without a gradient may be one rank's alone."""
 
     @staticmethod
-    def forward(ctx: Any, logits: Logits, labels: Tensor, together: bool) -> Tensor:
+    def forward(ctx: Any, logits: Logits, found: tuple[Tensor, int], labels: Tensor, together: bool) -> Tensor:
         product = logits.memory.product
-        tokens, ctx.axis = logits.tokens() or ()
+        tokens, ctx.axis = found
         ctx.save_for_backward(logits, tokens, labels)
         group = product.world.sequence if together else Group()
         if group.size > 1:
@@ -314,8 +314,8 @@ class _Losses(torch.autograd.Function):
         return losses.view(labels.shape)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
         logits, tokens, labels = ctx.saved_tensors
         columns = _values(grad).masked_fill(labels < 0, 0), labels.clamp(min=0), tokens
         table = torch.stack([column.double() for column in columns], ctx.axis)
-        return Slopes(logits.memory.product, table, ctx.axis, logits.dtype), None, None
+        return Slopes(logits.memory.product, table, ctx.axis, logits.dtype), None, None, None

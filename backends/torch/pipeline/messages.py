@@ -33,9 +33,9 @@ def pack_parts(tree: Any) -> Any:
 
 
 def unpack_parts(tree: Any, peers: Peers) -> Any:
-    parts: dict[int, Part] = {}
+    parts: dict[int, Tensor] = {}
 
-    def unpack(piece: Piece) -> Part:
+    def unpack(piece: Piece) -> Tensor:
         if id(piece.values) not in parts:
             parts[id(piece.values)] = as_part(piece.values, piece.axis, Cut(tuple(piece.sizes), peers))
         return parts[id(piece.values)]

@@ -17,6 +17,7 @@ from equishard.backends.torch.parts.watch import Crossing, Frame, Length, Watch
 from equishard.backends.torch.runtime.row_trial import try_rows
 from equishard.backends.torch.runtime.verdicts import CHANGES, KEEPS, Verdict, kind_of
 from equishard.backends.torch.utils import torch_compat
+from equishard.backends.torch.utils.graphs import nodes_since
 from equishard.backends.torch.utils.trees import tensors_in
 from equishard.backends.torch.zero.unit import mentions_data
 
@@ -126,18 +127,9 @@ def draws_in_python(before: Before) -> bool:
 
 def own_autograd_function(result: Any, first_node: int) -> str | None:
     """The name of one that made `result`. Its backward may need the true gradient, which bare pieces do not have."""
-    waiting = [tensor.grad_fn for tensor in tensors_in(result)]
-    seen = set()
-    while waiting:
-        node = waiting.pop()
-        if node is None or node in seen or torch_compat.node_number(node) < first_node:
-            continue
-        seen.add(node)
-        function = torch_compat.function_of(node)
-        if function is not None and not own_code.is_library_name(function.__module__):
-            return function.__name__
-        waiting += [following for following, _ in node.next_functions]
-    return None
+    own = (node for node in nodes_since(result, first_node) if torch_compat.node_number(node) >= first_node)
+    functions = filter(None, map(torch_compat.function_of, own))
+    return next((one.__name__ for one in functions if not own_code.is_library_name(one.__module__)), None)
 
 
 def axes_of(result: Any, cut: Cut) -> tuple[int | None, ...] | None:

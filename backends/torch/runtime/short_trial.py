@@ -55,7 +55,7 @@ def _copies(inputs: Inputs, tokens: int | None) -> Inputs:
         if id(tensor) not in copies:
             if type(tensor) is Part:
                 cut = dataclasses.replace(tensor.cut, peers=peers)
-                made = Part(shorten(tensor.piece, tensor.axis), tensor.axis, cut, tensor.watch)
+                made: Tensor = Part(shorten(tensor.piece, tensor.axis), tensor.axis, cut, tensor.watch)
             else:
                 made = shorten(tensor, None)
             copies[id(tensor)] = made.requires_grad_().clone() if tensor.requires_grad else made

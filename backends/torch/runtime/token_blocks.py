@@ -21,10 +21,11 @@ from equishard.backends.torch.parts import Part, TokenPart, cut_from, parts_in, 
 from equishard.backends.torch.parts.edges import Rows
 from equishard.backends.torch.parts.part import NeedsMemory, WholeView
 from equishard.backends.torch.parts.turns import Coupled, Sealed
+from equishard.backends.torch.sequence.chunk import NEEDS_ALL
 from equishard.backends.torch.sequence.peers import SequenceRanks
 from equishard.backends.torch.sequence.stack import weight_versions
 from equishard.backends.torch.sequence.store import CopyStreams, Store
-from equishard.backends.torch.sequence.sweeps import NEEDS_ALL, Sweeps
+from equishard.backends.torch.sequence.sweeps import Sweeps
 from equishard.backends.torch.utils import hf_compat, torch_compat
 from equishard.backends.torch.utils.blocks import find_blocks
 from equishard.backends.torch.utils.module_state import ModuleState

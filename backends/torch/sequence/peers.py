@@ -161,13 +161,13 @@ class SequenceRanks(Peers):
             return None
         q, k, v = call.by_token()
         exchange = Exchange(self.group, q, k, None, call.query.cut.sizes, call.key.cut.sizes)
-        spread = [x.transpose(1, 2) for x in (exchange.queries(q), exchange.keys(k), exchange.keys(v))]
+        q, k, v = (x.transpose(1, 2) for x in (exchange.queries(q), exchange.keys(k), exchange.keys(v)))
         mask = Rows(call.query, ()).share(call.attn_mask)
         if mask is not None and mask.ndim > 2 and mask.shape[-3] > 1:
             heads = exchange.heads[self.group.rank].query
             mask = mask.narrow(-3, heads.start, len(heads))
         with dropout_stream(call.query, call.dropout_p):
-            out = F.scaled_dot_product_attention(**Attention(*spread, mask, *call[4:])._asdict())
+            out = F.scaled_dot_product_attention(**call._replace(query=q, key=k, value=v, attn_mask=mask)._asdict())
         return AnyPart.around(exchange.output(out.transpose(1, 2)).transpose(1, 2), 2, call.query.cut, None)
 
     def _meet(self, operation: str, shape: object, dtype: torch.dtype) -> None:

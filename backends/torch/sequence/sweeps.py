@@ -15,9 +15,9 @@ import contextlib
 import gc
 import itertools
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -26,22 +26,21 @@ from torch.autograd.graph import saved_tensors_hooks
 from equishard.backends.torch.checks import hooks
 from equishard.backends.torch.checks.settings import Settings
 from equishard.backends.torch.parts import AnyPart, Cut, TokenPart, as_part, whole
-from equishard.backends.torch.parts.turns import Coupled, InTurns, Waiting
-from equishard.backends.torch.sequence.meetings import AttentionMeeting, GatherMeeting, Meeting, as_intervals
-from equishard.backends.torch.sequence.peers import ATTENTION_RULES, Attention, SequenceRanks
+from equishard.backends.torch.parts.turns import Coupled, Waiting
+from equishard.backends.torch.sequence.chunk import Chunk
+from equishard.backends.torch.sequence.meetings import Meeting
+from equishard.backends.torch.sequence.peers import SequenceRanks
 from equishard.backends.torch.sequence.stack import refuse_other_backwards, weight_versions
 from equishard.backends.torch.sequence.store import Store
 from equishard.backends.torch.utils import torch_compat
+from equishard.backends.torch.utils.graphs import reaches_older_graph
 from equishard.backends.torch.utils.module_state import ModuleState
-from equishard.backends.torch.utils.randomness import Generators, PythonGenerators, draw_seed, python_generators_kept
+from equishard.backends.torch.utils.randomness import Generators, PythonGenerators, python_generators_kept
 from equishard.backends.torch.utils.trees import map_tensors, tensors_in
 from equishard.errors import EquishardError
 from equishard.plan import FPDT
 
 Inputs = tuple[tuple[Any, ...], dict[str, Any]]
-
-NEEDS_ALL = "needs all tokens"
-"""How the reason ends if an operation has crossed the chunks."""
 
 
 @dataclass(frozen=True)
@@ -54,103 +53,12 @@ class _Stored:
     requires_grad: bool
 
 
-class Chunk(InTurns):
-    """The sequence ranks, while each runs one chunk up to the meeting `stop`.
-
-    Attributes:
-        in_forward: False once the block's code has returned. What crosses the cut then is a gradient.
-        given: the inputs of the meeting at which it has stopped.
-        made: its parts.
-    """
-
-    by_tokens = True
-    rules = ATTENTION_RULES
-
-    def __init__(self, sweeps: "Sweeps", number: int, stop: int) -> None:
-        super().__init__(sweeps.ranks.world, sweeps.count, number)
-        self.sweeps = weakref.proxy(sweeps)
-        self.stop = stop
-        self.in_forward = True
-        self.in_backward = False
-        self.given: list[Tensor] | None = None
-        self.made: list[weakref.ref[Tensor]] = []
-        self._met = 0
-        self._packing_hook = torch_compat.packing_hook()
-
-    def __eq__(self, other: object) -> bool:
-        return other is self
-
-    def __hash__(self) -> int:
-        return id(self)
-
-    def note_made(self, part: Tensor) -> None:
-        if not self.number and self.in_forward:
-            self.made.append(weakref.ref(part))
-
-    def add_up(self, term: Tensor, operation: str) -> Tensor:
-        self._require_backward(operation)
-        return super().add_up(term, operation)
-
-    def join(self, piece: Tensor, dim: int, sizes: tuple[int, ...], operation: str) -> Tensor:
-        self._require_backward(operation)
-        return self.join_gradient(piece, dim, sizes, operation)
-
-    def exchange(self, number: int, operation: str) -> NoReturn:
-        self.require_ranks(operation)
-
-    def require_ranks(self, operation: str) -> NoReturn:
-        if self.in_forward and not self.sweeps.rerunning:
-            raise Coupled(f"{operation} {NEEDS_ALL}")
-        raise EquishardError(
-            f"{operation} needs all tokens of a tensor that holds one of FPDT's chunks, after its block's forward. "
-            "Keep such a tensor as an attribute of a module, or take it with a forward hook, or use fpdt=None."
-        )
-
-    def attend(self, call: Attention) -> Tensor | None:
-        sweeps = self.sweeps
-        seed = draw_seed() if call.dropout_p else 0
-        if self._met < len(sweeps.meetings):
-            return self._meet_at(call) if isinstance(sweeps.meetings[self._met], AttentionMeeting) else None
-        if (seen := as_intervals(call)) is None:
-            return None
-        sweeps.meetings.append(AttentionMeeting(call, seen, sweeps.store, self._met, seed, sweeps.ranks.fused))
-        return self._meet_at(call)
-
-    def for_product(self, part: AnyPart) -> Tensor | None:
-        if part.cut.repeats > 1:
-            return None
-        if self._met == len(self.sweeps.meetings):
-            self.sweeps.meetings.append(GatherMeeting(part, self.sweeps.store, self._met))
-        return self._meet_at(part)
-
-    def _meet_at(self, operands: Any) -> Tensor:
-        sweeps = self.sweeps
-        has_own_hooks = torch_compat.packing_hook() is not self._packing_hook
-        if not self.in_forward or (sweeps.tracks and (has_own_hooks or torch_compat.in_autograd_function())):
-            self.require_ranks("attention inside a checkpoint or an autograd function")
-        meeting = sweeps.meetings[self._met]
-        self._met += 1
-        if self._met > self.stop:
-            self.given = meeting.inputs(self, operands)
-            raise Waiting
-        if sweeps.gives_again:
-            with torch.no_grad():
-                meeting.give(self, meeting.inputs(self, operands))
-        return meeting.result(self, operands)
-
-    def _require_backward(self, operation: str) -> None:
-        if not self.in_backward:
-            self.require_ranks(operation)
-
-    def _meet(self, operation: str, shape: object, dtype: torch.dtype) -> None:
-        """All ranks run the same chunks."""
-
-
 class Sweeps:
     """One call of one block, and its backward. `edits_unseen` says that it may write through `.data`.
 
     Attributes:
         count: the number of chunks on each rank.
+        plain: leaves for the inputs that are no parts.
         tracks: whether gradients are on.
         rerunning: True once forward is over.
         gives_again: True in backward's first sweep, which gives the meetings the inputs that they have not kept.
@@ -187,8 +95,8 @@ class Sweeps:
         self.count = max(-(-size // self.settings.chunk) for part in parts for size in part.cut.sizes)
         stored = {id(part): self._store(number, part) for number, part in enumerate(parts)}
         self._stored = list(stored.values())
-        self._plain = [tensor.detach().requires_grad_(tensor.requires_grad) for tensor in plain]
-        places = stored | dict(zip(map(id, plain), self._plain, strict=True))
+        self.plain = [tensor.detach().requires_grad_(tensor.requires_grad) for tensor in plain]
+        places = stored | dict(zip(map(id, plain), self.plain, strict=True))
         self._inputs = map_tensors(lambda tensor: places[id(tensor)], inputs)
         self._state = ModuleState(self.block)
         unchanged = ModuleState(self.block, tensors=False)
@@ -226,13 +134,13 @@ class Sweeps:
                         if leaf.grad is not None:
                             if one.number not in totals:
                                 totals[one.number] = leaf.new_zeros(pieces[one.number])
-                            self._own_chunk(totals[one.number], one.axis, one.sizes, number).add_(leaf.grad)
+                            self.own_chunk(totals[one.number], one.axis, one.sizes, number).add_(leaf.grad)
                 self.gives_again = False
                 if stop:
                     self.meetings[stop - 1].backward()
         self.store.flush()
-        found = [*(totals.get(one.number) for one in self._stored), *(leaf.grad for leaf in self._plain)]
-        for leaf in self._plain:
+        found = [*(totals.get(one.number) for one in self._stored), *(leaf.grad for leaf in self.plain)]
+        for leaf in self.plain:
             leaf.grad = None
         return found
 
@@ -241,11 +149,12 @@ class Sweeps:
         steps = range(0, self.count * chunk, chunk)
         sizes = tuple(min(max(size - start, 0), chunk) for size in part.cut.sizes for start in steps)
         for index in range(self.count):
-            own = self._own_chunk(part.piece, part.axis, sizes, index)
+            own = self.own_chunk(part.piece, part.axis, sizes, index)
             self.store.put(("in", number, index), own.clone(memory_format=torch.contiguous_format))
         return _Stored(number, part.axis, sizes, part.requires_grad and self.tracks)
 
-    def _own_chunk(self, piece: Tensor, axis: int, sizes: tuple[int, ...], number: int) -> Tensor:
+    def own_chunk(self, piece: Tensor, axis: int, sizes: tuple[int, ...], number: int) -> Tensor:
+        """A view of this rank's piece."""
         own = sizes[self.ranks.index * self.count :][: self.count]
         return piece.narrow(axis, sum(own[:number]), own[number])
 
@@ -264,7 +173,7 @@ class Sweeps:
                 ends.add(chunk.given is None)
                 if len(ends) > 1 or len(self.meetings) > stop + 1:
                     raise Coupled("its chunks take different paths")
-                if not number and _reaches_older_graph(chunk.given or result, first_node):
+                if not number and reaches_older_graph(chunk.given or result, first_node):
                     raise Coupled("it uses a tensor with a gradient that is not among its inputs")
                 if chunk.given is None:
                     results.add(number, result)
@@ -293,7 +202,7 @@ class Sweeps:
                 one: as_part(leaf.clone(), one.axis, Cut(one.sizes, chunk))
                 for one, leaf in zip(self._stored, leaves, strict=True)
             }
-            made |= {id(leaf): leaf[...] if leaf.requires_grad else leaf for leaf in self._plain}
+            made |= {id(leaf): leaf[...] if leaf.requires_grad else leaf for leaf in self.plain}
             inputs = map_tensors(lambda x: made[x if type(x) is _Stored else id(x)], self._inputs, (Tensor, _Stored))
             before = _describe(inputs)
             with contextlib.suppress(Waiting):
@@ -313,7 +222,7 @@ class Sweeps:
                 for place, tensor in enumerate(tensors_in(result)):
                     if place in grads and isinstance(tensor, AnyPart):
                         pairs.append(
-                            (tensor.bare(), self._own_chunk(grads[place], tensor.axis, tensor.cut.sizes, number))
+                            (tensor.bare(), self.own_chunk(grads[place], tensor.axis, tensor.cut.sizes, number))
                         )
                     elif place in grads and number == self.count - 1:
                         pairs.append((tensor, whole(grads[place])))
@@ -321,7 +230,8 @@ class Sweeps:
         chunk.given = result = None
         chunk.in_backward = True
         if pairs:
-            torch.autograd.backward(*zip(*pairs, strict=True))
+            starts, gradients = zip(*pairs, strict=True)
+            torch.autograd.backward(starts, gradients)
         chunk.in_backward = False
         return leaves
 
@@ -377,7 +287,7 @@ class _Results:
             raise Coupled("its chunks take different paths")
         for value, tensor in zip(self.values, tensors, strict=True):
             if isinstance(tensor, AnyPart):
-                sweeps._own_chunk(value, tensor.axis, tensor.cut.sizes, number).copy_(tensor.piece)
+                sweeps.own_chunk(value, tensor.axis, tensor.cut.sizes, number).copy_(tensor.piece)
         self.form = map_tensors(lambda _: _Place(), result)
 
     def _allocate(self, tensor: Tensor) -> Tensor:
@@ -393,12 +303,12 @@ class _Node(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, sweeps: Sweeps, results: dict[int, Tensor], parts: int, *inputs: Tensor) -> Any:
-        given = parts + len(sweeps._plain)
+        given = parts + len(sweeps.plain)
         ctx.sweeps = sweeps
         ctx.places = list(results)
         ctx.pieces = [piece.shape for piece in inputs[:parts]]
         ctx.parameters = inputs[given:]
-        ctx.versions = weight_versions(sweeps.block), torch_compat.versions(sweeps._plain)
+        ctx.versions = weight_versions(sweeps.block), torch_compat.versions(sweeps.plain)
         ctx.set_materialize_grads(False)
         return tuple(result.detach() for result in results.values())
 
@@ -406,7 +316,7 @@ class _Node(torch.autograd.Function):
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         sweeps = ctx.sweeps
         refuse_other_backwards("FPDT", is_first=sweeps is not None)
-        if ctx.versions != (weight_versions(sweeps.block), torch_compat.versions(sweeps._plain)):
+        if ctx.versions != (weight_versions(sweeps.block), torch_compat.versions(sweeps.plain)):
             raise EquishardError(
                 "A block's weights or inputs changed between forward and backward. Call backward() before step()."
             )
@@ -433,16 +343,3 @@ def _any_alive(made: list[weakref.ref[Tensor]]) -> bool:
     if any(reference() is not None for reference in made):
         gc.collect()
     return any(reference() is not None for reference in made)
-
-
-def _reaches_older_graph(tree: Any, first_node: int) -> bool:
-    def nodes() -> Iterator[Any]:
-        waiting = [tensor.grad_fn for tensor in tensors_in(tree)]
-        seen = {None}
-        while waiting:
-            if (node := waiting.pop()) not in seen:
-                seen.add(node)
-                yield node
-                waiting += [following for following, _ in node.next_functions]
-
-    return any(torch_compat.node_number(node) < first_node for node in nodes())
