@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from equishard.backends.torch.comm.world import World
 from equishard.backends.torch.expert.exchange import Exchange
 from equishard.backends.torch.expert.layers import ExpertLayer, as_top_1, why_undivided
+from equishard.backends.torch.expert.listed import ExpertList, ListSplit, find_expert_lists, why_tokens_meet
 from equishard.backends.torch.utils.patches import Patches
 from equishard.backends.torch.utils.trees import map_tensors
 from equishard.errors import EquishardError
@@ -30,7 +31,8 @@ class ExpertSplit:
     """
 
     def __init__(self, model: nn.Module, layers: list[ExpertLayer], world: World, patches: Patches) -> None:
-        _check(model, layers, world)
+        lists = find_expert_lists(model)
+        _check(model, layers, lists, world)
         self.world, self.routed = world, dict[int, range | None]()
         self._dimensions: dict[int, torch.Size] = {}
         for layer in layers:
@@ -44,6 +46,8 @@ class ExpertSplit:
             for adapter in layer.adapters:
                 for method in (method for method in _ADAPTER_METHODS if hasattr(adapter, method)):
                     patches.wrap(adapter, functools.partial(_own_entries, own), method)
+        for listed in lists:
+            self.routed |= ListSplit(listed, world, patches).routed
         for module in model.modules():
             if "synced_gpus" in _arguments(getattr(type(module), "generate", None)):
                 patches.wrap(module, _generate_in_step, "generate")
@@ -86,14 +90,19 @@ def _arguments(function: Any) -> list[str]:
     return list(inspect.signature(function).parameters) if callable(function) else []
 
 
-def _check(model: nn.Module, layers: list[ExpertLayer], world: World) -> None:
+def _check(model: nn.Module, layers: list[ExpertLayer], lists: list[ExpertList], world: World) -> None:
     mesh, whole = world.mesh, dataclasses.replace(world.mesh, expert=1)
-    if not layers:
+    if not layers and not lists:
         raise EquishardError(
             f"expert={mesh.expert} needs a mixture of experts, and {type(model).__name__} has no module that stacks "
-            f"experts in 3-D parameters and is called with each token's experts and their weights. Use {whole}."
+            f"experts in 3-D parameters and is called with each token's experts and their weights, nor an "
+            f"nn.ModuleList named experts. Use {whole}."
         )
-    fewest = min(layers, key=lambda layer: layer.count)
+    if lists and mesh.tensor > 1:
+        raise EquishardError(
+            f"Tensor ranks cannot share the experts of {lists[0].name}, a list. Use tensor=1, or {whole}."
+        )
+    fewest = min((*layers, *lists), key=lambda layer: layer.count)
     if fewest.count < mesh.expert:
         raise EquishardError(
             f"expert={mesh.expert} would leave ranks without an expert: {fewest.name} has {fewest.count}. "
@@ -104,3 +113,8 @@ def _check(model: nn.Module, layers: list[ExpertLayer], world: World) -> None:
         for layer in kinds.values() if world.rank == 0 else ():
             if why := why_undivided(layer, split(layer.count, mesh.expert)):
                 raise EquishardError(f"The experts of {layer.name} cannot be divided, because {why}. Use {whole}.")
+        for listed in lists if world.rank == 0 else ():
+            experts = {(type(one), *(p.shape for p in one.parameters())): one for one in listed.experts}.values()
+            scalar = any(not p.ndim for p in listed.experts.parameters()) and "an expert has a scalar parameter"
+            if why := scalar or next(filter(None, map(why_tokens_meet, experts)), None):
+                raise EquishardError(f"The experts of {listed.name} cannot be divided, because {why}. Use {whole}.")

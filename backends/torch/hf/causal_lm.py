@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from equishard.backends.torch.checks import autograd_grad, hooks, own_code
 from equishard.backends.torch.comm.group import Group
@@ -148,7 +148,9 @@ class CausalLM:
                 if result.logits is not None and self.world.sequence.size > 1:
                     autograd_grad.refuse_through(result.logits, self.decoder.model)
             else:
-                only_loss = targets is not None and not from_logits and not self.routers.wanted(inputs)
+                only_loss = targets is not None and not (
+                    from_logits or self.routers.wanted(inputs) or self.traits.noisy
+                )
                 labelled_tokens = functools.partial(_labelled_tokens, given) if only_loss else None
                 with self._by_parts() if by_parts else contextlib.nullcontext():
                     result = self._unsplit(inputs, targets, count, request, from_logits, tallies, labelled_tokens)
@@ -164,12 +166,18 @@ class CausalLM:
             result = _with(result, logits=None)
         return result.to_tuple() if as_tuple else result
 
+    def draws_noise(self, module: nn.Module) -> bool:
+        """Only parts can give such a module the plain model's."""
+        is_noisy = module.training and type(module).__name__ in self.traits.noisy
+        return is_noisy and getattr(module, "piecewise", False) is not True
+
     def _needs_its_own_forward(self, inputs: dict[str, Any]) -> bool:
         """Whether the call has an attention, a mask or a result that `Pieces` does not compute."""
         config = self.decoder.text_config
         shows = any(inputs.get(name, getattr(config, name, False)) for name in _FROM_EVERY_BLOCK)
         unknown = attention_kind(own_attention(config)) is None or getattr(inputs.get("attention_mask"), "ndim", 2) > 2
-        why = "this call's attention, mask or hidden states"
+        unknown |= bool(self.traits.noisy) and any(map(self.draws_noise, self.decoder.model.modules()))
+        why = "this call's attention, mask, noise or hidden states"
         if not (shows or unknown) and self.decoder.multimodal and "gemma" in config.model_type:
             kinds = [inputs[name] for name in ("token_type_ids", "mm_token_type_ids") if name in inputs]
             unknown = any(on_host(kind).any() for kind in kinds)

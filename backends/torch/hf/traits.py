@@ -42,6 +42,7 @@ class ModelTraits:
     takes_embeddings: bool = False  # `inputs_embeds` from its embedding give what `input_ids` give
     ignores_routers: bool = False  # `output_router_logits` leaves its loss as it is
     balancing: BalancingTraits | None = None
+    noisy: list[str] = field(default_factory=list)  # the classes that draw noise in training, dropout aside
 
     @staticmethod
     def from_json(fields: dict[str, Any]) -> "ModelTraits":

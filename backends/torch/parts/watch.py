@@ -163,7 +163,7 @@ _RESHAPING = frozenset(("view", "reshape", "unflatten"))
 _MAKING = frozenset(
     "zeros ones empty full new_zeros new_ones new_empty new_full expand repeat tile broadcast_to".split()  # noqa: SIM905
 )
-_RANDOM = frozenset(
+RANDOM = frozenset(
     """rand randn randint randperm rand_like randn_like randint_like bernoulli bernoulli_ multinomial normal normal_
     uniform_ exponential_ poisson gumbel_softmax _standard_gamma _sample_dirichlet""".split()  # noqa: SIM905
 )
@@ -182,7 +182,7 @@ class PlainOperations(TorchFunctionMode):
         kwargs = kwargs or {}
         name = getattr(func, "__name__", "")
         if self.watch.frames:
-            if name in _RANDOM:
+            if name in RANDOM:
                 self.watch.note(Crossing.COUPLES, "random numbers")
             elif name in _READING and type(args[0]) in (Tensor, torch.nn.Parameter):
                 if not _callers_module().startswith("equishard.backends."):

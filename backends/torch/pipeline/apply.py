@@ -16,7 +16,7 @@ from equishard.backends.torch.pipeline.buffers import Buffers, saved_buffers_of
 from equishard.backends.torch.pipeline.layout import Layout, ancestors, blocks_of, outside_blocks
 from equishard.backends.torch.pipeline.links import Links
 from equishard.backends.torch.pipeline.messages import pack_parts
-from equishard.backends.torch.pipeline.stage import Handover, StageEnded, StageForward, block_stream
+from equishard.backends.torch.pipeline.stage import Handover, StageEnded, StageForward
 from equishard.backends.torch.utils import hf_compat, torch_compat
 from equishard.backends.torch.utils.patches import Patches, temporarily
 from equishard.backends.torch.utils.trees import tensors_in
@@ -140,10 +140,9 @@ class Pipeline:
                 "stage holds it. Call a module whose forward runs all the blocks, or use backend.gathered(model)."
             )
         stage = self.running
-        run = block_stream(index, self.world.device, stage)(inner) if self.blocks[index].training else inner
         if stage is None or stage.by_hand or self._in_call == index:  # the first is when backward runs it again
-            return run(*args, **kwargs)
-        return stage.block(index, run, args, kwargs)
+            return inner(*args, **kwargs)
+        return stage.block(index, inner, args, kwargs)
 
     @torch.compiler.disable(recursive=False)
     def _block_with_hooks(self, index: int, inner: Forward, /, *args: Any, **kwargs: Any) -> Any:

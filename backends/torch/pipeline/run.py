@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol
 
@@ -12,11 +12,11 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from equishard.backends.torch.pipeline import messages
 from equishard.backends.torch.pipeline.apply import Pipeline
+from equishard.backends.torch.pipeline.draws import Draws
 from equishard.backends.torch.pipeline.failure import Failure
 from equishard.backends.torch.pipeline.links import Arriving, Link
 from equishard.backends.torch.pipeline.messages import Header
 from equishard.backends.torch.pipeline.stage import StageEnded
-from equishard.backends.torch.utils.randomness import draw_seed, fingerprint, mix, seeded
 from equishard.pipeline import Action, Transfer, make_schedule, with_transfers
 
 Microbatch = Callable[[], Any]
@@ -70,7 +70,7 @@ class Run:
         self._saved: dict[tuple[int, int], _Saved] = {}
         self._arriving: dict[Action, Arriving] = {}
         self._made: Message | None = None  # by the last pass, until it is sent
-        self._seed, self._drew, self._keep_graph = 0, False, False
+        self._keep_graph = False
         self._notes_nodes = False
         self._roots: Callable[[int], Roots] = self._from_loss
 
@@ -92,8 +92,7 @@ class Run:
         """The passes of these `kinds`."""
         world, failure, has_graph = self.world, Failure(self.world), torch.is_grad_enabled()
         steps = _steps(schedule, world.pipeline.size, len(self.microbatches), len(self.pipeline.layout.cut))
-        seeds = world.control.meet("a pass through the pipeline", str(fingerprint(world.device)))
-        self._seed, self._drew = int(seeds[world.mesh.group(world.rank, ("pipeline",))[0]]), False
+        self._draws = Draws(world, is_one_batch=self.pipeline.in_turns or len(self.microbatches) == 1)
         with self.pipeline.buffers.sharing_changes(), self.pipeline.attributes.sharing_changes():
             with world.within_stage(), torch.inference_mode(False), torch.set_grad_enabled(has_graph):
                 for step in steps[world.pipeline.rank]:
@@ -102,8 +101,7 @@ class Run:
                     elif isinstance(step, Action) and step.kind in kinds:
                         self._pass(step, failure)
                 self._release(failure, keep=0)
-            if "drew" in failure.finish("drew" * self._drew):
-                draw_seed()  # so that the next batch gets other streams
+            self._draws.finish("drew" in failure.finish("drew" * self._draws.drew))
 
     def _pass(self, action: Action, failure: Failure) -> None:
         received = None
@@ -149,12 +147,11 @@ class Run:
             if handover is None:  # an earlier stage has given up this pass of the micro-batch
                 return messages.encode(None)
         sent = None
-        with self.pipeline.stage(action.stage, handover) as stage, self._stream(action.microbatch):
+        with self.pipeline.stage(action.stage, handover) as stage, self._draws.forward(action.microbatch):
             with self.gradients.forward(action.stage, passes_on=not stage.last), contextlib.suppress(StageEnded):
                 self.results.append(self.microbatches[action.microbatch]())
             if not stage.last:
                 sent = messages.encode(self.pipeline.passed_on)
-        self._drew |= stage.drew
         self.nodes += stage.nodes if self._notes_nodes else []
         if torch.is_grad_enabled():
             edges = [get_gradient_edge(t) if t.requires_grad else None for t in (sent[1] if sent else ())]
@@ -181,15 +178,6 @@ class Run:
     def _from_loss(self, microbatch: int) -> Roots:
         loss, self.results[microbatch] = self.results[microbatch], self.results[microbatch].detach()
         return [(loss, None)]
-
-    @contextlib.contextmanager
-    def _stream(self, microbatch: int) -> Iterator[None]:
-        """What a model draws outside its blocks is the same on every stage."""
-        device = self.world.device
-        with seeded(mix(self._seed, 0 if self.pipeline.in_turns else microbatch), device):
-            before = fingerprint(device)
-            yield
-            self._drew |= fingerprint(device) != before
 
 
 class _Alias(torch.autograd.Function):

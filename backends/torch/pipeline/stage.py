@@ -24,7 +24,7 @@ from equishard.backends.torch.checks import hooks
 from equishard.backends.torch.parts import Cut, Part, Peers
 from equishard.backends.torch.pipeline.messages import dtype_name, unpack_parts
 from equishard.backends.torch.utils import torch_compat
-from equishard.backends.torch.utils.randomness import fingerprint, mix, seeded
+from equishard.backends.torch.utils.randomness import read_states, write_states
 from equishard.backends.torch.utils.trees import map_tensors, tensors_in
 from equishard.errors import EquishardError
 
@@ -57,11 +57,15 @@ class Blank(NamedTuple):
 
 
 class BlockCall(NamedTuple):
-    """`written` has the entries that the block put into dicts among its arguments, by position or keyword."""
+    """`written` has the entries that the block put into dicts among its arguments, by position or keyword.
+
+    If it drew random numbers, `generators` are the states that it left. Later stages go on from those.
+    """
 
     block: int
     result: Any
     written: dict[Any, dict[Any, Any]]
+    generators: list[str] | None
 
 
 @dataclass
@@ -105,7 +109,6 @@ class StageForward:
         entered: True once the forward has got past the blocks of the earlier stages.
         peers: those of the call's parts, if it has any.
         nodes: autograd's, of what went into and came out of this stage's blocks.
-        drew: True if a block has drawn random numbers.
         shown: if set to a list, it gets this stage's entries of `Handover.shown`.
     """
 
@@ -114,7 +117,8 @@ class StageForward:
     ) -> None:
         self.model, self.blocks, self.last, self.device = model, blocks, last, device
         self.first, self.received = received is None, received or Handover()
-        self.total, self.drew, self.by_hand = self.received.total, False, False
+        self.total = self.received.total
+        self.by_hand = False
         self._handover: Handover | None = None
         self._calls: list[BlockCall] = []
         self._blanks: dict[tuple[Blank, bool], Tensor] = {}
@@ -146,6 +150,7 @@ class StageForward:
         if index < self.blocks.start:
             raise NoChain(self.model, f"it calls block {index} after a later one")
         before = {place: dict(table) for place, table in _tables(args, kwargs).items()}
+        generators = self._generators(None)
         self._latest = run(*args, **kwargs)
         if self.shown is not None:
             self.shown += tensors_in((args, kwargs))[:1] if self.first and not self.shown else []
@@ -155,7 +160,8 @@ class StageForward:
             place: {key: value for key, value in table.items() if value is not before[place].get(key)}
             for place, table in _tables(args, kwargs).items()
         }
-        self._note(BlockCall(index, self._latest, {place: new for place, new in written.items() if new}))
+        written = {place: new for place, new in written.items() if new}
+        self._note(BlockCall(index, self._latest, written, self._generators(generators)))
         return self._latest
 
     def take_parts(self, peers: Peers) -> None:
@@ -206,8 +212,16 @@ class StageForward:
             _tables(args, kwargs)[place].update(entries)
         place = itertools.count()  # only the hidden states get memory, since a model may work on them in place
         self._latest = map_tensors(lambda blank: self._fill(blank, next(place) == 0), call.result, Blank)
-        self._note(BlockCall(index, self._latest, call.written))
+        if call.generators is not None:
+            write_states(self.device, call.generators)
+        self._note(call._replace(result=self._latest))
         return self._latest
+
+    @torch.compiler.disable
+    def _generators(self, before: list[str] | None) -> list[str] | None:
+        """Their states, unless those are as `before`, or no stage follows."""
+        states = None if self.last else read_states(self.device)
+        return None if states == before else states
 
     def _fill(self, blank: Blank, writable: bool) -> Tensor:
         if (blank, writable) not in self._blanks:
@@ -222,7 +236,7 @@ class StageForward:
     @torch.compiler.disable
     def _note(self, call: BlockCall) -> None:
         result = None if self.last else map_tensors(_Seen, _without_objects(call.result))
-        self._calls.append(BlockCall(call.block, result, call.written))
+        self._calls.append(call._replace(result=result))
 
     @torch.compiler.disable
     def _enter(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
@@ -260,18 +274,8 @@ class StageForward:
             travelling.add(id(tensor))
             return tensor
 
-        calls = [BlockCall(block, map_tensors(keep, result, _Seen), written) for block, result, written in self._calls]
+        calls = [call._replace(result=map_tensors(keep, call.result, _Seen)) for call in self._calls]
         return Handover(calls, next((tensor for tensor in needed[:1] if id(tensor) not in travelling), None))
-
-
-@contextlib.contextmanager
-def block_stream(index: int, device: torch.device, stage: StageForward | None) -> Iterator[None]:
-    """A block draws from a stream of its own, so the stages' generators stay the same whichever blocks they run."""
-    with seeded(mix(fingerprint(device), index), device):
-        before = fingerprint(device)
-        yield
-        if stage is not None and fingerprint(device) != before:
-            stage.drew = True
 
 
 @torch.compiler.disable

@@ -15,6 +15,7 @@ from equishard.backends.torch.hf.decoder import Decoder
 from equishard.backends.torch.hf.traits import ChunkTraits, ModelTraits
 from equishard.backends.torch.probes.chunks import probe_chunks, probe_ids, refusal
 from equishard.backends.torch.probes.masks import probe_masks
+from equishard.backends.torch.probes.noise import find_noisy
 from equishard.backends.torch.probes.routers import probe_balancing
 from equishard.backends.torch.utils.module_state import ModuleState
 from equishard.backends.torch.utils.patches import temporarily
@@ -36,6 +37,7 @@ def probe_causal_lm(model: Any, plan: Plan) -> tuple[ModelTraits, ChunkTraits | 
             with ModuleState(stand_in).restored():  # a term of the loss may exist only in training
                 traits = traits if _probe_head(stand_in.train(), ids).plain_loss else ModelTraits()
             traits = probe_balancing(stand_in, ids, traits)
+            traits = dataclasses.replace(traits, noisy=find_noisy(stand_in, ids))
     except Exception as error:  # it may need a GPU, say; its own loss still serves where the tokens stay together
         why = f"a copy of it does not run on the CPU, so it cannot be checked ({error!r})"
         if splits_tokens(plan):

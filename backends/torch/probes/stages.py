@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from equishard.backends.torch.pipeline.layout import Layout, Places, blocks_of, outside_blocks
-from equishard.backends.torch.pipeline.stage import Handover, NoChain, StageEnded, StageForward, block_stream
+from equishard.backends.torch.pipeline.stage import Handover, NoChain, StageEnded, StageForward
 from equishard.backends.torch.utils.module_state import ModuleState
 from equishard.backends.torch.utils.patches import Patches
 from equishard.backends.torch.utils.randomness import seeded
@@ -82,7 +82,7 @@ def _differs(expected: Tensor, got: Tensor) -> bool:
 
 def _run(stand_in: nn.Module, blocks: list[nn.Module], stage: StageForward, call: Call) -> Any | Handover:
     def block(index: int, inner: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        return stage.block(index, block_stream(index, _CPU, None)(inner), args, kwargs)
+        return stage.block(index, inner, args, kwargs)
 
     with ModuleState(stand_in).restored(), _wrapped(blocks, block), seeded(0, _CPU), contextlib.suppress(StageEnded):
         result = call()

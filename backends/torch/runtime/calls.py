@@ -297,7 +297,7 @@ class Calls:
         try:
             with _opened(watch, frame):
                 result = self._on_parts(watch, module, inner, *inputs[0], **inputs[1])
-        except NeedsMemory:
+        except (NeedsMemory, torch_compat.CompilerError):
             if restart is not None:
                 restart.put_back()
             return self._with_own_kernel(watch, module, inner, inputs, key)
@@ -326,7 +326,7 @@ class Calls:
         return result
 
     def _with_own_kernel(self, watch: Watch, module: nn.Module, inner: Forward, inputs: Inputs, key: Key) -> Any:
-        """For a module that hands a tensor's address to a kernel, and so cannot run on parts."""
+        """For a module that hands a tensor to a kernel or a compiler of its own, and so cannot run on parts."""
         found = try_rows(module, inner, inputs, self.world)
         verdict = Verdict("whole", f"it runs a kernel of its own, and {found}") if isinstance(found, str) else found
         self._found[key] = self._found[module, not key[1], key[2]] = verdict

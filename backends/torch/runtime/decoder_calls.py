@@ -28,6 +28,7 @@ from equishard.errors import EquishardError
 
 Forward = Callable[..., Any]
 
+_OF_OTHER_HEADS = ("summary_", "classifier_")  # settings that a causal language model does not use
 _ROWS_SECOND = ("mems",)
 _BY_MEDIA = ("image_hidden_states", "audio_hidden_states", "video_hidden_states")
 
@@ -148,7 +149,8 @@ class DecoderCalls:
             context.enter_context(
                 temporarily([(self.lm, "call", DecoderCall(lead, inputs, from_hidden, bool(own or hooked)))])
             )
-        context.enter_context(bare.running())
+        # Without dropout, the ranks need no streams of their own, and code in a window draws the plain model's noise.
+        context.enter_context(bare.running(False if (own or hooked) and not _has_dropout(module) else None))
         return bare, pieces
 
     @torch.compiler.disable
@@ -174,6 +176,14 @@ def _refuse_router_logits() -> NoReturn:
         "whole batch's, or backend.expert_load(model). For a loss of your own from them, use data, expert or tensor "
         "ranks."
     )
+
+
+def _has_dropout(model: Any) -> bool:
+    holders = [module for module in model.modules() if module.training]
+    holders += [module.config for module in holders if hf_compat.is_pretrained_model(module)]
+    settings = (item for holder in holders for item in vars(holder).items() if not item[0].startswith(_OF_OTHER_HEADS))
+    rates = (value for name, value in settings if name == "p" or "drop" in name)
+    return any(isinstance(rate, float) and rate > 0 for rate in rates)
 
 
 def _crosses(inputs: Mapping[str, Any], lm: CausalLM) -> bool:

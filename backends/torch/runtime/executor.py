@@ -276,7 +276,7 @@ class Executor:
             with contextlib.ExitStack() as kept:
                 if number < self.count - 1:
                     kept.enter_context(python_generators_kept())
-                if number < self.count - 1 and state.pipeline is None:  # a stage seeds its own stream
+                if number < self.count - 1 and state.pipeline is None:  # a stage puts them back itself
                     kept.enter_context(Generators(state.world.device).restored())
                 return body(number, batch)
 

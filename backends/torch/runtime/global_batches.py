@@ -66,7 +66,7 @@ class GlobalBatches:
 
     @contextlib.contextmanager
     def step(self, key: Hashable, batch: Any = None) -> Iterator[None]:
-        """`generate` samples from a stream that depends on `key`, so the caller's generators stay alike on all ranks.
+        """If the ranks' generators differ, `generate` samples from a stream that depends on `key`.
 
         Args:
             key: names the step, the same on all ranks and after a resume.

@@ -22,6 +22,7 @@ from equishard.backends.torch.parts.edges import Rows
 from equishard.backends.torch.parts.part import NeedsMemory, WholeView
 from equishard.backends.torch.parts.turns import Coupled, Sealed
 from equishard.backends.torch.sequence.chunk import NEEDS_ALL
+from equishard.backends.torch.sequence.flex import uncompiled
 from equishard.backends.torch.sequence.peers import SequenceRanks
 from equishard.backends.torch.sequence.stack import weight_versions
 from equishard.backends.torch.sequence.store import CopyStreams, Store
@@ -192,12 +193,12 @@ class TokenBlocks:
                     )
                 else:
                     try:
-                        return self._in_chunks(block, inner, inputs)
+                        return self._in_chunks(block, uncompiled(inner), inputs)
                     except Coupled as coupled:
                         self._note(self.unchunked, block, str(coupled))
-            return self._at_once(
-                block, inner, given, self.ranks.in_blocks.adopt(inputs) if self.ranks.count > 1 else join_tokens(given)
-            )
+            if self.ranks.count == 1:
+                return self._at_once(block, inner, given, join_tokens(given))
+            return self._at_once(block, uncompiled(inner), given, self.ranks.in_blocks.adopt(inputs))
 
         if block not in self.uncut and any(isinstance(module, BATCH_NORMS) for module in block.modules()):
             self._note(self.uncut, block, "it has a batch norm")

@@ -31,7 +31,10 @@ _CALLS = 1024  # that may wait for their backward
 class Windows:
     """Of one decoder. With `splits_tokens`, attention gets a mask that only bare pieces can take."""
 
-    def __init__(self, decoder: nn.Module, calls: Calls, splits_tokens: bool) -> None:
+    def __init__(
+        self, decoder: nn.Module, calls: Calls, splits_tokens: bool, draws_noise: Callable[[nn.Module], bool]
+    ) -> None:
+        self.draws_noise = draws_noise
         self.decoder = decoder
         self.calls = calls
         self.world = calls.world
@@ -66,7 +69,7 @@ class Windows:
                 self._calls.append((range(first, torch_compat.next_node_number()), own))
 
     def find(self) -> tuple[set[nn.Module], set[nn.Module]]:
-        """The outermost modules of the user's own, and the library's modules that the user has hooked."""
+        """The outermost modules that are the user's own or draw noise, and the others that the user has hooked."""
         own: set[nn.Module] = set()
         hooked = set()
         for module in self._walk(self.decoder, own):
@@ -101,7 +104,7 @@ class Windows:
         for module in torch_compat.children(parent).values():
             if module is None:
                 continue
-            if self._is_users(module):
+            if self._is_users(module) or self.draws_noise(module):
                 own.add(module)
             else:
                 yield module

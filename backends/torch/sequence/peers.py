@@ -14,6 +14,7 @@ from equishard.backends.torch.loss import logits
 from equishard.backends.torch.parts import AnyPart, Peers, TokenPart
 from equishard.backends.torch.parts.edges import Rows, any_parts_in
 from equishard.backends.torch.parts.functions import dropout_stream
+from equishard.backends.torch.sequence.flex import flex_attention
 from equishard.backends.torch.sequence.ulysses import Exchange
 from equishard.backends.torch.utils import torch_compat
 from equishard.backends.torch.utils.trees import map_tensors
@@ -104,7 +105,11 @@ def _head(func: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 ATTENTION_RULES = MappingProxyType(
-    {F.scaled_dot_product_attention: _attention, F.multi_head_attention_forward: _multi_head}
+    {
+        F.scaled_dot_product_attention: _attention,
+        F.multi_head_attention_forward: _multi_head,
+        torch_compat.FLEX_ATTENTION: flex_attention,
+    }
 )
 
 

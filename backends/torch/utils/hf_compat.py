@@ -15,6 +15,9 @@ from equishard.backends.torch.utils import torch_compat
 ATTENTION_SETTING = "_attn_implementation_internal"
 """Where a config keeps the name of its attention. Setting it there leaves the sub-configs alone."""
 
+PROCESSORS = "_get_logits_processor"
+"""The method that lists what `generate` does to the scores before it samples."""
+
 CACHE_PARAMETERS = ("cache", "past_key_values", "cache_params")
 
 

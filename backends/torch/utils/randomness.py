@@ -1,10 +1,11 @@
 """Random streams that ranks share or keep apart, and that a recomputation can replay."""
 
+import base64
 import contextlib
 import hashlib
 import random
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
@@ -28,6 +29,16 @@ def _generators(device: torch.device) -> list[torch.Generator]:
 def fingerprint(device: torch.device) -> int:
     """A seed that stands for the state of the default generators."""
     return mix(*(zlib.crc32(generator.get_state().numpy().tobytes()) for generator in _generators(device)))
+
+
+def read_states(device: torch.device) -> list[str]:
+    """Of the default generators, as text that can travel between ranks."""
+    return [base64.b64encode(one.get_state().numpy().tobytes()).decode() for one in _generators(device)]
+
+
+def write_states(device: torch.device, states: Sequence[str]) -> None:
+    for generator, state in zip(_generators(device), states, strict=True):
+        generator.set_state(torch.frombuffer(bytearray(base64.b64decode(state)), dtype=torch.uint8))
 
 
 class Stream:

@@ -11,6 +11,8 @@ import torch
 import torch.distributed as dist
 from einops import reduce, repeat
 from torch import Tensor
+from torch._dynamo.exc import TorchDynamoException
+from torch._higher_order_ops.flex_attention import flex_attention
 
 from equishard.errors import EquishardError
 
@@ -22,6 +24,11 @@ ATTENTION_OPERATORS = (
     aten._scaled_dot_product_efficient_attention.default,
     aten._scaled_dot_product_flash_attention_for_cpu.default,
 )
+
+CompilerError = TorchDynamoException
+
+FLEX_ATTENTION = flex_attention
+"""The operator behind the function of that name."""
 
 CHILDREN, PARAMETERS, BUFFERS = "_modules", "_parameters", "_buffers"
 """The attributes in which a module keeps these."""

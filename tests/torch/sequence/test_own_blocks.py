@@ -3,11 +3,13 @@
 import copy
 import ctypes
 import warnings
+from unittest import mock
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.nn.attention import flex_attention as flex
 from torch.utils.checkpoint import checkpoint
 
 from equishard import FPDT, Mesh, Plan
@@ -322,3 +324,29 @@ def dropout_in_backward(plan):
 @pytest.mark.parametrize("plan", [slow("sequence"), "chunks"])
 def test_backward_has_the_masks_of_forward(ranks, plan):
     ranks.run(2, dropout_in_backward, PLANS[plan])
+
+
+class Flexible(SelfAttention):
+    """Its scores and its mask both depend on the head."""
+
+    def forward(self, x):
+        tokens = x.shape[1]
+        q, k, v = self.c_attn(x).unflatten(-1, (3, 3, 4)).permute(2, 0, 3, 1, 4)
+        mask = flex.create_block_mask(lambda b, h, i, j: (i >= j) & (i - j < 4 + h), None, 3, tokens, tokens, "cpu")
+        y = flex.flex_attention(q, k, v, lambda score, b, h, i, j: score - 0.1 * (h + 1) * (i - j), mask)
+        return self.c_proj(y.transpose(1, 2).flatten(2))
+
+
+def with_flex_attention(plan):
+    """torch refuses a gradient on the CPU before it gets to its plain implementation, which has one."""
+    plain, batch = randomise(GPT(lambda: Block(Flexible())).double()), gpt_batch(2, 19, 0)
+    with mock.patch.object(flex, "_validate_device"), warnings.catch_warnings(action="ignore"):
+        model = compare(plain, plan, [batch] * 2, 1e-6, loss_of=gpt_loss, sharded_loss=gpt_loss)
+    return backend.describe(model)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("plan", PLANS)
+def test_flex_attention_is_divided_by_heads(ranks, plan):
+    description, _ = ranks.run(2, with_flex_attention, PLANS[plan])
+    assert "gathered" not in description and "every sequence rank" not in description, description
