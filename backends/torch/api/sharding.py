@@ -186,6 +186,8 @@ def _shard_parameters(
     module_hooks = apply_zero(model, plan, world, patches, placements, initialiser, read, routed, holders)
     if split.tensor:
         split.tensor.sum_copies()
+    if split.tokens:
+        split.tokens.host.promised = module_hooks.engine.promised_host_bytes
     if split.lm and (pieces := split.lm.pieces):
         pieces.holding = module_hooks.holding
         pieces.peers = world.expert

@@ -273,7 +273,9 @@ class CausalLM:
         if torch.is_grad_enabled() and not self.by_pieces and torch_compat.backward_pass() is None:
             warnings.warn(
                 "This call runs on whole tokens, so sequence and fpdt save no memory in it. Tokens are split only in a "
-                f"call of the {type(self.decoder.model).__name__} itself, without a cache or a tuned prefix.",
+                f"call of the {type(self.decoder.model).__name__} itself, without a cache or a tuned prefix. If the "
+                "rows are divided too, a module that draws noise needs `piecewise = True`, and so does your own code "
+                "in a call with hidden states or with an attention of your own.",
                 stacklevel=2,
             )
         return inner(*args, **kwargs)

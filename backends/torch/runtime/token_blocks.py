@@ -4,6 +4,7 @@ A block's first input is cut where it is longest. Any cut gives the same result,
 """
 
 import contextlib
+import dataclasses
 import functools
 import inspect
 import warnings
@@ -23,6 +24,7 @@ from equishard.backends.torch.parts.part import NeedsMemory, WholeView
 from equishard.backends.torch.parts.turns import Coupled, Sealed
 from equishard.backends.torch.sequence.chunk import NEEDS_ALL
 from equishard.backends.torch.sequence.flex import uncompiled
+from equishard.backends.torch.sequence.host_memory import HostMemory
 from equishard.backends.torch.sequence.peers import SequenceRanks
 from equishard.backends.torch.sequence.stack import weight_versions
 from equishard.backends.torch.sequence.store import CopyStreams, Store
@@ -36,7 +38,7 @@ from equishard.backends.torch.utils.trees import call_with, map_tensors, tensors
 from equishard.backends.torch.zero.batch_norm import BATCH_NORMS
 from equishard.backends.torch.zero.unit import mentions_data
 from equishard.errors import EquishardError
-from equishard.plan import Plan
+from equishard.plan import FPDT, Plan
 
 Forward = Callable[..., Any]
 Inputs = tuple[tuple[Any, ...], dict[str, Any]]
@@ -77,6 +79,7 @@ class TokenBlocks:
         self.world = world
         self.ranks = SequenceRanks(world, plan.kernels)
         self.streams = CopyStreams(world.device)
+        self.host = HostMemory(plan.fpdt or FPDT(), 0, (), world.process_groups.machine_ranks)
         self.blocks = set(token_blocks_of(model))
         self.holders = {module for module in model.modules() if self.blocks & set(module.modules())} - self.blocks
         self.uncut: dict[nn.Module, str] = {}
@@ -94,6 +97,11 @@ class TokenBlocks:
                 patches.wrap(module, functools.partial(self._if_active, self._outermost, module))
             if hf_compat.is_pretrained_model(module):
                 patches.wrap(module, functools.partial(self._if_active, self._transformers_call, module))
+
+    @functools.cached_property
+    def _room(self) -> int:
+        """In host memory. The ranks that share the rows must sweep alike."""
+        return min(self.world.model.exchange(self.host.room))
 
     def splitting(self) -> AbstractContextManager[None]:
         return temporarily([(self, "_active", True)])
@@ -212,6 +220,11 @@ class TokenBlocks:
     def _in_chunks(self, block: nn.Module, inner: Forward, inputs: Inputs) -> Any:
         fpdt = self.plan.fpdt
         assert fpdt is not None
+        hidden: Any = tensors_in(inputs)[0]
+        blocks = -(-len(self.blocks) // self.world.pipeline.size) if torch.is_grad_enabled() else 1
+        fpdt = dataclasses.replace(
+            fpdt, recompute=self.host.must_sweep_again(_longest_piece(hidden), blocks, self._room)
+        )
         store = Store(self.streams, fpdt.offload, fpdt.device_budget // len(self.blocks))
         inputs = map_tensors(lambda part: part if part.cut.repeats == 1 else whole(part), inputs, TokenPart)
         may_edit = block in self._uses_data or (block, block.training) not in self._tried
@@ -301,6 +314,11 @@ def join_tokens(tree: Any) -> Any:
         return joined[id(tensor)]
 
     return map_tensors(join, tree)
+
+
+def _longest_piece(part: TokenPart) -> Tensor:
+    """Its shape and dtype, which are the same on all sequence ranks."""
+    return torch.empty(part.shape, dtype=part.dtype, device="meta").narrow(part.axis, 0, max(part.cut.sizes))
 
 
 def _cut_like(lead: Any, result: Any) -> Any:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import psutil
+from torch import Tensor
 
 from equishard.backends.torch.comm.group import Group
 from equishard.backends.torch.sequence.batch import Batch
@@ -13,6 +14,7 @@ from equishard.errors import EquishardError
 from equishard.plan import FPDT
 
 _SHARE = 0.85  # of the free memory; the rest is for data loading, checkpoints and the system
+_WHILE_SWEEPING = 9  # hidden states: one block's q, k, v, output and its gradient, and dk and dv in fp32
 _CGROUP_FILES = {
     "": ("memory.max", "memory.current", ""),
     "memory": ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
@@ -84,11 +86,25 @@ class HostMemory:
         least, most = always + max(keys) + max(outputs), always + sum(keys) + sum(outputs)
         room = min(world.model.exchange(self.room))
         recompute = any(peers.exchange(most > room)) if self.settings.recompute is None else self.settings.recompute
-        if (needed := least if recompute else most) > room:
-            remedy = "" if recompute else "set FPDT(recompute=True), "
-            raise EquishardError(
-                f"{batch.rows} × {batch.tokens:,} tokens need {needed / 2**30:.1f} GiB of host memory on each rank for "
-                f"FPDT's chunks, and {room / 2**30:.1f} GiB is free. Shorten the batch, {remedy}spread the sequence "
-                "over more machines, or keep some chunks on the device with FPDT(device_budget=...)."
-            )
+        _require(least if recompute else most, room, recompute, f"{batch.rows} × {batch.tokens:,} tokens")
         return recompute
+
+    def must_sweep_again(self, hidden: Tensor, blocks: int, room: int) -> bool:
+        """The same for any model. `hidden` is this rank's input to one of its `blocks`; attention is as wide."""
+        if not self.settings.offload:
+            return bool(self.settings.recompute)
+        least = (blocks + _WHILE_SWEEPING) * hidden.nbytes
+        most = least + blocks * hidden.nbytes
+        recompute = most > room if self.settings.recompute is None else self.settings.recompute
+        _require(least if recompute else most, room, recompute, f"Hidden states of the shape {list(hidden.shape)}")
+        return recompute
+
+
+def _require(needed: int, room: int, recompute: bool, what: str) -> None:
+    if needed > room:
+        remedy = "" if recompute else "set FPDT(recompute=True), "
+        raise EquishardError(
+            f"{what} need {needed / 2**30:.1f} GiB of host memory on each rank for FPDT's chunks, and "
+            f"{room / 2**30:.1f} GiB is free. Shorten the batch, {remedy}spread the sequence over more machines, or "
+            "keep some chunks on the device with FPDT(device_budget=...)."
+        )

@@ -8,6 +8,8 @@ import torch
 
 from equishard import FPDT, EquishardError, Mesh, Plan
 from equishard.backends import torch as backend
+from equishard.backends.torch.sequence import host_memory
+from equishard.backends.torch.utils.graphs import nodes_since
 from tests.sampling import diagonal, slow, slow_except
 from tests.torch.parts.test_divided import Products
 from tests.torch.sequence.own_models import DIFFUSERS, GPT, KINDS, gpt_batch, make
@@ -195,3 +197,17 @@ def test_tensor_ranks_need_no_rules(ranks, kind):
 def test_tensor_ranks_with_split_tokens(ranks, kind):
     needs_its_library(kind)
     ranks.run(4, split_by_tensor, kind, Plan(mesh=Mesh(sequence=2, tensor=2), zero=3, fpdt=CHUNKS))
+
+
+def test_short_host_memory_chooses_to_sweep_again_or_refuses(monkeypatch):
+    hidden = 2 * 17 * 12 * 4
+
+    def stored_outputs(free):
+        monkeypatch.setattr(host_memory, "available", lambda: free * hidden / 0.85)
+        loss = backend.shard(GPT(), Plan(fpdt=CHUNKS))(**gpt_batch(2, 17, 0))[1]
+        stores = [node.sweeps.store for node in nodes_since(loss, 0) if hasattr(node, "sweeps")]
+        return sum(key[1] == "out" for store in stores for key in store.entries)
+
+    assert (stored_outputs(14), stored_outputs(12)) == (2 * 4, 0)
+    with pytest.raises(EquishardError, match="host memory"):
+        stored_outputs(10)
