@@ -24,7 +24,7 @@ from equishard.backends.torch.probes.cut_stages import CallCheck
 from equishard.backends.torch.probes.fallbacks import list_fallbacks
 from equishard.backends.torch.probes.start import (
     Findings,
-    check_tensor_split,
+    check_first_call,
     probe,
     token_blocks,
 )
@@ -223,8 +223,8 @@ def _check_calls(
         patches.wrap(model, StateCheck(model, world, in_pieces, by_chunks=in_pieces and plan.fpdt is not None).check)
     if split.tensor:
         patches.wrap(model, tree.refuse_removals)
-    if found.replicated is None:
-        FirstCalls(model, patches, functools.partial(check_tensor_split, plan=plan, world=world), world.tensor)
+    if found.replicated is None and split.tensor:
+        FirstCalls(model, patches, functools.partial(check_first_call, split.tensor, plan, world), world.tensor)
 
 
 def _route_calls(state: Sharded, found: Findings) -> None:

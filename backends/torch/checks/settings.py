@@ -43,7 +43,7 @@ class Settings:
             for name, value in sorted(vars(module).items(), key=operator.itemgetter(0)):
                 if name not in _TORCHS_OWN:
                     self._add(value)
-            for value in _read(_outer_names(type(module))):  # type: ignore[arg-type]
+            for value in _read(outer_names(type(module))):  # type: ignore[arg-type]
                 self._add(value)
 
     def __eq__(self, other: object) -> bool:
@@ -95,7 +95,7 @@ class Glance:
         self._place_names = [name for _, name in places]
         self._containers = [*self._tables, *containers]
         self._views = [one.values() if isinstance(one, dict) else one for one in containers if one]
-        self._outer = [name for kind in dict.fromkeys(map(type, modules)) for name in _outer_names(kind)]
+        self._outer = [name for kind in dict.fromkeys(map(type, modules)) for name in outer_names(kind)]
         self._tensors = [tensor for one in settings for tensor in one.tensors]
         self._lengths = list(map(len, self._containers))
         self._versions = self._read_versions()
@@ -136,7 +136,7 @@ def _read(names: list[tuple[Any, str | None]]) -> list[Any]:
 
 
 @functools.lru_cache(maxsize=1024)
-def _outer_names(kind: type) -> list[tuple[Any, str | None]]:
+def outer_names(kind: type) -> list[tuple[Any, str | None]]:
     """For the user's own classes: each closure cell with None, and each table of globals or attributes with a name."""
     found: list[tuple[Any, str | None]] = []
     for base in (base for base in kind.__mro__[:-1] if not own_code.is_library_name(base.__module__)):

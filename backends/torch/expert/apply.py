@@ -102,7 +102,8 @@ def _check(model: nn.Module, layers: list[ExpertLayer], lists: list[ExpertList],
         raise EquishardError(
             f"Tensor ranks cannot share the experts of {lists[0].name}, a list. Use tensor=1, or {whole}."
         )
-    fewest = min((*layers, *lists), key=lambda layer: layer.count)
+    mixtures: list[ExpertLayer | ExpertList] = [*layers, *lists]
+    fewest = min(mixtures, key=lambda layer: layer.count)
     if fewest.count < mesh.expert:
         raise EquishardError(
             f"expert={mesh.expert} would leave ranks without an expert: {fewest.name} has {fewest.count}. "
@@ -115,6 +116,8 @@ def _check(model: nn.Module, layers: list[ExpertLayer], lists: list[ExpertList],
                 raise EquishardError(f"The experts of {layer.name} cannot be divided, because {why}. Use {whole}.")
         for listed in lists if world.rank == 0 else ():
             experts = {(type(one), *(p.shape for p in one.parameters())): one for one in listed.experts}.values()
-            scalar = any(not p.ndim for p in listed.experts.parameters()) and "an expert has a scalar parameter"
-            if why := scalar or next(filter(None, map(why_tokens_meet, experts)), None):
+            why = next(filter(None, map(why_tokens_meet, experts)), None)
+            if any(not p.ndim for p in listed.experts.parameters()):
+                why = "an expert has a scalar parameter"
+            if why:
                 raise EquishardError(f"The experts of {listed.name} cannot be divided, because {why}. Use {whole}.")

@@ -1,9 +1,9 @@
 """Activation checkpointing that recomputes each block in backward, except its attention."""
 
-import copy
+import contextlib
 import functools
 import inspect
-from collections.abc import Callable, MutableMapping
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,10 +11,10 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts, noop_context_fn
 
+from equishard.backends.torch.checks.surroundings import SMALL, Surroundings, is_copyable
 from equishard.backends.torch.hf.attention import Causal
 from equishard.backends.torch.utils import hf_compat, torch_compat
 from equishard.backends.torch.utils.blocks import find_blocks
-from equishard.backends.torch.utils.module_state import ModuleState
 from equishard.backends.torch.utils.patches import Patches
 from equishard.backends.torch.utils.randomness import PythonGenerators, python_generators_kept
 from equishard.backends.torch.utils.trees import map_tensors
@@ -42,60 +42,68 @@ def checkpointed(block: nn.Module, inner: Callable[..., Any], /, *args: Any, **k
     if any(isinstance(value, Causal) for value in (*args, *kwargs.values())):  # our attention keeps its own results
         args, kwargs = map_tensors(Causal.keeping_results, (args, kwargs), Causal)
         contexts = noop_context_fn
-    run: Callable[..., Any] = functools.partial(inner, **kwargs)
-    if not torch.compiler.is_compiling():  # a compiled graph has the modules' state built in
-        run, (first, again) = _repeatable(block, inner, kwargs), contexts()
-        guarded = _WeightsUnchanged(block, torch_compat.versions(block.parameters()), again)
-        contexts = functools.partial(tuple, (first, guarded))
-    return checkpoint(run, *args, use_reentrant=False, context_fn=contexts)
-
-
-def _repeatable(block: nn.Module, inner: Callable[..., Any], kwargs: dict[str, Any]) -> Callable[..., Any]:
-    """`inner`, whose later calls see `block` and the dicts among its inputs as the first did, and change neither."""
-    found: list[ModuleState] = []
-    tables: dict[int, Any] = {}
-    generators = PythonGenerators()  # torch's checkpoint puts back only its own
-
-    def as_found(value: Any) -> Any:
-        return copy.copy(tables[id(value)]) if id(value) in tables else value
-
-    def repeatable(*args: Any) -> Any:
-        cached = torch.is_autocast_cache_enabled()
-        torch.set_autocast_cache_enabled(False)  # a weight's cast may be cached now, and gone in backward
-        try:
-            if not found:
-                found.append(ModuleState(block))
-                given = (*args, *kwargs.values())
-                tables.update(
-                    {id(value): copy.copy(value) for value in given if isinstance(value, MutableMapping | list)}
-                )
-                return inner(*args, **kwargs)
-            with found[0].restored(), python_generators_kept():
-                generators.put_back()
-                return inner(*map(as_found, args), **{name: as_found(value) for name, value in kwargs.items()})
-        finally:
-            torch.set_autocast_cache_enabled(cached)
-
-    return repeatable
+    if torch.compiler.is_compiling():  # a compiled graph has the modules' state built in
+        return checkpoint(functools.partial(inner, **kwargs), *args, use_reentrant=False, context_fn=contexts)
+    first, again = contexts()
+    rerun = _Rerun(block, (args, kwargs), again)
+    run = functools.partial(_run, inner, kwargs)
+    result = checkpoint(run, *map(_unsaved_if_small, args), use_reentrant=False, context_fn=lambda: (first, rerun))
+    rerun.surroundings.forget_unchanged()
+    return result
 
 
 @dataclass
-class _WeightsUnchanged:
-    """The context of a rerun. It may repeat an edit that changes nothing the second time, such as a clamp."""
+class _Unsaved:
+    """A small input, such as a counter. torch's checkpoint would refuse a later edit, which `Surroundings` undoes."""
 
-    block: nn.Module
-    versions: list[int]  # of its parameters, before the first run
-    inner: Any
+    tensor: torch.Tensor
+
+
+def _unsaved_if_small(value: Any) -> Any:
+    return _Unsaved(value) if is_copyable(value) and value.numel() <= SMALL else value
+
+
+def _run(inner: Callable[..., Any], kwargs: dict[str, Any], *args: Any) -> Any:
+    cached = torch.is_autocast_cache_enabled()
+    torch.set_autocast_cache_enabled(False)  # a weight's cast may be cached now, and gone in backward
+    try:
+        return inner(*(value.tensor if isinstance(value, _Unsaved) else value for value in args), **kwargs)
+    finally:
+        torch.set_autocast_cache_enabled(cached)
+
+
+class _Rerun:
+    """The context of each rerun. It shows `block` and its surroundings as they are now, and keeps no change."""
+
+    def __init__(self, block: nn.Module, inputs: Any, inner: Any) -> None:
+        self._block = block
+        self._inner = inner
+        self._edits_unseen = mentions_data(block.modules())
+        self._versions = torch_compat.versions(block.parameters())
+        self._generators = PythonGenerators()  # torch's checkpoint puts back only its own
+        self.surroundings = Surroundings(block, inputs, self._edits_unseen)
 
     def __enter__(self) -> None:
-        block = self.block
-        edits = self.versions != torch_compat.versions(block.parameters()) or mentions_data(block.modules())
-        self._before = [(name, p, p.detach().clone()) for name, p in block.named_parameters()] if edits else []
-        self.inner.__enter__()
+        with contextlib.ExitStack() as stack:
+            if self._edits_unseen or self._versions != torch_compat.versions(self._block.parameters()):
+                stack.enter_context(_weights_unchanged(self._block))
+            stack.enter_context(self.surroundings.restored())
+            stack.enter_context(python_generators_kept())
+            self._generators.put_back()
+            stack.enter_context(self._inner)
+            self._stack = stack.pop_all()
 
-    def __exit__(self, *error: object) -> None:
-        self.inner.__exit__(*error)
-        block, before, self._before = self.block, self._before, []
+    def __exit__(self, *error: Any) -> None:
+        self._stack.__exit__(*error)
+
+
+@contextlib.contextmanager
+def _weights_unchanged(block: nn.Module) -> Iterator[None]:
+    """A rerun may repeat an edit that changes nothing the second time, such as a clamp."""
+    before = [(name, p, p.detach().clone()) for name, p in block.named_parameters()]
+    try:
+        yield
+    finally:  # torch ends a rerun by an exception, once it has what backward needs
         changed = [name for name, p, old in before if not torch.allclose(p, old, 1e-6, 0, equal_nan=True)]
         for _, p, old in before:
             p.data.copy_(old)

@@ -294,7 +294,9 @@ class _Losses(torch.autograd.Function):
     def forward(ctx: Any, logits: Logits, found: tuple[Tensor, int], labels: Tensor, together: bool) -> Tensor:
         product = logits.memory.product
         tokens, ctx.axis = found
-        ctx.save_for_backward(logits, tokens, labels)
+        ctx.save_for_backward(tokens, labels, product.hidden, product.weight, product.bias)
+        ctx.settings = product.world, product.head
+        ctx.dtype = logits.dtype
         group = product.world.sequence if together else Group()
         if group.size > 1:
             product.world.control.meet("a cross-entropy of the model's logits (on one rank alone, detach them)")
@@ -315,7 +317,7 @@ class _Losses(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
-        logits, tokens, labels = ctx.saved_tensors
+        tokens, labels, hidden, weight, bias = ctx.saved_tensors
         columns = _values(grad).masked_fill(labels < 0, 0), labels.clamp(min=0), tokens
         table = torch.stack([column.double() for column in columns], ctx.axis)
-        return Slopes(logits.memory.product, table, ctx.axis, logits.dtype), None, None, None
+        return Slopes(_Product(hidden, weight, bias, *ctx.settings), table, ctx.axis, ctx.dtype), None, None, None

@@ -11,7 +11,7 @@ from torch import Tensor
 from equishard.backends.torch.parts import along_tokens
 from equishard.backends.torch.parts.cut import Cut
 from equishard.backends.torch.parts.edges import any_parts_in
-from equishard.backends.torch.parts.part import COUPLING, OPERATOR_RULES, AnyPart, Rule, watch_of
+from equishard.backends.torch.parts.part import COUPLING, OPERATOR_RULES, AnyPart, Rule, TokenPart, watch_of
 from equishard.backends.torch.parts.watch import Crossing
 from equishard.backends.torch.utils import torch_compat
 from equishard.backends.torch.utils.trees import map_tensors, tensors_in
@@ -238,6 +238,8 @@ def _pad(op: Any, x: AnyPart, pads: Sequence[int], *args: Any) -> Any:
 
 @rule_for("tril triu tril_ triu_")
 def _triangle(op: Any, x: Any, *args: Any, **kwargs: Any) -> Any:
+    if isinstance(x, TokenPart) and (x.axis, x.cut.repeats) == (x.ndim - 2, 1) and "out" not in kwargs:
+        return pointwise(op, x, torch_compat.arguments_of(op, (x, *args), kwargs)["diagonal"] + x.cut.start)
     return pointwise(op, x, *args, **kwargs) if isinstance(x, AnyPart) and x.axis < x.ndim - 2 else NotImplemented
 
 

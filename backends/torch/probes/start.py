@@ -14,7 +14,8 @@ from equishard.backends.torch.pipeline.layout import Layout
 from equishard.backends.torch.probes.chunks import check_on_sequence_ranks
 from equishard.backends.torch.probes.cut_stages import cut_model
 from equishard.backends.torch.probes.head import probe_causal_lm
-from equishard.backends.torch.probes.tensors import accepts, example_inputs, find_replicated, probe_split
+from equishard.backends.torch.probes.tensors import Differs, accepts, example_inputs, find_replicated, probe_split
+from equishard.backends.torch.tensor.apply import TensorSplit
 from equishard.backends.torch.tensor.placing import Placing
 from equishard.backends.torch.utils.randomness import seeded
 from equishard.backends.torch.utils.stand_in import make_stand_in
@@ -91,9 +92,29 @@ def probe_tensors(model: nn.Module, plan: Plan, world: World) -> dict[str, str] 
 
 
 def check_tensor_split(
-    model: nn.Module, entry: str, args: Any, kwargs: Any, plan: Plan, world: World, replicated: Any = ()
+    model: nn.Module,
+    entry: str,
+    args: Any,
+    kwargs: Any,
+    plan: Plan,
+    world: World,
+    replicated: Any = (),
+    joins_heads: bool = False,
 ) -> bool:
     with seeded(0, world.device), torch.autocast("cpu", enabled=False):
         stand_in = make_stand_in(model, whole_shape)
         blocks = token_blocks(find_causal_lm(stand_in), plan)
-        return probe_split(stand_in, entry, plan, world.tensor, blocks, dict(replicated), args, kwargs)
+        return probe_split(stand_in, entry, plan, world.tensor, blocks, dict(replicated), args, kwargs, joins_heads)
+
+
+def check_first_call(split: TensorSplit, plan: Plan, world: World, model: nn.Module, *call: Any) -> bool:
+    """The weights are cut by now. If an attention's code does not fit its guessed heads, it still can get them all."""
+    entry, args, kwargs = call
+    try:
+        return check_tensor_split(model, entry, args, kwargs, plan, world, (), split.joins_heads)
+    except Differs:
+        if split.joins_heads or not any(one.keeps_all_heads for one in split.placing.attention.values()):
+            raise
+    checked = check_tensor_split(model, entry, args, kwargs, plan, world, (), joins_heads=True)
+    split.joins_heads = True
+    return checked

@@ -88,7 +88,7 @@ def find_replicated(placing: Placing, check: Callable[[dict[str, str]], None]) -
     replicated = dict(placing.replicated)
     try:
         check(replicated)
-    except _Differs as together:
+    except Differs as together:
         if not placing.kinds.keys() >= {
             name for name in placing.styles if name.rpartition(".")[0] not in placing.mixers
         }:
@@ -96,7 +96,7 @@ def find_replicated(placing: Placing, check: Callable[[dict[str, str]], None]) -
         for kind in kinds:
             try:
                 check(replicated | dict.fromkeys((other for other in kinds if other != kind), ""))
-            except _Differs as alone:
+            except Differs as alone:
                 replicated[kind] = alone.why
         if replicated == placing.replicated:
             raise together from None
@@ -104,7 +104,7 @@ def find_replicated(placing: Placing, check: Callable[[dict[str, str]], None]) -
     split = set(placing.kinds.values()) - {VOCABULARY, *replicated}
     if not split and replicated.keys() - {VOCABULARY} and not placing.styles.keys() - placing.kinds.keys():
         why = next(why for kind, why in replicated.items() if kind != VOCABULARY)
-        raise _Differs(placing.ranks, f"no block would be split, because {why}")
+        raise Differs(placing.ranks, f"no block would be split, because {why}")
     return replicated
 
 
@@ -117,6 +117,7 @@ def probe_split(
     replicated: dict[str, str],
     args: Any,
     kwargs: Any,
+    joins_heads: bool = False,
 ) -> bool:
     """Splits `stand_in` on every rank of `group`, and raises if that changes a gradient or the result of `entry`.
 
@@ -129,6 +130,7 @@ def probe_split(
         given = on_cpu((args, kwargs))
         with ModuleState(stand_in).restored(), trace.watching(stand_in):  # each run starts from the same state
             results = tensors_in(stand_in.get_submodule(entry)(*given[0], **given[1]))
+            results += _kept_terms(stand_in)
         results = [tensor for tensor in results if tensor.is_floating_point()]
         finite[:] = finite or [tensor.isfinite() for tensor in results]
         kept = [tensor[mask] for tensor, mask in zip(results, finite, strict=True) if mask.any()]
@@ -151,6 +153,7 @@ def probe_split(
         rules = {k: v for k, v in (plan.tensor_rules or {}).items() if _names_a_module(stand_in, k)}
         plan = dataclasses.replace(plan, tensor_rules=rules)
         tensor = TensorSplit(stand_in, plan, group, Patches(), torch.device("cpu"), blocks, replicated)
+        tensor.joins_heads = joins_heads
         for name, parameter in stand_in.named_parameters():
             if placement := tensor.placements.get(id(parameter)):
                 parameter.grad, parameter.data = None, _cut(parameter.data, placement, group.rank)
@@ -163,7 +166,7 @@ def probe_split(
         except (RuntimeError, ValueError, TypeError, IndexError, AssertionError) as error:
             failure = f"{dry.failed_in()} fails on its slice ({error})"
         if failure := next(filter(None, group.exchange(failure)), None):
-            raise _Differs(group.size, failure)
+            raise Differs(group.size, failure)
         tensor.group = group.uncounted()
         tensor.sum_copies()
         got, grads = run(split)
@@ -178,8 +181,14 @@ def probe_split(
     elif wrong := first_difference(expected_grads, grads):
         why = f"{wrong} gets another gradient than when the model is whole"
     if why := next(filter(None, group.exchange(why)), None):
-        raise _Differs(group.size, why)
+        raise Differs(group.size, why)
     return True
+
+
+def _kept_terms(stand_in: nn.Module) -> list[Tensor]:
+    """The single numbers that its modules keep as attributes, as they do with side losses."""
+    values = (value for module in stand_in.modules() for value in vars(module).values())
+    return [value for value in values if type(value) is Tensor and value.grad_fn is not None and not value.ndim]
 
 
 def _names_a_module(stand_in: nn.Module, pattern: str) -> bool:
@@ -191,7 +200,7 @@ def _cut(whole: Tensor, placement: Placement, rank: int) -> Tensor:
     return parts[0] if len(parts) == 1 else torch.cat(parts, placement.dim)
 
 
-class _Differs(EquishardError):
+class Differs(EquishardError):
     def __init__(self, ranks: int, why: str) -> None:
         super().__init__(
             f"This model cannot be split over {ranks} tensor ranks: {why}. "

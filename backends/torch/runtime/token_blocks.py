@@ -44,6 +44,7 @@ Forward = Callable[..., Any]
 Inputs = tuple[tuple[Any, ...], dict[str, Any]]
 
 _SHORT = 4  # an input that is so many times shorter than the first stays whole
+_CHECKPOINTS = "gradient_checkpointing"
 _RECORDED_IN_BLOCKS = ("output_attentions", "output_router_logits")
 
 
@@ -122,7 +123,10 @@ class TokenBlocks:
         if wants_none and not given and "use_cache" in inspect.signature(type(module).forward).parameters:
             kwargs["use_cache"] = False
         records = any(kwargs.get(name, getattr(module.config, name, False)) for name in _RECORDED_IN_BLOCKS)
-        with temporarily([(self, "_records", self._records or records)]):
+        # A block in chunks runs again by itself. transformers' checkpoint would keep its input on the device.
+        chunked = [] if self.plan.fpdt is None or records else self.blocks - {*self.unchunked, *self.uncut}
+        changes: list[Any] = [(block, _CHECKPOINTS, False) for block in chunked if getattr(block, _CHECKPOINTS, False)]
+        with temporarily([*changes, (self, "_records", self._records or records)]):
             return inner(*args, **kwargs)
 
     @torch.compiler.disable
@@ -162,8 +166,9 @@ class TokenBlocks:
         inputs = args, kwargs
         cut = self._cut(block, inputs)
         if cut is not None:
+            lead = tensors_in(cut)[0]
             result = self.ranks.adopt(self._on_parts(block, inner, inputs, cut))
-            return join_tokens(result) if self._joins_after_blocks else _cut_like(tensors_in(cut)[0], result)
+            return join_tokens(result) if self._joins_after_blocks else _cut_like(lead, result)
         on_trial = any(isinstance(part.cut.peers, Sealed) for part in parts_in(inputs))
         with _weights_unchanged(block) if on_trial else contextlib.nullcontext():
             return self._at_once(block, inner, inputs, join_tokens(inputs))
@@ -220,6 +225,8 @@ class TokenBlocks:
     def _in_chunks(self, block: nn.Module, inner: Forward, inputs: Inputs) -> Any:
         fpdt = self.plan.fpdt
         assert fpdt is not None
+        if any(isinstance(value, Iterator) for value in (*inputs[0], *inputs[1].values())):
+            raise Coupled("it gets an iterator")
         hidden: Any = tensors_in(inputs)[0]
         blocks = -(-len(self.blocks) // self.world.pipeline.size) if torch.is_grad_enabled() else 1
         fpdt = dataclasses.replace(

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+from collections.abc import Callable, Mapping
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
@@ -104,7 +105,7 @@ def _head(func: Any, *args: Any, **kwargs: Any) -> Any:
     return logits.linear(x, weight, bias, peers.fused)
 
 
-ATTENTION_RULES = MappingProxyType(
+ATTENTION_RULES: Mapping[Any, Callable[..., Any]] = MappingProxyType(
     {
         F.scaled_dot_product_attention: _attention,
         F.multi_head_attention_forward: _multi_head,
@@ -123,8 +124,8 @@ class SequenceRanks(Peers):
     """
 
     by_tokens = True
-    rules = MappingProxyType(
-        ATTENTION_RULES | dict.fromkeys((F.linear, torch.matmul, Tensor.matmul, Tensor.__matmul__), _head)
+    rules: Mapping[Any, Callable[..., Any]] = MappingProxyType(
+        {**ATTENTION_RULES, **dict.fromkeys((F.linear, torch.matmul, Tensor.matmul, Tensor.__matmul__), _head)}
     )
 
     def __init__(self, world: World, fused: bool) -> None:

@@ -12,10 +12,11 @@ and the meetings' results. Any other operation across the chunks raises `Coupled
 """
 
 import contextlib
+import dataclasses
 import gc
 import itertools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,7 +25,7 @@ from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 
 from equishard.backends.torch.checks import hooks
-from equishard.backends.torch.checks.settings import Settings
+from equishard.backends.torch.checks.surroundings import SMALL, Surroundings
 from equishard.backends.torch.parts import AnyPart, Cut, TokenPart, as_part, whole
 from equishard.backends.torch.parts.turns import Coupled, Waiting
 from equishard.backends.torch.sequence.chunk import Chunk
@@ -34,13 +35,14 @@ from equishard.backends.torch.sequence.stack import refuse_other_backwards, weig
 from equishard.backends.torch.sequence.store import Store
 from equishard.backends.torch.utils import torch_compat
 from equishard.backends.torch.utils.graphs import reaches_older_graph
-from equishard.backends.torch.utils.module_state import ModuleState
 from equishard.backends.torch.utils.randomness import Generators, PythonGenerators, python_generators_kept
 from equishard.backends.torch.utils.trees import map_tensors, tensors_in
 from equishard.errors import EquishardError
 from equishard.plan import FPDT
 
 Inputs = tuple[tuple[Any, ...], dict[str, Any]]
+
+_SAMPLE = 256  # values of a chunk's result, by which its rerun is checked
 
 
 @dataclass(frozen=True)
@@ -83,7 +85,8 @@ class Sweeps:
         self.tracks = torch.is_grad_enabled()
         self.rerunning = False
         self.gives_again = False
-        self._changes_state = edits_unseen
+        self._edits_unseen = edits_unseen
+        self._samples: list[Tensor | None] = []  # of each chunk's result
         device = ranks.world.device
         self._generators = Generators(device), PythonGenerators()
         self._autocast = device.type, torch.get_autocast_dtype(device.type), torch.is_autocast_enabled(device.type)
@@ -95,18 +98,17 @@ class Sweeps:
         self.count = max(-(-size // self.settings.chunk) for part in parts for size in part.cut.sizes)
         stored = {id(part): self._store(number, part) for number, part in enumerate(parts)}
         self._stored = list(stored.values())
-        self.plain = [tensor.detach().requires_grad_(tensor.requires_grad) for tensor in plain]
+        self.plain = [_leaf(tensor) for tensor in plain]
         places = stored | dict(zip(map(id, plain), self.plain, strict=True))
         self._inputs = map_tensors(lambda tensor: places[id(tensor)], inputs)
-        self._state = ModuleState(self.block)
-        unchanged = ModuleState(self.block, tensors=False)
+        self._state = Surroundings(self.block, self._inputs, self._edits_unseen)
         try:
             results = self._forward()
         except BaseException:
             self._state.put_back()
             self._rewind()
             raise
-        self._state = self._state if self._changes_state else unchanged
+        self._state.forget_unchanged()
         self.rerunning = True
         if self.settings.recompute:
             for key in [key for key in self.store.entries if key[0] != "in"]:  # type: ignore[index]
@@ -128,8 +130,7 @@ class Sweeps:
             for stop in reversed(range(len(self.meetings) + 1)):
                 self.gives_again = stop == len(self.meetings)
                 for number in range(self.count):
-                    with self._state.restored():
-                        leaves = self._chunk_backward(number, stop, grads)
+                    leaves = self._chunk_backward(number, stop, grads)
                     for one, leaf in zip(self._stored, leaves, strict=True):
                         if leaf.grad is not None:
                             if one.number not in totals:
@@ -160,16 +161,13 @@ class Sweeps:
 
     def _forward(self) -> "_Results":
         results = _Results(self)
-        settings = Settings(self.block.modules(), {})
         for stop in itertools.count():
             ends = set()
             for number in range(self.count):
-                if self._changes_state:
-                    self._state.put_back()
+                self._state.put_back()
                 first_node = torch_compat.next_node_number()
                 with saved_tensors_hooks(_save_nothing, _save_nothing):
                     chunk, result, _ = self._run(number, stop)
-                self._changes_state = self._changes_state or Settings(self.block.modules(), {}) != settings
                 ends.add(chunk.given is None)
                 if len(ends) > 1 or len(self.meetings) > stop + 1:
                     raise Coupled("its chunks take different paths")
@@ -177,15 +175,21 @@ class Sweeps:
                     raise Coupled("it uses a tensor with a gradient that is not among its inputs")
                 if chunk.given is None:
                     results.add(number, result)
+                    self._samples.append(_sample(result))
                 else:
                     self.meetings[stop].give(chunk, chunk.given)
                 chunk.given = result = None
-                if _any_alive(chunk.made):
-                    raise Coupled("it keeps a tensor of the tokens")
+                if not number and (_any_alive(chunk.made) or self._keeps_a_graph(first_node)):
+                    raise Coupled("it keeps a tensor that it has made")
             if True in ends:
                 return results
             self.meetings[stop].compute()
         raise AssertionError
+
+    def _keeps_a_graph(self, first_node: int) -> bool:
+        with torch_compat.unguarded():
+            nodes = [tensor.grad_fn for tensor in Surroundings(self.block, self._inputs).tensors]
+        return any(node is not None and torch_compat.node_number(node) >= first_node for node in nodes)
 
     def _run(self, number: int, stop: int) -> tuple[Chunk, Any, list[Tensor]]:
         """One chunk, up to a meeting or to the end. Also returns the result, and the leaves of its pieces."""
@@ -202,21 +206,27 @@ class Sweeps:
                 one: as_part(leaf.clone(), one.axis, Cut(one.sizes, chunk))
                 for one, leaf in zip(self._stored, leaves, strict=True)
             }
-            made |= {id(leaf): leaf[...] if leaf.requires_grad else leaf for leaf in self.plain}
+            made |= {
+                id(leaf): leaf.clone() if leaf.requires_grad or leaf.numel() <= SMALL else leaf for leaf in self.plain
+            }
             inputs = map_tensors(lambda x: made[x if type(x) is _Stored else id(x)], self._inputs, (Tensor, _Stored))
-            before = _describe(inputs)
+            tables = zip((*inputs[0], *inputs[1].values()), (*self._inputs[0], *self._inputs[1].values()), strict=True)
+            copies = [new for new, old in tables if new is not old]  # the caller would not see what is written there
+            before = _describe(copies)
             with contextlib.suppress(Waiting):
                 result = self.inner(*inputs[0], **inputs[1])
         chunk.in_forward = False
-        if _describe(inputs) != before:
+        if _describe(copies) != before:
             raise Coupled("it changes its inputs")
         return chunk, result, leaves
 
     def _chunk_backward(self, number: int, stop: int, grads: dict[int, Tensor]) -> list[Tensor]:
-        chunk, result, leaves = self._run(number, stop)
+        with self._state.restored():
+            chunk, result, leaves = self._run(number, stop)
         if chunk.given is not None:
             pairs = list(zip(chunk.given, self.meetings[stop].gradients(chunk, chunk.given), strict=True))
         else:
+            _require_same(self.block, self._samples[number], _sample(result))
             pairs = []
             with torch.enable_grad(), torch_compat.unguarded():
                 for place, tensor in enumerate(tensors_in(result)):
@@ -332,11 +342,39 @@ def _save_nothing(tensor: Any) -> Any:
     """Forward's graphs only show what needs a gradient. Backward makes its own."""
 
 
-def _describe(inputs: Inputs) -> Any:
-    tensors = tensors_in(inputs)
-    versions = [None if tensor.is_inference() else torch_compat.version(tensor) for tensor in tensors]
-    sizes = [len(value) for value in (*inputs[0], *inputs[1].values()) if isinstance(value, dict | list)]
-    return list(map(id, tensors)), versions, sizes
+def _describe(tree: Any) -> Any:
+    """Equal while nothing has been written into it."""
+    if isinstance(tree, Tensor):
+        return id(tree), None if tree.is_inference() else torch_compat.version(tree)
+    if isinstance(tree, Mapping):
+        return [(key, _describe(value)) for key, value in tree.items()]
+    if isinstance(tree, tuple | list):
+        return list(map(_describe, tree))
+    return _describe(vars(tree)) if dataclasses.is_dataclass(tree) and hasattr(tree, "__dict__") else id(tree)
+
+
+def _leaf(tensor: Tensor) -> Tensor:
+    """A small one is copied, since the caller may go on to change it."""
+    values = tensor.detach()
+    return (values.clone() if tensor.numel() <= SMALL else values).requires_grad_(tensor.requires_grad)
+
+
+@torch.no_grad()
+def _sample(result: Any) -> Tensor | None:
+    """A few values of the first part in it."""
+    pieces = (x.piece for x in tensors_in(result) if isinstance(x, AnyPart) and x.is_floating_point())
+    flat = next((piece.flatten() for piece in pieces if piece.numel()), None)
+    return None if flat is None else flat[:: len(flat) // _SAMPLE | 1].nan_to_num(0, 0, 0)
+
+
+def _require_same(block: nn.Module, first: Tensor | None, again: Tensor | None) -> None:
+    if first is not None and again is not None:
+        tolerance = {8: 1e-6, 4: 1e-3}.get(first.itemsize, 2**-4)
+        torch_compat.require(
+            (first - again).abs().max() <= tolerance * first.abs().max(),
+            f"{type(block).__name__} gave another result when FPDT ran it again in backward, so something that it "
+            "reads has changed since its forward. Pass that as an argument, or use fpdt=None.",
+        )
 
 
 def _any_alive(made: list[weakref.ref[Tensor]]) -> bool:

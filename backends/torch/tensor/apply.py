@@ -1,7 +1,9 @@
 """Makes a model's modules compute with their slices: Megatron's f and g, or their sequence-split forms."""
 
+import contextlib
 import copy
 import functools
+import weakref
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -45,7 +47,12 @@ class _Region:
 
 
 class TensorSplit:
-    """`blocks` are the decoder's blocks if norms and residuals are to be split by token."""
+    """`blocks` are the decoder's blocks if norms and residuals are to be split by token.
+
+    Attributes:
+        joins_heads: if set, an attention that keeps all its heads gets their true values, and not zeros. That is right
+            for any code, and divides only its projections.
+    """
 
     def __init__(
         self,
@@ -61,6 +68,7 @@ class TensorSplit:
         self.placing = placing = Placing(model, plan, group.size, replicated, tolerant=True)
         self.placements = placing.placements
         self.by_token = bool(blocks)
+        self.joins_heads = False
         self._regions: list[_Region] = []
         parents = {}
         styled = {placing.modules[name]: (name, style) for name, style in placing.styles.items()}
@@ -108,10 +116,16 @@ class TensorSplit:
 
     def sum_copies(self) -> None:
         """Add up the gradients of what several ranks hold and use differently. Call it once parameters are cut."""
+        placing = self.placing
+        modules = [one.module for one in placing.attention.values() if one.keeps_all_heads]
+        in_layers = {id(p) for name in placing.ranges for p in placing.modules[name].parameters()}
+        between_layers = {id(p) for module in modules for p in module.parameters()} - in_layers
         for parameter in self.model.parameters():
             placement = self.placements.get(id(parameter))
             if placement and (shared := _shared_runs(placement)):
                 hook = functools.partial(sum_shared, placement, shared, self.group)
+                if id(parameter) in between_layers:
+                    hook = functools.partial(_unless_heads_are_joined, weakref.ref(self), hook)
                 self.patches.hook_gradient(parameter, Tensor.register_hook, hook)
 
     def rows(self, module: Any) -> range | None:
@@ -135,7 +149,7 @@ class TensorSplit:
                 stream.close()
 
     def _with_own_heads(self, attention: Attention, inner: Forward, /, *args: Any, **kwargs: Any) -> Any:
-        with OwnHeads(attention.heads, self.group.rank):
+        with contextlib.nullcontext() if self.joins_heads else OwnHeads(attention.heads, self.group.rank):
             return inner(*args, **kwargs)
 
     def _among_zeros(self, layer: str) -> Features | None:
@@ -178,9 +192,11 @@ class TensorSplit:
         def forward(inner: Forward, x: Tensor, /, *args: Any, **kwargs: Any) -> Tensor:
             self._current().split(None)
             y = inner(self._enter(x), *args, **kwargs)
-            self._current().split(name)
+            self._current().split(None if padding is not None and self.joins_heads else name)
             y = y if features is None else y.index_select(-1, features)
-            return y if padding is None else padding.spread(y)
+            if padding is None:
+                return y
+            return padding.join(padding.spread(y)) if self.joins_heads else padding.spread(y)
 
         self.patches.wrap(module, forward)
 
@@ -188,6 +204,8 @@ class TensorSplit:
         features = Features(self.placing, layer, self.group, self.device)
 
         def forward(inner: Forward, /, *args: Any, **kwargs: Any) -> Tensor:
+            if features.among_zeros and self.joins_heads:
+                return inner(*args, **kwargs)
             args, kwargs = map_tensors(lambda x: collectives.replicate(features.join(x), self.group), (args, kwargs))
             whole = inner(*args, **kwargs)
             return whole if features.among_zeros else whole.index_select(-1, features.own)
@@ -205,6 +223,8 @@ class TensorSplit:
 
         def forward(inner: Forward, /, *args: Any, **kwargs: Any) -> Tensor:
             if padding is not None:
+                if self.joins_heads:
+                    args, kwargs = map_tensors(lambda x: collectives.replicate(x, self.group), (args, kwargs))
                 args, kwargs = map_tensors(lambda x: x.index_select(-1, padding.own), (args, kwargs))
             y = inner(*args, **kwargs)
             self._current().split(None)
@@ -277,6 +297,11 @@ class TensorSplit:
         if last and isinstance(hidden, tuple):
             return collectives.gather(hidden[0], 1, self.group), *hidden[1:]
         return collectives.gather(hidden, 1, self.group) if last else hidden
+
+
+def _unless_heads_are_joined(split: weakref.ref[TensorSplit], hook: Forward, grad: Tensor | None) -> Tensor | None:
+    """Every rank then has the whole gradient already."""
+    return grad if getattr(split(), "joins_heads", False) else hook(grad)
 
 
 def _shared_runs(placement: Placement) -> list[range]:

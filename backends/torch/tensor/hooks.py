@@ -66,6 +66,8 @@ class FeatureHooks:
         linear = (*rules.COLUMN_STYLES, *rules.ROW_STYLES)
         if any(name.startswith(f"{other}.") for other, kind in placing.styles.items() if kind in (*linear, "experts")):
             raise _refusal(name)  # inside an adapter, the ranks hold terms of a sum
+        if self.split.joins_heads and name in placing.attention and placing.attention[name].keeps_all_heads:
+            return _Sides(_Whole(), _Whole())
         if style in rules.COLUMN_STYLES:
             return _Sides(_Whole(), _ByFeature(name, [self._features(name)]))
         if style in rules.ROW_STYLES:

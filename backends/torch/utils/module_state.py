@@ -11,19 +11,15 @@ from equishard.backends.torch.utils import torch_compat
 
 
 class ModuleState:
-    """The attributes and buffers of a module and all inside it: modes, adapter switches, hooks, running statistics.
+    """The attributes and buffers of a module and all inside it: modes, adapter switches, hooks, running statistics."""
 
-    Without `tensors`, it shares theirs. That is for modules that are known not to edit them.
-    """
-
-    def __init__(self, root: nn.Module, tensors: bool = True) -> None:
-        self._tensors = tensors
-        self._found = [(module, _copied(vars(module), tensors)) for module in root.modules()]
+    def __init__(self, root: nn.Module) -> None:
+        self._found = [(module, _copied(vars(module))) for module in root.modules()]
 
     def put_back(self) -> None:
         """Make the modules what they were."""
         for module, attributes in self._found:
-            object.__setattr__(module, "__dict__", _copied(attributes, self._tensors))
+            object.__setattr__(module, "__dict__", _copied(attributes))
 
     @contextlib.contextmanager
     def restored(self) -> Iterator[None]:
@@ -37,14 +33,14 @@ class ModuleState:
                 object.__setattr__(module, "__dict__", attributes)
 
 
-def _copied(attributes: dict[str, Any], tensors: bool) -> dict[str, Any]:
+def _copied(attributes: dict[str, Any]) -> dict[str, Any]:
     """Containers are copied one level deep, and so are tensors that are outside any graph. Parameters are shared."""
     copies = dict(attributes)
     for name, value in attributes.items():
         if name == torch_compat.BUFFERS:
-            copies[name] = _copied(value, tensors)
+            copies[name] = _copied(value)
         elif isinstance(value, dict | list | set) and name not in (torch_compat.CHILDREN, torch_compat.PARAMETERS):
             copies[name] = value.copy() if type(value).__module__ in ("builtins", "collections") else copy.copy(value)
-        elif tensors and type(value) is Tensor and not value.requires_grad:
+        elif type(value) is Tensor and not value.requires_grad:
             copies[name] = value.clone()
     return copies

@@ -33,6 +33,9 @@ FLEX_ATTENTION = flex_attention
 CHILDREN, PARAMETERS, BUFFERS = "_modules", "_parameters", "_buffers"
 """The attributes in which a module keeps these."""
 
+MODULE_TABLES = frozenset(vars(torch.nn.Module())) - {"training"}
+"""All that torch itself keeps among a module's attributes."""
+
 CONVERT, SAVE_STATE, LOAD_STATE = "_apply", "_save_to_state_dict", "_load_from_state_dict"
 """The methods behind a module's `to`, `state_dict` and `load_state_dict`."""
 

@@ -2,6 +2,8 @@
 
 import copy
 import ctypes
+import os
+import types
 import warnings
 from unittest import mock
 
@@ -12,7 +14,7 @@ from torch import nn
 from torch.nn.attention import flex_attention as flex
 from torch.utils.checkpoint import checkpoint
 
-from equishard import FPDT, Mesh, Plan
+from equishard import FPDT, EquishardError, Mesh, Plan
 from equishard.backends import torch as backend
 from tests.sampling import slow
 from tests.torch.sequence.own_models import GPT, WIDTH, Block, SelfAttention, gpt_batch, gpt_loss
@@ -284,15 +286,115 @@ class CheckpointedFromOutside(GPT):
         return logits, F.cross_entropy(logits.transpose(1, 2), targets, ignore_index=-1)
 
 
+class SharingAContext(GPT):
+    """The loop and the blocks write into a dict and an object that they share. Each block has a generator."""
+
+    class Reading(Block):
+        def __init__(self):
+            super().__init__()
+            self.generator = torch.Generator().manual_seed(0)
+
+        def forward(self, x, table, context, total):
+            table["calls"] += 1
+            context.offset += 1
+            scale = table["layer"] + table["calls"] + context.offset + torch.rand((), generator=self.generator) + total
+            return super().forward(x) * scale**0.1
+
+    def __init__(self):
+        super().__init__(self.Reading)
+
+    def forward(self, input_ids, targets):
+        x, table, total = self.wte(input_ids), {"calls": 0}, torch.ones(())
+        context = types.SimpleNamespace(offset=torch.ones(()))
+        for layer, block in enumerate(self.h):
+            table["layer"] = layer
+            x = block(x, table, context, total)
+            total += 1
+        return x, F.cross_entropy(self.lm_head(x).transpose(1, 2), targets, ignore_index=-1)
+
+
+class Collecting(GPT):
+    """Its blocks leave their inputs, and a term of their weights, in a list."""
+
+    class Appending(Block):
+        def forward(self, x, terms):
+            terms.append(self.ln_1.weight.square().sum() if self.only_weights else x.square().mean(-1))
+            return super().forward(x)
+
+    def __init__(self):
+        super().__init__(self.Appending)
+        self.h[0].only_weights, self.h[1].only_weights = True, False
+
+    def forward(self, input_ids, targets):
+        x, terms = self.wte(input_ids), []
+        for block in self.h:
+            x = block(x, terms)
+        assert len(terms) == 2
+        return x, x.square().mean() + sum(term.mean() for term in terms)
+
+
+class FreezingForOneCall(GPT):
+    def forward(self, input_ids, targets):
+        self.h[0].mlp.requires_grad_(False)
+        frozen = super().forward(input_ids.flip(1), targets)[1]
+        self.h[0].mlp.requires_grad_(True)
+        logits, loss = super().forward(input_ids, targets)
+        return logits, loss + frozen
+
+
 def with_model(kind, plan):
     equal(randomise(kind().double()), plan)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("plan", PLANS)
-@pytest.mark.parametrize("kind", [Hooked, AttributeWithGradient, KernelAfterBlocks, CheckpointedFromOutside])
+@pytest.mark.parametrize(
+    "kind", [Hooked, AttributeWithGradient, KernelAfterBlocks, CheckpointedFromOutside, Collecting]
+)
 def test_code_around_the_blocks(ranks, kind, plan):
     ranks.run(2, with_model, kind, PLANS[plan])
+
+
+@pytest.mark.parametrize("kind", [SharingAContext, FreezingForOneCall])
+@pytest.mark.parametrize("plan", [Plan(fpdt=FPDT(chunk=4)), Plan(checkpointing=True)], ids=["chunks", "checkpointing"])
+def test_a_rerun_finds_what_the_first_run_found(kind, plan):
+    assert "not split" not in equal(randomise(kind().double()), plan)
+
+
+def test_a_rerun_that_gives_another_result_raises():
+    class Elsewhere(Block):
+        def forward(self, x):
+            return super().forward(x) * float(os.environ["SCALE"])
+
+    with mock.patch.dict(os.environ, SCALE="1"):
+        loss = gpt_loss(backend.shard(GPT(Elsewhere), Plan(fpdt=FPDT(chunk=4))), gpt_batch(2, 9, 0))
+    with mock.patch.dict(os.environ, SCALE="2"), pytest.raises(EquishardError, match="another result"):
+        loss.backward()
+
+
+class HeadsFirst(SelfAttention):
+    """Its fused projection has each head's q, k and v together, and it keeps a term of all heads."""
+
+    def __init__(self):
+        super().__init__()
+        self.q_norm = nn.LayerNorm(3)
+
+    def forward(self, x):
+        q, k, v = self.c_attn(x).unflatten(-1, (4, 3, 3)).permute(3, 0, 2, 1, 4)
+        y = F.scaled_dot_product_attention(self.q_norm(q), k, v, is_causal=True)
+        self.term = y.square().mean()
+        return self.c_proj(y.transpose(1, 2).flatten(2))
+
+
+def with_guessed_heads():
+    def loss(model, batch):
+        return gpt_loss(model, batch) + sum(block.attn.term for block in model.h)
+
+    equal(randomise(GPT(lambda: Block(HeadsFirst())).double()), Plan(mesh=Mesh(tensor=2)), loss)
+
+
+def test_tensor_ranks_join_the_heads_of_an_attention_that_does_not_fit_their_guess(ranks):
+    ranks.run(2, with_guessed_heads)
 
 
 class Dropping(Block):
