@@ -78,6 +78,7 @@ class ModelInfo:
         tied: the names that transformers ties again by itself, so that export may leave them out. None: any alias.
         adapter: a LoRA adapter's "name", its "config" (adapter_config.json), the "scales" of its plain LoRA
             modules by name, and the names of those whose weights are "transposed".
+        quantized: the fields of each quantised weight's `Packing`, by the weight's name.
     """
 
     config: dict[str, Any] | None = None
@@ -85,6 +86,7 @@ class ModelInfo:
     source: str | None = None
     tied: list[str] | None = None
     adapter: dict[str, Any] | None = None
+    quantized: dict[str, dict[str, Any]] = field(default_factory=dict)
 
 
 @dataclass

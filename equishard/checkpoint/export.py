@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from equishard.checkpoint import lora
+from equishard.checkpoint import lora, quantized
 from equishard.checkpoint.contents import Contents
 from equishard.checkpoint.files import DTYPES, reporting, sync_folder, write_json, write_safetensors
 from equishard.checkpoint.hub import DIFFUSERS_SAFETENSORS, SAFETENSORS, is_from_diffusers, locate
@@ -47,7 +47,8 @@ def export_folder(
     Args:
         path: the folder.
         contents: from `read_checkpoint`, or any lazy tensors.
-        dtype: "fp32", "bf16", "fp16" or "fp64" for the weights. By default fp32, except that fp64 stays.
+        dtype: "fp32", "bf16", "fp16" or "fp64" for the weights. By default fp32, except that fp64 stays, and that a
+            quantised model is decoded to 16 bits.
         merge: add a LoRA adapter to the base weights, rather than write it alone.
         file_size: the maximum bytes per file. A larger tensor gets a file of its own.
     """
@@ -62,6 +63,10 @@ def export_folder(
             f"This checkpoint was saved with frozen=False and lacks {contents.omitted[0]}. "
             "Load it into the model and call export on that."
         )
+    if contents.model.quantized and not alone:
+        was_fp16 = (contents.model.config or {}).get("dtype") == "float16"
+        contents = quantized.decoded(contents)
+        dtype = dtype or ("fp16" if was_fp16 else "bf16")
     if adapter and alone:
         tensors = {name: _cast(name, t, dtype) for name, t in lora.adapter_tensors(contents, adapter).items()}
         files, documents = {_ADAPTER: tensors}, {"adapter_config.json": adapter["config"]}

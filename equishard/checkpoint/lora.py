@@ -17,7 +17,7 @@ _ADAPTED = re.compile(r"(.*)\.(lora_\w+|modules_to_save|trainable_tokens_\w+)\.(
 
 def plain(name: str) -> str:
     """The plain model's name for a base weight, or for a copy of one that is trained whole."""
-    return re.sub(r"\.(base_layer|original_module|modules_to_save\.[^.]+)\.", ".", name.removeprefix(_PREFIX))
+    return re.sub(r"\.(base_layer|original_module|modules_to_save\.[^.]+)(?=\.)", "", name.removeprefix(_PREFIX))
 
 
 def adapter_tensors(contents: Contents[Lazy], adapter: dict[str, Any]) -> dict[str, Lazy]:

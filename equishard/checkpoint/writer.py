@@ -72,7 +72,8 @@ class Shard:
         if rank == 0:
             for name in ("aliases", "omitted", "module_state", "loss_scale", "extra"):
                 self._record[name] = self._encode(getattr(contents, name), name)
-            self._record["model"] = self._encode(vars(contents.model), "model")
+            info = {key: value for key, value in vars(contents.model).items() if value or key != "quantized"}
+            self._record["model"] = self._encode(info, "model")
 
     def snapshot(self) -> None:
         """Copy every tensor to host memory, so that training can go on while `write` runs."""

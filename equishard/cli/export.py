@@ -17,7 +17,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("checkpoint", type=Path, metavar="CHECKPOINT", help="a folder written by equishard or by DeepSpeed ZeRO")
     add("out", type=Path, metavar="OUT", help="the folder that gets config, tokenizer and safetensors")
-    add("--dtype", choices=("fp32", "bf16", "fp16", "fp64"), help="the dtype of the weights (default fp32)")
+    add(
+        "--dtype",
+        choices=("fp32", "bf16", "fp16", "fp64"),
+        help="the dtype of the weights (default fp32, or 16 bits if quantised)",
+    )
     add("--merge", action="store_true", help="add a LoRA adapter to the base weights, rather than write it alone")
     add(
         "--model",

@@ -25,6 +25,7 @@ from equishard.cost.words import duration, need, size
 from equishard.errors import EquishardError
 from equishard.flags import plan_flags
 from equishard.plan import Plan
+from equishard.quantization import FROM_BITSANDBYTES, bitsandbytes_settings, format_of
 from equishard.tables import format_table
 
 _HOST_MEMORY = 128 << 30
@@ -59,6 +60,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--lora-targets", type=non_empty, nargs="+", metavar="NAME,...", help="default: every linear layer but the head"
     )
+    add("--quantize", choices=FROM_BITSANDBYTES, help="keep the linear layers under --lora in 4 bits (QLoRA)")
     add("--packed", action="store_true", help="rows are padded or hold several documents")
     add = parser.add_argument_group("hardware").add_argument
     add("--devices", type=whole_number(1, _MAX_DEVICES + 1), metavar="N", help="default: as many as the mesh names")
@@ -149,6 +151,10 @@ def _lora_targets(args: argparse.Namespace) -> list[str]:
 
 def _architecture(args: argparse.Namespace, plan: Plan, hardware: Hardware) -> Architecture:
     config = read_config(args.model)
+    if args.quantize and not config.get("quantization_config"):
+        config = {**config, "quantization_config": bitsandbytes_settings(args.quantize)}
+    if (quantization := config.get("quantization_config")) and not args.lora:
+        raise EquishardError(f"Weights in {format_of(quantization)} cannot be trained. Add --lora.")
     if has_formulas(config) and not args.lora:
         return Architecture.from_config(config)
     from equishard.research.measuring import lora_config, measure_architecture  # imports torch and transformers
@@ -262,6 +268,7 @@ def _command(cost: Prediction, model: Architecture, args: argparse.Namespace) ->
     step += ["--accumulate", str(cost.passes)] if cost.passes > 1 else []
     step += ["--lora", str(args.lora)] if args.lora else []
     step += ["--lora-targets", ",".join(_lora_targets(args))] if _lora_targets(args) else []
+    step += ["--quantize", args.quantize] if args.quantize else []
     if model.measured and not model.measured.causal:  # `equishard train` does not take it
         return f"  {shlex.join([*step, *plan_flags(cost.plan)])}  (in Python, with backend.shard)"
     return "  " + shlex.join(["equishard", "train", "--model", args.model, *step, *plan_flags(cost.plan)])
@@ -272,6 +279,7 @@ def _heading(answer: _Answer, args: argparse.Namespace, precision: str) -> list[
     devices = f"{hardware.devices:,} {'GPU' if hardware.kind == 'cuda' else 'CPU rank'}{'s' * (hardware.devices > 1)}"
     parts = [f"{model.expert_parameters:,} in experts"] if model.expert_parameters else []
     parts += [f"{model.trained_parameters:,} in the adapter"] if args.lora else []
+    parts += [f"{model.quantized_parameters:,} quantised"] if model.quantized_parameters else []
     parameters = f"{model.parameters:,} parameters" + f" ({', '.join(parts)})" * bool(parts)
     lines = [f"{args.model}: {parameters} in {precision}, with AdamW, on {devices}"]
     if model.measured:

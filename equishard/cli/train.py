@@ -20,6 +20,7 @@ from equishard.cli.values import (
 )
 from equishard.errors import EquishardError
 from equishard.plan_file import read_plan_file
+from equishard.quantization import FROM_BITSANDBYTES
 from equishard.research.train.job import BUILTIN_LR, DECAYS, OPTIMIZER_FLAGS, OPTIMIZERS, Job, Options, Recipe
 
 _COUNT: dict[str, Any] = {"type": whole_number(1), "metavar": "N"}
@@ -64,6 +65,7 @@ def _add_model_flags(add: Any) -> None:
     )
     add("--lora-alpha", type=positive_number, metavar="X", help="adapters are scaled by X / rank (default: 2 × rank)")
     add("--lora-targets", type=names, nargs="+", metavar="NAME,...", help="default: every linear layer but the head")
+    add("--quantize", choices=FROM_BITSANDBYTES, help="keep the linear layers under --lora in 4 bits (QLoRA)")
     add("--dropout", **_ON, help="keep the model's dropout, whose masks depend on the plan")
 
 

@@ -5,12 +5,14 @@ import sys
 
 from equishard.cli.plan_flags import add_plan_flags, plan_from_args
 from equishard.errors import EquishardError
+from equishard.quantization import FORMATS
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--model", metavar="NAME|DIR", help="a hub name or a folder; only its config is read (default: a tiny Llama)")
     add("--head", metavar="KIND", help="such as masked-lm or token-classification (default: the config's own)")
+    add("--quantize", choices=FORMATS, help="check it with weights in this format (default: the config's own)")
     add("--full", action="store_true", help="keep the model's width and depth, which are scaled down by default")
     add("--jax", action=argparse.BooleanOptionalAction, default=True, help="also run JAX where it can (default on)")
     add_plan_flags(parser)
@@ -25,9 +27,11 @@ def run(args: argparse.Namespace) -> int:
     from equishard.research.equivalence import Decoder, verify
     from equishard.research.ranks import RankFailure
 
+    if args.quantize and not args.model:
+        raise EquishardError("--quantize needs --model.")
     model = args.model or Decoder(heads=8, key_value_heads=4, hidden=32, tied=True).build()
     try:
-        report = verify(model, plan, full=args.full, jax=args.jax, head=args.head)
+        report = verify(model, plan, full=args.full, jax=args.jax, head=args.head, quantize=args.quantize)
     except RankFailure as failure:
         print(f"The plain model trains, but the sharded one fails. {failure}", file=sys.stderr)
         return 1

@@ -1,5 +1,6 @@
 """A model's weights and sizes, and how they follow from `config.json` for the common decoders."""
 
+import dataclasses
 import functools
 import itertools
 import os
@@ -10,6 +11,7 @@ from typing import Any
 
 from equishard.cost.blocks import Block, Measurement, Weight, elements
 from equishard.errors import EquishardError, suggest
+from equishard.quantization import FROM_BITSANDBYTES, bitsandbytes_packing, format_of
 from equishard.records import check_integer
 from equishard.settings_file import read_settings
 
@@ -69,9 +71,7 @@ def has_formulas(config: Mapping[str, Any]) -> bool:
 
 
 def stored_precision(config: Mapping[str, Any]) -> str:
-    """The precision of a config's weights. Quantised weights are refused, as the backend refuses them."""
-    if config.get("quantization_config"):
-        raise EquishardError("This model has quantised weights, which cannot be trained. Use its unquantised version.")
+    """The precision of a config's weights, apart from any that are quantised."""
     if (
         not isinstance(dtype := config.get("dtype") or config.get("torch_dtype"), str | None)
         or dtype not in _PRECISIONS
@@ -153,6 +153,10 @@ class Architecture:
         return sum(count * elements([weight for weight in weights if weight.trained]) for count, weights in groups)
 
     @property
+    def quantized_parameters(self) -> int:
+        return sum(count * elements([w for w in block.weights if w.packing]) for count, block in self.runs)
+
+    @property
     def expert_parameters(self) -> int:
         return sum(count * elements(block.experts) for count, block in self.runs)
 
@@ -224,6 +228,8 @@ class Architecture:
         if heads % sizes["key_value_heads"]:
             raise EquishardError(f"The config's {heads} heads do not divide by its num_key_value_heads. Fix it.")
         root, block = {"gpt2": _gpt2, "opt": _opt}.get(family, _llama)(settings, **sizes)
+        if quantization := config.get("quantization_config"):
+            block = [_quantized(weight, format_of(quantization), family == "gpt2") for weight in block]
         table = sizes["vocabulary"], sizes["embedding"]
         head = [] if sizes["tied"] else [Weight(table, "vocabulary")]
         return cls(
@@ -248,6 +254,16 @@ class _Settings(dict[str, Any]):
         if self[key] > maximum:
             raise EquishardError(f"The config's {key} is {self[key]:,}, above the limit of {maximum:,}.")
         return self[key]
+
+
+def _quantized(weight: Weight, format: str, transposed: bool) -> Weight:
+    """bitsandbytes quantises a block's linear layers."""
+    if format not in FROM_BITSANDBYTES:
+        raise EquishardError(f"The cost model has no formulas for {format}. `equishard plan --lora` measures it.")
+    if len(weight.shape) != 2 or weight.style is None:
+        return weight
+    packing = bitsandbytes_packing(format, weight.shape[::-1] if transposed else weight.shape, double=False)
+    return dataclasses.replace(weight, trained=False, packing=packing)
 
 
 def _windowed(settings: _Settings, layers: int) -> int:

@@ -5,6 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
+from equishard.quantization import Packing
+
 
 @dataclass(frozen=True)
 class Weight:
@@ -15,6 +17,7 @@ class Weight:
         trained: False if it is frozen, as the base of a LoRA adapter is.
         itemsize: its bytes per element, if those may differ from the model's precision.
         end: for a weight outside the blocks, the end of a pipeline that holds it. A tied embedding is at both.
+        packing: how it is quantised, if it is.
     """
 
     shape: tuple[int, ...]
@@ -24,6 +27,14 @@ class Weight:
     trained: bool = True
     itemsize: int | None = None
     end: Literal["first", "last", "both"] = "last"
+    packing: Packing | None = None
+
+    def stored(self, elements: int) -> list[int]:
+        """For so many of its elements, those of each parameter that holds them: its own, or its codes and scales."""
+        if self.packing is None:
+            return [elements]
+        shapes = self.packing.codes_shape, self.packing.scales_shape
+        return [math.ceil(math.prod(shape) * elements / math.prod(self.packing.shape)) for shape in shapes]
 
 
 def elements(weights: Sequence[Weight]) -> int:

@@ -87,7 +87,7 @@ def _pass(rank: Rank, live: Activations, recompute: bool, accumulated: bool) -> 
         return kept_below[-1] - kept_below[min(lowest, layers)] + (with_root and not reduces) * kept(root)
 
     def gathered(units: Sequence[Unit]) -> int:
-        return root.gathered + sum(unit.gathered for unit in units)
+        return root.gathered + sum(unit.gathered for unit in units) + max((unit.decoded for unit in units), default=0)
 
     def unreduced(units: Sequence[Unit]) -> int:
         """The root's and those of `units`. Gloo receives the other ranks' parts beside the one that is reduced."""

@@ -15,6 +15,7 @@ from equishard.errors import EquishardError
 from equishard.layout import Heads, Placement, pack, split, split_heads
 from equishard.pipeline import MICROBATCHES_PER_RANK
 from equishard.plan import FPDT, Plan
+from equishard.quantization import DECODED_AT_ONCE
 from equishard.schedule import Schedule
 
 ITEMSIZE = {"fp32": 4, "bf16": 2, "fp16": 2}
@@ -110,6 +111,7 @@ class Unit:
         trained, trained_shard: the elements that get gradients, and this rank's shard of them.
         gathered: the bytes of its weights that are whole only while it runs.
         castable: the bytes of its resident, trained 16-bit weights, which can be cast from the master again.
+        decoded: the most bytes of its quantised weights that are decoded at once.
     """
 
     count: int
@@ -121,6 +123,7 @@ class Unit:
     trained_shard: int
     gathered: int
     castable: int
+    decoded: int
 
 
 class _Sharding(NamedTuple):
@@ -138,12 +141,18 @@ class _Sharding(NamedTuple):
     def unit(self, count: int, calls: int, weights: Sequence[Weight], sizes: Sequence[int]) -> Unit:
         """A bucket has the weights of one dtype that are all trained or all frozen, and all divided experts or none."""
         kinds: dict[tuple[int, bool, bool, bool], list[int]] = {}
+        decoded = 0
         for weight, size in zip(weights, sizes, strict=True):
             if experts := weight.expert and self.expert > 1:
                 size = size // weight.shape[0] * len(split(weight.shape[0], self.expert)[self.shard % self.expert])
             tied = self.pipelined and weight.end == "both"
-            kind = weight.itemsize or self.itemsize, weight.trained and not self.frozen, experts, tied
-            kinds.setdefault(kind, []).append(size)
+            itemsize = 1 if weight.packing else weight.itemsize or self.itemsize
+            kinds.setdefault((itemsize, weight.trained and not self.frozen, experts, tied), []).extend(
+                weight.stored(size)
+            )
+            if weight.packing:
+                one_expert = math.prod(weight.shape[-2:]) if weight.expert else size
+                decoded = max(decoded, self.itemsize * min(size, max(one_expert, DECODED_AT_ONCE)))
         buckets = tuple(self._bucket(members, *kind) for kind, members in kinds.items())
         trained = [bucket for bucket in buckets if bucket.trained]
         return Unit(
@@ -156,6 +165,7 @@ class _Sharding(NamedTuple):
             trained_shard=sum(bucket.width for bucket in trained),
             gathered=sum(bucket.size * bucket.itemsize for bucket in buckets if not bucket.resident),
             castable=sum(b.size * b.itemsize for b in trained if b.itemsize < 4 and b.resident),
+            decoded=decoded,
         )
 
     def _bucket(self, sizes: Sequence[int], itemsize: int, trained: bool, experts: bool, tied: bool) -> Bucket:

@@ -44,8 +44,6 @@ def model_state(rank: Rank) -> State:
 
 
 def _moments(rank: Rank, bucket: Bucket) -> int:
-    """Each parameter of which the rank has a run also has a step count."""
+    """They are padded like the parameters. Each parameter of which the rank has a run also has a step count."""
     runs = bucket.runs * rank.workload.moments
-    if not runs:
-        return 0
-    return 4 * ((pack(runs, 1)[1] if rank.plan.offload.optimizer == "disk" else sum(runs)) + len(bucket.runs))
+    return 4 * (pack(runs, 1)[1] + len(bucket.runs)) if runs else 0

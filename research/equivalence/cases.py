@@ -9,8 +9,9 @@ from torch import nn
 
 from equishard.errors import EquishardError
 from equishard.plan import Plan
+from equishard.quantization import FORMATS
 from equishard.records import check_choice, check_integer
-from equishard.research.equivalence import oracle
+from equishard.research.equivalence import oracle, quantized
 from equishard.research.equivalence.exact import remove_casts
 from equishard.research.equivalence.head_inputs import batch_for
 from equishard.research.equivalence.head_models import Head
@@ -100,6 +101,7 @@ class Case:
             or "command" for the steps of `equishard train`. None is "forward_backward" where the plan has
             micro-batches, and else "call".
         frozen: `fnmatch` patterns of the parameters that are not trained.
+        quantized: "nf4", "fp4", "mxfp4" or "fp8", for the weights of a `Decoder` that this format takes.
         optimizer: "sgd", "adamw", "adagrad", "adafactor", or "muon", which uses AdamW for all but matrices.
         max_grad_norm: the threshold for gradient clipping. None does not clip.
         seed: the seed for the weights and the batches.
@@ -111,12 +113,14 @@ class Case:
     code: UsersCode = field(default_factory=UsersCode)
     entry: str | None = None
     frozen: tuple[str, ...] = ()
+    quantized: str | None = None
     optimizer: str = "sgd"
     max_grad_norm: float | None = None
     seed: int = 0
 
     def __post_init__(self) -> None:
         check_choice("Case.optimizer", self.optimizer, tuple(OPTIMIZERS))
+        check_choice("Case.quantized", self.quantized, (None, *FORMATS) if isinstance(self.model, Decoder) else (None,))
         if self.plan.precision or self.plan.reduce_dtype:
             raise EquishardError("A case runs in float64. Leave its plan's precision and reduce_dtype at None.")
         if self.code.loss is not None and isinstance(self.model, Head):
@@ -144,6 +148,7 @@ class Case:
         for name, parameter in model.named_parameters():
             if any(fnmatch.fnmatchcase(name, pattern) for pattern in self.frozen):
                 parameter.requires_grad_(False)
+        stored = quantized.draw(model, self.quantized, self.seed) if self.quantized else {}
         head = self.model.kind if isinstance(self.model, Head) else "causal-lm"
         steps = self.data.draw(model, self.model.vocabulary, self.plan.mesh.size("replica", "data"), self.seed, head)
         self.code.add_hook(model)
@@ -152,7 +157,7 @@ class Case:
         loss_fn = LOSSES[self.code.loss] if self.code.loss else default
         if loss_fn is not None:
             loss = functools.partial(loss_of_output, loss_fn)
-        return exact(Trial(model, steps, loss, self.optimizer, self.max_grad_norm, loss_fn, self.entry))
+        return exact(Trial(model, steps, loss, self.optimizer, self.max_grad_norm, loss_fn, self.entry, stored))
 
 
 def exact(trial: Trial) -> Trial:

@@ -93,6 +93,8 @@ def _why_jax_cannot_run(trial: Trial) -> str | None:
     packages = {type(module).__module__.partition(".")[0] for module in trial.model.modules()}
     if trial.loss is not None or not packages <= {"torch", "transformers"}:
         return "it knows only transformers' own causal language models, with their own loss."
+    if trial.quantized:
+        return "it has no quantised weights."
     if trial.optimizer not in IN_JAX:
         return f"optax has no optimizer that equals torch's {trial.optimizer}."
     return None

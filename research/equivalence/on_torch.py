@@ -9,7 +9,7 @@ from torch import nn
 from equishard.backends import torch as backend
 from equishard.errors import EquishardError
 from equishard.plan import Plan
-from equishard.research.equivalence import entries
+from equishard.research.equivalence import entries, quantized
 from equishard.research.equivalence.report import sampled
 from equishard.research.equivalence.trial import Outcome, Trial, arrays, tracing
 
@@ -32,19 +32,22 @@ def _entry(trial: Trial, plan: Plan) -> str:
 
 def train(trial: Trial, plan: Plan, shard: Shard | None) -> Outcome:
     entry = _entry(trial, plan)
-    model = _registered(trial.model)
+    model = quantized.pack(_registered(trial.model), trial.quantized)
     if shard is not None or entry != "trainer":  # a trainer shards the model itself
         model = (shard or backend.shard)(model, plan)
     if not isinstance(model, nn.Module):
         raise EquishardError(f"`shard` must return the sharded model, not {type(model).__name__}.")
     outcome = entries.RUNS[entry](trial, model, plan)
-    outcome.weights = arrays(backend.full_state_dict(model))
+    outcome.weights = quantized.decoded(arrays(backend.full_state_dict(model)), trial.quantized)
     return sampled(outcome) if dist.get_rank() else outcome
 
 
 def trace(trial: Trial, plan: Plan, shard: Shard | None) -> Outcome:
     """This rank's pieces of the modules' outputs for the first micro-batch."""
-    model, outcome = (shard or backend.shard)(_registered(trial.model), plan), Outcome()
+    model, outcome = (
+        (shard or backend.shard)(quantized.pack(_registered(trial.model), trial.quantized), plan),
+        Outcome(),
+    )
     with tracing(model, outcome.outputs):
         entries.loss_of(trial, model, backend.local_batch(model, trial.steps[0][0]), trial.steps[0])
     for name, module in model.named_modules():

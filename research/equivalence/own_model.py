@@ -1,6 +1,5 @@
 """A user's model, ready for a check: a float64 copy on the CPU, without dropout."""
 
-import copy
 import os
 import re
 from typing import Any
@@ -12,6 +11,8 @@ from torch import nn
 from equishard.checkpoint.files import read_json
 from equishard.checkpoint.hub import locate
 from equishard.errors import EquishardError
+from equishard.quantization import format_of
+from equishard.research.equivalence import quantized
 from equishard.research.equivalence.exact import Float64
 from equishard.research.equivalence.heads import auto_class, heads_for
 from equishard.research.equivalence.models import from_config, randomise
@@ -54,15 +55,16 @@ def load(name: str | os.PathLike[str], full: bool, ranks: int, head: str | None 
 
 
 @torch.no_grad()
-def from_module(given: nn.Module, ranks: int) -> nn.Module:
-    """A copy with a little noise on its weights, since zero biases and zero adapters hide faults."""
+def from_module(given: nn.Module, ranks: int) -> tuple[nn.Module, dict[str, quantized.Stored]]:
+    """A copy, and its quantised weights. The others get a little noise: zero biases and adapters hide faults."""
     if any(parameter.is_meta for parameter in given.parameters()):
         raise EquishardError("This model is on the meta device. Build a small one on the CPU, or give verify its name.")
     _check_memory(given, ranks, "Give a narrower or shallower model")
-    model, generator = copy.deepcopy(given).to("cpu").double().train(), torch.Generator().manual_seed(0)
-    for parameter in model.parameters():
+    model, stored = quantized.take_apart(given)
+    generator = torch.Generator().manual_seed(0)
+    for name, parameter in model.double().train().named_parameters():
         parameter.grad = None
-        if parameter.is_floating_point():
+        if parameter.is_floating_point() and name not in stored:
             parameter.add_(torch.randn(parameter.shape, generator=generator, dtype=torch.float64), alpha=0.02)
     for module in model.modules():
         # transformers adds these hooks at the first call that needs them, and they cannot be sent to the ranks.
@@ -76,7 +78,13 @@ def from_module(given: nn.Module, ranks: int) -> nn.Module:
         if re.fullmatch(r"transformers\..*\.(Llama|Mistral|Qwen2|Qwen3)RotaryEmbedding", _path(type(module))):
             with Float64():  # JAX works the frequencies out in float64
                 module._buffers.update(type(module)(config)._buffers)
-    return without_dropout(model)
+    return without_dropout(model), stored
+
+
+def stored_format(name: str | os.PathLike[str]) -> str | None:
+    """The format of a model whose config says that it is quantised."""
+    settings = read_json(locate(name, ["config.json"]) / "config.json").get("quantization_config")
+    return format_of(settings) if settings else None
 
 
 def stock_copy(model: Any) -> nn.Module:

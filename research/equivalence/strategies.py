@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 from equishard.mesh import AXES, Mesh
 from equishard.pipeline import SCHEDULES
 from equishard.plan import FPDT, Offload, Plan
+from equishard.quantization import FORMATS
 from equishard.research.equivalence.cases import MASKS, Case, Data
 from equishard.research.equivalence.head_models import HEAD_FAMILIES, Head
 from equishard.research.equivalence.models import FAMILIES, JAX_FAMILIES, MIXTURES, ROPES, Decoder, Network
@@ -216,6 +217,9 @@ def cases(draw: st.DrawFn, *, jax: bool = False, max_ranks: int = 8, mesh: Mesh 
         max_grad_norm=draw(st.sampled_from([None, 0.01, 1.0])),
         seed=draw(st.integers(0, 2**31)),
     )
+    if kind == "decoder" and not (jax or freezes):
+        formats = FORMATS if model.family in MIXTURES else tuple(name for name in FORMATS if name != "mxfp4")
+        case = dataclasses.replace(case, quantized=random.Random(case.seed).choice([*[None] * 6, *formats]))
     return case if jax else draw(scripts(case))
 
 

@@ -29,6 +29,7 @@ class Trial:
         optimizer: a key of `OPTIMIZERS`.
         loss_fn: `loss` as a function of the model, its output and the batch, if it is neither of the model's own.
         entry: one of `ENTRIES`. None is "forward_backward" where the plan has micro-batches, and else "call".
+        quantized: by name, the codes and scales that the ranks get in the place of some frozen weights.
     """
 
     model: nn.Module
@@ -38,6 +39,7 @@ class Trial:
     max_grad_norm: float | None
     loss_fn: Callable[[nn.Module, Any, Batch], Tensor] | None = None
     entry: str | None = None
+    quantized: Mapping[str, Any] = field(default_factory=dict)
 
 
 @dataclass

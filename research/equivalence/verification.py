@@ -14,8 +14,9 @@ from torch import nn
 from equishard.errors import EquishardError
 from equishard.mesh import AXES
 from equishard.plan import Plan
+from equishard.quantization import FORMATS
 from equishard.records import check_choice
-from equishard.research.equivalence import oracle, own_model
+from equishard.research.equivalence import oracle, own_model, quantized
 from equishard.research.equivalence.cases import exact
 from equishard.research.equivalence.harness import Harness
 from equishard.research.equivalence.heads import HEADS
@@ -46,6 +47,7 @@ def verify(
     shard: Shard | None = None,
     harness: Harness | None = None,
     head: str | None = None,
+    quantize: str | None = None,
 ) -> Report:
     """Train for three steps in float64, unsharded and under `plan` on local CPU ranks, and compare the results.
 
@@ -64,6 +66,8 @@ def verify(
         harness: a harness to use and leave open, which saves starting its processes again.
         head: a key of `HEADS`, such as "token-classification". Defaults to the head of the module, or of the config's
             `architectures`.
+        quantize: "nf4", "fp4", "mxfp4" or "fp8", to give a model that is named random weights in that format.
+            Defaults to the format of its config. A module is checked with the quantised weights that it has.
     """
     if not isinstance(plan, Plan) or not isinstance(model, nn.Module | str | os.PathLike):
         raise EquishardError(
@@ -71,6 +75,7 @@ def verify(
         )
     check_choice("optimizer", optimizer, tuple(OPTIMIZERS))
     check_choice("head", head, (None, *HEADS))
+    check_choice("quantize", quantize, (None,) if isinstance(model, nn.Module) else (None, *FORMATS))
     if plan.microbatches and loss is not None:
         raise EquishardError(
             "Plan.microbatches is checked through forward_backward, on the model's own loss. Leave out `loss`, or "
@@ -83,11 +88,14 @@ def verify(
     with torch.random.fork_rng([]), torch.enable_grad():
         ranks = local.mesh.size()
         if isinstance(model, nn.Module):
-            ready = own_model.from_module(model, ranks)
+            ready, stored = own_model.from_module(model, ranks)
         else:
             stages = local.mesh.pipeline * (2 if local.schedule == "interleaved" else 1)
             ready = own_model.load(model, full, ranks, head, layers=stages + 1 if local.mesh.pipeline > 1 else 2)
+            quantize = quantize or own_model.stored_format(model)
+            stored = quantized.draw(ready, quantize, seed=0) if quantize else {}
         trial, inputs = make_trial(ready, local, batch, loss, optimizer, head)
+        trial = dataclasses.replace(trial, quantized=stored)
         try:
             pickle.dumps((trial.loss, shard, *map(type, ready.modules())))
         except (pickle.PicklingError, AttributeError) as error:
@@ -104,7 +112,7 @@ def verify(
                 running.close()
         _explain(report, trial)
     scaled = not (full or isinstance(model, nn.Module))
-    report.notes = _notes(ready, plan, local, optimizer, tokens, inputs, scaled)
+    report.notes = _notes(ready, plan, local, optimizer, tokens, inputs, scaled, len(stored))
     return report
 
 
@@ -126,13 +134,21 @@ def _explain(report: Report, trial: Trial) -> None:
 
 
 def _notes(
-    model: nn.Module, given: Plan, plan: Plan, optimizer: str, tokens: int | None, inputs: str, scaled: bool
+    model: nn.Module,
+    given: Plan,
+    plan: Plan,
+    optimizer: str,
+    tokens: int | None,
+    inputs: str,
+    scaled: bool,
+    packed: int,
 ) -> list[str]:
     size = sum(parameter.numel() for parameter in model.parameters())
     mesh = " × ".join(f"{axis} {plan.mesh.size(axis)}" for axis in AXES if plan.mesh.size(axis) > 1) or "one rank"
     lowered = any(plan.mesh.size(axis) < given.mesh.size(axis) for axis in AXES)
     rows = {
-        "model": f"{type(model).__name__}, {'scaled down to ' * scaled}{size:,} parameters",
+        "model": f"{type(model).__name__}, {'scaled down to ' * scaled}{size:,} parameters"
+        + f", {packed} weights quantised" * bool(packed),
         "plan": f"{mesh}{f' (for your {given.mesh.size()} ranks)' * lowered}, ZeRO {plan.zero}"
         + f", experts over {plan.mesh.expert} ranks" * (plan.mesh.expert > 1)
         + (f", chunks of {plan.fpdt.chunk}" if plan.fpdt else "")

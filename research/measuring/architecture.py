@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from equishard.backends.torch.expert.layers import find_experts
 from equishard.backends.torch.hf.decoder import Decoder
+from equishard.backends.torch.hf.quantized import choose_packings
 from equishard.backends.torch.utils import hf_compat
 from equishard.backends.torch.utils.blocks import find_blocks, largest_block_list
 from equishard.backends.torch.utils.patches import Patches
@@ -25,6 +26,7 @@ from equishard.cost.blocks import Block, Measurement, Usages, Weight, elements
 from equishard.errors import EquishardError
 from equishard.layout import split_heads
 from equishard.plan import Plan
+from equishard.quantization import Packing
 from equishard.records import check_choice
 from equishard.research.measuring import curves, models
 from equishard.research.measuring.passes import Part, Pass
@@ -102,6 +104,11 @@ class _Subject:
             self.tiled_loss, takes_masks, self.unsplit = models.probe(self.config, lora, bool(self.experts))
         eager = hf_compat.attention_name(self.model.config.get_text_config()) == "eager"
         self.our_attention = "none" if not takes_masks else "all" if eager else "masked"
+        quantization = settings.get("quantization_config")
+        packings = choose_packings(self.model, quantization) if quantization else {}
+        self.packings: dict[Tensor, Packing] = {
+            self.model.get_parameter(name).requires_grad_(False): one for name, one in packings.items()
+        }
         self.whole = (self.model if lora is None else models.adapt(self.model, lora)).train()
         for parameter in self.whole.parameters():
             if plan.precision and parameter.is_floating_point():
@@ -225,7 +232,13 @@ class _Subject:
 
     def _weights(self, parameters: Iterable[Tensor]) -> tuple[Weight, ...]:
         return tuple(
-            Weight(tuple(p.shape), expert=p in self.experts, trained=p.requires_grad, itemsize=p.element_size())
+            Weight(
+                tuple(p.shape),
+                expert=p in self.experts,
+                trained=p.requires_grad,
+                itemsize=p.element_size(),
+                packing=self.packings.get(p),
+            )
             for p in parameters
         )
 

@@ -11,6 +11,8 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
+from equishard.backends.torch.quantized.weight import Source
+from equishard.backends.torch.utils import torch_compat
 from equishard.research.simulated_gpu import attention
 from equishard.research.simulated_gpu.durations import Duration
 from equishard.research.simulated_gpu.gpu import SimulatedGPU, allocation_of, place_of
@@ -117,6 +119,7 @@ def _patch_device_queries(gpu: SimulatedGPU, gpus: int) -> None:
         reset_peak_memory_stats=reset_peak,
         empty_cache=lambda: None,
     )
+    vars(torch._C).setdefault("_cuda_getCurrentRawStream", lambda device: 0)  # bitsandbytes reads it on import
     vars(torch.version).update(hip="7.0" if profile.rocm else None)
     wrap(torch.backends.cudnn, "version", lambda _: profile.cudnn)
 
@@ -240,6 +243,12 @@ def _enter_modes(gpu: SimulatedGPU) -> None:
     def push_saved_tensor_hooks(original: Any, *hooks: Any) -> None:
         original(*(functools.partial(as_users_code, hook) for hook in hooks))
 
+    def decode(original: Any, source: Source) -> Tensor:
+        """It runs in the middle of an operator, and chooses a kernel by the device."""
+        with torch_compat.guarded():
+            return as_users_code(original, source)
+
+    wrap(Source, "decode", decode)
     wrap(threading.Thread, "start", start_thread)
     wrap(torch.autograd, "_engine_run_backward", as_users_code)
     wrap(torch._C._autograd, "_push_saved_tensors_default_hooks", push_saved_tensor_hooks)

@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
+from equishard.backends.torch.quantized.weight import QuantizedWeight
 from equishard.backends.torch.utils.trees import tensors_in
 from equishard.research.simulated_gpu.durations import Duration, Durations
 from equishard.research.simulated_gpu.profiles import Profile
@@ -117,7 +118,7 @@ def is_wrapper(kind: type[Tensor]) -> bool:
 
 def place_of(tensor: Tensor) -> Place:
     if is_wrapper(type(tensor)):
-        held = tensors_in(list(vars(tensor).values()))
+        held = [tensor.source.codes] if isinstance(tensor, QuantizedWeight) else tensors_in(list(vars(tensor).values()))
         return next((place_of(inner) for inner in held if not inner.is_meta), "host")
     allocation = allocation_of(tensor)
     return "host" if allocation is None else allocation.place

@@ -12,6 +12,7 @@ from equishard.deepspeed.config import DeepSpeedConfig
 from equishard.deepspeed.schedules import Schedule
 from equishard.errors import EquishardError
 from equishard.plan import Plan
+from equishard.quantization import FROM_BITSANDBYTES, bitsandbytes_settings
 from equishard.records import Record, check_choice, check_integer
 
 DECAYS = {
@@ -71,6 +72,7 @@ class Recipe(Record):
     lora: int | None = None
     lora_alpha: float | None = None
     lora_targets: Sequence[str] | None = None
+    quantize: str | None = None
     dropout: bool = False
     optimizer: str = "AdamW"
     optimizer_settings: Mapping[str, Any] = field(default_factory=dict)
@@ -88,6 +90,13 @@ class Recipe(Record):
             )
         if not self.lora and (self.lora_alpha or self.lora_targets):
             raise EquishardError(f"--lora-{'alpha' if self.lora_alpha else 'targets'} needs --lora.")
+        check_choice("quantize", self.quantize, [None, *FROM_BITSANDBYTES])
+        if self.quantize and not self.lora:
+            raise EquishardError(f"Weights in {self.quantize} cannot be trained. Add --lora, or leave out --quantize.")
+
+    @property
+    def quantization_config(self) -> dict[str, Any] | None:
+        return bitsandbytes_settings(self.quantize) if self.quantize else None
 
     def settings(self) -> dict[str, Any]:
         """Every setting by name, with defaults filled in and the optimizer's among them, for comparing two."""

@@ -60,7 +60,7 @@ def _predict_cost(
         moments=_OPTIMIZER_MOMENTS.get(recipe.optimizer, 0),
     )
     try:
-        model = Architecture.from_config(source.config.to_dict())
+        model = Architecture.from_config({"quantization_config": recipe.quantization_config} | source.config.to_dict())
         return model, predict(model, plan, workload, hardware, rank=None)
     except EquishardError:
         return None

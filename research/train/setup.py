@@ -137,6 +137,7 @@ class Setup:
         """The lines with which a run starts."""
         recipe, options = self.recipe, self.options
         model = recipe.model or "a small built-in Llama over bytes"
+        model += f" in {recipe.quantize}" if recipe.quantize else ""
         if recipe.lora:
             targets = show(recipe.lora_targets) if recipe.lora_targets else "every linear layer"
             model += f", with LoRA of rank {recipe.lora} and alpha {recipe.settings()['lora_alpha']:g} on {targets}"

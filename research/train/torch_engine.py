@@ -23,6 +23,7 @@ from equishard.checkpoint.signals import Interrupted, StopRequest
 from equishard.cost import Hardware
 from equishard.errors import EquishardError, suggest
 from equishard.plan import Plan
+from equishard.quantization import format_of
 from equishard.research.data import Batch
 from equishard.research.measuring import models
 from equishard.research.train.engine import Saving
@@ -42,9 +43,13 @@ def started(plan: Plan) -> Iterator["TorchEngine"]:
 
 def load_model(source: Source, recipe: Recipe, plan: Plan) -> Any:
     """The sharded model, with a new adapter if the recipe has LoRA."""
+    if (stored := getattr(source.config, "quantization_config", None)) and not recipe.lora:
+        raise EquishardError(f"{source.name} has weights in {format_of(stored)}, which cannot be trained. Add --lora.")
     torch.manual_seed(recipe.seed)
     lora = _lora_config(recipe) if recipe.lora else None
-    model = backend.from_pretrained(source.name, plan, model_class=AutoModelForCausalLM, lora=lora)
+    model = backend.from_pretrained(
+        source.name, plan, model_class=AutoModelForCausalLM, lora=lora, quantization_config=recipe.quantization_config
+    )
     for target in recipe.lora_targets or ():  # peft objects only if none of them matches
         if not any(f".{name}".endswith(f".{target}") for name in model.targeted_module_names):
             layers = {name.rpartition(".")[2] for name, module in model.named_modules() if hasattr(module, "weight")}

@@ -225,6 +225,6 @@ def test_loading_smollm2_takes_a_ranks_share_plus_the_largest_tensor(ranks, tmp_
 
 def test_a_model_that_cannot_be_loaded_as_it_is_gets_a_reason(ranks, tmp_path):
     config = tiny("llama").config.to_dict()
-    for change, message in [({"quantization_config": {"bits": 4}}, "quantized"), ({"model_type": "own"}, "never run")]:
+    for change, message in [({"quantization_config": {"bits": 4}}, "quantised"), ({"model_type": "own"}, "never run")]:
         (tmp_path / "config.json").write_text(json.dumps(config | change))
         assert all(message in found for found in ranks.run(2, refusal, tmp_path))

@@ -194,3 +194,8 @@ def test_the_printed_command_of_a_pipeline_gives_its_prediction(plan):
     command = next(line for line in plan(f"--seq-len 4096 --batch 30 {hardware}").splitlines() if "train --" in line)
     answer = plan(f"{' '.join(shlex.split(command)[4:])} {hardware} --json")
     assert answer["prediction"] == answer["ranked"][0] and len(answer["prediction"]["stages"]) >= 4
+
+
+def test_qlora_on_8b_fits_12_gib(plan):
+    text = plan("--seq-len 2048 --memory 12GiB --lora 16 --quantize nf4")
+    assert "6,979,321,856 quantised" in text and "It fits" in text and commands_in(text)[0].quantize == "nf4"

@@ -388,3 +388,24 @@ def test_llama_1b_shape_at_128k_tokens(tmp_path):
     assert "random weights" in out and "NCCL" in out
     assert rows[0]["loss"] == pytest.approx(math.log(128256), abs=2) and rows[-1]["loss"] < rows[0]["loss"]
     assert rows[-1]["peak_memory"] < 34 * 2**30  # 21 GiB of weights, gradients and optimizer state, and the chunks
+
+
+def test_qlora_trains_resumes_and_merges_into_the_quantised_weights(train, tmp_path, model, data):
+    import peft
+    import torch
+    from transformers import AutoModelForCausalLM, BitsAndBytesConfig
+
+    flags = ("--model", model, "--data", data, *SMALL, "--quantize", "nf4")
+    assert "Add --lora" in train.refuse(*flags, "--out", "never")
+    train(*flags, "--lora", 2, "--steps", 3, "--out", "a")
+    train(*flags, "--lora", 2, "--steps", 2, "--out", "b", "--save-every", 2, "--chunk", 16)
+    train("b/step-2", "merged", "--merge", "--dtype", "fp32", command="export")
+    base = AutoModelForCausalLM.from_pretrained(
+        model, quantization_config=BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
+    )
+    adapted, ids = peft.PeftModel.from_pretrained(base, tmp_path / "b/model").train(), torch.arange(20)[None]
+    merged = AutoModelForCausalLM.from_pretrained(tmp_path / "merged")
+    torch.testing.assert_close(merged(ids).logits, adapted(ids).logits, atol=1e-5, rtol=1e-5)
+    train("--resume", "--steps", 3, "--out", "b", "--mesh", "tensor=2")
+    expected = metrics(tmp_path / "a", "loss", "grad_norm")
+    assert metrics(tmp_path / "b", "loss", "grad_norm") == pytest.approx(expected, rel=1e-5)

@@ -11,6 +11,7 @@ import torch
 from equishard.kernels import attention_launch, runtime
 from equishard.kernels.adamw import adamw_step_
 from equishard.kernels.attention import BlockMask, attention_backward, attention_forward
+from equishard.kernels.dequantize import dequantize
 from equishard.kernels.glu import glu
 from equishard.kernels.loss import linear_cross_entropy
 from equishard.kernels.merge import add_up, merge, merge_
@@ -168,3 +169,12 @@ def test_heads_of_512_fit(gpu, arch):
     built = gpu(arch)
     call_attention(32, 512)
     assert len(built) >= 3
+
+
+@pytest.mark.parametrize("arch", [slow(80), 90, slow("gfx942")])
+def test_dequantize_builds_once_for_any_number_of_rows(gpu, arch):
+    built = gpu(arch)
+    for rows in (32, 1, 17):
+        codes = torch.zeros(rows, 2048, dtype=torch.uint8)
+        dequantize(codes, torch.zeros(rows, 64), torch.zeros(256, 2), (1, 64), 4096, torch.bfloat16)
+    assert len(set(built)) == 1

@@ -15,22 +15,31 @@ from equishard.backends.torch.checkpoint.model_state import check_shapes, fill_b
 from equishard.backends.torch.checkpoint.pickles import read_weights
 from equishard.backends.torch.comm.launch import start
 from equishard.backends.torch.comm.world import World, find_process_groups
-from equishard.backends.torch.hf import diffusers
+from equishard.backends.torch.hf import diffusers, quantized
+from equishard.backends.torch.quantized import bitsandbytes
 from equishard.backends.torch.utils import hf_compat
 from equishard.backends.torch.utils.randomness import draw_seed, seeded
 from equishard.checkpoint import Contents, Lazy, read_pretrained
 from equishard.checkpoint.hub import is_from_diffusers
 from equishard.checkpoint.lora import plain
+from equishard.checkpoint.quantized import Quantized, find_quantized
 from equishard.errors import EquishardError
 from equishard.layout import Box
 from equishard.plan import Plan
+from equishard.quantization import FROM_BITSANDBYTES, Packing, format_of
 
 _ONCE_SAVED = r"rotary_emb\.inv_freq$|position_ids$|\.(masked_bias|attn\.bias)$"
 """Buffers that older files hold, and that models now compute."""
 
 
 def from_pretrained(
-    name_or_path: str | os.PathLike[str], plan: Plan, *, model_class: Any = None, lora: Any = None, subfolder: str = ""
+    name_or_path: str | os.PathLike[str],
+    plan: Plan,
+    *,
+    model_class: Any = None,
+    lora: Any = None,
+    subfolder: str = "",
+    quantization_config: Any = None,
 ) -> Any:
     """`shard` for a folder or hub name of transformers or diffusers. Each rank reads only its own slices.
 
@@ -42,6 +51,8 @@ def from_pretrained(
         model_class: such as `AutoModelForCausalLM`. By default the first of the config's `architectures`.
         lora: a `peft.LoraConfig`, to add a new adapter before the model is sharded.
         subfolder: the model's place in the folder, such as a diffusers pipeline's "transformer".
+        quantization_config: a `BitsAndBytesConfig` with `load_in_4bit`, to quantise each weight as it is read. A folder
+            in NF4, FP4, MXFP4 or fp8 with blocks needs none, and stays packed.
     """
     if not isinstance(plan, Plan):
         raise EquishardError(f"from_pretrained takes an equishard.Plan, not {plan!r}.")
@@ -49,6 +60,8 @@ def from_pretrained(
     seed = world.all.exchange(draw_seed())[0] if lora is not None else 0
     with world.together():
         stored = read_pretrained(name_or_path, read_weights, subfolder)
+        own_quantization = (stored.model.config or {}).pop("quantization_config", None)
+        stored.weights = find_quantized(stored.weights, own_quantization)
         model = (diffusers.build if is_from_diffusers(stored.model.config) else _build)(
             name_or_path, stored, model_class
         )
@@ -61,10 +74,17 @@ def from_pretrained(
                 to_tensor(tensors[name].read()).to(model.get_buffer(name).dtype, copy=True),
             )
         declared = {name: p.dtype for name, p in model.named_parameters(remove_duplicate=False)}
+        settings = _quantization(name_or_path, own_quantization, quantization_config, notes)
+        tensors, packings = _quantized(model, tensors, settings, bool(own_quantization), world.device)
+        pack = quantized.packer(model, packings, settings)
         adapters: dict[str, Tensor] = {}
         if lora is not None:
             with seeded(seed, torch.device("cpu")):
                 model, adapters = _adapt(model, lora)
+        elif packings and own_quantization:
+            notes.append(f"{len(packings)} weights of {name_or_path} are quantised, and stay frozen. Pass `lora`.")
+        pack()
+        parts = quantized.stored_parts(tensors)
     for note in notes if world.rank == 0 else ():
         warnings.warn(note, stacklevel=2)
 
@@ -72,6 +92,8 @@ def from_pretrained(
         if name in adapters:
             return adapters[name][box.slices()]
         name = name if lora is None else plain(name)
+        if name in parts:
+            return to_tensor(parts[name].read(box))
         return to_tensor(tensors[name].read(box, np.empty(box.shape, numpy_dtype(declared[name]))))
 
     shard_from(model.eval(), plan, read if tensors else None)
@@ -79,13 +101,37 @@ def from_pretrained(
     return model
 
 
+def _quantization(where: object, own: Any, asked: Any, notes: list[str]) -> dict[str, Any]:
+    """The `quantization_config` that holds. As in transformers, a folder's own comes first."""
+    if own or asked is None:
+        notes += [f"{where} is quantised already, so quantization_config is not used."] if asked is not None else []
+        return own or {}
+    settings = asked.to_dict() if hasattr(asked, "to_dict") else asked
+    if (format := format_of(settings)) not in FROM_BITSANDBYTES:
+        raise EquishardError(
+            f"Weights can be read in {format}, but not quantised to it. Pass BitsAndBytesConfig(load_in_4bit=True)."
+        )
+    return dict(settings)
+
+
+def _quantized(
+    model: Any, tensors: dict[str, Lazy], settings: dict[str, Any], is_stored: bool, device: torch.device
+) -> tuple[dict[str, Lazy], dict[str, Packing]]:
+    """`tensors` as the model gets them, and the packing of each that is quantised."""
+    if not settings or (is_stored and tensors):
+        return tensors, {name: tensor.packing for name, tensor in tensors.items() if isinstance(tensor, Quantized)}
+    if format_of(settings) not in FROM_BITSANDBYTES:  # random weights cannot be put into this format
+        return tensors, {}
+    bitsandbytes.require()
+    packings = quantized.choose_packings(model, settings)
+    return quantized.quantize_when_read(tensors, packings, model.dtype, device), packings
+
+
 def _build(where: object, stored: Contents[Lazy], model_class: Any) -> Any:
     """The model on the meta device, in the dtypes that transformers would load."""
     import transformers
 
     settings = dict(stored.model.config or {})
-    if settings.get("quantization_config"):
-        raise EquishardError(f"{where} is quantized, which is not supported. Use its unquantized weights.")
     if (kind := settings.get("model_type")) not in transformers.CONFIG_MAPPING:
         raise EquishardError(
             f"transformers does not know the model_type {kind!r} of {where}, and a model's own code is never run. "
@@ -94,7 +140,7 @@ def _build(where: object, stored: Contents[Lazy], model_class: Any) -> Any:
     try:
         config = transformers.CONFIG_MAPPING[kind].from_dict(settings)
         config.name_or_path = stored.model.source
-        dtypes = (torch_dtype(tensor.dtype) for tensor in stored.weights.values())
+        dtypes = (torch_dtype(tensor.dtype) for tensor in stored.weights.values() if not isinstance(tensor, Quantized))
         dtype = config.dtype or next((dtype for dtype in dtypes if dtype.is_floating_point), torch.float32)
         model_class = model_class or _find_class(config)
         with torch.device("meta"):
@@ -128,6 +174,7 @@ def _match(where: object, stored: dict[str, Lazy], model: Any) -> tuple[dict[str
     if not stored:
         return {}, [f"{where} has only a config: starting from random weights."]
     tensors, unused = _under_own_names(model, stored)
+    tensors = quantized.as_in_model(model, tensors)
     notes = [
         f"{name} is tied in the config of {where}, but not in its files, so it is untied."
         for name in _tie(model, tensors)

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from equishard.backends.torch.comm.traffic import Traffic
 from equishard.backends.torch.hf.attention_kinds import attention_kind
 from equishard.backends.torch.hf.causal_lm import CausalLM
+from equishard.backends.torch.optim.libraries import as_plain_tensors
 from equishard.backends.torch.optim.optimizer import ShardedOptimizer
 from equishard.backends.torch.runtime.state import Sharded, sharded
 from equishard.backends.torch.utils import hf_compat
@@ -41,7 +42,8 @@ def memory(model: nn.Module, *optimizers: ShardedOptimizer) -> State:
     gradients += count((b.gradients.reduced for b in buckets), offload.optimizer)
     master = count((b.master for b in buckets), offload.optimizer)
     updates = [update for optimizer in optimizers for update in optimizer.updates]
-    state = [value for update in updates for own in update.inner.state.values() for value in own.values()]
+    states = [as_plain_tensors(own) for update in updates for own in update.inner.state.values()]
+    state = [value for own in states for value in own.values()]
     state += [tensor for update in updates for tensor in update.tensors.values()]
     return State(parameters, gradients, master, count(state, offload.optimizer), offloaded)
 

@@ -143,7 +143,8 @@ def export(
     Args:
         path: a folder. Rank 0's counts, and ranks that cannot reach it send their parts to rank 0.
         model: a sharded model.
-        dtype: "fp32", "bf16", "fp16" or "fp64" for the weights. By default fp32, except that fp64 stays.
+        dtype: "fp32", "bf16", "fp16" or "fp64" for the weights. By default fp32, except that fp64 stays, and that a
+            quantised model is decoded to 16 bits.
         merge: add a LoRA adapter to the base weights, rather than write it alone.
         file_size: the most bytes in one file, unless one tensor has more.
     """

@@ -14,6 +14,7 @@ from equishard.backends.torch.checks.module_tree import ModuleTree, refuse_store
 from equishard.backends.torch.comm import launch
 from equishard.backends.torch.comm.world import World, find_process_groups
 from equishard.backends.torch.expert.apply import ExpertSplit
+from equishard.backends.torch.hf import quantized
 from equishard.backends.torch.hf.causal_lm import CausalLM, splits_tokens
 from equishard.backends.torch.hf.checkpointing import checkpoint_blocks
 from equishard.backends.torch.hf.decoder import find_causal_lm
@@ -30,6 +31,7 @@ from equishard.backends.torch.probes.start import (
 )
 from equishard.backends.torch.probes.state import StateCheck
 from equishard.backends.torch.probes.tensors import FirstCalls
+from equishard.backends.torch.quantized.modules import set_precision, show_slices
 from equishard.backends.torch.runtime.calls import Calls
 from equishard.backends.torch.runtime.decoder_calls import DecoderCalls
 from equishard.backends.torch.runtime.generation import generate_on_parts
@@ -47,7 +49,7 @@ from equishard.backends.torch.utils.patches import Patches
 from equishard.backends.torch.utils.randomness import draw_seed
 from equishard.backends.torch.zero.apply import apply_zero, move_buffers
 from equishard.backends.torch.zero.batch_norm import synchronise_batch_norms
-from equishard.backends.torch.zero.bucket import Reader
+from equishard.backends.torch.zero.bucket import DTYPES, Reader
 from equishard.backends.torch.zero.initial import Initialiser
 from equishard.backends.torch.zero.module_hooks import ModuleHooks
 from equishard.backends.torch.zero.parameter import sharded_param
@@ -80,16 +82,17 @@ def shard_from(model: Model, plan: Plan, read: Reader | None) -> Model:
         )
     world = _start(model, plan)
     lm = find_causal_lm(model)
-    _check(model, lm, plan)
-    initialiser = _initialiser(model, world)
-    drop_hub_kernels(model)
     patches = Patches()
-    try:
-        found = probe(model, lm, plan, world)
-        split = _split_modules(model, lm, plan, world, patches, found)
-    except BaseException:
-        patches.undo()  # a refused model is left as it came
-        raise
+    with quantized.packed(model, world.device):
+        _check(model, lm, plan)
+        initialiser = _initialiser(model, world)
+        drop_hub_kernels(model)
+        try:
+            found = probe(model, lm, plan, world)
+            split = _split_modules(model, lm, plan, world, patches, found)
+        except BaseException:
+            patches.undo()  # a refused model is left as it came
+            raise
     fallbacks = list_fallbacks(model, plan, found, split.tensor.placing if split.tensor else None, split.pipeline)
     for line in fallbacks if world.rank == 0 else ():
         warnings.warn(line, stacklevel=3)
@@ -186,6 +189,9 @@ def _shard_parameters(
     module_hooks = apply_zero(model, plan, world, patches, placements, initialiser, read, routed, holders)
     if split.tensor:
         split.tensor.sum_copies()
+        show_slices(model, split.tensor.placing.slices, world.tensor.rank, patches)
+    set_precision(model, DTYPES[plan.precision] if plan.precision else None, plan.kernels)
+    quantized.refuse_saving_packed(model, patches)
     if split.tokens:
         split.tokens.host.promised = module_hooks.engine.promised_host_bytes
     if split.lm and (pieces := split.lm.pieces):

@@ -1,5 +1,6 @@
 """A sharded model's weights and buffers, to and from a checkpoint."""
 
+import dataclasses
 import json
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -8,12 +9,14 @@ import torch
 from torch import Tensor, nn
 
 from equishard.backends.torch.checkpoint.arrays import lazy, numpy_dtype, to_tensor
+from equishard.backends.torch.quantized.modules import packings_of
 from equishard.backends.torch.utils import hf_compat, torch_compat
 from equishard.backends.torch.zero.engine import Engine
 from equishard.backends.torch.zero.parameter import ShardedParam
 from equishard.checkpoint import Contents, Lazy, ModelInfo, Share
 from equishard.checkpoint.hub import source_name
 from equishard.errors import EquishardError
+from equishard.quantization import CODES
 
 
 def listed(names: Iterable[str]) -> str:
@@ -58,6 +61,7 @@ def pack_model(model: nn.Module, engine: Engine, frozen: bool) -> Contents[Share
                 contents.aliases[name] = names[id(buffer)]
         contents.module_state = {name: module.get_extra_state() for name, module in stateful_modules(model).items()}
         contents.model = _model_info(model)
+        contents.model.quantized = {name: dataclasses.asdict(one) for name, one in packings_of(model).items()}
     return contents
 
 
@@ -105,11 +109,24 @@ def check_shapes(where: object, tensors: Mapping[str, Lazy], shapes: Mapping[str
         )
 
 
+def _check_formats(where: object, saved: Contents[Lazy], model: nn.Module) -> None:
+    """Codes mean other values in another format."""
+    own = {name: packing.format for name, packing in packings_of(model).items()}
+    theirs = {name: fields["format"] for name, fields in saved.model.quantized.items()}
+    for name in own | theirs:
+        if own.get(name) != theirs.get(name) and (name in saved.weights or name + CODES in saved.weights):
+            raise EquishardError(
+                f"{where} does not fit the model: {name} is {theirs.get(name, 'not quantised')} there, and "
+                f"{own.get(name, 'not quantised')} in the model. Load the model as it was saved."
+            )
+
+
 def check_model(where: object, saved: Contents[Lazy], model: nn.Module, engine: Engine) -> None:
     tensors, omitted = saved.state_dict(), set(saved.omitted)
     shapes = {name: param.shape for param in engine.params.values() for name in param.names}
     shapes = {name: shape for name, shape in shapes.items() if saved.aliases.get(name, name) not in omitted}
     shapes |= {name: tuple(buffer.shape) for name, buffer in saved_buffers(model).items()}
+    _check_formats(where, saved, model)
     check_shapes(where, tensors, shapes)
     if extra := [name for name in tensors if name not in shapes]:
         raise EquishardError(f"{where} does not fit the model, which has no {listed(extra)}.")

@@ -5,9 +5,10 @@ from torch import Tensor
 
 from equishard.backends.torch.checkpoint.arrays import lazy, to_tensor, torch_dtype
 from equishard.backends.torch.checkpoint.model_state import listed, share
+from equishard.backends.torch.optim import libraries
 from equishard.backends.torch.optim.optimizer import ShardedOptimizer
 from equishard.backends.torch.optim.updates import IMPLEMENTATION, ShardUpdate, settings_of
-from equishard.backends.torch.optim.whole_state import place_state
+from equishard.backends.torch.optim.whole_state import load_shared_state, place_state
 from equishard.checkpoint import Contents, Lazy, OptimizerState, Share
 from equishard.errors import EquishardError
 
@@ -30,7 +31,7 @@ def pack_optimizer(optimizer: ShardedOptimizer) -> OptimizerState[Share]:
         in_pieces = isinstance(update, ShardUpdate)
         for param, tensor in update.tensors.items():
             owned = [box for box, _ in param.boxes(tensor, owned=True)] if in_pieces else []
-            for key, value in update.state(param).items():
+            for key, value in libraries.as_plain_tensors(update.state(param)).items():
                 if isinstance(value, Tensor) and value.shape == tensor.shape and key != "step":
                     if owned or not in_pieces:
                         own = share(param, value) if in_pieces else Share.whole(lazy(value))
@@ -89,7 +90,7 @@ def unpack_optimizer(saved: OptimizerState[Lazy], contents: Contents[Lazy], opti
                 else:
                     new[key] = to_tensor(stored.read()).to(like.device, dtype)
             state.clear()
-            state.update(new)
-        update.inner.state.update(saved.whole.get(_SHARED, {}))  # type: ignore[arg-type]
+            state.update(libraries.from_plain_tensors(new))
+        load_shared_state(update, saved.whole.get(_SHARED, {}))
         if isinstance(update, ShardUpdate):
             update.state_replaced()

@@ -57,4 +57,8 @@ class LibraryCheck:
 def drop_hub_kernels(model: nn.Module) -> None:
     """With them, each `train()` and `eval()` would replace or delete the `forward`s that sharding wraps."""
     for module in filter(hf_compat.uses_hub_kernels, model.modules()):
+        forwards = {inner: vars(inner)["forward"] for inner in module.modules() if "forward" in vars(inner)}
         module.use_kernels = False  # type: ignore[assignment]
+        for inner, forward in forwards.items():  # that has removed the user's own too
+            if not hf_compat.is_set_by_hub_kernels(inner, forward):
+                vars(inner)["forward"] = forward

@@ -76,7 +76,7 @@ class Surroundings:
         for generator, state in zip(self._generators, self._states, strict=True):
             generator.set_state(state)
         for tensor, values, version in zip(self._copied, self._copies, self._versions, strict=True):
-            if self._edits_unseen or version is None or torch_compat.version(tensor) != version:
+            if self._may_have_changed(tensor, version):
                 tensor.data.copy_(values)
         for parameter, trains in zip(self._parameters, self._trains, strict=True):
             if parameter.requires_grad != trains:
@@ -86,27 +86,38 @@ class Surroundings:
     def restored(self) -> Iterator[None]:
         """Inside, they are as they were found. Afterwards, as they were on entering."""
         present = copy.copy(self)
-        present._note()
-        edited = map(operator.ne, self._versions, present._versions)
-        present._versions = [None if flag else now for flag, now in zip(edited, present._versions, strict=True)]
+        present.note_anew()
         self.put_back()
         try:
             yield
         finally:
             present.put_back()
 
+    def note_anew(self) -> None:
+        """Take the present for what `put_back` returns to. A tensor that was edited since then is always put back."""
+        before = self._versions
+        self._note()
+        self._versions = [now if now == then else None for now, then in zip(self._versions, before, strict=True)]
+
     def forget_unchanged(self) -> None:
         """Let go of the copies of large tensors that have not been edited, such as rotary tables."""
         entries = zip(self._copied, self._copies, self._versions, strict=True)
-        kept = [
-            (tensor, values, version)
-            for tensor, values, version in entries
-            if self._edits_unseen or tensor.numel() <= SMALL or torch_compat.version(tensor) != version
-        ]
+        is_stock = all(own_code.is_library_module(module) for module in self._modules)
+        kept = []
+        for tensor, values, version in entries:
+            if self._may_have_changed(tensor, version):
+                kept.append((tensor, values, version))
+            elif not is_stock and not torch.equal(tensor, values):
+                kept.append((tensor, values, version))
+                self._edits_unseen = True
         self._copied = [tensor for tensor, _, _ in kept]
         self._copies = [values for _, values, _ in kept]
         self._versions = [version for _, _, version in kept]
         self.tensors = []
+
+    def _may_have_changed(self, tensor: Tensor, version: int | None) -> bool:
+        """No version counts an edit through `.data`, so a small tensor is always put back."""
+        return self._edits_unseen or tensor.numel() <= SMALL or torch_compat.version(tensor) != version
 
     def _note(self) -> None:
         self._attributes = list(map(vars, self._modules))

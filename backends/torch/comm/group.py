@@ -167,11 +167,15 @@ class Group:
         if self.size == 1:
             return rows
         inbox = rows.new_empty(sum(receives), *rows.shape[1:])
-        sent = (len(rows) - sends[self.rank]) * rows.shape[1:].numel() * rows.itemsize
-        self._start(
-            "all_to_all", rows, sent, lambda pg: [dist.all_to_all_single(inbox, rows, receives, sends, pg, True)]
-        ).wait()
+        self.start_all_to_all(rows, sends, inbox, receives).wait()
         return inbox
+
+    def start_all_to_all(self, rows: Tensor, sends: list[int], inbox: Tensor, receives: list[int]) -> Pending:
+        """`all_to_all_rows` among several ranks, into `inbox`."""
+        sent = (len(rows) - sends[self.rank]) * rows.shape[1:].numel() * rows.itemsize
+        return self._start(
+            "all_to_all", rows, sent, lambda pg: [dist.all_to_all_single(inbox, rows, receives, sends, pg, True)]
+        )
 
     def send(self, tensor: Tensor, peer: int) -> Pending:
         """Start sending to one rank, which calls `receive`. It travels as bytes, so any dtype will do."""

@@ -28,8 +28,6 @@ def build(where: object, stored: Contents[Lazy], model_class: Any) -> Any:
     import diffusers
 
     config = stored.model.config or {}
-    if config.get("quantization_config"):
-        raise EquishardError(f"{where} is quantized, which is not supported. Use its unquantized weights.")
     model_class = model_class or getattr(diffusers, str(config["_class_name"]), None)
     if not (isinstance(model_class, type) and issubclass(model_class, diffusers.ModelMixin)):
         raise EquishardError(

@@ -22,7 +22,7 @@ from transformers.core_model_loading import (
 
 from equishard.backends.torch.checkpoint.arrays import lazy, numpy_dtype, to_tensor, torch_dtype
 from equishard.checkpoint import Lazy
-from equishard.checkpoint.lazy import concatenate
+from equishard.checkpoint.quantized import concatenate
 from equishard.errors import EquishardError
 from equishard.layout import Box
 

@@ -98,12 +98,12 @@ class Logits(Wrapper):
         found = self.tokens()
         if found is not None and 2 * found[0].numel() < len(self.memory.tokens):
             return self.memory.product.rows(found[0]).to(self.form.dtype).movedim(-1, found[1])
-        return self._in_memory()
+        return self.in_memory()
 
     def as_plain(self, operation: str) -> Tensor:
         return Edge.apply(self, lambda logits: _values(logits).clone(), _values)
 
-    def _in_memory(self) -> Tensor:
+    def in_memory(self) -> Tensor:
         memory, form = self.memory, self.form
         if memory.values is None:
             memory.values = memory.product.rows(memory.tokens).to(form.dtype)
@@ -113,7 +113,7 @@ class Logits(Wrapper):
     def read(cls, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """An array or an address shares the memory."""
         if func.__name__ in ("data_ptr", "untyped_storage", "storage", "__dlpack__"):
-            return func(args[0]._in_memory(), *args[1:], **kwargs)
+            return func(args[0].in_memory(), *args[1:], **kwargs)
         return super().read(func, args, kwargs)
 
     @classmethod
@@ -142,7 +142,7 @@ class Logits(Wrapper):
                 if form.is_contiguous() and found[1] == x.ndim - 1:
                     return Logits(_Memory(x.memory.product, found[0].flatten().clone()), form)
             written = torch_compat.written_by(op, args, kwargs)
-            read = Logits._in_memory if written else Logits.values_of_whole
+            read = Logits.in_memory if written else Logits.values_of_whole
             given, named = map_tensors(read, (args, kwargs), Logits)
             result = op(*given, **named)
             return written[0] if written and isinstance(result, Tensor) else result
@@ -194,14 +194,14 @@ class Slopes(Wrapper):
         kwargs = kwargs or {}
         with torch_compat.unguarded():
             x = args[0]
-            if type(x) is Slopes and (moved := x._moved(op, args[1:], kwargs)) is not None:
+            if type(x) is Slopes and (moved := x.moved(op, args[1:], kwargs)) is not None:
                 return Slopes(x.product, *moved, kwargs.get("dtype") or x.dtype)
             if any(type(tensor) is Slopes for tensor in torch_compat.written_by(op, args, kwargs)):
                 raise RuntimeError("The gradient of tiled logits cannot be changed in place. Return a new one.")
             given, named = map_tensors(Slopes.values_of_whole, (args, kwargs), Slopes)
             return op(*given, **named)
 
-    def _moved(self, op: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Tensor, int] | None:
+    def moved(self, op: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Tensor, int] | None:
         """The table and the axis after `op`. None if its result has another form."""
         table, axis, kind = self.table, self.axis, op.overloadpacket
         is_last = axis == table.ndim - 1

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import optim
 
+from equishard.backends.torch.optim import libraries
 from equishard.backends.torch.optim.optimizer import ShardedOptimizer
 from equishard.backends.torch.utils import torch_compat
 from equishard.backends.torch.zero.module_hooks import ModuleHooks
@@ -13,11 +14,15 @@ from equishard.errors import EquishardError
 
 
 def adopt(module_hooks: ModuleHooks, plain: optim.Optimizer) -> ShardedOptimizer:
-    """It has `plain`'s class, groups, settings and state. The two share their groups, so `plain`'s schedulers go on."""
+    """It has `plain`'s class, groups, settings, attributes and state.
+
+    The two share their groups and their step hooks, so `plain`'s schedulers go on.
+    """
     if isinstance(plain, ShardedOptimizer):
         return plain
     groups = [dict(group) for group in plain.param_groups]
-    optimizer = ShardedOptimizer(module_hooks, type(plain), groups, None, _constructor_arguments(plain))
+    optimizer = ShardedOptimizer(module_hooks, type(plain), groups, None, *_recipe(plain))
+    torch_compat.share_step_hooks(plain, optimizer)
     if any(float(state.get("step", 1)) for state in plain.state.values() if state):  # Adagrad starts with state
         optimizer.load_state_dict(plain.state_dict())
     plain.state.clear()
@@ -28,8 +33,11 @@ def adopt(module_hooks: ModuleHooks, plain: optim.Optimizer) -> ShardedOptimizer
     return optimizer
 
 
-def _constructor_arguments(plain: optim.Optimizer) -> dict[str, Any]:
-    """Read from its defaults and attributes, and checked by building another."""
+def _recipe(plain: optim.Optimizer) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Its constructor's arguments, read from its defaults and attributes, and the attributes that were set later.
+
+    Building another checks the first and shows the second.
+    """
     kind, known = type(plain), vars(plain) | plain.defaults
     names: dict[str, None] = {}
     for base in kind.__mro__[: kind.__mro__.index(optim.Optimizer)]:
@@ -41,7 +49,9 @@ def _constructor_arguments(plain: optim.Optimizer) -> dict[str, Any]:
     try:
         rebuilt = vars(kind([torch.zeros(1, 1, requires_grad=True)], **settings | _on_cpu(settings)))
         simple = [name for name, value in rebuilt.items() if isinstance(value, int | float | str | tuple | None)]
-        why = next((f"its {name} differs" for name in simple if rebuilt[name] != vars(plain).get(name)), None)
+        changed = [name for name in simple if rebuilt[name] != vars(plain).get(name) and name not in libraries.PROGRESS]
+        # Unless all arguments are known, a changed attribute may stand for one that is not.
+        why = f"its {changed[0]} differs" if changed and names.keys() - known.keys() else None
     except (TypeError, ValueError, AttributeError, LookupError, AssertionError) as error:
         why = repr(error)
     if why is not None:
@@ -49,7 +59,8 @@ def _constructor_arguments(plain: optim.Optimizer) -> dict[str, Any]:
             f"{kind.__name__} must be built again on the shards, but its arguments cannot be read from it ({why}). "
             "Keep each argument in `defaults`, or as an attribute of the same name."
         )
-    return settings
+    added = vars(plain).keys() - rebuilt.keys() - torch_compat.SCHEDULERS_ATTRIBUTES
+    return settings, {name: value for name, value in vars(plain).items() if name in added or name in changed}
 
 
 def _on_cpu(settings: dict[str, Any]) -> dict[str, Any]:

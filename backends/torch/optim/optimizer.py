@@ -5,6 +5,7 @@ import functools
 import inspect
 import math
 import operator
+import warnings
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NoReturn, cast
 
@@ -12,11 +13,14 @@ import torch
 from torch import Tensor, optim
 
 from equishard.backends.torch.optim.adamw import KernelUpdate, element_wise_updates
+from equishard.backends.torch.optim.coupling import why_coupled
+from equishard.backends.torch.optim.owners import WholeUpdate, deal, in_rounds, run_rounds
+from equishard.backends.torch.optim.transfer import Transfer
 from equishard.backends.torch.optim.updates import (
     ELEMENT_WISE,
     IMPLEMENTATION,
+    ShardUpdate,
     Update,
-    WholeUpdate,
     settings_of,
 )
 from equishard.backends.torch.optim.whole_state import (
@@ -40,7 +44,7 @@ from equishard.errors import EquishardError
 class ShardedOptimizer(optim.Optimizer):
     """Steps `cls` on the master weights. `param_groups` hold the model's parameters, so schedulers work as usual.
 
-    Without `params`, it trains whatever is trainable, now or later.
+    Without `params`, it trains whatever is trainable, now or later. `attributes` are set on each instance of `cls`.
 
     Attributes:
         grad_norm: after `step`, the norm of this optimizer's gradients over all ranks, before clipping.
@@ -53,8 +57,11 @@ class ShardedOptimizer(optim.Optimizer):
         params: Iterable[Any] | None,
         max_grad_norm: float | None,
         settings: dict[str, Any],
+        attributes: dict[str, Any] | None = None,
     ) -> None:
         _check(cls, max_grad_norm)
+        self._attributes = attributes or {}
+        self._load = [0] * module_hooks.engine.world.all.size  # the elements that each rank owns
         self.module_hooks, self.engine, self.cls, self.settings = module_hooks, module_hooks.engine, cls, settings
         self.max_grad_norm = max_grad_norm
         self.grad_norm: Tensor | None = None
@@ -247,14 +254,41 @@ class ShardedOptimizer(optim.Optimizer):
                 f"{self.cls.__name__} steps on whole tensors, whose state cannot be kept on disk. "
                 'Use Offload(optimizer="cpu"), or an element-wise optimizer such as AdamW.'
             )
-        elif members and self.updates:
-            cast(WholeUpdate, self.updates[0]).add(members)
         elif members:
-            with self.engine.world.together():
-                self.updates.append(WholeUpdate(self.cls, groups, members, self.settings))
-                for inner, outer in zip(self.updates[0].inner.param_groups, groups, strict=False):
-                    outer.update(settings_of(inner))
+            self._add_whole_updates(members)
         self.update_of = {param: update for update in self.updates for param in update.members}
+
+    def _add_whole_updates(self, members: dict[ShardedParam, int]) -> None:
+        world, groups, earlier = self.engine.world, self.param_groups, cast(list[WholeUpdate], self.updates)
+        coupled = earlier[0].coupled if earlier else self._is_coupled()
+        rounds = list(in_rounds(list(members), 1 if coupled else world.all.size))
+        transfers = [Transfer(deal(params, [0] if coupled else self._load), world) for params in rounds]
+        if coupled and earlier:
+            earlier[0].add(groups, members, transfers)
+            return
+        for own in [transfers] if coupled else [[transfer] for transfer in transfers]:
+            moved = {param: members[param] for transfer in own for param in transfer.owners}
+            self.updates.append(WholeUpdate(self.cls, groups, moved, self.settings, own, coupled, self._attributes))
+        for inner, outer in zip(self.updates[-1].inner.param_groups, groups, strict=False) if coupled else ():
+            outer.update(settings_of(inner))
+
+    def _is_coupled(self) -> bool:
+        world = self.engine.world
+
+        def build(groups: list[dict[str, Any]]) -> optim.Optimizer:
+            trial = self.cls(groups, **self.settings)
+            vars(trial).update(self._attributes)
+            return trial
+
+        why = why_coupled(self.cls, build, self.param_groups, self.engine.context.state.device, world.all.size)
+        why = next(filter(None, world.all.exchange(why)), None)
+        if why is not None and world.all.size > 1 and world.rank == 0:
+            warnings.warn(
+                f"{self.cls.__name__} has all its weights and state on rank 0, because {why}. If it does treat each "
+                "tensor alone, give the class `per_tensor = True`.",
+                stacklevel=2,
+            )
+        return why is not None
 
     def _prepare(self, operation: str) -> tuple[Tensor, Tensor]:
         """Complete the gradients. Returns the factor that unscales and clips them, and whether they are finite."""
@@ -278,16 +312,13 @@ class ShardedOptimizer(optim.Optimizer):
     @torch.no_grad()
     def _call_method(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
         """Returns the result on the ranks that own tensors, and None on the others."""
-        grad_norm, result = self.grad_norm, None
+        grad_norm = self.grad_norm
         factor, _ = self._prepare(f"optimizer.{name}()")
         self.grad_norm = grad_norm
-        for update in cast(list[WholeUpdate], self.updates):
-            call = operator.methodcaller(name, *args, **kwargs)
-            result, cleared = update.run(self.param_groups, factor, call, update.members)
-            for bucket in update.buckets:
-                bucket.publish().wait()
-            if any(self.engine.world.all.exchange(cleared)):
-                self.zero_grad()
+        call = operator.methodcaller(name, *args, **kwargs)
+        result, cleared = run_rounds(cast(list[WholeUpdate], self.updates), self.param_groups, factor, call, False)
+        if any(self.engine.world.all.exchange(cleared)):
+            self.zero_grad()
         return result
 
     def _norm(self, buckets: list[Bucket]) -> Tensor:
@@ -304,7 +335,12 @@ class ShardedOptimizer(optim.Optimizer):
 
     def _update(self, factor: Tensor, finite: Tensor) -> None:
         """Bucket by bucket, so that reading the next and sending the last overlap with stepping this one."""
-        updates = [update for update in self.updates if update.used_buckets()]
+        if self.cls not in ELEMENT_WISE:
+            if any(param.used for param in self.update_of):
+                step = operator.methodcaller("step")
+                run_rounds(cast(list[WholeUpdate], self.updates), self.param_groups, factor, step, is_step=True)
+            return
+        updates = [update for update in cast(list[ShardUpdate], self.updates) if update.used_buckets()]
         sending: dict[Bucket, Any] = {}
         for index, update in enumerate(updates):
             for following in updates[index + 1 : index + 2]:
@@ -313,8 +349,7 @@ class ShardedOptimizer(optim.Optimizer):
                 sending[bucket].wait()
             with labelled("update"):
                 needs_cast = update.step(self.param_groups, factor, finite)
-            changed = update.buckets if isinstance(update, WholeUpdate) else update.used_buckets()
-            sending |= {bucket: bucket.publish(needs_cast) for bucket in changed}
+            sending |= {bucket: bucket.publish(needs_cast) for bucket in update.used_buckets()}
         for pending in sending.values():
             pending.wait()
 

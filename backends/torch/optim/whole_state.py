@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from equishard.backends.torch.comm.group import Group
+from equishard.backends.torch.optim import libraries
 from equishard.backends.torch.optim.adamw import KernelUpdate
 from equishard.backends.torch.optim.updates import ShardUpdate, Update
 from equishard.backends.torch.utils.trees import map_tensors
@@ -59,20 +60,33 @@ def scatter_state(update: Update, states: State) -> None:
     """Replace the state of `update` by this rank's part of `states`, which is as `gather_state` returns it."""
     for param, like in update.tensors.items():
         old, new = update.state(param), {}
-        for key, value in states.get(param, {}).items():
+        for key, value in libraries.as_plain_tensors(states.get(param, {})).items():
             if isinstance(update, ShardUpdate) and _is_whole_tensor(param, key, value):
                 new[key] = (
                     old[key] if isinstance(old.get(key), Tensor) else torch.empty_like(like)
                 )  # it may be a file's
                 scatter(param, value, new[key])
             else:
-                follows = key != "step" and isinstance(value, Tensor) and value.is_floating_point()  # as in torch
+                # As in torch, but for quantised state.
+                follows = (
+                    key != "step"
+                    and isinstance(value, Tensor)
+                    and value.dtype.itemsize > 1
+                    and value.is_floating_point()
+                )
                 new[key] = place_state(update, param, key, copy.deepcopy(value.to(like.dtype) if follows else value))
         old.clear()
-        old.update(new)
-    update.inner.state.update({key: copy.deepcopy(value) for key, value in states.items() if isinstance(key, str)})  # type: ignore[misc]
+        old.update(libraries.from_plain_tensors(new))
+    load_shared_state(update, {key: copy.deepcopy(value) for key, value in states.items() if isinstance(key, str)})
     if isinstance(update, ShardUpdate):
         update.state_replaced()
+
+
+def load_shared_state(update: Update, state: State) -> None:
+    """What an optimizer keeps under keys of its own, for the rank that has its tensors."""
+    if update.tensors:
+        device = update.buckets[0].context.state.device
+        update.inner.state.update(map_tensors(lambda tensor: tensor.to(device) if tensor.ndim else tensor, state))
 
 
 def place_state(update: Update, param: ShardedParam, key: str, value: Any) -> Any:

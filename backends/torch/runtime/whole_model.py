@@ -6,6 +6,8 @@ from typing import Any
 
 from torch import nn
 
+from equishard.backends.torch.hf import quantized
+from equishard.backends.torch.quantized.modules import Packed
 from equishard.backends.torch.runtime.state import Sharded
 from equishard.backends.torch.utils import hf_compat, torch_compat
 from equishard.backends.torch.utils.patches import Patches
@@ -31,6 +33,7 @@ def whole_model(state: Sharded, model: nn.Module, finish: Callable[[], bool] | N
             for module in model.modules():
                 if hasattr(type(module), "generate") and hf_compat.is_pretrained_model(module):
                     fusing.wrap(module, lambda inner, /, *a, **k: _generate_fused(model, inner, a, k), "generate")
+            quantized.decode_on_merge(model, fusing)
             try:
                 yield model
             finally:
@@ -52,6 +55,7 @@ def _generate_fused(model: nn.Module, generate: Callable[..., Any], args: Any, k
     """Merges LoRA into copies of the weights, so that undoing it is exact."""
     layers: list[Any] = [m for m in model.modules() if hf_compat.is_lora_layer(m)]
     layers = [m for m in layers if not (m.merged or m.disable_adapters or "adapter_names" in kwargs)]
+    layers = [m for m in layers if not isinstance(m.get_base_layer(), Packed)]
     kept = [(m.base_layer, name, p) for m in layers for name, p in m.base_layer.named_parameters(recurse=False)]
     try:
         for base, name, parameter in kept:

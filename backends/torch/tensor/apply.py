@@ -16,6 +16,7 @@ from equishard import rules
 from equishard.backends.torch.comm import collectives
 from equishard.backends.torch.comm.group import Group
 from equishard.backends.torch.parts import local
+from equishard.backends.torch.quantized.modules import PackedLinear
 from equishard.backends.torch.tensor import layers
 from equishard.backends.torch.tensor.features import Features
 from equishard.backends.torch.tensor.own_heads import OwnHeads
@@ -183,8 +184,7 @@ class TensorSplit:
         layer = Linear.of(module)
         assert layer is not None
         if layer.transposed:
-            placement = self.placements[id(layer.base.weight)]
-            self.patches.set(layer.base, "nf", sum(map(len, placement.ranges[self.group.rank])))
+            self.patches.set(layer.base, "nf", sum(map(len, self.placing.ranges[name][self.group.rank])))
         order = self.placing.expansion(name, self.group.rank)
         features = None if order is None else torch.tensor(order, device=self.device)
         padding = self._among_zeros(name)
@@ -216,7 +216,9 @@ class TensorSplit:
         layer = Linear.of(module)
         assert layer is not None
         base = layer.base
-        if base.bias is not None:
+        if isinstance(base, PackedLinear):
+            self.patches.set(base, "forward", base.product)
+        elif base.bias is not None:
             self.patches.set(base, "forward", lambda x: F.linear(x, base.weight.T if layer.transposed else base.weight))
 
         padding = self._among_zeros(name)

@@ -8,6 +8,8 @@ from typing import Any, NoReturn
 from torch import Tensor, nn
 
 from equishard import rules
+from equishard.backends.torch.quantized.modules import own_weights, place, stored_in
+from equishard.backends.torch.quantized.weight import QuantizedWeight, Slice
 from equishard.backends.torch.tensor.stacked import Experts, MixerSplit, Ranges
 from equishard.backends.torch.utils import hf_compat
 from equishard.errors import EquishardError
@@ -68,6 +70,7 @@ class Placing:
         placements: by the parameter's id.
         attention: by the name of a layer that is split by heads.
         ranges: each rank's features of a split linear layer, by its name.
+        slices: each rank's part of a quantised weight, by the id of its codes.
         kinds: for the name of each module that a built-in rule has styled, the kind of module that it belongs to.
     """
 
@@ -175,6 +178,7 @@ class Placing:
         self.placements: dict[int, Placement] = {}
         self.attention: dict[str, Attention] = {}
         self.ranges: dict[str, Ranges] = {}
+        self.slices: dict[int, list[Slice]] = {}
         for name, style in list(styles.items()):
             self._place(name, self.modules[name], style)
         for name in [name for name, style in styles.items() if style == "partial" and self._spans_heads(name)]:
@@ -197,7 +201,7 @@ class Placing:
         elif style == "vocabulary":
             if not isinstance(module, nn.Embedding | nn.Linear):
                 self._refuse(name, "the style 'vocabulary' is for an nn.Embedding or an nn.Linear")
-            for parameter in module.parameters():
+            for parameter in own_weights(module).values():
                 self._put(name, parameter, 0, rules.even_ranges(len(parameter), self.ranks))
         elif style == "head_table":
             self._put(name, module.weight, 1, rules.head_ranges(style, self._heads(name).heads, 1))
@@ -216,7 +220,8 @@ class Placing:
         column = style in rules.COLUMN_STYLES
         if ranges[-1][-1].stop != (features := layer.outputs if column else layer.inputs):
             self._refuse(name, f"its {features} features do not fit the style {style!r}")
-        known = {id(layer.base.weight), id(layer.base.bias), *(id(m.weight) for pair in layer.adapters for m in pair)}
+        adapters = [module.weight for pair in layer.adapters for module in pair]
+        known = set(map(id, [*stored_in(layer.base.weight), layer.base.bias, *adapters]))
         if others := [key for key, p in self.modules[name].named_parameters() if id(p) not in known]:
             self._refuse(name, f"it also has {others[0]}; only plain linear layers and plain LoRA can be split")
         self.ranges[name] = ranges
@@ -310,11 +315,14 @@ class Placing:
         )
 
     def _put(self, name: str, parameter: Tensor, dim: int, ranges: Ranges) -> None:
-        placement = Placement(dim, ranges)
+        placements = [Placement(dim, ranges)]
         if not all(ranges[-1]):
             self._refuse(name, f"it has only {parameter.shape[dim]} features")
-        if self.placements.setdefault(id(parameter), placement) != placement:
-            self._refuse(name, "its weight is tied to one that is split another way")
+        if isinstance(parameter, QuantizedWeight):
+            *placements, self.slices[id(parameter.source.codes)] = place(parameter, dim, ranges)
+        for stored, placement in zip(stored_in(parameter), placements, strict=True):
+            if self.placements.setdefault(id(stored), placement) != placement:
+                self._refuse(name, "its weight is tied to one that is split another way")
 
     def _refuse(self, name: str, why: str) -> NoReturn:
         raise _Unsplittable(name, why)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from equishard import rules
+from equishard.backends.torch.quantized.modules import own_weights
 from equishard.layout import split
 
 Ranges = tuple[tuple[range, ...], ...]
@@ -27,7 +28,7 @@ class Experts(NamedTuple):
 
     @staticmethod
     def of(module: Any) -> "Experts | None":
-        own = dict(module.named_parameters(recurse=False))
+        own = own_weights(module)
         name = "gate_up_proj" if "gate_up_proj" in own else "up_proj"
         up, down, halves = own.pop(name, None), own.pop("down_proj", None), 1 + (name != "up_proj")
         biases = own.pop(f"{name}_bias", None), own.pop("down_proj_bias", None)

@@ -92,6 +92,24 @@ def fp32_patterns(model: Any, fp16: bool) -> list[str]:
     return [*(model._keep_in_fp32_modules_strict or ()), *(model._keep_in_fp32_modules or () if fp16 else ())]
 
 
+def fp32_modules(model: Any) -> list[str]:
+    """The names of the modules that are not quantised, because they need fp32."""
+    return list(getattr(model, "_keep_in_fp32_modules", None) or ())
+
+
+def forget_quantization(module: Any) -> None:
+    """Remove the marks of a model that was loaded quantised."""
+    if (quantizer := vars(module).get("hf_quantizer")) is not None and is_pretrained_model(module):
+        quantizer.remove_quantization_config(module)
+    for name in ("hf_quantizer", "quantization_method", "is_quantized", "is_loaded_in_4bit"):
+        vars(module).pop(name, None)
+
+
+def saves_only_adapters(model: nn.Module) -> bool:
+    """Whether an adapter was added to a model of transformers or diffusers itself, without peft's wrapper."""
+    return bool(getattr(model, "_hf_peft_config_loaded", False))
+
+
 def may_be_missing(model: Any) -> Iterable[str]:
     return getattr(model, "_keys_to_ignore_on_load_missing", None) or ()
 
@@ -169,6 +187,14 @@ def is_row_hook(hook: Any) -> bool:
 def uses_hub_kernels(model: nn.Module) -> bool:
     """Then `train()` and `eval()` replace its modules' `forward`s."""
     return bool(vars(model).get("_use_kernels"))
+
+
+def is_set_by_hub_kernels(module: nn.Module, forward: Any) -> bool:
+    """Whether this `forward` of a module is a hub kernel's, or its class's own that stands in for one."""
+    function = getattr(forward, "__func__", None)
+    loaded: Any = getattr(sys.modules.get("kernels"), "get_loaded_kernels", list)
+    homes = {kernel.module.__name__ for kernel in loaded()}
+    return function is type(module).forward or getattr(function, "__module__", "").partition(".")[0] in homes
 
 
 _MASK_PARTS = {

@@ -30,7 +30,9 @@ def make_stand_in(model: nn.Module, shape_of: Callable[[Tensor], Sequence[int]] 
     models = [model] if hasattr(getattr(model, "config", None), "to_dict") else hf_compat.outermost_models(model)
     lists = [module for outer in models for module in outer.modules() if isinstance(module, nn.ModuleList)]
     with temporarily([(blocks, torch_compat.CHILDREN, _one_of_each_kind(blocks)) for blocks in lists]):
-        for p in model.parameters():
+        for quantized in filter(is_quantized, model.modules()):  # they get plain weights below
+            memo |= {id(p): nn.Parameter() for p in quantized.parameters(False) if p.dtype == torch.uint8}
+        for p in (p for p in model.parameters() if id(p) not in memo):
             memo[id(p)] = (
                 _random(torch.Size(shape_of(p)), generator) if p.is_floating_point() else nn.Parameter(p.cpu(), False)
             )
@@ -43,6 +45,9 @@ def make_stand_in(model: nn.Module, shape_of: Callable[[Tensor], Sequence[int]] 
             elif type(value) is Tensor and value.dtype in _NARROWER:
                 memo[id(value)] = value.to("cpu", _NARROWER[value.dtype])
         stand_in = copy.deepcopy(model, memo)
+    for quantized in list[Any](filter(is_quantized, stand_in.modules())):
+        shapes = {name: torch.Size(packing.weight_shape) for name, packing in quantized.packings.items()}
+        quantized.unpack({name: _random(shape, generator) for name, shape in shapes.items()})
     hf_compat.keep_to_plain_torch(stand_in)
     causal = any(map(hf_compat.is_causal_lm, stand_in.modules()))
     for module in stand_in.modules():
@@ -54,6 +59,11 @@ def make_stand_in(model: nn.Module, shape_of: Callable[[Tensor], Sequence[int]] 
         if type(module) is nn.Linear and module.weight.numel() > _SMALL:
             vars(module)["forward"] = functools.partial(_tiled_linear, module)
     return stand_in.eval()
+
+
+def is_quantized(module: nn.Module) -> bool:
+    """Whether it is one of the packed modules of `quantized/`, which builds on this package."""
+    return "packings" in vars(module) and hasattr(type(module), "unpack")
 
 
 def _one_of_each_kind(blocks: nn.ModuleList) -> dict[str, nn.Module]:

@@ -391,6 +391,16 @@ def mark_stepped(optimizer: Any) -> None:
     optimizer._opt_called = True
 
 
+SCHEDULERS_ATTRIBUTES = frozenset(("step", "_opt_called"))
+"""What a scheduler sets on its optimizer."""
+
+
+def share_step_hooks(plain: Any, other: Any) -> None:
+    """`other` runs the hooks that `plain` has around its step, now or later."""
+    other._optimizer_step_pre_hooks = plain._optimizer_step_pre_hooks
+    other._optimizer_step_post_hooks = plain._optimizer_step_post_hooks
+
+
 def forget_gradient_node(parameter: Tensor) -> None:
     """A graph that is still alive keeps a parameter's gradient node, and with it the old shape.
 
@@ -406,6 +416,14 @@ def make_wrapper(kind: Any, values: Tensor, shape: Sequence[int], strides: Seque
     with contextlib.nullcontext() if values.is_inference() else same_mode:
         wrapper = kind._make_wrapper_subclass(kind, shape, strides, dtype=values.dtype, device=values.device)
     torch._C._set_throw_on_mutable_data_ptr(wrapper)  # else an extension's kernel would write to address 0
+    return wrapper
+
+
+def empty_wrapper(kind: Any, shape: Any, strides: Any, dtype: torch.dtype, device: torch.device) -> Any:
+    """`make_wrapper`, for a tensor that stands for no other. It is never an inference tensor."""
+    with torch.inference_mode(False) if torch.is_inference_mode_enabled() else contextlib.nullcontext():
+        wrapper = kind._make_wrapper_subclass(kind, shape, strides, dtype=dtype, device=device)
+    torch._C._set_throw_on_mutable_data_ptr(wrapper)
     return wrapper
 
 

@@ -8,11 +8,14 @@ import torch
 from torch import Tensor, nn
 
 from equishard.backends.torch.comm.world import World
+from equishard.backends.torch.quantized import bitsandbytes
+from equishard.backends.torch.quantized.modules import Packed
 from equishard.backends.torch.utils import hf_compat, torch_compat
 from equishard.backends.torch.utils.randomness import mix, seeded
 from equishard.backends.torch.zero.bucket import Reader
 from equishard.backends.torch.zero.parameter import ShardedParam
 from equishard.errors import EquishardError
+from equishard.quantization import CODES, SCALES
 
 
 class Initialiser:
@@ -52,6 +55,9 @@ class Initialiser:
         for table, key, p in places:
             meta = torch.empty(p.shape, dtype=p.dtype, device="meta")
             table[key] = values[id(p)] if id(p) in values else nn.Parameter(meta, False)
+        plain = self._plain_weights(inside, values)
+        for (packed, key), weight in plain.items():
+            vars(packed)[key] = weight
         try:
             for name, module in modules:
                 with seeded(mix(self.seed, name), self.device):
@@ -66,6 +72,24 @@ class Initialiser:
                 table[key] = p
             for buffer, value in kept:
                 buffer.copy_(value)
+            for packed, key in plain:
+                del vars(packed)[key]
+        for (packed, key), weight in plain.items():
+            if not weight.is_meta:
+                _check_filled({f"The {key} of a {type(packed).__name__}": weight})
+                quantized = bitsandbytes.quantize(weight, packed.packings[key])
+                for ending, tensor in ((CODES, quantized.codes), (SCALES, quantized.scales)):
+                    values[id(getattr(packed, key + ending))].copy_(torch.from_numpy(tensor.read()))
+
+    def _plain_weights(self, modules: set[nn.Module], values: dict[int, nn.Parameter]) -> dict[Any, nn.Parameter]:
+        """What is initialised in the place of each quantised weight, by module and name, and quantised afterwards."""
+        plain = {}
+        for module in modules:
+            for key, packing in module.packings.items() if isinstance(module, Packed) else ():
+                wanted = any(value is getattr(module, key + CODES) for value in values.values())
+                meta = torch.empty(packing.weight_shape, dtype=getattr(module, key).dtype, device="meta")
+                plain[module, key] = nn.Parameter(self._blank(meta) if wanted else meta, False)
+        return plain
 
     def _transformers_model(self, name: str) -> Any:
         path = name.split(".") if name else []

@@ -415,3 +415,14 @@ def test_hub_kernels_cannot_undo_the_sharding(ranks):
     if not is_kernels_available():
         pytest.skip("The kernels package is not installed.")
     ranks.run(2, _hub_kernels)
+
+
+def test_a_forward_of_the_users_own_outlives_the_hubs_kernels(tmp_path):
+    from transformers import AutoModelForCausalLM
+
+    build("llama").save_pretrained(tmp_path)
+    plain, model = (AutoModelForCausalLM.from_pretrained(tmp_path) for _ in range(2))
+    for norm in (plain.model.norm, model.model.norm):
+        norm.forward = lambda x, inner=norm.forward: 2 * inner(x)
+    ids = make_batch()["input_ids"]
+    torch.testing.assert_close(backend.shard(model, Plan(zero=3))(ids).logits, plain(ids).logits)

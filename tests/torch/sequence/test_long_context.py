@@ -20,7 +20,6 @@ from tests.torch.support import (
     compare,
     compare_net,
     make_batch,
-    net,
     plain_gradients,
     plain_loss,
     with_lora,
@@ -233,7 +232,7 @@ def refusals():
     dropping = build("opt", layerdrop=0.1)
     assert "layerdrop" in refusal(dropping)
     backend.shard(dropping, Plan(zero=3)).eval()(**make_batch()).loss.backward()  # refused, it was left as it came
-    assert "fpdt_attention" in refusal(net())
+    assert "nn.ModuleList" in refusal(nn.Linear(3, 3))
 
 
 def test_what_couples_tokens_outside_attention_runs_whole_or_is_refused_by_name(ranks):

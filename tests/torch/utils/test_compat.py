@@ -415,6 +415,97 @@ def hook_tables(name):
     assert module(1) == "replaced"
 
 
+@checks("MODULE_TABLES", "hook_tables")
+def all_that_a_module_keeps(name):
+    module = nn.Linear(1, 1)
+    module.register_forward_hook(print)
+    module.register_full_backward_pre_hook(repr)
+    assert vars(module).keys() - torch_compat.MODULE_TABLES == {"training", "in_features", "out_features"}
+    assert [hook for table in torch_compat.hook_tables(module) for hook in table.values()] == [print, repr]
+
+
+@checks("packing_hook")
+def packing_hook(name):
+    assert torch_compat.packing_hook() is None
+    with torch.autograd.graph.saved_tensors_hooks(torch.neg, torch.abs):
+        assert torch_compat.packing_hook() is torch.neg
+
+
+@checks("past_its_check")
+def past_its_check(name):
+    class Refusing(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, func, types, args=(), kwargs=None):
+            assert func is not nn.functional.multi_head_attention_forward
+            return super().__torch_function__(func, types, args, kwargs)
+
+    layer, x = nn.MultiheadAttention(2, 1), torch.ones(3, 1, 2)
+    weights = layer.in_proj_weight, layer.in_proj_bias, None, None, False, 0.0, *layer.out_proj.parameters()
+    function = torch_compat.past_its_check(nn.functional.multi_head_attention_forward)
+    assert torch.allclose(function(x.as_subclass(Refusing), x, x, 2, 1, *weights)[0], layer(x, x, x)[0])
+
+
+@checks("FLEX_ATTENTION")
+def flex_operator(name):
+    from torch.nn.attention import flex_attention
+
+    assert torch_compat.FLEX_ATTENTION is flex_attention.flex_attention_hop
+
+
+@checks("empty_wrapper")
+def empty_wrapper(name):
+    class Empty(torch.Tensor):
+        __torch_function__ = torch_compat.NO_TORCH_FUNCTION
+        __torch_dispatch__ = classmethod(lambda *_, **__: NotImplemented)
+
+    with torch.inference_mode():
+        wrapper = torch_compat.empty_wrapper(Empty, (2, 3), (1, 2), torch.half, torch.device("cpu"))
+    assert (wrapper.shape, wrapper.stride(), wrapper.dtype, wrapper.is_inference()) == (
+        (2, 3),
+        (1, 2),
+        torch.half,
+        False,
+    )
+
+
+@checks("share_step_hooks", "SCHEDULERS_ATTRIBUTES")
+def optimizer_hooks(name):
+    plain, other = (torch.optim.SGD([torch.zeros(1)]) for _ in range(2))
+    before, calls = set(vars(plain)), []
+    torch.optim.lr_scheduler.StepLR(plain, 1)
+    plain.step()
+    assert vars(plain).keys() - before == torch_compat.SCHEDULERS_ATTRIBUTES
+    torch_compat.share_step_hooks(plain, other)
+    plain.register_step_pre_hook(lambda *_: calls.append("before"))
+    plain.register_step_post_hook(lambda *_: calls.append("after"))
+    other.step()
+    assert calls == ["before", "after"]
+
+
+@checks("PROCESSORS", "is_cache", "is_diffusers_model", "fp32_modules", "is_set_by_hub_kernels")
+def kinds_in_transformers(name):
+    model = build("t5")
+    assert "logits_processor" in inspect.signature(getattr(model, hf_compat.PROCESSORS)).parameters
+    assert hf_compat.is_cache(transformers.DynamicCache()) and not hf_compat.is_cache(())
+    assert hf_compat.fp32_modules(model) == ["wo"] and not hf_compat.is_diffusers_model(model)
+    assert hf_compat.is_set_by_hub_kernels(model, model.forward) and not hf_compat.is_set_by_hub_kernels(model, print)
+
+
+@checks("saves_only_adapters", "forget_quantization")
+def marks_on_a_model(name):
+    from transformers.quantizers import AutoHfQuantizer
+
+    model = build("llama")
+    model.hf_quantizer = AutoHfQuantizer.from_config(transformers.FineGrainedFP8Config())
+    model.config.quantization_config, model.is_loaded_in_4bit = {}, True
+    hf_compat.forget_quantization(model)
+    assert not any(
+        hasattr(one, key) for one in (model, model.config) for key in ("quantization_config", "hf_quantizer")
+    )
+    assert not hf_compat.saves_only_adapters(model)
+    assert "_hf_peft_config_loaded" in inspect.getsource(type(model).save_pretrained)
+
+
 @pytest.mark.parametrize("name", CHECKS)
 def test_private_call(name):
     CHECKS[name](name)
@@ -442,6 +533,7 @@ def test_no_other_file_reads_a_private_attribute():
         if not path.name.endswith("_compat.py")
         for node in ast.walk(ast.parse(path.read_text("utf-8")))
         if isinstance(node, ast.Attribute) and node.attr.startswith("_") and not node.attr.startswith("__")
-        if getattr(node.value, "id", None) not in ("self", "os")  # `os._exit` is public
+        if getattr(node.value, "id", None) not in ("self", "os", "aten")  # `os._exit` and operators are public
+        if node.attr not in ("_replace", "_asdict")  # so are these, of a named tuple
     ]
     assert found == []

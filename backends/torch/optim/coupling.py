@@ -1,0 +1,117 @@
+"""Finds out whether an optimizer class treats each tensor alone, so that its tensors can be on different ranks."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, optim
+
+from equishard.backends.torch.optim import libraries
+from equishard.backends.torch.optim.updates import Groups, settings_of
+from equishard.backends.torch.parts.edges import UNDER_ZERO
+from equishard.backends.torch.utils.randomness import python_generators_kept, seeded
+from equishard.backends.torch.utils.trees import tensors_in
+from equishard.backends.torch.utils.trials import Failure, attempt
+from equishard.backends.torch.zero.parameter import ShardedParam, sharded_param
+
+PER_TENSOR = (optim.Muon, optim.Adafactor)
+"""Their update of one tensor reads no other. Another class can say so, or the opposite, with `per_tensor`."""
+
+_STEPS = 24
+_SIDE = 9  # the longest of a trial's tensors
+_ALIKE = 2  # tensors of one group with the same number of dimensions
+
+Build = Callable[[Groups], optim.Optimizer]
+Sample = tuple[int, ShardedParam, str | None]
+"""A parameter, between the index of its group and its name there."""
+
+
+def stand_in_for(param: ShardedParam, values: Tensor) -> Tensor:
+    """`values`, with the attributes that the script has set on the parameter."""
+    vars(values).update({name: value for name, value in vars(param.parameter).items() if name != UNDER_ZERO})
+    return values
+
+
+def lists_parameters(group: dict[str, Any]) -> bool:
+    """Whether a setting has an entry for each parameter, such as its name."""
+    lists = [value for key, value in settings_of(group).items() if isinstance(value, list | tuple) and key != "betas"]
+    return any(len(value) == len(group["params"]) > 0 for value in lists)
+
+
+def why_coupled(cls: type, build: Build, groups: Groups, device: torch.device, ranks: int) -> str | None:
+    """None if it treats tensors alone. `build` makes one of `cls` from groups."""
+    if any(map(lists_parameters, groups)):
+        return "its groups describe their parameters by place"
+    if hasattr(cls, "per_tensor"):
+        return None if cls.per_tensor else "its per_tensor is False"
+    if cls in PER_TENSOR or libraries.treats_tensors_alone(cls):
+        return None
+    if ranks == 1:
+        return "there is one rank"
+    with seeded(0, device), python_generators_kept(), torch.no_grad():
+        verdict = attempt("a trial on small tensors", _trial, build, groups, device)
+    return verdict.why if isinstance(verdict, Failure) else verdict
+
+
+def _trial(build: Build, groups: Groups, device: torch.device) -> str | None:
+    """Steps a few small tensors in one optimizer, and each in one of its own, as their owners would."""
+    samples = _samples(groups)
+    generator = torch.Generator().manual_seed(0)
+
+    def random(param: ShardedParam) -> Tensor:
+        shape = [min(size, _SIDE) for size in param.shape]
+        return torch.randn(shape, generator=generator, dtype=param.bucket.master.dtype, device="cpu").to(device)
+
+    together = [stand_in_for(param, random(param)) for _, param, _ in samples]
+    alone = [stand_in_for(param, tensor.clone()) for (_, param, _), tensor in zip(samples, together, strict=True)]
+    # A schedule's first rate may be 0, at which any class leaves its tensors alone.
+    settings = [settings_of(group) | ({"lr": group["lr"] + 1e-3} if group.get("lr") == 0 else {}) for group in groups]
+    joint = build(_groups(settings, list(zip(samples, together, strict=True))))
+    singles = [build(_groups(settings, [pair])) for pair in zip(samples, alone, strict=True)]
+    for step in range(_STEPS):
+        for number, ((_, param, _), first, second) in enumerate(zip(samples, together, alone, strict=True)):
+            # Gradients of very different sizes reach a threshold on their joint norm, wherever it is.
+            scale = 10.0 ** int(torch.randint(-4, 5, (), generator=generator, device="cpu"))
+            first.grad = None if step % 8 == 7 and number % 2 else random(param) * scale
+            second.grad = None if first.grad is None else first.grad.clone()
+            second.data = second.clone()  # an owner gets the weights anew for each step
+        for optimizer in (joint, *singles):
+            optimizer.step()
+        if any(isinstance(key, str) for key in joint.state):
+            return "it keeps state that belongs to no tensor"
+        for single, first, second in zip(singles, together, alone, strict=True):
+            if not _same([first, joint.state.get(first, {})], [second, single.state.get(second, {})]):
+                return "in a trial it gave a tensor other values alone than among others"
+            if not _same(*([settings_of(group) for group in one.param_groups] for one in (joint, single))):
+                return "what it keeps in its groups depends on their tensors"
+    return None
+
+
+def _samples(groups: Groups) -> list[Sample]:
+    kinds: dict[tuple[int, int], list[Sample]] = {}
+    for index, group in enumerate(groups):
+        names = group.get("param_names") or [None] * len(group["params"])
+        for parameter, name in zip(group["params"], names, strict=False):
+            if (param := sharded_param(parameter)) is not None and param.trainable:
+                kinds.setdefault((index, len(param.shape)), []).append((index, param, name))
+    return [sample for alike in kinds.values() for sample in (alike * _ALIKE)[:_ALIKE]]
+
+
+def _groups(settings: Groups, tensors: list[tuple[Sample, Tensor]]) -> Groups:
+    groups: Groups = [group | {"params": []} for group in settings]
+    for (index, _, name), tensor in tensors:
+        groups[index]["params"].append(tensor if name is None else (name, tensor))
+    return groups
+
+
+def _same(first: Any, second: Any) -> bool:
+    if isinstance(first, Tensor):
+        margin = 1e-6 * float(first.double().abs().max()) if first.numel() else 0
+        return first.shape == second.shape and torch.allclose(first.double(), second.double(), 0, margin)
+    if isinstance(first, dict):
+        return first.keys() == second.keys() and all(_same(value, second[key]) for key, value in first.items())
+    if isinstance(first, list | tuple):
+        return len(first) == len(second) and all(map(_same, first, second))
+    if isinstance(first, int | float | str | None):
+        return first == second
+    return _same(tensors_in(getattr(first, "__dict__", {})), tensors_in(getattr(second, "__dict__", {})))

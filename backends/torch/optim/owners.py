@@ -1,0 +1,226 @@
+"""Optimizers that read whole tensors: one rank owns each tensor, steps it, and keeps its state.
+
+If the class treats each tensor alone, the tensors are dealt to all ranks, and stepped in rounds of a few buckets. A
+round's weights and gradients are whole only while it runs, and travel while the round before it computes. Any other
+class has all its tensors on rank 0, for good.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, optim
+
+from equishard.backends.torch.comm.group import Pending
+from equishard.backends.torch.optim import libraries
+from equishard.backends.torch.optim.coupling import lists_parameters, stand_in_for
+from equishard.backends.torch.optim.frozen import FrozenReader
+from equishard.backends.torch.optim.transfer import Move, Transfer
+from equishard.backends.torch.optim.updates import Groups, Update, settings_of
+from equishard.backends.torch.utils.labels import labelled
+from equishard.backends.torch.zero.bucket import Bucket
+from equishard.backends.torch.zero.parameter import ShardedParam, sharded_param
+
+Action = Callable[[Any], Any]
+
+_SMALL_ROUND = 1 << 20  # elements for each rank
+
+
+def _size(param: ShardedParam) -> int:
+    return math.prod(param.shape)
+
+
+def in_rounds(params: Sequence[ShardedParam], ranks: int) -> Iterator[list[ShardedParam]]:
+    """Whole buckets of one dtype, and enough of them to give each rank about as much as the largest tensor."""
+    by_dtype: dict[torch.dtype, dict[Bucket, list[ShardedParam]]] = {}
+    for param in params:
+        by_dtype.setdefault(param.bucket.master.dtype, {}).setdefault(param.bucket, []).append(param)
+    for buckets in by_dtype.values():
+        waiting: list[ShardedParam] = []
+        for members in buckets.values():
+            waiting += members
+            if sum(map(_size, waiting)) >= ranks * max(_SMALL_ROUND, *map(_size, members)):
+                yield waiting
+                waiting = []
+        if waiting:
+            yield waiting
+
+
+def deal(params: Sequence[ShardedParam], load: list[int]) -> dict[ShardedParam, int]:
+    """The largest first, each to the rank that has the least so far. Their sizes are added to `load`."""
+    owners = {}
+    for param in sorted(params, key=_size, reverse=True):
+        owners[param] = load.index(min(load))
+        load[owners[param]] += _size(param)
+    return {param: owners[param] for param in params}
+
+
+class WholeUpdate(Update):
+    """One round of a class that treats tensors alone, or if it is `coupled` all its tensors. Making one is collective.
+
+    Args:
+        transfers: they have all `members`, and name their owners.
+        attributes: set on the inner optimizer.
+    """
+
+    def __init__(
+        self,
+        cls: type,
+        groups: Groups,
+        members: dict[ShardedParam, int],
+        defaults: dict[str, Any],
+        transfers: list[Transfer],
+        coupled: bool,
+        attributes: dict[str, Any],
+    ) -> None:
+        super().__init__(cls, groups, members, defaults)
+        context = self.buckets[0].context
+        self.world, self.device = context.world, context.state.device
+        self.transfers, self.coupled = transfers, coupled
+        self._frozen = FrozenReader(groups, context) if any(map(lists_parameters, groups)) else None
+        self._grads: dict[ShardedParam, Tensor] = {}
+        self._moving: list[Pending] = []
+        self._sends_change = False
+        self.tensors = {}
+        self._take(transfers)
+        with self.world.together():
+            self._with_frozen_weights(functools.partial(self.build, groups, self.tensors))
+        vars(self.inner).update(attributes)
+        self._release()
+
+    def add(self, groups: Groups, members: dict[ShardedParam, int], transfers: list[Transfer]) -> None:
+        """Give a coupled class the parameters that were frozen until now."""
+        self.members = self.members | members
+        self.buckets = list(dict.fromkeys(param.bucket for param in self.members))
+        self.transfers = [*self.transfers, *transfers]
+        self._take(transfers)
+        for index, (inner, outer) in enumerate(zip(self.inner.param_groups, groups, strict=False)):
+            inner.update(self._listed(index, outer))
+
+    def start(self, is_step: bool) -> None:
+        """Start bringing the weights and the gradients to their owners."""
+        # Muon's step reads a weight only to decay it, which the ranks can do on their pieces.
+        self._sends_change = is_step and self.cls is optim.Muon
+        for param, tensor in self.tensors.items():
+            if not self.coupled:
+                tensor.data = (tensor.new_zeros if self._sends_change else tensor.new_empty)(param.shape)
+            if param.used:
+                self._grads[param] = tensor.new_empty(param.shape)
+        for transfer in self.transfers:
+            moves = [] if self._sends_change else self._weights(transfer)
+            used = (param for param in transfer.owners if param.used)
+            moves += [Move(p, p.piece(p.bucket.gradients.ready()), self._grads.get(p)) for p in used]
+            self._wait()
+            self._moving.append(transfer.to_owners(moves))
+
+    def run(self, groups: Groups, factor: Tensor, action: Action) -> tuple[Any, bool]:
+        """`action(the inner optimizer)` on the owners, with the gradients × `factor`, and start sending the weights.
+
+        Returns the action's result, and whether it cleared the gradients.
+        """
+        self._wait()
+        grads, self._grads = self._grads, {}
+
+        def act() -> tuple[Any, bool]:
+            if not self.tensors:
+                return None, False
+            libraries.follow_overrides(self.inner, groups, self.tensors)
+            scaled = {param: grad.mul_(factor.to(grad.device)) for param, grad in grads.items()}
+            with labelled("update"), self._gradients_set(groups, scaled):
+                return action(self.inner), any(self.tensors[param].grad is None for param in grads)
+
+        with self.world.together():
+            outcome = self._with_frozen_weights(act)
+        for transfer in self.transfers:
+            self._wait()
+            if self._sends_change:
+                self._moving.append(self._send_changes(transfer, groups))
+            else:
+                self._moving.append(transfer.from_owners(self._weights(transfer)))
+        self._release()
+        return outcome
+
+    def finish(self) -> None:
+        """Afterwards the masters have the new weights."""
+        self._wait()
+
+    def _send_changes(self, transfer: Transfer, groups: Groups) -> Pending:
+        """The owners have stepped from zeros."""
+        weights = [move for move in self._weights(transfer) if move.param.used]
+        changes = [move._replace(piece=torch.empty_like(move.piece)) for move in weights]
+        pending = transfer.from_owners(changes)
+
+        def apply() -> None:
+            pending.wait()
+            for weight, change in zip(weights, changes, strict=True):
+                group = groups[self.members[weight.param]]
+                weight.piece.mul_(1 - float(group["lr"]) * group["weight_decay"]).add_(change.piece)
+
+        return Pending(then=apply)
+
+    def _take(self, transfers: list[Transfer]) -> None:
+        for transfer in transfers:
+            for param in (param for param, owner in transfer.owners.items() if owner == self.world.rank):
+                values = torch.empty(param.shape, dtype=param.bucket.master.dtype, device=self.device)
+                self.tensors[param] = stand_in_for(param, values)
+            transfer.to_owners(self._weights(transfer)).wait()
+
+    def _weights(self, transfer: Transfer) -> list[Move]:
+        return [Move(param, param.piece(param.bucket.master), self.tensors.get(param)) for param in transfer.owners]
+
+    def _release(self) -> None:
+        for tensor in () if self.coupled else self.tensors.values():
+            tensor.data = tensor.new_empty(()).expand(tensor.shape)
+
+    def _wait(self) -> None:
+        while self._moving:
+            self._moving.pop().wait()
+
+    def _with_frozen_weights(self, function: Callable[[], Any]) -> Any:
+        return function() if self._frozen is None else self._frozen.during(function)
+
+    def _listed(self, index: int, group: dict[str, Any]) -> dict[str, list[Any]]:
+        tensors = self.tensors
+        if self._frozen is not None and self.world.rank == 0:
+            tensors = self._frozen.stand_ins | tensors
+        params = list(map(sharded_param, group["params"]))
+        listed: dict[str, list[Any]] = {"params": [tensors[param] for param in params if param in tensors]}
+        if "param_names" in group and listed["params"]:
+            named = zip(group["param_names"], params, strict=False)
+            listed["param_names"] = [name for name, param in named if param in tensors]
+        return listed
+
+
+def run_rounds(
+    updates: Sequence[WholeUpdate], groups: Groups, factor: Tensor, action: Action, is_step: bool
+) -> tuple[Any, bool]:
+    """`WholeUpdate.run` for each. Afterwards the model has the new weights, and `groups` what the class keeps there."""
+    result, cleared = None, False
+    sending: list[Pending] = []
+
+    def finish(update: WholeUpdate) -> None:
+        update.finish()
+        for pending in sending:  # a bucket may be in two rounds, if some of it was unfrozen later
+            pending.wait()
+        sending[:] = [bucket.publish() for bucket in update.buckets]
+
+    for update in updates[:1]:
+        update.start(is_step)
+    for index, update in enumerate(updates):
+        for following in updates[index + 1 : index + 2]:
+            following.start(is_step)
+        own_result, own_cleared = update.run(groups, factor, action)
+        if update.tensors:
+            result, cleared = own_result, cleared or own_cleared
+        if index:
+            finish(updates[index - 1])
+    for update in updates[-1:]:
+        finish(update)
+    for pending in sending:
+        pending.wait()
+    for update in [update for update in updates if update.tensors][:1]:
+        for inner, outer in zip(update.inner.param_groups, groups, strict=False):
+            outer.update(settings_of(inner))
+    return result, cleared

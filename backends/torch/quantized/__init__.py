@@ -1,0 +1,1 @@
+"""Weights that stay quantised, and are decoded for each product."""
