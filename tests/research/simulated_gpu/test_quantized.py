@@ -13,7 +13,7 @@ from equishard.cost import Hardware, Workload, predict
 from equishard.kernels import selfcheck
 from equishard.quantization import bitsandbytes_settings
 from equishard.research.measuring import measure_architecture
-from equishard.research.simulated_gpu import current
+from equishard.research.simulated_gpu import SimulatedRanks, current
 from tests.sampling import slow
 from tests.torch.optim.test_owners import Lars
 from tests.torch.quantized.models import WIDE, adapted, dequantized, in_mxfp4, lora, saved, with_adapter_of
@@ -108,10 +108,12 @@ def peak_of_qlora(folder, plan, tokens):
 
 
 @pytest.mark.slow
-def test_llama_3_8b_takes_128k_tokens_within_16_gib(simulated, tmp_path):
+@pytest.mark.timeout(3600)
+def test_llama_3_8b_takes_128k_tokens_within_16_gib(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(LLAMA_3_8B))
     plan, tokens = Plan(precision="bf16", fpdt=FPDT(recompute=True)), 131072
-    (peak,) = simulated(values=False).run(1, peak_of_qlora, tmp_path, plan, tokens)
+    with SimulatedRanks(values=False, timeout=3000) as ranks:
+        (peak,) = ranks.run(1, peak_of_qlora, tmp_path, plan, tokens)
     model = measure_architecture(LLAMA_3_8B | {"quantization_config": NF4}, plan, lora=16)
     predicted = predict(model, plan, Workload(seq_len=tokens), Hardware()).peak
     print(f"Counted {peak / 2**30:.2f} GiB, predicted {predicted / 2**30:.2f} GiB")
