@@ -50,7 +50,7 @@ def test_examples_run(page, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", ["trainers", "experts", "pipelines"])
+@pytest.mark.parametrize("page", ["trainers", "experts", "pipelines", "long-context"])
 def test_examples_run_on_two_ranks(ranks, tmp_path, page):
     for code in blocks(f"docs/{page}.md"):
         ranks.run(2, execute, code, tmp_path)
@@ -61,6 +61,13 @@ def test_examples_run_on_two_ranks(ranks, tmp_path, page):
 def test_the_readmes_example_trains_and_saves(ranks, tmp_path):
     ranks.run(2, execute, *blocks("README.md"), tmp_path)
     assert len(list((tmp_path / "runs" / "step-1").rglob("*.safetensors"))) == 2
+
+
+@pytest.mark.hub
+@pytest.mark.slow
+def test_the_qlora_example_trains_and_merges(ranks, tmp_path):
+    ranks.run(2, execute, *blocks("docs/quantized.md"), tmp_path)
+    assert (tmp_path / "runs/merged/model.safetensors").stat().st_size < 2.1 * 135e6
 
 
 @pytest.mark.hub

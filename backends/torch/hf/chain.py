@@ -89,7 +89,8 @@ class Chain:
             return self._result(len(calls) - 1, returned[0], lambda *at: _Returned(at[0], at[1], self._returned))
 
         def head(hidden: Tensor) -> Tensor:
-            if not torch.equal(hidden, hidden[:1, :1].expand_as(hidden)):
+            # In a pipeline, only the last stage has the last norm. The others get NaN, and leave the check to it.
+            if not torch.allclose(hidden, hidden[:1, :1].expand_as(hidden), 0, 0, equal_nan=True):
                 raise EquishardError(
                     "This model adds image features after its last block, so its tokens cannot be split."
                 )
