@@ -62,7 +62,10 @@ def merged(contents: Contents[Lazy], adapter: dict[str, Any]) -> Contents[Lazy]:
         if kind == "modules_to_save":
             changed[f"{module}.original_module{rest}"] = tensor
         elif module not in adapter["scales"] or base is None or not len(base.shape) == len(tensor.shape) == 2:
-            raise EquishardError(f"Only plain LoRA can be merged, and {name} is not. Export the adapter instead.")
+            raise EquishardError(
+                f"Only plain LoRA on a layer can be merged here, and that on {module} is not. Export the adapter "
+                "instead, or call merge_and_unload() inside `with backend.gathered(model):`."
+            )
         elif kind in ("lora_A", "lora_embedding_A"):
             b = tensors[f"{module}.{kind[:-1]}B.{own}{rest}"]
             transposed = kind == "lora_embedding_A" or module in adapter["transposed"]

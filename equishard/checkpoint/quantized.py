@@ -150,9 +150,19 @@ def find_quantized(stored: Mapping[str, Lazy], settings: Mapping[str, Any] | Non
             raise EquishardError(
                 f"{key} is not part of a whole {format} weight ({error!r}). Copy or download the model again."
             ) from error
+    if stray := [name for name in tensors if _is_a_part(name, tensors)]:
+        cause = "the rest of its weight is missing" if settings else "config.json has no quantization_config"
+        raise EquishardError(
+            f"{stray[0]} belongs to a quantised weight, but {cause}. Copy or download the model again."
+        )
     if bare := [name for name, tensor in tensors.items() if tensor.dtype.name.startswith("float8")]:
         raise EquishardError(f"{bare[0]} is {tensors[bare[0]].dtype} without block scales. Use unquantised weights.")
     return tensors
+
+
+def _is_a_part(name: str, tensors: Mapping[str, Lazy]) -> bool:
+    has_scales = name.endswith("_blocks") and name.removesuffix("_blocks") + "_scales" in tensors
+    return has_scales or name.endswith((".weight.absmax", ".weight_scale_inv"))
 
 
 def from_bitsandbytes(data: Lazy, description: Lazy, state: Mapping[str, Lazy]) -> Quantized:
@@ -162,6 +172,9 @@ def from_bitsandbytes(data: Lazy, description: Lazy, state: Mapping[str, Lazy]) 
     packing = bitsandbytes_packing(fields["quant_type"], shape, "nested_absmax" in state, fields["blocksize"])
     blocks = math.ceil(rows * columns / fields["blocksize"])
     fits = data.nbytes == math.ceil(rows * columns / 2) and state["absmax"].shape == (blocks,)
+    if packing.double or state["absmax"].dtype == BYTE:
+        outer = state["nested_absmax"].shape, state["nested_quant_map"].shape
+        fits &= outer == ((math.ceil(blocks / fields["nested_blocksize"]),), (256,)) and "nested_offset" in fields
     if not fits or packing.format not in FROM_BITSANDBYTES:
         raise ValueError(f"its tensors do not make {packing.format} of shape {shape}")
 

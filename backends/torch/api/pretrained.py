@@ -52,7 +52,7 @@ def from_pretrained(
         lora: a `peft.LoraConfig`, to add a new adapter before the model is sharded.
         subfolder: the model's place in the folder, such as a diffusers pipeline's "transformer".
         quantization_config: a `BitsAndBytesConfig` with `load_in_4bit`, to quantise each weight as it is read. A folder
-            in NF4, FP4, MXFP4 or fp8 with blocks needs none, and stays packed.
+            in NF4, FP4, MXFP4 or fp8 with blocks needs none, and stays packed. With `dequantize=True`, it is decoded.
     """
     if not isinstance(plan, Plan):
         raise EquishardError(f"from_pretrained takes an equishard.Plan, not {plan!r}.")
@@ -102,11 +102,13 @@ def from_pretrained(
 
 
 def _quantization(where: object, own: Any, asked: Any, notes: list[str]) -> dict[str, Any]:
-    """The `quantization_config` that holds. As in transformers, a folder's own comes first."""
+    """The `quantization_config` that holds. As in transformers, a folder's own comes first, unless it is decoded."""
+    settings = asked.to_dict() if hasattr(asked, "to_dict") else asked
+    if getattr(asked, "dequantize", False) or (isinstance(asked, dict) and asked.get("dequantize")):
+        return {}
     if own or asked is None:
         notes += [f"{where} is quantised already, so quantization_config is not used."] if asked is not None else []
         return own or {}
-    settings = asked.to_dict() if hasattr(asked, "to_dict") else asked
     if (format := format_of(settings)) not in FROM_BITSANDBYTES:
         raise EquishardError(
             f"Weights can be read in {format}, but not quantised to it. Pass BitsAndBytesConfig(load_in_4bit=True)."
@@ -118,7 +120,9 @@ def _quantized(
     model: Any, tensors: dict[str, Lazy], settings: dict[str, Any], is_stored: bool, device: torch.device
 ) -> tuple[dict[str, Lazy], dict[str, Packing]]:
     """`tensors` as the model gets them, and the packing of each that is quantised."""
-    if not settings or (is_stored and tensors):
+    if not settings:
+        return tensors, {}
+    if is_stored and tensors:
         return tensors, {name: tensor.packing for name, tensor in tensors.items() if isinstance(tensor, Quantized)}
     if format_of(settings) not in FROM_BITSANDBYTES:  # random weights cannot be put into this format
         return tensors, {}
@@ -233,7 +237,8 @@ def _adapt(model: Any, config: Any) -> tuple[Any, dict[str, Tensor]]:
     if config.init_lora_weights not in (True, "gaussian") or config.use_dora or config.trainable_token_indices:
         raise EquishardError(
             "This LoraConfig starts from the base weights, which no rank holds whole. "
-            "Load the model with transformers, add the adapter, and pass it to shard()."
+            "Load the model with transformers, add the adapter, and pass it to shard(). "
+            "A folder in fp8 or MXFP4 needs `dequantize=True` there."
         )
     try:
         model = peft.get_peft_model(model, config)

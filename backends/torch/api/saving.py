@@ -132,6 +132,8 @@ def _load(path: Folder, model: nn.Module, engine: Engine, optimizer: Optimizers)
             unpack_generators(saved.rng, world.rank, world.device)
             if saved.loss_scale and saved.loss_scale["dynamic"] == engine.scaler.dynamic:
                 engine.scaler = dataclasses.replace(engine.scaler, **saved.loss_scale)
+    for one in optimizers:
+        one.share_attributes()
     return saved.extra
 
 

@@ -208,6 +208,11 @@ class Group:
             self.uncounted().broadcast(torch.frombuffer(data, dtype=torch.uint8), source).wait()
             yield torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
 
+    def from_first(self, value: Any) -> Any:
+        """The first rank's `value`, as in `exchange_tensors`."""
+        first, *_ = self.exchange_tensors(None if self.rank else value)
+        return first
+
     def uncounted(self) -> "Group":
         return Group(self.name, self.rank, self.size, self.host, self.device, Traffic(), self.explain, self.launched)
 

@@ -167,7 +167,7 @@ def _parameter_adapter(kind: Any) -> type:
 
 
 def decode_on_merge(model: nn.Module, patches: Patches) -> None:
-    """For a whole model: merging an adapter first makes all its weights plain."""
+    """For a whole model: merging an adapter first makes all its weights plain, and so does `dequantize()`."""
 
     def merge(inner: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         decode_for_good(model)
@@ -175,16 +175,20 @@ def decode_on_merge(model: nn.Module, patches: Patches) -> None:
 
     for layer in filter(_adapts_a_packed_module, model.modules()):
         patches.wrap(layer, merge, "merge")
+    for module in filter(hf_compat.is_pretrained_model, model.modules()):
+        if any(packed_modules(module)):
+            patches.set(module, "dequantize", functools.partial(decode_for_good, module))
     refuse_saving_packed(model, patches)
 
 
-def decode_for_good(model: nn.Module) -> None:
+def decode_for_good(model: nn.Module) -> nn.Module:
     """Its quantised weights become frozen parameters, with the values that they decode to."""
     for _, module in list(packed_modules(model)):
         weights = {name: getattr(module, name).source.decode().contiguous() for name in module.packings}
         module.unpack({name: nn.Parameter(weight, False) for name, weight in weights.items()})
     for marked in model.modules():
         hf_compat.forget_quantization(marked)
+    return model
 
 
 def refuse_saving_packed(model: nn.Module, patches: Patches) -> None:

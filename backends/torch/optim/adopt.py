@@ -8,6 +8,7 @@ from torch import optim
 
 from equishard.backends.torch.optim import libraries
 from equishard.backends.torch.optim.optimizer import ShardedOptimizer
+from equishard.backends.torch.optim.updates import settings_of
 from equishard.backends.torch.utils import torch_compat
 from equishard.backends.torch.zero.module_hooks import ModuleHooks
 from equishard.errors import EquishardError
@@ -47,13 +48,21 @@ def _recipe(plain: optim.Optimizer) -> tuple[dict[str, Any], dict[str, Any]]:
             break
     settings = {name: known[name] for name in names if name in known}
     try:
-        rebuilt = vars(kind([torch.zeros(1, 1, requires_grad=True)], **settings | _on_cpu(settings)))
+        groups = [
+            settings_of(group) | {"params": [torch.zeros(1, 1, requires_grad=True)]} for group in plain.param_groups
+        ]
+        rebuilt = vars(kind([group | _on_cpu(group) for group in groups], **settings | _on_cpu(settings)))
         simple = [name for name, value in rebuilt.items() if isinstance(value, int | float | str | tuple | None)]
         changed = [name for name in simple if rebuilt[name] != vars(plain).get(name) and name not in libraries.PROGRESS]
         # Unless all arguments are known, a changed attribute may stand for one that is not.
         why = f"its {changed[0]} differs" if changed and names.keys() - known.keys() else None
     except (TypeError, ValueError, AttributeError, LookupError, AssertionError) as error:
         why = repr(error)
+    if why is not None and any(isinstance(value, optim.Optimizer) for value in vars(plain).values()):
+        raise EquishardError(
+            f"{kind.__name__} must be built again on the shards, but it is built around another optimizer. Give it a "
+            "constructor that takes parameter groups, and builds that one itself."
+        )
     if why is not None:
         raise EquishardError(
             f"{kind.__name__} must be built again on the shards, but its arguments cannot be read from it ({why}). "

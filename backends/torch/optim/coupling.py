@@ -1,10 +1,13 @@
 """Finds out whether an optimizer class treats each tensor alone, so that its tensors can be on different ranks."""
 
+import functools
+import inspect
 from collections.abc import Callable
+from types import FunctionType
 from typing import Any
 
 import torch
-from torch import Tensor, optim
+from torch import Tensor, nn, optim
 
 from equishard.backends.torch.optim import libraries
 from equishard.backends.torch.optim.updates import Groups, settings_of
@@ -18,7 +21,7 @@ PER_TENSOR = (optim.Muon, optim.Adafactor)
 """Their update of one tensor reads no other. Another class can say so, or the opposite, with `per_tensor`."""
 
 _STEPS = 24
-_SIDE = 9  # the longest of a trial's tensors
+_SIDE = 160  # the longest of a trial's tensors
 _ALIKE = 2  # tensors of one group with the same number of dimensions
 
 Build = Callable[[Groups], optim.Optimizer]
@@ -27,21 +30,31 @@ Sample = tuple[int, ShardedParam, str | None]
 
 
 def stand_in_for(param: ShardedParam, values: Tensor) -> Tensor:
-    """`values`, with the attributes that the script has set on the parameter."""
-    vars(values).update({name: value for name, value in vars(param.parameter).items() if name != UNDER_ZERO})
-    return values
+    """A parameter with `values`, and the attributes that the script has set on the model's."""
+    stand_in = nn.Parameter(values)
+    vars(stand_in).update({name: value for name, value in vars(param.parameter).items() if name != UNDER_ZERO})
+    return stand_in
 
 
-def lists_parameters(group: dict[str, Any]) -> bool:
-    """Whether a setting has an entry for each parameter, such as its name."""
-    lists = [value for key, value in settings_of(group).items() if isinstance(value, list | tuple) and key != "betas"]
-    return any(len(value) == len(group["params"]) > 0 for value in lists)
+def lists_parameters(groups: Groups, defaults: dict[str, Any]) -> bool:
+    """Whether a setting that the class has no default for has an entry for each parameter, such as its name."""
+    return any(
+        isinstance(value, list | tuple) and len(value) == len(group["params"]) > 0 and key not in defaults
+        for group in groups
+        for key, value in settings_of(group).items()
+    )
+
+
+def saves_itself(cls: Any) -> bool:
+    """Whether its state dict has more than torch's, such as an inner optimizer's state or a counter."""
+    own = any(getattr(cls, name) is not getattr(optim.Optimizer, name) for name in ("state_dict", "load_state_dict"))
+    return own and not libraries.treats_tensors_alone(cls)
 
 
 def why_coupled(cls: type, build: Build, groups: Groups, device: torch.device, ranks: int) -> str | None:
     """None if it treats tensors alone. `build` makes one of `cls` from groups."""
-    if any(map(lists_parameters, groups)):
-        return "its groups describe their parameters by place"
+    if saves_itself(cls):
+        return "it has a state dict of its own"
     if hasattr(cls, "per_tensor"):
         return None if cls.per_tensor else "its per_tensor is False"
     if cls in PER_TENSOR or libraries.treats_tensors_alone(cls):
@@ -68,6 +81,10 @@ def _trial(build: Build, groups: Groups, device: torch.device) -> str | None:
     settings = [settings_of(group) | ({"lr": group["lr"] + 1e-3} if group.get("lr") == 0 else {}) for group in groups]
     joint = build(_groups(settings, list(zip(samples, together, strict=True))))
     singles = [build(_groups(settings, [pair])) for pair in zip(samples, alone, strict=True)]
+    start, attributes = [tensor.clone() for tensor in together], own_attributes(joint)
+    if name := next((name for name, value in attributes.items() if not _is_constant(value)), None):
+        return f"its {name} may hold state of all tensors"
+    untried = _note_calls(joint)
     for step in range(_STEPS):
         for number, ((_, param, _), first, second) in enumerate(zip(samples, together, alone, strict=True)):
             # Gradients of very different sizes reach a threshold on their joint norm, wherever it is.
@@ -84,7 +101,37 @@ def _trial(build: Build, groups: Groups, device: torch.device) -> str | None:
                 return "in a trial it gave a tensor other values alone than among others"
             if not _same(*([settings_of(group) for group in one.param_groups] for one in (joint, single))):
                 return "what it keeps in its groups depends on their tensors"
-    return None
+    if untried:
+        return f"a step does not call its {min(untried)}(), so a trial cannot check that"
+    if any(not callable(value) and value is not attributes.get(name) for name, value in own_attributes(joint).items()):
+        return "a step changes its attributes"
+    return "in a trial it changed no tensor" if samples and all(map(torch.equal, start, together)) else None
+
+
+def own_attributes(optimizer: optim.Optimizer) -> dict[str, Any]:
+    """Those that torch's base class does not have."""
+    torchs = vars(optim.Optimizer([torch.zeros(1, device="cpu")], {})).keys()
+    return {name: value for name, value in vars(optimizer).items() if name not in torchs}
+
+
+def _is_constant(value: Any) -> bool:
+    if isinstance(value, tuple):
+        return all(map(_is_constant, value))
+    return isinstance(value, int | float | str | torch.dtype | torch.device | FunctionType | None)
+
+
+def _note_calls(optimizer: optim.Optimizer) -> set[str]:
+    """The names of the class's own public methods. Each is removed from the result when it is called."""
+    kind = type(optimizer)
+    names = {name for name in dir(kind) if name[0] != "_" and not hasattr(optim.Optimizer, name)}
+    untried = {name for name in names if inspect.ismethod(getattr(optimizer, name, None))}
+
+    def noted(name: str, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        untried.discard(name)
+        return method(*args, **kwargs)
+
+    vars(optimizer).update({name: functools.partial(noted, name, getattr(optimizer, name)) for name in untried})
+    return untried
 
 
 def _samples(groups: Groups) -> list[Sample]:

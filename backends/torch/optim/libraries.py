@@ -1,7 +1,8 @@
-"""What the optimizers of bitsandbytes and torchao need beyond torch's interface. Neither is imported with it."""
+"""What other libraries' optimizers need beyond torch's interface. None of them is imported with it."""
 
 import copy
 import importlib
+import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from equishard.backends.torch.optim.updates import Groups
 from equishard.backends.torch.zero.parameter import ShardedParam, sharded_param
+from equishard.errors import EquishardError
 
 _BITSANDBYTES = "bitsandbytes.optim."
 _WRAPPED = "__bnb_optimizer_quant_state__"
@@ -18,7 +20,7 @@ _TORCHAO_STATES = {
     "OptimState4bit": "subclass_4bit",
     "OptimStateFp8": "subclass_fp8",
 }
-_KIND = ".torchao"
+_KIND, _OBJECT = ".torchao", ".object"
 
 PROGRESS = ("initialized",)
 """Attributes that only say whether an optimizer has stepped."""
@@ -48,12 +50,16 @@ def follow_overrides(inner: Any, groups: Groups, tensors: Mapping[ShardedParam, 
 
 
 def as_plain_tensors(state: Mapping[str, Any]) -> dict[str, Any]:
-    """A parameter's state, in which each of torchao's quantised tensors is its parts and a note of how they join.
+    """A parameter's state, as a checkpoint can hold it.
 
-    What bitsandbytes nests in a state dict is brought up.
+    Each of torchao's quantised tensors becomes its parts and a note of how they join. An object, such as GaLore's
+    projector, becomes its attributes and its class's name. What bitsandbytes nests in a state dict is brought up.
     """
     flat = dict(state.get(_WRAPPED, {}))
     for key, value in ((key, value) for key, value in state.items() if key != _WRAPPED):
+        if hasattr(value, "__dict__") and not isinstance(value, Tensor | Mapping) and not callable(value):
+            flat[key + _OBJECT] = type(value).__module__, type(value).__name__, dict(vars(value))
+            continue
         if type(value).__name__ not in _TORCHAO_STATES:
             flat[key] = value
             continue
@@ -64,9 +70,20 @@ def as_plain_tensors(state: Mapping[str, Any]) -> dict[str, Any]:
     return flat
 
 
-def from_plain_tensors(flat: Mapping[str, Any]) -> dict[str, Any]:
-    """The inverse of `as_plain_tensors`."""
+def from_plain_tensors(flat: Mapping[str, Any], optimizer_class: type) -> dict[str, Any]:
+    """The inverse of `as_plain_tensors`. An object must be of a class from the optimizer's own package."""
     state = dict(flat)
+    for key in (key.removesuffix(_OBJECT) for key in flat if key.endswith(_OBJECT)):
+        home, name, attributes = state.pop(key + _OBJECT)
+        found: Any = getattr(sys.modules.get(home), name, None)
+        packages = {base.__module__.partition(".")[0] for base in optimizer_class.__mro__} - {"torch", "builtins"}
+        if not isinstance(found, type) or found.__module__.partition(".")[0] not in packages:
+            raise EquishardError(
+                f"The optimizer's state has a {home}.{name}, which is not a class of {optimizer_class.__name__}'s "
+                "package, and so is not rebuilt. Define it beside the optimizer."
+            )
+        state[key] = object.__new__(found)
+        vars(state[key]).update(attributes)
     for key in (key.removesuffix(_KIND) for key in flat if key.endswith(_KIND)):
         kind, names, settings = state.pop(key + _KIND)
         cls = getattr(importlib.import_module(f"torchao.optim.{_TORCHAO_STATES[kind]}"), kind)

@@ -3,6 +3,7 @@
 import copy
 import functools
 import inspect
+import itertools
 import math
 import operator
 import warnings
@@ -13,7 +14,7 @@ import torch
 from torch import Tensor, optim
 
 from equishard.backends.torch.optim.adamw import KernelUpdate, element_wise_updates
-from equishard.backends.torch.optim.coupling import why_coupled
+from equishard.backends.torch.optim.coupling import lists_parameters, own_attributes, saves_itself, why_coupled
 from equishard.backends.torch.optim.owners import WholeUpdate, deal, in_rounds, run_rounds
 from equishard.backends.torch.optim.transfer import Transfer
 from equishard.backends.torch.optim.updates import (
@@ -25,6 +26,7 @@ from equishard.backends.torch.optim.updates import (
 )
 from equishard.backends.torch.optim.whole_state import (
     NO_EDITS,
+    OWN,
     State,
     StateView,
     check_state,
@@ -39,6 +41,9 @@ from equishard.backends.torch.zero.module_hooks import ModuleHooks
 from equishard.backends.torch.zero.parameter import ShardedParam, sharded_param
 from equishard.backends.torch.zero.unfreeze import adopt_unfrozen
 from equishard.errors import EquishardError
+from equishard.quantization import SCALES
+
+_SIMPLE = int | float | str | None
 
 
 class ShardedOptimizer(optim.Optimizer):
@@ -61,6 +66,7 @@ class ShardedOptimizer(optim.Optimizer):
     ) -> None:
         _check(cls, max_grad_norm)
         self._attributes = attributes or {}
+        self._shown: dict[str, Any] = {}
         self._load = [0] * module_hooks.engine.world.all.size  # the elements that each rank owns
         self.module_hooks, self.engine, self.cls, self.settings = module_hooks, module_hooks.engine, cls, settings
         self.max_grad_norm = max_grad_norm
@@ -98,10 +104,21 @@ class ShardedOptimizer(optim.Optimizer):
             raise EquishardError(NO_EDITS)
 
     def __getattr__(self, name: str) -> Any:
-        """The class's own methods, such as a schedule-free optimizer's `eval`. Every rank must call them."""
+        """The class's own attributes, and its methods, such as `eval`. Every rank must call those."""
+        if name in vars(self).get("_shown", ()):
+            return self._shown[name]
         if name.startswith("_") or not callable(getattr(vars(self).get("cls"), name, None)):
             raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
         return functools.partial(self._call_method, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """A number or a word that is not ours is meant for the class."""
+        is_ours = name in vars(self) or hasattr(type(self), name) or name[0] == "_" or not vars(self).get("_built")
+        if is_ours or not isinstance(value, _SIMPLE):
+            super().__setattr__(name, value)
+            return
+        for table in (self._shown, self._attributes, *(vars(update.inner) for update in self.updates)):
+            table[name] = value
 
     def __getstate__(self) -> NoReturn:
         raise EquishardError(
@@ -130,7 +147,10 @@ class ShardedOptimizer(optim.Optimizer):
         self._buckets_seen = self.engine.buckets
 
     @torch.no_grad()
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+    def step(self, closure: Callable[[], Any] | None = None, **arguments: Any) -> Any:
+        """`arguments` are for the class's own `step`."""
+        if arguments:
+            inspect.signature(self.cls.step).bind(self, **arguments)  # type: ignore[attr-defined]
         loss = None
         if closure is not None:
             with torch.enable_grad():
@@ -142,7 +162,7 @@ class ShardedOptimizer(optim.Optimizer):
         # The kernel skips on the device, so the host need not wait for the verdict. The loss scale cannot wait.
         decides_late = all(isinstance(update, KernelUpdate) for update in self.updates) and not engine.scaler.dynamic
         if decides_late or not self.skipped:
-            self._update(factor.cpu() if engine.plan.offload.optimizer else factor, finite)
+            self._update(factor.cpu() if engine.plan.offload.optimizer else factor, finite, arguments)
             self.stepped |= {param: None for param in self.update_of if param.used}
         return loss
 
@@ -177,23 +197,31 @@ class ShardedOptimizer(optim.Optimizer):
 
     def state_dict(self) -> dict[str, Any]:
         """What the plain optimizer's would be, with whole tensors on the CPU. Any mesh or plain optimizer loads it."""
-        states, numbers = self._ask(-1), {param: number for number, (_, param) in enumerate(self._members())}
-        groups = [g | {"params": [numbers[sharded_param(p)] for p in g["params"]]} for g in self.param_groups]  # type: ignore[index]
+        states = self._ask(-1)
+        if OWN in states:
+            return states[OWN]
+        listed = self._in_state_dict()
+        numbers = {param: number for number, param in enumerate(itertools.chain.from_iterable(listed))}
+        pairs = zip(self.param_groups, listed, strict=True)
+        groups = [group | {"params": [numbers[param] for param in params]} for group, params in pairs]
         return {"state": {numbers.get(key, key): state for key, state in states.items()}, "param_groups": groups}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Take this rank's part of a whole state, as `state_dict` or a plain optimizer gives it."""
         adopt_unfrozen(self.engine)
         self.adopt_unfrozen()
-        groups = state_dict["param_groups"]
-        theirs, ours = ([len(group["params"]) for group in each] for each in (groups, self.param_groups))
+        if saves_itself(self.cls) and self.updates:
+            self.load_own_state_dict(state_dict)
+            return
+        groups, listed = state_dict["param_groups"], self._in_state_dict()
+        theirs, ours = [len(group["params"]) for group in groups], list(map(len, listed))
         if theirs != ours:
             raise EquishardError(
                 f"This state dict has groups of {theirs} parameters, and the optimizer of {ours}. Build the optimizer "
                 "as it was saved."
             )
         numbers = (number for group in groups for number in group["params"])
-        params = dict(zip(numbers, (param for _, param in self._members()), strict=True))
+        params = dict(zip(numbers, itertools.chain.from_iterable(listed), strict=True))
         states = {params.get(key, key): state for key, state in state_dict["state"].items()}
         for param in (param for param in params.values() if states.get(param)):
             if param not in self.update_of:
@@ -206,15 +234,39 @@ class ShardedOptimizer(optim.Optimizer):
         self.stepped = {param: None for param in self.update_of if param in states}
         self.engine.resumed = True
 
+    def load_own_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """For a class that has a state dict of its own, whose form only it knows. Collective."""
+        update, world = cast(WholeUpdate, self.updates[0]), self.engine.world
+        with world.together():
+            update.load_own_state_dict(state_dict)
+        loaded = [settings_of(group) for group in update.inner.param_groups] if world.rank == 0 else None
+        for group, settings in zip(self.param_groups, world.all.from_first(loaded), strict=False):
+            group.update(settings)
+        self.stepped = dict.fromkeys(self.update_of)
+        self.engine.resumed = True
+        self.share_attributes()
+
     def serve(self, action: str, index: int, asked: bool) -> None:
         """Gather the state of one parameter, or with −1 of all, for the rank that asked."""
-        params = list(self.update_of)
-        states = gather_state(self.update_of, params if index < 0 else [params[index]], self.engine.world.all)
+        params, ranks = list(self.update_of), self.engine.world.all
+        if index < 0 and params and saves_itself(self.cls):
+            own = cast(WholeUpdate, self.updates[0]).own_state_dict(self.param_groups)
+            states = {OWN: ranks.from_first(own)}
+        else:
+            states = gather_state(self.update_of, params if index < 0 else [params[index]], ranks)
         self._answer = [states] if asked else self._answer
 
     def _ask(self, index: int) -> State:
         self.engine.world.control.request(self._id, "state", index, "The read of the optimizer's state")
         return self._answer.pop()
+
+    def _in_state_dict(self) -> list[list[ShardedParam]]:
+        """Each group's parameters. The plain model has one parameter for a quantised weight, where we have two."""
+        groups: list[list[ShardedParam]] = [[] for _ in self.param_groups]
+        for index, param in self._members():
+            if not (param.name.endswith(SCALES) and param.dtype == torch.uint8):
+                groups[index].append(param)
+        return groups
 
     def _members(self) -> Iterator[tuple[int, ShardedParam]]:
         """Each parameter, after the index of its group."""
@@ -260,7 +312,9 @@ class ShardedOptimizer(optim.Optimizer):
 
     def _add_whole_updates(self, members: dict[ShardedParam, int]) -> None:
         world, groups, earlier = self.engine.world, self.param_groups, cast(list[WholeUpdate], self.updates)
-        coupled = earlier[0].coupled if earlier else self._is_coupled()
+        by_place = lists_parameters(groups, self.defaults)
+        coupled = earlier[0].coupled if earlier else self._is_coupled(by_place)
+        options = coupled, self._attributes, by_place or saves_itself(self.cls)
         rounds = list(in_rounds(list(members), 1 if coupled else world.all.size))
         transfers = [Transfer(deal(params, [0] if coupled else self._load), world) for params in rounds]
         if coupled and earlier:
@@ -268,11 +322,20 @@ class ShardedOptimizer(optim.Optimizer):
             return
         for own in [transfers] if coupled else [[transfer] for transfer in transfers]:
             moved = {param: members[param] for transfer in own for param in transfer.owners}
-            self.updates.append(WholeUpdate(self.cls, groups, moved, self.settings, own, coupled, self._attributes))
+            self.updates.append(WholeUpdate(self.cls, groups, moved, self.settings, own, *options))
         for inner, outer in zip(self.updates[-1].inner.param_groups, groups, strict=False) if coupled else ():
             outer.update(settings_of(inner))
+        self.share_attributes()
 
-    def _is_coupled(self) -> bool:
+    def share_attributes(self) -> None:
+        """Rank 0's numbers and words, such as a count of steps, for a script that reads them. Collective."""
+        if self.cls in ELEMENT_WISE or not self.updates:
+            return
+        own = own_attributes(self.updates[0].inner).items()
+        simple = {name: value for name, value in own if isinstance(value, _SIMPLE) and name[0] != "_"}
+        self._shown = self.engine.world.all.exchange(simple)[0]
+
+    def _is_coupled(self, by_place: bool) -> bool:
         world = self.engine.world
 
         def build(groups: list[dict[str, Any]]) -> optim.Optimizer:
@@ -280,14 +343,14 @@ class ShardedOptimizer(optim.Optimizer):
             vars(trial).update(self._attributes)
             return trial
 
-        why = why_coupled(self.cls, build, self.param_groups, self.engine.context.state.device, world.all.size)
+        why: str | None = "its groups describe their parameters by place"
+        if not by_place:
+            why = why_coupled(self.cls, build, self.param_groups, self.engine.context.state.device, world.all.size)
         why = next(filter(None, world.all.exchange(why)), None)
         if why is not None and world.all.size > 1 and world.rank == 0:
-            warnings.warn(
-                f"{self.cls.__name__} has all its weights and state on rank 0, because {why}. If it does treat each "
-                "tensor alone, give the class `per_tensor = True`.",
-                stacklevel=2,
-            )
+            may_say = not (by_place or saves_itself(self.cls) or hasattr(self.cls, "per_tensor"))
+            remedy = " If it does treat each tensor alone, give the class `per_tensor = True`." * may_say
+            warnings.warn(f"{self.cls.__name__} has all its state on rank 0, because {why}.{remedy}", stacklevel=2)
         return why is not None
 
     def _prepare(self, operation: str) -> tuple[Tensor, Tensor]:
@@ -316,10 +379,17 @@ class ShardedOptimizer(optim.Optimizer):
         factor, _ = self._prepare(f"optimizer.{name}()")
         self.grad_norm = grad_norm
         call = operator.methodcaller(name, *args, **kwargs)
-        result, cleared = run_rounds(cast(list[WholeUpdate], self.updates), self.param_groups, factor, call, False)
+        result, cleared = self._run_on_owners(factor, call, is_step=False)
         if any(self.engine.world.all.exchange(cleared)):
             self.zero_grad()
         return result
+
+    def _run_on_owners(self, factor: Tensor, action: Callable[[Any], Any], is_step: bool) -> tuple[Any, bool]:
+        updates = cast(list[WholeUpdate], self.updates)
+        outcome = run_rounds(updates, self.param_groups, factor, action, is_step)
+        if updates and updates[0].coupled:
+            self.share_attributes()
+        return outcome
 
     def _norm(self, buckets: list[Bucket]) -> Tensor:
         """Each element counts on the one rank that owns it."""
@@ -333,12 +403,11 @@ class ShardedOptimizer(optim.Optimizer):
         world.all.all_reduce(total).wait()
         return total.sqrt()
 
-    def _update(self, factor: Tensor, finite: Tensor) -> None:
+    def _update(self, factor: Tensor, finite: Tensor, arguments: dict[str, Any]) -> None:
         """Bucket by bucket, so that reading the next and sending the last overlap with stepping this one."""
         if self.cls not in ELEMENT_WISE:
             if any(param.used for param in self.update_of):
-                step = operator.methodcaller("step")
-                run_rounds(cast(list[WholeUpdate], self.updates), self.param_groups, factor, step, is_step=True)
+                self._run_on_owners(factor, operator.methodcaller("step", **arguments), is_step=True)
             return
         updates = [update for update in cast(list[ShardUpdate], self.updates) if update.used_buckets()]
         sending: dict[Bucket, Any] = {}

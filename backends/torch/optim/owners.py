@@ -5,6 +5,7 @@ round's weights and gradients are whole only while it runs, and travel while the
 class has all its tensors on rank 0, for good.
 """
 
+import copy
 import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -15,7 +16,7 @@ from torch import Tensor, optim
 
 from equishard.backends.torch.comm.group import Pending
 from equishard.backends.torch.optim import libraries
-from equishard.backends.torch.optim.coupling import lists_parameters, stand_in_for
+from equishard.backends.torch.optim.coupling import stand_in_for
 from equishard.backends.torch.optim.frozen import FrozenReader
 from equishard.backends.torch.optim.transfer import Move, Transfer
 from equishard.backends.torch.optim.updates import Groups, Update, settings_of
@@ -63,6 +64,7 @@ class WholeUpdate(Update):
     Args:
         transfers: they have all `members`, and name their owners.
         attributes: set on the inner optimizer.
+        with_frozen: give the inner optimizer the frozen parameters too, so that each has its place in the groups.
     """
 
     def __init__(
@@ -74,12 +76,13 @@ class WholeUpdate(Update):
         transfers: list[Transfer],
         coupled: bool,
         attributes: dict[str, Any],
+        with_frozen: bool,
     ) -> None:
         super().__init__(cls, groups, members, defaults)
         context = self.buckets[0].context
         self.world, self.device = context.world, context.state.device
         self.transfers, self.coupled = transfers, coupled
-        self._frozen = FrozenReader(groups, context) if any(map(lists_parameters, groups)) else None
+        self._frozen = FrozenReader(groups, context) if with_frozen else None
         self._grads: dict[ShardedParam, Tensor] = {}
         self._moving: list[Pending] = []
         self._sends_change = False
@@ -102,7 +105,7 @@ class WholeUpdate(Update):
     def start(self, is_step: bool) -> None:
         """Start bringing the weights and the gradients to their owners."""
         # Muon's step reads a weight only to decay it, which the ranks can do on their pieces.
-        self._sends_change = is_step and self.cls is optim.Muon
+        self._sends_change = is_step and self.cls is optim.Muon and not self.coupled
         for param, tensor in self.tensors.items():
             if not self.coupled:
                 tensor.data = (tensor.new_zeros if self._sends_change else tensor.new_empty)(param.shape)
@@ -142,6 +145,15 @@ class WholeUpdate(Update):
         self._release()
         return outcome
 
+    def own_state_dict(self, groups: Groups) -> dict[str, Any] | None:
+        """On rank 0, the state dict of a class that has its own."""
+        with self._gradients_set(groups, {}):
+            return self.inner.state_dict() if self.tensors else None
+
+    def load_own_state_dict(self, state_dict: dict[str, Any]) -> None:
+        if self.tensors:
+            self.inner.load_state_dict(copy.deepcopy(state_dict))
+
     def finish(self) -> None:
         """Afterwards the masters have the new weights."""
         self._wait()
@@ -149,7 +161,7 @@ class WholeUpdate(Update):
     def _send_changes(self, transfer: Transfer, groups: Groups) -> Pending:
         """The owners have stepped from zeros."""
         weights = [move for move in self._weights(transfer) if move.param.used]
-        changes = [move._replace(piece=torch.empty_like(move.piece)) for move in weights]
+        changes = [Move(param, torch.empty_like(piece), whole) for param, piece, whole in weights]
         pending = transfer.from_owners(changes)
 
         def apply() -> None:
@@ -160,6 +172,7 @@ class WholeUpdate(Update):
 
         return Pending(then=apply)
 
+    @torch.no_grad()
     def _take(self, transfers: list[Transfer]) -> None:
         for transfer in transfers:
             for param in (param for param, owner in transfer.owners.items() if owner == self.world.rank):

@@ -20,6 +20,9 @@ from equishard.errors import EquishardError
 
 State = dict[Any, Any]
 
+OWN = "own state dict"
+"""The one key of the state of a class that has a state dict of its own."""
+
 NO_EDITS = (
     "This optimizer's state is sharded, so `.state` cannot change it. To reset it, make a new optimizer; to edit it, "
     "edit state_dict() and pass that to load_state_dict()."
@@ -31,7 +34,7 @@ def gather_state(update_of: Mapping[ShardedParam, Update], params: Sequence[Shar
     own: State = {}
     for index, param in enumerate(params):
         update = update_of[param]
-        for key, value in update.state(param).items():
+        for key, value in libraries.as_plain_tensors(update.state(param)).items():
             own.setdefault(index, {})[key] = (None, True) if _is_piece(update, value) else (value, False)
         own |= {key: value for key, value in update.inner.state.items() if isinstance(key, str)}
     merged: State = {}
@@ -43,6 +46,8 @@ def gather_state(update_of: Mapping[ShardedParam, Update], params: Sequence[Shar
             if in_pieces:
                 value = assemble(param, update_of[param].state(param).get(key, param.bucket.master[:0])).cpu()
             found.setdefault(param, {})[key] = value
+        if param in found:
+            found[param] = libraries.from_plain_tensors(found[param], update_of[param].cls)
     return found
 
 
@@ -76,7 +81,7 @@ def scatter_state(update: Update, states: State) -> None:
                 )
                 new[key] = place_state(update, param, key, copy.deepcopy(value.to(like.dtype) if follows else value))
         old.clear()
-        old.update(libraries.from_plain_tensors(new))
+        old.update(libraries.from_plain_tensors(new, update.cls))
     load_shared_state(update, {key: copy.deepcopy(value) for key, value in states.items() if isinstance(key, str)})
     if isinstance(update, ShardUpdate):
         update.state_replaced()

@@ -143,6 +143,9 @@ class QuantizedWeight(Tensor):
             raise untrainable(f"This {self.source.packing.format} weight")
         return self
 
+    def tolist(self) -> list[Any]:
+        return self.source.decode().tolist()
+
     def __repr__(self) -> str:  # type: ignore[override]
         return f"A weight of shape {tuple(self.shape)} in {self.source.packing.format}"
 

@@ -13,6 +13,7 @@ from torch import nn
 from transformers import TrainingArguments
 
 from equishard.backends.torch.api.sharding import shard
+from equishard.backends.torch.quantized.modules import packings_of
 from equishard.backends.torch.runtime.global_batches import GlobalBatches
 from equishard.backends.torch.runtime.state import is_sharded, sharded
 from equishard.backends.torch.runtime.state_dicts import StateDicts
@@ -101,7 +102,9 @@ class ShardedTrainer(Stopping, Checkpoints):
     @functools.cached_property
     def _parameters_outside_embeddings(self) -> int:
         tables = {id(module.weight) for module in self.model.modules() if isinstance(module, nn.Embedding)}
-        return sum(math.prod(whole_shape(p)) for p in self.model.parameters() if id(p) not in tables)
+        packed = [math.prod(packing.shape) for packing in packings_of(self.model).values()]
+        others = [p for p in self.model.parameters() if id(p) not in tables and not (packed and p.dtype == torch.uint8)]
+        return sum(packed) + sum(math.prod(whole_shape(p)) for p in others)
 
     def _move_model_to_device(self, model: nn.Module, device: torch.device) -> None:
         """The whole model may not fit there. Sharding moves each rank's part."""

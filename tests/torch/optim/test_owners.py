@@ -13,6 +13,7 @@ from equishard import Mesh, Offload, Plan
 from equishard.backends import torch as backend
 from equishard.backends.torch.optim import owners
 from equishard.backends.torch.optim.adopt import adopt
+from equishard.backends.torch.optim.coupling import why_coupled
 from equishard.backends.torch.runtime.state import sharded
 from tests.sampling import slow, slow_except
 from tests.torch.support import (
@@ -43,9 +44,9 @@ class Lars(optim.Optimizer):
     def __init__(self, params, lr, limit=math.inf):
         super().__init__(params, {"lr": lr, "limit": limit, "count": 0})
         for p in (p for group in self.param_groups for p in group["params"]):
-            self.state[p]["start"] = self.start_of(p)
+            self.state[p]["start"] = self._start(p)
 
-    def start_of(self, p):
+    def _start(self, p):
         return p.detach().clone()
 
     def factor(self, p, group):
@@ -71,7 +72,7 @@ class ByPlace(Lars):
 
 
 class Aliasing(Lars):
-    def start_of(self, p):
+    def _start(self, p):
         return p.detach()
 
 
@@ -257,3 +258,115 @@ def with_32_bit_embeddings():
 def test_bitsandbytes_overrides_reach_the_owners(ranks):
     pytest.importorskip("bitsandbytes")
     ranks.run(2, with_32_bit_embeddings)
+
+
+def muon_on_as_many_as_its_coefficients():
+    def three(model):
+        return [block[0].weight for block in model.blocks]
+
+    plain = net()
+    for parameter in set(plain.parameters()) - set(three(plain)):
+        parameter.requires_grad_(False)
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        compare_net(plain, Plan(zero=3), cls=optim.Muon, groups=three)
+
+
+def test_a_settings_tuple_is_no_list_of_parameters(ranks):
+    ranks.run(2, muon_on_as_many_as_its_coefficients)
+
+
+class Projector:
+    def __init__(self, gradient):
+        self.sign = gradient.sign()
+
+
+class Projecting(optim.Optimizer):
+    """It has an object in its state, and an argument to its step."""
+
+    def __init__(self, params, lr):
+        super().__init__(params, {"lr": lr})
+
+    def rate(self, group):
+        return group["lr"]
+
+    def step(self, closure=None, gain=1):
+        for group in self.param_groups:
+            for p in (p for p in group["params"] if p.requires_grad and p.grad is not None):
+                projector = self.state[p].setdefault("projector", Projector(p.grad))
+                p.data -= gain * self.rate(group) * projector.sign * p.grad.abs()
+
+
+class Counting(Projecting):
+    """It counts in an attribute, which its own state dict saves."""
+
+    def __init__(self, params, lr):
+        super().__init__(params, lr)
+        self.count = 0
+
+    def step(self, closure=None, gain=1):
+        self.count += 1
+        for p in (p for group in self.param_groups for p in group["params"] if p.grad is not None):
+            p.data -= gain * self.defaults["lr"] / self.count * p.grad
+
+    def state_dict(self):
+        return super().state_dict() | {"count": self.count}
+
+    def load_state_dict(self, state_dict):
+        super().load_state_dict(state_dict)
+        self.count = state_dict["count"]
+
+
+def resumes(cls, folder):
+    def start(plan):
+        model = backend.shard(copy.deepcopy(plain), plan)
+        with warnings.catch_warnings(action="ignore"):
+            return model, backend.optimizer(model, cls, model.parameters(), lr=0.1)
+
+    plain = net()
+    plain.first.bias.requires_grad_(False)
+    theirs, (model, ours) = cls(plain.parameters(), lr=0.1), start(Plan(zero=3))
+    assert ours.updates[0].coupled == (cls is Counting)
+    for step, batch in enumerate(net_batches(steps=4)):
+        square_loss(model, backend.local_batch(model, batch)).backward()
+        square_loss(plain, batch).backward()
+        for optimizer in (ours, theirs):
+            if cls is Counting and step == 2:
+                optimizer.count += 5
+            optimizer.step(gain=2)
+            optimizer.zero_grad()
+        assert_same(backend.full_state_dict(model), plain.state_dict(), 1e-10)
+        state = ours.state_dict()
+        assert state["param_groups"] == theirs.state_dict()["param_groups"]
+        backend.save(folder / "checkpoint", model, ours)
+        model, ours = start(Plan(zero=step))
+        backend.load(folder / "checkpoint", model, ours) if step % 2 else ours.load_state_dict(state)
+
+
+@pytest.mark.parametrize("cls", [Projecting, Counting])
+def test_objects_attributes_and_a_state_dict_of_its_own_resume(ranks, tmp_path, cls):
+    ranks.run(2, resumes, cls, tmp_path)
+
+
+class WithAMethod(Lars):
+    def first_step(self):
+        raise NotImplementedError
+
+
+class WithAGenerator(Lars):
+    def __init__(self, params, lr, limit=math.inf):
+        super().__init__(params, lr)
+        self.generator = torch.Generator()
+
+
+class WithACounter(Lars):
+    def step(self, closure=None):
+        self.steps = getattr(self, "steps", 0) + 1
+        super().step()
+
+
+@pytest.mark.parametrize(
+    ("cls", "why"), [(WithAMethod, "first_step"), (WithAGenerator, "generator"), (WithACounter, "attributes")]
+)
+def test_what_a_trial_cannot_check_stays_on_one_rank(cls, why):
+    groups = [{"params": list(backend.shard(net(), Plan()).parameters()), "lr": 0.1}]
+    assert why in why_coupled(cls, lambda groups: cls(groups, lr=0.1), groups, torch.device("cpu"), ranks=2)

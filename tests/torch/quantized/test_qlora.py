@@ -7,6 +7,7 @@ from unittest import mock
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 from torch import nn
 
 from equishard import EquishardError, Mesh, Plan
@@ -228,3 +229,25 @@ def test_refusals(folder):
 def test_verify_checks_a_bitsandbytes_model_packed(ranks, folder):
     report = verify(adapted(in_bitsandbytes(folder, four_bits())), PLANS["tensor"], harness=Harness(ranks))
     assert report.equal and "14 weights quantised" in str(report)
+
+
+@pytest.mark.parametrize("lost", ["nested_absmax", "nested_quant_map", "absmax", "quant_state.bitsandbytes__nf4"])
+def test_a_folder_that_lacks_a_part_of_a_weight_is_refused(folder, tmp_path, lost):
+    in_bitsandbytes(folder, four_bits()).save_pretrained(tmp_path)
+    tensors = load_file(tmp_path / "model.safetensors")
+    del tensors[f"model.layers.1.mlp.up_proj.weight.{lost}"]
+    save_file(tensors, tmp_path / "model.safetensors")
+    with pytest.raises(EquishardError, match=r"layers\.1\.mlp\.up_proj.*download the model again"):
+        backend.from_pretrained(tmp_path, Plan(), lora=lora())
+
+
+def test_the_state_of_a_plain_optimizer_over_all_parameters_loads(folder):
+    plain, model = prepared(folder, four_bits()), backend.shard(prepared(folder, four_bits()), Plan())
+    theirs, ours = (
+        torch.optim.AdamW(plain.parameters()),
+        backend.optimizer(model, torch.optim.AdamW, model.parameters()),
+    )
+    plain_loss(plain, make_batch()).backward()
+    theirs.step()
+    ours.load_state_dict(theirs.state_dict())
+    torch.testing.assert_close(ours.state_dict()["state"], theirs.state_dict()["state"])

@@ -137,3 +137,9 @@ def test_the_cost_model_counts_the_packed_bytes(ranks, folders, format):
 def test_verify_takes_the_format_from_the_config(ranks, folders, format):
     report = verify(folders[format], WITH_EXPERTS["tensor"], jax=False, harness=Harness(ranks))
     assert report.equal and "weights quantised" in str(report)
+
+
+def test_all_weights_train_if_the_folder_is_decoded(folders):
+    config = transformers.FineGrainedFP8Config(dequantize=True)
+    model = backend.from_pretrained(folders["fp8"], Plan(), quantization_config=config)
+    assert_trains_alike(model.train(), dequantized(folders["fp8"]).train())
