@@ -242,6 +242,8 @@ def scripts(draw: st.DrawFn, case: Case) -> Case:
     if getattr(case.model, "kind", "") == "vision-language" and plan.mesh.size("replica", "data") > 1:
         hooks = TOKENWISE_HOOKS  # the first block is in the tower, which each data rank runs on its own images
     losses = () if isinstance(case.model, Head) else tuple(LOSSES)
+    if case.quantized:  # its parameters are bytes, whose squares mean nothing
+        losses = tuple(loss for loss in losses if loss != "weight penalty")
     if plan.sequence_split and getattr(case.model, "family", "") == "gemma2" and case.data.mask != "none":
         losses = ()  # its eager attention needs whole rows for the logits of padding
     generator = random.Random(draw(st.binary(min_size=4, max_size=4)))  # it spreads the choices evenly, as in `cases`

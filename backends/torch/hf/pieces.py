@@ -147,6 +147,8 @@ class Pieces:
         stage = self.pipeline.running if self.pipeline else None
         entering = stage.take_over() if stage else []
         embedded = run.embed_whole(inputs) if traits.whole_embedding or batch.others else None
+        if embedded is not None and entering:  # the first stage has the embedding and the towers, and their gradients
+            embedded = embedded[0].detach(), embedded[1]
         itemsize = self.decoder.model.get_input_embeddings().weight.element_size()
         recompute = torch.is_grad_enabled() and self.host.must_recompute(batch, itemsize, self.peers)
         store = Store(self.streams, self.fpdt.offload, self.fpdt.device_budget)
