@@ -148,7 +148,11 @@ class Operators(TorchDispatchMode):
         if not on_gpu:
             skipped = kind.launches and not self.gpu.values and _is_huge(kind, given, inputs)
             return self._without_values(operator, kind, given, args, kwargs) if skipped else operator(*args, **kwargs)
-        if kind.launches and not self._has_values(inputs, given.get("size")) and not _waits(kind.name, given):
+        size = given.get("size")
+        if kind.name in _PRODUCTS:  # an adapter's thin factors have a large product
+            left, right = args[_PRODUCTS[kind.name] :][:2]
+            size = [*left.shape[:-1], right.shape[-1]]
+        if kind.launches and not self._has_values(inputs, size) and not _waits(kind.name, given):
             return self._without_values(operator, kind, given, args, kwargs)
         if kind.name in _PRODUCTS and "out_dtype" in given:  # the CPU lacks these
             factors = [tensor.to(given["out_dtype"]) for tensor in tensors_in(args)]
