@@ -9,6 +9,7 @@ import torch
 from equishard.backends import torch as backend
 from equishard.backends.torch import parts
 from equishard.backends.torch.checks import hooks
+from equishard.backends.torch.checks.surroundings import Surroundings
 from equishard.backends.torch.comm.world import World
 from equishard.backends.torch.hf import causal_lm as causal
 from equishard.backends.torch.loss import targets
@@ -18,7 +19,6 @@ from equishard.backends.torch.probes import start
 from equishard.backends.torch.sequence import chunked, row_mask
 from equishard.backends.torch.tensor import apply, layers
 from equishard.backends.torch.tensor.placing import Placing
-from equishard.backends.torch.utils.module_state import ModuleState
 from equishard.backends.torch.zero.engine import Engine
 from equishard.backends.torch.zero.gradients import Gradients
 from equishard.backends.torch.zero.parameter import ShardedParam
@@ -115,7 +115,7 @@ def sequence_split_bias_not_summed(plan):
 
 
 def rerun_changes_state_again(plan):
-    return mock.patch.object(ModuleState, "restored", lambda state: contextlib.nullcontext())
+    return mock.patch.object(Surroundings, "restored", lambda state: contextlib.nullcontext())
 
 
 def documents_attend_to_each_other(plan):
