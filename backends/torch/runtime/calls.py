@@ -294,16 +294,19 @@ class Calls:
         generators = fingerprint(self.world.device)
         restart = None if _is_torch_layer(module) else ModuleState(module)
         frame = Frame(next(watch.numbers), set(map(id, parts_in(inputs))))
+        has_own_kernel = False
         try:
             with _opened(watch, frame):
                 result = self._on_parts(watch, module, inner, *inputs[0], **inputs[1])
         except (NeedsMemory, torch_compat.CompilerError):
-            if restart is not None:
-                restart.put_back()
-            return self._with_own_kernel(watch, module, inner, inputs, key)
+            has_own_kernel = True
         except BaseException:
             self.interrupted = True
             raise
+        if has_own_kernel:  # Not in the handler: torch 2.11 leaves a checkpoint open while its exception lives.
+            if restart is not None:
+                restart.put_back()
+            return self._with_own_kernel(watch, module, inner, inputs, key)
         if draws_in_python(before):
             frame.crossings.setdefault(Crossing.COUPLES, "random numbers")
         flaw = find_flaw(module, frame, before, inputs, result)

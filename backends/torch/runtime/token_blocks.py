@@ -157,7 +157,7 @@ class TokenBlocks:
         except NeedsMemory as error:
             state.put_back()
             generators.put_back()
-            return error
+            return error.with_traceback(None)  # torch 2.11 leaves a checkpoint open while its frame lives
         self._tried.add((module, module.training))
         return result
 

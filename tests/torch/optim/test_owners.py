@@ -202,7 +202,11 @@ def adopted(make_model, make_optimizer, plan, tolerance):
 def lora_fa(plan):
     from peft.optimizers import create_lorafa_optimizer
 
-    adopted(lambda: with_lora(build("opt")), lambda model: create_lorafa_optimizer(model, lr=0.01), plan, 1e-8)
+    def make(model):
+        with warnings.catch_warnings(action="ignore", category=FutureWarning):  # only peft 0.18 needs these two
+            return create_lorafa_optimizer(model, r=3, lora_alpha=8, lr=0.01)
+
+    adopted(lambda: with_lora(build("opt")), make, plan, 1e-8)
 
 
 @pytest.mark.parametrize("plan", slow_except(["zero0", "zero3", "tensor", "pipeline"], "zero3"))

@@ -133,4 +133,4 @@ def dequantized(folder):
     method = json.loads((folder / "config.json").read_text())["quantization_config"]["quant_method"]
     kind = {"mxfp4": transformers.Mxfp4Config, "fp8": transformers.FineGrainedFP8Config}[method]
     settings = {"quantization_config": kind(dequantize=True), "dtype": torch.float32}
-    return transformers.AutoModelForCausalLM.from_pretrained(folder, **settings)
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, **settings).float()  # 5.17's experts are bf16
