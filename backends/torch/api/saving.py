@@ -133,7 +133,7 @@ def _load(path: Folder, model: nn.Module, engine: Engine, optimizer: Optimizers)
             if saved.loss_scale and saved.loss_scale["dynamic"] == engine.scaler.dynamic:
                 engine.scaler = dataclasses.replace(engine.scaler, **saved.loss_scale)
     for one in optimizers:
-        one.share_attributes()
+        one.owners.share_attributes()
     return saved.extra
 
 

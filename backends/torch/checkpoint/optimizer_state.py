@@ -1,16 +1,12 @@
 """An optimizer's state by parameter name, to and from a checkpoint."""
 
-from typing import cast
-
 import torch
 from torch import Tensor
 
 from equishard.backends.torch.checkpoint.arrays import lazy, to_tensor, torch_dtype
 from equishard.backends.torch.checkpoint.model_state import listed, share
 from equishard.backends.torch.optim import libraries
-from equishard.backends.torch.optim.coupling import saves_itself
 from equishard.backends.torch.optim.optimizer import ShardedOptimizer
-from equishard.backends.torch.optim.owners import WholeUpdate
 from equishard.backends.torch.optim.updates import IMPLEMENTATION, ShardUpdate, settings_of
 from equishard.backends.torch.optim.whole_state import OWN, load_shared_state, place_state
 from equishard.checkpoint import Contents, Lazy, OptimizerState, Share
@@ -31,8 +27,8 @@ def pack_optimizer(optimizer: ShardedOptimizer) -> OptimizerState[Share]:
     """This rank's part. Of a parameter's other state, the rank that saves its first element saves the one copy."""
     groups = zip(optimizer.param_groups, _members(optimizer), strict=True)
     saved = OptimizerState[Share](optimizer.cls.__name__, [settings_of(g) | {"params": names} for g, names in groups])
-    if saves_itself(optimizer.cls) and optimizer.updates:
-        own = cast(WholeUpdate, optimizer.updates[0]).own_state_dict(optimizer.param_groups)
+    if optimizer.owners.has_own_state_dict:
+        own = optimizer.owners.updates[0].own_state_dict(optimizer.param_groups)
         saved.whole = {} if own is None else {_SHARED: {OWN: own}}
         return saved
     for update in optimizer.updates:
@@ -82,7 +78,7 @@ def unpack_optimizer(saved: OptimizerState[Lazy], contents: Contents[Lazy], opti
         for group, settings in zip(optimizer.param_groups, saved.groups, strict=True):
             group.update({key: value for key, value in settings_of(settings).items() if key not in IMPLEMENTATION})
     if OWN in saved.whole.get(_SHARED, {}):
-        cast(WholeUpdate, optimizer.updates[0]).load_own_state_dict(saved.whole[_SHARED][OWN])
+        optimizer.owners.updates[0].load_own_state_dict(saved.whole[_SHARED][OWN])
         optimizer.stepped = dict.fromkeys(optimizer.update_of)
         return
     optimizer.stepped = {param: None for param in optimizer.update_of if param.name in saved.sharded | saved.whole}

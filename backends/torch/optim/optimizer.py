@@ -6,7 +6,6 @@ import inspect
 import itertools
 import math
 import operator
-import warnings
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NoReturn, cast
 
@@ -14,9 +13,7 @@ import torch
 from torch import Tensor, optim
 
 from equishard.backends.torch.optim.adamw import KernelUpdate, element_wise_updates
-from equishard.backends.torch.optim.coupling import lists_parameters, own_attributes, saves_itself, why_coupled
-from equishard.backends.torch.optim.owners import WholeUpdate, deal, in_rounds, run_rounds
-from equishard.backends.torch.optim.transfer import Transfer
+from equishard.backends.torch.optim.owners import SIMPLE, Owners
 from equishard.backends.torch.optim.updates import (
     ELEMENT_WISE,
     IMPLEMENTATION,
@@ -43,8 +40,6 @@ from equishard.backends.torch.zero.unfreeze import adopt_unfrozen
 from equishard.errors import EquishardError
 from equishard.quantization import SCALES
 
-_SIMPLE = int | float | str | None
-
 
 class ShardedOptimizer(optim.Optimizer):
     """Steps `cls` on the master weights. `param_groups` hold the model's parameters, so schedulers work as usual.
@@ -53,6 +48,7 @@ class ShardedOptimizer(optim.Optimizer):
 
     Attributes:
         grad_norm: after `step`, the norm of this optimizer's gradients over all ranks, before clipping.
+        owners: they step a class that is not element-wise.
     """
 
     def __init__(
@@ -65,9 +61,7 @@ class ShardedOptimizer(optim.Optimizer):
         attributes: dict[str, Any] | None = None,
     ) -> None:
         _check(cls, max_grad_norm)
-        self._attributes = attributes or {}
-        self._shown: dict[str, Any] = {}
-        self._load = [0] * module_hooks.engine.world.all.size  # the elements that each rank owns
+        self.owners = Owners(cls, settings, attributes or {}, module_hooks.engine.context)
         self.module_hooks, self.engine, self.cls, self.settings = module_hooks, module_hooks.engine, cls, settings
         self.max_grad_norm = max_grad_norm
         self.grad_norm: Tensor | None = None
@@ -105,8 +99,8 @@ class ShardedOptimizer(optim.Optimizer):
 
     def __getattr__(self, name: str) -> Any:
         """The class's own attributes, and its methods, such as `eval`. Every rank must call those."""
-        if name in vars(self).get("_shown", ()):
-            return self._shown[name]
+        if "owners" in vars(self) and name in self.owners.shown:
+            return self.owners.shown[name]
         if name.startswith("_") or not callable(getattr(vars(self).get("cls"), name, None)):
             raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
         return functools.partial(self._call_method, name)
@@ -114,11 +108,10 @@ class ShardedOptimizer(optim.Optimizer):
     def __setattr__(self, name: str, value: Any) -> None:
         """A number or a word that is not ours is meant for the class."""
         is_ours = name in vars(self) or hasattr(type(self), name) or name[0] == "_" or not vars(self).get("_built")
-        if is_ours or not isinstance(value, _SIMPLE):
+        if is_ours or not isinstance(value, SIMPLE):
             super().__setattr__(name, value)
-            return
-        for table in (self._shown, self._attributes, *(vars(update.inner) for update in self.updates)):
-            table[name] = value
+        else:
+            self.owners.set_attribute(name, value)
 
     def __getstate__(self) -> NoReturn:
         raise EquishardError(
@@ -210,8 +203,11 @@ class ShardedOptimizer(optim.Optimizer):
         """Take this rank's part of a whole state, as `state_dict` or a plain optimizer gives it."""
         adopt_unfrozen(self.engine)
         self.adopt_unfrozen()
-        if saves_itself(self.cls) and self.updates:
-            self.load_own_state_dict(state_dict)
+        # Version 0.1 saved only torch's entries of such a class.
+        if self.owners.has_own_state_dict and self.owners.own_state_dict(self.param_groups).keys() <= state_dict.keys():
+            self.owners.load_own_state_dict(self.param_groups, state_dict)
+            self.stepped = dict.fromkeys(self.update_of)
+            self.engine.resumed = True
             return
         groups, listed = state_dict["param_groups"], self._in_state_dict()
         theirs, ours = [len(group["params"]) for group in groups], list(map(len, listed))
@@ -234,24 +230,11 @@ class ShardedOptimizer(optim.Optimizer):
         self.stepped = {param: None for param in self.update_of if param in states}
         self.engine.resumed = True
 
-    def load_own_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """For a class that has a state dict of its own, whose form only it knows. Collective."""
-        update, world = cast(WholeUpdate, self.updates[0]), self.engine.world
-        with world.together():
-            update.load_own_state_dict(state_dict)
-        loaded = [settings_of(group) for group in update.inner.param_groups] if world.rank == 0 else None
-        for group, settings in zip(self.param_groups, world.all.from_first(loaded), strict=False):
-            group.update(settings)
-        self.stepped = dict.fromkeys(self.update_of)
-        self.engine.resumed = True
-        self.share_attributes()
-
     def serve(self, action: str, index: int, asked: bool) -> None:
         """Gather the state of one parameter, or with −1 of all, for the rank that asked."""
         params, ranks = list(self.update_of), self.engine.world.all
-        if index < 0 and params and saves_itself(self.cls):
-            own = cast(WholeUpdate, self.updates[0]).own_state_dict(self.param_groups)
-            states = {OWN: ranks.from_first(own)}
+        if index < 0 and self.owners.has_own_state_dict:
+            states = {OWN: self.owners.own_state_dict(self.param_groups)}
         else:
             states = gather_state(self.update_of, params if index < 0 else [params[index]], ranks)
         self._answer = [states] if asked else self._answer
@@ -301,57 +284,10 @@ class ShardedOptimizer(optim.Optimizer):
         groups = self.param_groups
         if self.cls in ELEMENT_WISE:
             self.updates += element_wise_updates(self.cls, groups, members, self.settings, self.engine.buckets)
-        elif members and self.engine.plan.offload.optimizer == "disk":
-            raise EquishardError(
-                f"{self.cls.__name__} steps on whole tensors, whose state cannot be kept on disk. "
-                'Use Offload(optimizer="cpu"), or an element-wise optimizer such as AdamW.'
-            )
         elif members:
-            self._add_whole_updates(members)
+            self.owners.add(groups, members, self.defaults)
+            self.updates = list(self.owners.updates)
         self.update_of = {param: update for update in self.updates for param in update.members}
-
-    def _add_whole_updates(self, members: dict[ShardedParam, int]) -> None:
-        world, groups, earlier = self.engine.world, self.param_groups, cast(list[WholeUpdate], self.updates)
-        by_place = lists_parameters(groups, self.defaults)
-        coupled = earlier[0].coupled if earlier else self._is_coupled(by_place)
-        options = coupled, self._attributes, by_place or saves_itself(self.cls)
-        rounds = list(in_rounds(list(members), 1 if coupled else world.all.size))
-        transfers = [Transfer(deal(params, [0] if coupled else self._load), world) for params in rounds]
-        if coupled and earlier:
-            earlier[0].add(groups, members, transfers)
-            return
-        for own in [transfers] if coupled else [[transfer] for transfer in transfers]:
-            moved = {param: members[param] for transfer in own for param in transfer.owners}
-            self.updates.append(WholeUpdate(self.cls, groups, moved, self.settings, own, *options))
-        for inner, outer in zip(self.updates[-1].inner.param_groups, groups, strict=False) if coupled else ():
-            outer.update(settings_of(inner))
-        self.share_attributes()
-
-    def share_attributes(self) -> None:
-        """Rank 0's numbers and words, such as a count of steps, for a script that reads them. Collective."""
-        if self.cls in ELEMENT_WISE or not self.updates:
-            return
-        own = own_attributes(self.updates[0].inner).items()
-        simple = {name: value for name, value in own if isinstance(value, _SIMPLE) and name[0] != "_"}
-        self._shown = self.engine.world.all.exchange(simple)[0]
-
-    def _is_coupled(self, by_place: bool) -> bool:
-        world = self.engine.world
-
-        def build(groups: list[dict[str, Any]]) -> optim.Optimizer:
-            trial = self.cls(groups, **self.settings)
-            vars(trial).update(self._attributes)
-            return trial
-
-        why: str | None = "its groups describe their parameters by place"
-        if not by_place:
-            why = why_coupled(self.cls, build, self.param_groups, self.engine.context.state.device, world.all.size)
-        why = next(filter(None, world.all.exchange(why)), None)
-        if why is not None and world.all.size > 1 and world.rank == 0:
-            may_say = not (by_place or saves_itself(self.cls) or hasattr(self.cls, "per_tensor"))
-            remedy = " If it does treat each tensor alone, give the class `per_tensor = True`." * may_say
-            warnings.warn(f"{self.cls.__name__} has all its state on rank 0, because {why}.{remedy}", stacklevel=2)
-        return why is not None
 
     def _prepare(self, operation: str) -> tuple[Tensor, Tensor]:
         """Complete the gradients. Returns the factor that unscales and clips them, and whether they are finite."""
@@ -379,17 +315,10 @@ class ShardedOptimizer(optim.Optimizer):
         factor, _ = self._prepare(f"optimizer.{name}()")
         self.grad_norm = grad_norm
         call = operator.methodcaller(name, *args, **kwargs)
-        result, cleared = self._run_on_owners(factor, call, is_step=False)
+        result, cleared = self.owners.run(self.param_groups, factor, call, is_step=False)
         if any(self.engine.world.all.exchange(cleared)):
             self.zero_grad()
         return result
-
-    def _run_on_owners(self, factor: Tensor, action: Callable[[Any], Any], is_step: bool) -> tuple[Any, bool]:
-        updates = cast(list[WholeUpdate], self.updates)
-        outcome = run_rounds(updates, self.param_groups, factor, action, is_step)
-        if updates and updates[0].coupled:
-            self.share_attributes()
-        return outcome
 
     def _norm(self, buckets: list[Bucket]) -> Tensor:
         """Each element counts on the one rank that owns it."""
@@ -407,7 +336,7 @@ class ShardedOptimizer(optim.Optimizer):
         """Bucket by bucket, so that reading the next and sending the last overlap with stepping this one."""
         if self.cls not in ELEMENT_WISE:
             if any(param.used for param in self.update_of):
-                self._run_on_owners(factor, operator.methodcaller("step", **arguments), is_step=True)
+                self.owners.run(self.param_groups, factor, operator.methodcaller("step", **arguments), is_step=True)
             return
         updates = [update for update in cast(list[ShardUpdate], self.updates) if update.used_buckets()]
         sending: dict[Bucket, Any] = {}

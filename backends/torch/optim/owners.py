@@ -5,27 +5,23 @@ round's weights and gradients are whole only while it runs, and travel while the
 class has all its tensors on rank 0, for good.
 """
 
-import copy
-import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
+import warnings
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, optim
 
-from equishard.backends.torch.comm.group import Pending
-from equishard.backends.torch.optim import libraries
-from equishard.backends.torch.optim.coupling import stand_in_for
-from equishard.backends.torch.optim.frozen import FrozenReader
-from equishard.backends.torch.optim.transfer import Move, Transfer
-from equishard.backends.torch.optim.updates import Groups, Update, settings_of
-from equishard.backends.torch.utils.labels import labelled
-from equishard.backends.torch.zero.bucket import Bucket
-from equishard.backends.torch.zero.parameter import ShardedParam, sharded_param
+from equishard.backends.torch.optim.coupling import lists_parameters, own_attributes, saves_itself, why_coupled
+from equishard.backends.torch.optim.transfer import Transfer
+from equishard.backends.torch.optim.updates import Groups, settings_of
+from equishard.backends.torch.optim.whole_update import Action, WholeUpdate, run_rounds
+from equishard.backends.torch.zero.bucket import Bucket, ShardingContext
+from equishard.backends.torch.zero.parameter import ShardedParam
+from equishard.errors import EquishardError
 
-Action = Callable[[Any], Any]
-
+SIMPLE = int | float | str | None
 _SMALL_ROUND = 1 << 20  # elements for each rank
 
 
@@ -58,182 +54,96 @@ def deal(params: Sequence[ShardedParam], load: list[int]) -> dict[ShardedParam, 
     return {param: owners[param] for param in params}
 
 
-class WholeUpdate(Update):
-    """One round of a class that treats tensors alone, or if it is `coupled` all its tensors. Making one is collective.
+class Owners:
+    """All instances of `cls` that step one optimizer's tensors. Its methods are collective, but for `set_attribute`.
 
     Args:
-        transfers: they have all `members`, and name their owners.
-        attributes: set on the inner optimizer.
-        with_frozen: give the inner optimizer the frozen parameters too, so that each has its place in the groups.
+        settings: the keyword arguments of `cls`.
+        attributes: set on each instance.
+
+    Attributes:
+        shown: rank 0's numbers and words, such as a count of steps, for a script that reads them.
     """
 
     def __init__(
-        self,
-        cls: type,
-        groups: Groups,
-        members: dict[ShardedParam, int],
-        defaults: dict[str, Any],
-        transfers: list[Transfer],
-        coupled: bool,
-        attributes: dict[str, Any],
-        with_frozen: bool,
+        self, cls: type, settings: dict[str, Any], attributes: dict[str, Any], context: ShardingContext
     ) -> None:
-        super().__init__(cls, groups, members, defaults)
-        context = self.buckets[0].context
-        self.world, self.device = context.world, context.state.device
-        self.transfers, self.coupled = transfers, coupled
-        self._frozen = FrozenReader(groups, context) if with_frozen else None
-        self._grads: dict[ShardedParam, Tensor] = {}
-        self._moving: list[Pending] = []
-        self._sends_change = False
-        self.tensors = {}
-        self._take(transfers)
-        with self.world.together():
-            self._with_frozen_weights(functools.partial(self.build, groups, self.tensors))
-        vars(self.inner).update(attributes)
-        self._release()
+        self.cls = cls
+        self.updates: list[WholeUpdate] = []
+        self.shown: dict[str, Any] = {}
+        self._settings, self._attributes = settings, attributes
+        self._context, self._world = context, context.world
+        self._load = [0] * context.world.all.size  # the elements that each rank owns
 
-    def add(self, groups: Groups, members: dict[ShardedParam, int], transfers: list[Transfer]) -> None:
-        """Give a coupled class the parameters that were frozen until now."""
-        self.members = self.members | members
-        self.buckets = list(dict.fromkeys(param.bucket for param in self.members))
-        self.transfers = [*self.transfers, *transfers]
-        self._take(transfers)
-        for index, (inner, outer) in enumerate(zip(self.inner.param_groups, groups, strict=False)):
-            inner.update(self._listed(index, outer))
+    @property
+    def has_own_state_dict(self) -> bool:
+        """Whether the class saves more than torch does, in a form that only it knows."""
+        return bool(self.updates) and saves_itself(self.cls)
 
-    def start(self, is_step: bool) -> None:
-        """Start bringing the weights and the gradients to their owners."""
-        # Muon's step reads a weight only to decay it, which the ranks can do on their pieces.
-        self._sends_change = is_step and self.cls is optim.Muon and not self.coupled
-        for param, tensor in self.tensors.items():
-            if not self.coupled:
-                tensor.data = (tensor.new_zeros if self._sends_change else tensor.new_empty)(param.shape)
-            if param.used:
-                self._grads[param] = tensor.new_empty(param.shape)
-        for transfer in self.transfers:
-            moves = [] if self._sends_change else self._weights(transfer)
-            used = (param for param in transfer.owners if param.used)
-            moves += [Move(p, p.piece(p.bucket.gradients.ready()), self._grads.get(p)) for p in used]
-            self._wait()
-            self._moving.append(transfer.to_owners(moves))
+    def add(self, groups: Groups, members: dict[ShardedParam, int], defaults: dict[str, Any]) -> None:
+        """Give owners to `members`, each of which has the index of its group."""
+        if self._context.state.kind == "disk":
+            raise EquishardError(
+                f"{self.cls.__name__} steps on whole tensors, whose state cannot be kept on disk. "
+                'Use Offload(optimizer="cpu"), or an element-wise optimizer such as AdamW.'
+            )
+        by_place = lists_parameters(groups, defaults)
+        coupled = self.updates[0].coupled if self.updates else self._is_coupled(groups, by_place)
+        rounds = in_rounds(list(members), 1 if coupled else self._world.all.size)
+        transfers = [Transfer(deal(params, [0] if coupled else self._load), self._world) for params in rounds]
+        if coupled and self.updates:
+            self.updates[0].add(groups, members, transfers)
+            return
+        options = coupled, self._attributes, by_place or saves_itself(self.cls)
+        for own in [transfers] if coupled else [[transfer] for transfer in transfers]:
+            moved = {param: members[param] for transfer in own for param in transfer.owners}
+            self.updates.append(WholeUpdate(self.cls, groups, moved, self._settings, own, *options))
+        if coupled:
+            for inner, outer in zip(self.updates[0].inner.param_groups, groups, strict=False):
+                outer.update(settings_of(inner))
+        self.share_attributes()
 
-    def run(self, groups: Groups, factor: Tensor, action: Action) -> tuple[Any, bool]:
-        """`action(the inner optimizer)` on the owners, with the gradients × `factor`, and start sending the weights.
-
-        Returns the action's result, and whether it cleared the gradients.
-        """
-        self._wait()
-        grads, self._grads = self._grads, {}
-
-        def act() -> tuple[Any, bool]:
-            if not self.tensors:
-                return None, False
-            libraries.follow_overrides(self.inner, groups, self.tensors)
-            scaled = {param: grad.mul_(factor.to(grad.device)) for param, grad in grads.items()}
-            with labelled("update"), self._gradients_set(groups, scaled):
-                return action(self.inner), any(self.tensors[param].grad is None for param in grads)
-
-        with self.world.together():
-            outcome = self._with_frozen_weights(act)
-        for transfer in self.transfers:
-            self._wait()
-            if self._sends_change:
-                self._moving.append(self._send_changes(transfer, groups))
-            else:
-                self._moving.append(transfer.from_owners(self._weights(transfer)))
-        self._release()
+    def run(self, groups: Groups, factor: Tensor, action: Action, is_step: bool) -> tuple[Any, bool]:
+        """See `run_rounds`."""
+        outcome = run_rounds(self.updates, groups, factor, action, is_step)
+        if self.updates and self.updates[0].coupled:
+            self.share_attributes()
         return outcome
 
-    def own_state_dict(self, groups: Groups) -> dict[str, Any] | None:
-        """On rank 0, the state dict of a class that has its own."""
-        with self._gradients_set(groups, {}):
-            return self.inner.state_dict() if self.tensors else None
+    def set_attribute(self, name: str, value: Any) -> None:
+        for table in (self.shown, self._attributes, *(vars(update.inner) for update in self.updates)):
+            table[name] = value
 
-    def load_own_state_dict(self, state_dict: dict[str, Any]) -> None:
-        if self.tensors:
-            self.inner.load_state_dict(copy.deepcopy(state_dict))
+    def share_attributes(self) -> None:
+        own = own_attributes(self.updates[0].inner) if self.updates else {}
+        simple = {name: value for name, value in own.items() if isinstance(value, SIMPLE) and name[0] != "_"}
+        self.shown = self._world.all.exchange(simple)[0]
 
-    def finish(self) -> None:
-        """Afterwards the masters have the new weights."""
-        self._wait()
+    def own_state_dict(self, groups: Groups) -> dict[str, Any]:
+        return self._world.all.from_first(self.updates[0].own_state_dict(groups))
 
-    def _send_changes(self, transfer: Transfer, groups: Groups) -> Pending:
-        """The owners have stepped from zeros."""
-        weights = [move for move in self._weights(transfer) if move.param.used]
-        changes = [Move(param, torch.empty_like(piece), whole) for param, piece, whole in weights]
-        pending = transfer.from_owners(changes)
+    def load_own_state_dict(self, groups: Groups, state_dict: dict[str, Any]) -> None:
+        with self._world.together():
+            self.updates[0].load_own_state_dict(state_dict)
+        loaded = self._world.all.from_first(list(map(settings_of, self.updates[0].inner.param_groups)))
+        for group, settings in zip(groups, loaded, strict=False):
+            group.update(settings)
+        self.share_attributes()
 
-        def apply() -> None:
-            pending.wait()
-            for weight, change in zip(weights, changes, strict=True):
-                group = groups[self.members[weight.param]]
-                weight.piece.mul_(1 - float(group["lr"]) * group["weight_decay"]).add_(change.piece)
+    def _is_coupled(self, groups: Groups, by_place: bool) -> bool:
+        world = self._world
 
-        return Pending(then=apply)
+        def build(groups: Groups) -> optim.Optimizer:
+            trial = self.cls(groups, **self._settings)
+            vars(trial).update(self._attributes)
+            return trial
 
-    @torch.no_grad()
-    def _take(self, transfers: list[Transfer]) -> None:
-        for transfer in transfers:
-            for param in (param for param, owner in transfer.owners.items() if owner == self.world.rank):
-                values = torch.empty(param.shape, dtype=param.bucket.master.dtype, device=self.device)
-                self.tensors[param] = stand_in_for(param, values)
-            transfer.to_owners(self._weights(transfer)).wait()
-
-    def _weights(self, transfer: Transfer) -> list[Move]:
-        return [Move(param, param.piece(param.bucket.master), self.tensors.get(param)) for param in transfer.owners]
-
-    def _release(self) -> None:
-        for tensor in () if self.coupled else self.tensors.values():
-            tensor.data = tensor.new_empty(()).expand(tensor.shape)
-
-    def _wait(self) -> None:
-        while self._moving:
-            self._moving.pop().wait()
-
-    def _with_frozen_weights(self, function: Callable[[], Any]) -> Any:
-        return function() if self._frozen is None else self._frozen.during(function)
-
-    def _listed(self, index: int, group: dict[str, Any]) -> dict[str, list[Any]]:
-        tensors = self.tensors
-        if self._frozen is not None and self.world.rank == 0:
-            tensors = self._frozen.stand_ins | tensors
-        params = list(map(sharded_param, group["params"]))
-        listed: dict[str, list[Any]] = {"params": [tensors[param] for param in params if param in tensors]}
-        if "param_names" in group and listed["params"]:
-            named = zip(group["param_names"], params, strict=False)
-            listed["param_names"] = [name for name, param in named if param in tensors]
-        return listed
-
-
-def run_rounds(
-    updates: Sequence[WholeUpdate], groups: Groups, factor: Tensor, action: Action, is_step: bool
-) -> tuple[Any, bool]:
-    """`WholeUpdate.run` for each. Afterwards the model has the new weights, and `groups` what the class keeps there."""
-    result, cleared = None, False
-    sending: list[Pending] = []
-
-    def finish(update: WholeUpdate) -> None:
-        update.finish()
-        for pending in sending:  # a bucket may be in two rounds, if some of it was unfrozen later
-            pending.wait()
-        sending[:] = [bucket.publish() for bucket in update.buckets]
-
-    for update in updates[:1]:
-        update.start(is_step)
-    for index, update in enumerate(updates):
-        for following in updates[index + 1 : index + 2]:
-            following.start(is_step)
-        own_result, own_cleared = update.run(groups, factor, action)
-        if update.tensors:
-            result, cleared = own_result, cleared or own_cleared
-        if index:
-            finish(updates[index - 1])
-    for update in updates[-1:]:
-        finish(update)
-    for pending in sending:
-        pending.wait()
-    for update in [update for update in updates if update.tensors][:1]:
-        for inner, outer in zip(update.inner.param_groups, groups, strict=False):
-            outer.update(settings_of(inner))
-    return result, cleared
+        why: str | None = "its groups describe their parameters by place"
+        if not by_place:
+            why = why_coupled(self.cls, build, groups, self._context.state.device, world.all.size)
+        why = next(filter(None, world.all.exchange(why)), None)
+        if why is not None and world.all.size > 1 and world.rank == 0:
+            may_say = not (by_place or saves_itself(self.cls) or hasattr(self.cls, "per_tensor"))
+            remedy = " If it does treat each tensor alone, give the class `per_tensor = True`." * may_say
+            warnings.warn(f"{self.cls.__name__} has all its state on rank 0, because {why}.{remedy}", stacklevel=2)
+        return why is not None

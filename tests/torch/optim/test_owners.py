@@ -344,6 +344,7 @@ def resumes(cls, folder):
         backend.save(folder / "checkpoint", model, ours)
         model, ours = start(Plan(zero=step))
         backend.load(folder / "checkpoint", model, ours) if step % 2 else ours.load_state_dict(state)
+    start(Plan())[1].load_state_dict({key: state[key] for key in ("state", "param_groups")})  # as version 0.1 saved it
 
 
 @pytest.mark.parametrize("cls", [Projecting, Counting])
