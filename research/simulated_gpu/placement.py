@@ -98,6 +98,8 @@ class Placement(TorchFunctionMode):
             place, dtype = "gpu" if place_of(rest[0]) == "gpu" else "host", rest[0].dtype
         elif function is Tensor.to:
             rest = tuple("cuda" if type(value) is int else value for value in rest)
+            if type(kwargs.get("device")) is int:
+                kwargs["device"] = "cuda"
             parse: Any = torch._C._nn._parse_to
             device, wanted, non_blocking, _ = parse(*rest, **kwargs)
             if device is None or _is_meta(device):
