@@ -214,6 +214,7 @@ def _peak(kind, folder, tokens):
     shape = {"hidden_size": 64, "head_dim": 16, "vocab_size": 4096, "num_hidden_layers": 1}
     path = saved_model(folder, "llama", num_attention_heads=4, **shape)
     options = settings(folder, plan, rows=1, max_steps=2, gradient_accumulation_steps=1, use_cpu=False, max_length=None)
+    options["model_init_kwargs"] = {"use_kernels": False}  # on a GPU, transformers would download some
     given = {"callbacks": [Restart()]}
     if kind == "sft":
         data = datasets.Dataset.from_dict({"input_ids": [[5] * tokens] * 2})
