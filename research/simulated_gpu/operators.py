@@ -148,6 +148,8 @@ class Operators(TorchDispatchMode):
         if not on_gpu:
             skipped = kind.launches and not self.gpu.values and _is_huge(kind, given, inputs)
             return self._without_values(operator, kind, given, args, kwargs) if skipped else operator(*args, **kwargs)
+        if kind.name == "_assert_async" and not self.gpu.values:  # it may check a sample of what was never computed
+            return None
         size = given.get("size")
         if kind.name in _PRODUCTS:  # an adapter's thin factors have a large product
             left, right = args[_PRODUCTS[kind.name] :][:2]
