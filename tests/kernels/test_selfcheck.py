@@ -47,7 +47,7 @@ def skipped_in_merge(adds_up):
     launch = merge.launch
 
     def launch_the_other(kernel, *args, **constants):
-        if ("COUNT" in constants) != adds_up:
+        if (kernel is merge._add_up) != adds_up:
             launch(kernel, *args, **constants)
 
     return lambda: mock.patch.object(merge, "launch", launch_the_other)
