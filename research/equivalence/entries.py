@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from equishard.backends import torch as backend
@@ -107,6 +108,7 @@ def by_trainer(trial: Trial, model: nn.Module, plan: Plan) -> Outcome:
         trainer.model_accepts_loss_kwargs = False
         trainer.remove_callback(PrinterCallback)
         trainer.train()
+        dist.barrier()  # all ranks use rank 0's folder, which must outlast them
     outcome.norms = [float(logs["grad_norm"]) for logs in trainer.state.log_history if "grad_norm" in logs]
     return outcome
 
