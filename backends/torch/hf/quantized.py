@@ -30,10 +30,6 @@ from equishard.quantization import (
 )
 
 
-def _is_conv1d(module: nn.Module) -> bool:
-    return type(module).__name__ == "Conv1D" and hasattr(module, "nf")
-
-
 def choose_packings(model: Any, settings: Mapping[str, Any]) -> dict[str, Packing]:
     """The weights of a plain model that a `quantization_config` quantises, by name, as transformers chooses them."""
     from transformers.quantizers.base import HfQuantizer
@@ -49,10 +45,10 @@ def choose_packings(model: Any, settings: Mapping[str, Any]) -> dict[str, Packin
     for prefix, module in model.named_modules():
         if not should_convert_module(prefix, skipped):
             continue
-        if format in FROM_BITSANDBYTES and (type(module) is nn.Linear or _is_conv1d(module)):
-            shape = swapped(module.weight.shape) if _is_conv1d(module) else tuple(module.weight.shape)
+        if format in FROM_BITSANDBYTES and (type(module) is nn.Linear or hf_compat.is_conv1d(module)):
+            shape = swapped(module.weight.shape) if hf_compat.is_conv1d(module) else tuple(module.weight.shape)
             packing = bitsandbytes_packing(format, shape, bool(settings.get("bnb_4bit_use_double_quant")))
-            packings[f"{prefix}.weight"] = packing.transpose() if _is_conv1d(module) else packing
+            packings[f"{prefix}.weight"] = packing.transpose() if hf_compat.is_conv1d(module) else packing
         for name, weight in module.named_parameters(prefix, recurse=False):
             is_stack = module in experts and weight.ndim == 3
             if format == "mxfp4" and is_stack:
@@ -65,7 +61,7 @@ def choose_packings(model: Any, settings: Mapping[str, Any]) -> dict[str, Packin
 
 def as_in_model(model: nn.Module, tensors: Mapping[str, Lazy]) -> dict[str, Lazy]:
     """bitsandbytes stores a `Conv1D`'s weight as a linear layer's."""
-    turned = {f"{name}.weight" for name, module in model.named_modules() if _is_conv1d(module)}
+    turned = {f"{name}.weight" for name, module in model.named_modules() if hf_compat.is_conv1d(module)}
     return {
         name: tensor.transpose() if name in turned and isinstance(tensor, Quantized) else tensor
         for name, tensor in tensors.items()
@@ -140,7 +136,7 @@ def _adapter_for_packed(layer: Any) -> Iterator[None]:
     kind, fan_in_fan_out = type(layer), getattr(layer, "fan_in_fan_out", False)
     if kind.__module__ == "peft.tuners.lora.bnb":  # it computes the same, but would merge into 4 bits
         layer.__class__ = lora.Linear
-        layer.fan_in_fan_out = layer.is_target_conv_1d_layer = _is_conv1d(layer.get_base_layer())
+        layer.fan_in_fan_out = layer.is_target_conv_1d_layer = hf_compat.is_conv1d(layer.get_base_layer())
     elif kind is lora.ParamWrapper:
         layer.__class__ = _parameter_adapter(kind)
     try:

@@ -30,7 +30,7 @@ class Linear:
     @staticmethod
     def of(module: Any) -> "Linear | None":
         base = module.base_layer if hf_compat.is_lora_layer(module) else module
-        transposed = type(base).__name__ == "Conv1D" and hasattr(base, "nf")
+        transposed = hf_compat.is_conv1d(base)
         if not (transposed or isinstance(base, nn.Linear)):
             return None
         return Linear(

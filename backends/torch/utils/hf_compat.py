@@ -162,6 +162,11 @@ def custom_loss_function(model: nn.Module) -> Any:
     return vars(model).get("_loss_function")
 
 
+def is_conv1d(module: nn.Module) -> bool:
+    """Whether it is transformers' linear layer with a transposed weight, as in GPT-2."""
+    return type(module).__name__ == "Conv1D" and hasattr(module, "nf")
+
+
 def is_lora_layer(module: nn.Module) -> bool:
     return {"lora_A", "base_layer"} <= torch_compat.children(module).keys()
 

@@ -179,8 +179,9 @@ def traffic_of_muon(zero):
     return sum(traffic.bytes.values()) / sum(p.numel() for p in matrices)
 
 
-@pytest.mark.parametrize("size", [2, slow(4)])
+@pytest.mark.parametrize("size", [slow(2), 3, slow(4)])
 def test_muon_sends_each_matrix_to_its_owner_and_back(ranks, size):
+    """On two ranks, each shard is one whole matrix, so that next to nothing moves."""
     assert max(ranks.run(size, traffic_of_muon, 3)) <= 10 / size
 
 

@@ -491,6 +491,11 @@ def kinds_in_transformers(name):
     assert hf_compat.is_set_by_hub_kernels(model, model.forward) and not hf_compat.is_set_by_hub_kernels(model, print)
 
 
+@checks("is_conv1d")
+def transposed_linear(name):
+    assert hf_compat.is_conv1d(transformers.pytorch_utils.Conv1D(2, 3)) and not hf_compat.is_conv1d(nn.Conv1d(2, 3, 1))
+
+
 @checks("saves_only_adapters", "forget_quantization")
 def marks_on_a_model(name):
     from transformers.quantizers import AutoHfQuantizer
