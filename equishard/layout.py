@@ -9,6 +9,7 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 Shape = tuple[int, ...]
 
@@ -167,3 +168,15 @@ def split_heads(query: int, key_value: int, ranks: int) -> list[Heads]:
         even = math.gcd(*(read.count(head) for head in held)) or 1
         found.append(Heads(heads, held, tuple(head - held.start for head in read[::even])))
     return found
+
+
+def halves_of_heads(query: int, key_value: int, ranks: int) -> Literal["keys too", "queries"] | None:
+    """How the heads can be halved so that each half splits evenly over `ranks`.
+
+    "keys too" takes half of the KV heads with their queries. "queries" takes half of each KV head's queries.
+    """
+    if ranks == 1 or query % (2 * ranks):
+        return None
+    if key_value % (2 * ranks) == 0:
+        return "keys too"
+    return "queries" if query // key_value % 2 == 0 else None

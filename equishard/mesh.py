@@ -75,23 +75,24 @@ class Mesh(Record):
         """The ranks that differ from `rank` only along `axes`, in order."""
         ranks = [rank]
         for axis in axes:
-            own, stride = self.coordinate(rank, axis), self._stride(axis)
-            ranks = [r + (step - own) * stride for r in ranks for step in range(self.size(axis))]
+            own, stride, size = self.coordinate(rank, axis), self._stride(axis), self.size(axis)
+            ranks = [r + (step - own) * stride for r in ranks for step in range(size)] if size > 1 else ranks
         return sorted(ranks)
 
     def groups(self, axes: Sequence[str]) -> list[list[int]]:
         """Every group along `axes`."""
         return [self.group(first, axes) for first in self.group(0, [axis for axis in AXES if axis not in axes])]
 
-    def expert_groups(self) -> list[list[int]]:
-        """The ranks that hold each expert once between them, and exchange tokens. They are neighbours."""
-        shards, size = self.groups(("data", "sequence")), self.expert
-        return [ranks[first : first + size] for ranks in shards for first in range(0, len(ranks), size)]
+    def expert_group(self, rank: int) -> list[int]:
+        """The ranks that, with `rank`, hold each expert once between them, and exchange tokens. They are neighbours."""
+        shard = self.group(rank, ("data", "sequence"))
+        first = shard.index(rank) // self.expert * self.expert
+        return shard[first : first + self.expert]
 
-    def expert_shard_groups(self) -> list[list[int]]:
-        """The ranks of a replica that hold the same experts. ZeRO shards those experts over them."""
-        shards, size = self.groups(("data", "sequence")), self.expert
-        return [ranks[first::size] for ranks in shards for first in range(size)]
+    def expert_shard_group(self, rank: int) -> list[int]:
+        """The ranks of a replica that hold the same experts as `rank`. ZeRO shards those experts over them."""
+        shard = self.group(rank, ("data", "sequence"))
+        return shard[shard.index(rank) % self.expert :: self.expert]
 
     def _stride(self, axis: str) -> int:
         return math.prod(self.size(faster) for faster in AXES[AXES.index(axis) + 1 :])

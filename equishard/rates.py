@@ -97,3 +97,8 @@ H200 = Rates(
 H100 = H200.scaled(matmul=679e12, memory=2.8e12, host_link=55e9, within_node=350e9)
 A100 = H200.scaled(matmul=250e12, memory=1.7e12, host_link=25e9, within_node=230e9)
 MI300X = H200.scaled(matmul=600e12, memory=4.0e12, host_link=55e9, within_node=300e9)
+
+OVERLAP_BYTES = 2**23
+"""From this size, a GPU's activations travel in slices, beside compute. Smaller ones would cost more in launches."""
+EXPERT_SLICES = 4
+"""Of the tokens that go to their experts. While one is computed, the next arrives and the last returns."""

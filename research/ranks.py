@@ -161,10 +161,10 @@ def _serve(
         torch.cuda.set_device(rank % torch.cuda.device_count())
         if size > torch.cuda.device_count():  # NCCL lets ranks share a GPU if it takes them for separate hosts
             os.environ["NCCL_HOSTID"] = f"equishard-{rank}"
-    store = dist.FileStore(os.path.join(folder, "store"), size)
-    dist.init_process_group(
-        "nccl" if cuda else "gloo", store=store, rank=rank, world_size=size, timeout=timedelta(0, 600)
-    )
+    if not dist.is_initialized():  # a simulated GPU that stands for many ranks has a group already
+        store = dist.FileStore(os.path.join(folder, "store"), size)
+        backend = "nccl" if cuda else "gloo"
+        dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timedelta(0, 600))
     with contextlib.suppress(EOFError, ConnectionError, KeyboardInterrupt):
         while True:
             job = pipe.recv_bytes()

@@ -12,8 +12,10 @@ from equishard.checkpoint.lazy import Lazy
 from equishard.layout import Box, Shape
 
 FORMAT = "equishard-checkpoint"
-VERSION = 1
+VERSION = 2
 MANIFEST = "manifest.json"
+CHECKSUMS = "checksums"
+"""The last tensor of a rank's file."""
 
 
 def manifest_checksum(manifest: Mapping[str, Any]) -> int:
@@ -113,7 +115,7 @@ class Contents(Generic[T]):
     module_state: dict[str, Any] = field(default_factory=dict)
     optimizers: list[OptimizerState[T]] = field(default_factory=list)
     loss_scale: Any = None
-    rng: dict[int, Any] = field(default_factory=dict)
+    rng: Mapping[int, Any] = field(default_factory=dict)
     extra: Any = None
     model: ModelInfo = field(default_factory=ModelInfo)
 

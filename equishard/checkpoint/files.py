@@ -70,7 +70,7 @@ def read_json(path: Path) -> dict[str, Any]:
 
 def write_json(path: Path, data: object, indent: int | None = 2) -> None:
     with path.open("w", encoding="utf-8") as file:
-        file.write(json.dumps(data, indent=indent) + "\n")
+        file.write(json.dumps(data, indent=indent, separators=None if indent else (",", ":")) + "\n")
         file.flush()
         os.fsync(file.fileno())
 
@@ -99,6 +99,13 @@ def checksum(tensor: Lazy) -> int:
     for block in tensor.blocks():
         crc = zlib.crc32(as_bytes(block), crc)
     return crc
+
+
+def read_header(path: Path) -> bytes:
+    """All before the data of a file that `read_safetensors` has accepted."""
+    with reporting(f"read {path}"), path.open("rb") as file:
+        length = file.read(8)
+        return length + file.read(int.from_bytes(length, "little"))
 
 
 def read_safetensors(path: Path) -> dict[str, Lazy]:

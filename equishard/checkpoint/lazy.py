@@ -2,8 +2,7 @@
 
 import itertools
 import math
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -147,20 +146,42 @@ def concatenate(tensors: Sequence[Lazy], dim: int) -> Lazy:
     return assemble(Box.whole(tensors[0].shape).along(dim, 0, edges[-1]).shape, tensors[0].dtype, pieces)
 
 
-def tiles(shape: Shape, boxes: Iterable[Box]) -> bool:
-    """Whether `boxes` hold every element of `shape` exactly once.
+class Boxes:
+    """Many boxes of one tensor, as the arrays `offsets` and `shapes` of [boxes, dimensions]."""
 
-    Differencing the count of copies along every dimension leaves ±1 at the corners of each box. The count is 1
-    everywhere exactly if all corners inside the tensor cancel but the origin, which takes linear time to check.
-    """
-    whole, corners = Box.whole(shape), Counter[Shape]()
-    for box in boxes:
-        if len(box.offset) != len(shape) or len(box.shape) != len(shape) or whole.intersect(box) != box:
+    def __init__(self, offsets: np.ndarray, shapes: np.ndarray) -> None:
+        self.offsets = offsets
+        self.shapes = shapes
+
+    def __getitem__(self, index: int) -> Box:
+        return Box(tuple(self.offsets[index].tolist()), tuple(self.shapes[index].tolist()))
+
+    def meeting(self, box: Box) -> list[int]:
+        """The indices of those that have elements of `box`."""
+        start = np.array(box.offset, np.int64)
+        meets = (self.offsets < start + np.array(box.shape, np.int64)) & (start < self.offsets + self.shapes)
+        return np.flatnonzero(meets.all(1)).tolist()
+
+    def tile(self, shape: Shape) -> bool:
+        """Whether they hold every element of `shape` exactly once.
+
+        Differencing the count of copies along every dimension leaves ±1 at the corners of each box. The count is 1
+        everywhere exactly if all corners inside the tensor cancel but the origin.
+        """
+        if not len(self.offsets) or not math.prod(shape):
+            return not len(self.offsets) and not math.prod(shape)
+        if self.offsets.shape[1] != len(shape):
             return False
-        edges = [
-            [(o, 1), (o + n, -1)] if o + n < end else [(o, 1)]
-            for o, n, end in zip(box.offset, box.shape, shape, strict=True)
-        ]
-        for corner in itertools.product(*edges):
-            corners[tuple(index for index, _ in corner)] += math.prod(sign for _, sign in corner)
-    return {corner: n for corner, n in corners.items() if n} == ({whole.offset: 1} if whole.size else {})
+        ends, limits = self.offsets + self.shapes, np.array(shape, np.int64)
+        if (self.offsets < 0).any() or (self.shapes < 1).any() or (ends > limits).any():
+            return False
+        strides = np.array([math.prod(shape[dim + 1 :]) for dim in range(len(shape))], np.int64)
+        corners, signs, boxes = self.offsets @ strides, np.ones(len(ends), np.int64), np.arange(len(ends))
+        for dim in range(len(shape)):  # each corner so far has a twin at the box's far side, if that is inside
+            inside = ends[boxes, dim] < limits[dim]
+            corners = np.concatenate([corners, (corners + self.shapes[boxes, dim] * strides[dim])[inside]])
+            signs = np.concatenate([signs, -signs[inside]])
+            boxes = np.concatenate([boxes, boxes[inside]])
+        places, which = np.unique(corners, return_inverse=True)
+        counts = np.bincount(which, signs)
+        return bool(places[0] == 0 and counts[0] == 1 and not counts[1:].any())

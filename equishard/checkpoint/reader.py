@@ -1,9 +1,10 @@
 """The one reader of checkpoints, for resharding, both backends and export."""
 
+import functools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import numpy as np
 
@@ -17,13 +18,14 @@ from equishard.checkpoint.contents import (
     manifest_checksum,
     piece_name,
 )
-from equishard.checkpoint.files import DTYPES, checksum, inside, read_json, read_safetensors
-from equishard.checkpoint.lazy import Lazy, assemble, tiles
+from equishard.checkpoint.files import read_json
+from equishard.checkpoint.index import from_version_1
+from equishard.checkpoint.lazy import Lazy
+from equishard.checkpoint.stored import REMEDY, Stored
 from equishard.checkpoint.values import decode
 from equishard.errors import EquishardError
-from equishard.layout import Box
 
-_REMEDY = "Copy the checkpoint again, or use an earlier one."
+Key = TypeVar("Key")
 
 
 def is_checkpoint(path: str | os.PathLike[str]) -> bool:
@@ -52,30 +54,38 @@ def read_checkpoint(
         ranks: how many ranks make this call.
         to_tensor: turns arrays that were saved as a backend's tensors into this backend's.
     """
-    folder = Path(path)
+    skipped = None if optimizers else "optimizer/"
+    return _read(Path(path), optimizers, to_tensor, lambda stored: stored.verify(skipped, rank, ranks))
+
+
+def peek_checkpoint(path: str | os.PathLike[str]) -> Contents[Lazy]:
+    """`read_checkpoint` without optimizer state, and without opening the ranks' files to verify them."""
+    return _read(Path(path), False, np.asarray, lambda _: None)
+
+
+def _read(
+    folder: Path, optimizers: bool, to_tensor: Callable[[np.ndarray], Any], verify: Callable[[Stored], None]
+) -> Contents[Lazy]:
     if not is_checkpoint(folder):
         raise EquishardError(_why_not_a_checkpoint(folder))
     manifest = read_json(folder / MANIFEST)
     if manifest.get("format") != FORMAT:
         raise EquishardError(f"{folder / MANIFEST} is not the manifest of an equishard checkpoint.")
-    if manifest.get("version") != VERSION:
+    if manifest.get("version") not in range(1, VERSION + 1):
         raise EquishardError(
-            f"{folder} has checkpoint format version {manifest.get('version')!r}, and this equishard reads version "
-            f"{VERSION}. Upgrade equishard."
+            f"{folder} has checkpoint format version {manifest.get('version')!r}, and this equishard reads versions "
+            f"up to {VERSION}. Upgrade equishard."
         )
     try:
-        contents = _contents(manifest, _tensors(folder, manifest, optimizers, rank, ranks), optimizers, to_tensor)
+        stored = Stored(folder, from_version_1(manifest) if manifest["version"] == 1 else manifest)
+        verify(stored)
+        contents = _contents(manifest, stored, optimizers, to_tensor)
         altered = "crc32" in manifest and manifest["crc32"] != manifest_checksum(manifest)
-    except (LookupError, TypeError, ValueError, AttributeError, RecursionError) as error:
-        raise EquishardError(f"{folder / MANIFEST} is damaged ({type(error).__name__}: {error}). {_REMEDY}") from error
+    except (LookupError, TypeError, ValueError, AttributeError, RecursionError, OverflowError) as error:
+        raise EquishardError(f"{folder / MANIFEST} is damaged ({type(error).__name__}: {error}). {REMEDY}") from error
     if altered:
-        raise EquishardError(f"{folder / MANIFEST} was altered: it fails its checksum. {_REMEDY}")
+        raise EquishardError(f"{folder / MANIFEST} was altered: it fails its checksum. {REMEDY}")
     return contents
-
-
-def peek_checkpoint(path: str | os.PathLike[str]) -> Contents[Lazy]:
-    """`read_checkpoint` without optimizer state, and without reading the tensors to verify their checksums."""
-    return read_checkpoint(path, optimizers=False, rank=-1)  # no tensor is that rank's to verify
 
 
 def _why_not_a_checkpoint(folder: Path) -> str:
@@ -88,44 +98,50 @@ def _why_not_a_checkpoint(folder: Path) -> str:
     return f"{folder} is not a checkpoint: it has no {MANIFEST}."
 
 
-def _tensors(folder: Path, manifest: dict[str, Any], optimizers: bool, rank: int, ranks: int) -> dict[str, Lazy]:
-    files = {}
-    for name, size in manifest["files"].items():
-        file = inside(folder, name, MANIFEST)
-        if (found := file.stat().st_size) != size:
-            raise EquishardError(f"{file} is truncated or altered: it has {found} bytes, not {size}. {_REMEDY}")
-        files[name] = read_safetensors(file)
-    tensors, checked = {}, [0] * ranks
-    for key, entry in manifest["tensors"].items():
-        if key.startswith("optimizer/") and not optimizers:
-            continue
-        shape, dtype, pieces = tuple(entry["shape"]), DTYPES[entry["dtype"]], []
-        for listed in entry["boxes"]:
-            box, name = Box(tuple(listed["offset"]), tuple(listed["shape"])), listed["file"]
-            if name not in files:
-                raise EquishardError(f"{folder / MANIFEST} points outside its list of files, to {name!r}. {_REMEDY}")
-            piece = files[name].get(piece_name(key, box.offset))
-            if piece is None or (piece.shape, piece.dtype) != (box.shape, dtype):
-                raise EquishardError(f"{folder / name} does not hold {key} as {MANIFEST} lists it. {_REMEDY}")
-            checker = checked.index(min(checked))
-            checked[checker] += piece.nbytes
-            if checker == rank and checksum(piece) != listed["crc32"]:
-                raise EquishardError(f"{folder / name} was altered: {key} fails its checksum. {_REMEDY}")
-            pieces.append((box, piece))
-        if not tiles(shape, (box for box, _ in pieces)):
-            raise EquishardError(f"The boxes in {folder / MANIFEST} do not hold each element of {key} once. {_REMEDY}")
-        tensors[key] = assemble(shape, dtype, pieces)
-    return tensors
+class _WhenRead(Mapping[Key, Any]):
+    """Each entry is made when it is first read, so that a rank opens no file for those of the others."""
+
+    def __init__(self, sources: Mapping[Key, Any], make: Callable[[Key], Any]) -> None:
+        self._sources = sources
+        self._make = functools.cache(make)
+
+    def __getitem__(self, key: Key) -> Any:
+        if key not in self._sources:
+            raise KeyError(key)
+        return self._make(key)  # type: ignore[arg-type]
+
+    def __contains__(self, key: object) -> bool:
+        return key in self._sources
+
+    def __iter__(self) -> Iterator[Key]:
+        return iter(self._sources)
+
+    def __len__(self) -> int:
+        return len(self._sources)
 
 
 def _contents(
-    manifest: dict[str, Any], tensors: dict[str, Lazy], optimizers: bool, to_tensor: Callable[[np.ndarray], Any]
+    manifest: dict[str, Any], stored: Stored, optimizers: bool, to_tensor: Callable[[np.ndarray], Any]
 ) -> Contents[Lazy]:
     def value(data: Any) -> Any:
-        return decode(data, lambda key: tensors[key].read(), to_tensor)
+        return decode(data, lambda key: stored.tensor(key).read(), to_tensor)
 
     def lazy(keys: dict[str, str]) -> dict[str, Lazy]:
-        return {name: tensors[key] for name, key in keys.items()}
+        return {name: stored.tensor(key) for name, key in keys.items()}
+
+    def by_parameter(states: dict[str, Any]) -> dict[str, Any]:
+        for state in states.values():  # so that a damaged entry shows now
+            decode(list(state.values()), lambda key: np.zeros((), stored.tensor(key).dtype), np.asarray)
+        found = _WhenRead(states, lambda name: {key: value(item) for key, item in states[name].items()})
+        return cast(dict[str, Any], found)
+
+    owners = {int(owner): entry for owner, entry in manifest["rng"].items()}
+
+    def generators(owner: int) -> Any:
+        if manifest["version"] == 1:
+            return value(owners[owner])
+        state, pieces = stored.generators(owners[owner])[str(owner)], stored.pieces(owners[owner])
+        return decode(state, lambda key: pieces[piece_name(key, ())].read(), to_tensor)
 
     return Contents(
         weights=lazy(manifest["weights"]),
@@ -138,12 +154,12 @@ def _contents(
                 entry["kind"],
                 [dict(group) for group in value(entry["groups"])],
                 {name: lazy(keys) for name, keys in entry["sharded"].items()},
-                {name: {key: value(item) for key, item in state.items()} for name, state in entry["whole"].items()},
+                by_parameter(entry["whole"]),
             )
             for entry in (manifest["optimizers"] if optimizers else [])
         ],
         loss_scale=value(manifest["loss_scale"]),
-        rng={int(owner): value(state) for owner, state in manifest["rng"].items()},
+        rng=_WhenRead(owners, generators),
         extra=value(manifest["extra"]),
         model=ModelInfo(**value(manifest["model"])),
     )

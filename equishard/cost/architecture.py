@@ -231,7 +231,8 @@ class Architecture:
         if quantization := config.get("quantization_config"):
             block = [_quantized(weight, format_of(quantization), family == "gpt2") for weight in block]
         table = sizes["vocabulary"], sizes["embedding"]
-        head = [] if sizes["tied"] else [Weight(table, "vocabulary")]
+        head = [] if sizes["tied"] else [Weight(table, "vocabulary", table="head")]
+        embedding = Weight(table, "vocabulary", end="first", table="embedding")
         return cls(
             family=family,
             layers=layers,
@@ -240,7 +241,7 @@ class Architecture:
             window=window,
             windowed=_windowed(settings, layers) if window else 0,
             precision=precision,
-            root=(Weight(table, "vocabulary", end="both" if sizes["tied"] else "first"), *root, *head),
+            root=(Weight(table, "vocabulary", end="both") if sizes["tied"] else embedding, *root, *head),
             block=tuple(block),
             **sizes,
         )

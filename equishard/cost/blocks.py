@@ -18,6 +18,7 @@ class Weight:
         itemsize: its bytes per element, if those may differ from the model's precision.
         end: for a weight outside the blocks, the end of a pipeline that holds it. A tied embedding is at both.
         packing: how it is quantised, if it is.
+        table: if it belongs to an untied embedding or head, which ZeRO then sends on its own.
     """
 
     shape: tuple[int, ...]
@@ -28,6 +29,7 @@ class Weight:
     itemsize: int | None = None
     end: Literal["first", "last", "both"] = "last"
     packing: Packing | None = None
+    table: Literal["embedding", "head"] | None = None
 
     def stored(self, elements: int) -> list[int]:
         """For so many of its elements, those of each parameter that holds them: its own, or its codes and scales."""

@@ -38,7 +38,7 @@ def share_generators(world: World) -> None:
     numpy_state: Any = np.random.get_state()
     own = random.getstate(), [numpy_state[0], numpy_state[1].tolist(), *numpy_state[2:]]
     world.control.meet("the start of a trainer's run")
-    (version, words, gauss), numpy_state = world.all.exchange(own if world.rank == 0 else None)[0]
+    (version, words, gauss), numpy_state = world.all.from_rank(0, own)
     random.setstate((version, tuple(words), gauss))
     np.random.set_state(tuple(numpy_state))
     for generator in generators:

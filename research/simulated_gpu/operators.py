@@ -222,7 +222,10 @@ class Operators(TorchDispatchMode):
         if key not in self._blanks:
             args, kwargs = tree_map_only(Tensor, blank, (args, kwargs))
             self._blanks[key] = operator(*args, **(kwargs | {"device": "meta"} if "device" in kwargs else kwargs))
-        return tree_map_only(Tensor, on_cpu, self._blanks[key])
+        result = tree_map_only(Tensor, on_cpu, self._blanks[key])
+        if kind.name == "topk" and self.gpu.has_values([picks := result[1]]):  # so a router loads its experts evenly
+            picks.copy_(torch.arange(picks.numel()).view(picks.shape) % given["self"].shape[given.get("dim", -1)])
+        return result
 
     @contextlib.contextmanager
     def _gpu_generator(self) -> Iterator[None]:

@@ -14,7 +14,7 @@ class SimulatedRanks(Ranks):
     """`Ranks` whose processes each have a simulated GPU. The calling process stays as it is.
 
     Args:
-        profile, values, trace: as for `install`.
+        profile, values, trace, stands_for: as for `install`. With `stands_for`, run one rank.
         timeout, preload: as for `Ranks`.
 
     Attributes:
@@ -27,10 +27,11 @@ class SimulatedRanks(Ranks):
         *,
         values: bool = True,
         trace: bool = False,
+        stands_for: int = 1,
         timeout: float = 600,
         preload: Sequence[str] = (),
     ) -> None:
-        setup = functools.partial(install, profile, values=values, trace=trace)
+        setup = functools.partial(install, profile, values=values, trace=trace, stands_for=stands_for)
         super().__init__(cuda=True, timeout=timeout, preload=preload, simulate=setup)
         self.reports: list[Report] = []
 

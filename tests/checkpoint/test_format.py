@@ -14,6 +14,7 @@ from safetensors.numpy import load_file
 
 from equishard import EquishardError
 from equishard.checkpoint import Contents, OptimizerState, Shard, Share, commit, lazy, read_checkpoint
+from equishard.checkpoint.index import Layout
 from equishard.layout import Box, flat_boxes, split
 
 quick = settings(max_examples=60, deadline=None, derandomize=True, database=None)
@@ -40,6 +41,12 @@ def edit_manifest(path, edit):
     manifest = json.loads((path / "manifest.json").read_text())
     edit(manifest)
     (path / "manifest.json").write_text(json.dumps(manifest))
+
+
+def change_a_weight(file):
+    data = bytearray(file.read_bytes())
+    data[8 + int.from_bytes(data[:8], "little")] ^= 1
+    file.write_bytes(data)
 
 
 def boxes_of(shape):
@@ -72,7 +79,7 @@ def test_coverage_agrees_with_counting(data):
     count = np.zeros(shape, int)
     for box in boxes:
         count[box.slices()] += 1
-    assert lazy.tiles(shape, boxes) == (count == 1).all()
+    assert Layout([[0, *box.offset, *box.shape] for box in boxes]).boxes.tile(shape) == (count == 1).all()
 
 
 def test_positions_come_from_the_manifest_not_from_file_order(tmp_path):
@@ -82,7 +89,7 @@ def test_positions_come_from_the_manifest_not_from_file_order(tmp_path):
     commit(tmp_path, records)
     assert np.array_equal(read_checkpoint(tmp_path).weights["w"].read(), WEIGHT)
     pieces = [load_file(file) for file in tmp_path.glob("*.safetensors")]
-    assert len(pieces) == 12 and sum(a.size for piece in pieces for a in piece.values()) == WEIGHT.size
+    assert len(pieces) == 12 and sum(a.size for piece in pieces for k, a in piece.items() if "@" in k) == WEIGHT.size
 
 
 def test_python_data_round_trips_as_strict_json(tmp_path):
@@ -147,7 +154,9 @@ def test_another_programs_manifest_is_not_overwritten(tmp_path):
     [
         (lambda file: file.write_bytes(file.read_bytes()[:-1]), "truncated"),
         (lambda file: file.unlink(), "missing"),
-        (lambda file: file.write_bytes(file.read_bytes()[:-1] + b"\x01"), "altered: model/w fails its checksum"),
+        (lambda file: change_a_weight(file), "altered: model/w fails its checksum"),
+        (lambda file: file.write_bytes(file.read_bytes()[:-4] + b"1234"), "altered: its index fails its checksum"),
+        (lambda file: file.write_bytes(file.read_bytes().replace(b": 1}", b": 7}")), "its index fails its checksum"),
         (lambda file: file.write_bytes(b"\xff" * file.stat().st_size), "damaged"),
     ],
 )
@@ -160,7 +169,7 @@ def test_a_bad_shard_is_named(tmp_path, damage, message):
 
 def test_ranks_share_out_every_checksum(tmp_path):
     (file,) = save(tmp_path).glob("rank-00002-*")
-    file.write_bytes(file.read_bytes()[:-1] + b"\x01")
+    change_a_weight(file)
     failures = 0
     for rank in range(4):
         try:
@@ -173,11 +182,12 @@ def test_ranks_share_out_every_checksum(tmp_path):
 @pytest.mark.parametrize(
     ("edit", "message"),
     [
-        (lambda m: m.update(version=2), "version 2.*Upgrade"),
-        (lambda m: m["files"].update({"../other.safetensors": 1}), "points outside"),
-        (lambda m: m["tensors"]["model/w"]["boxes"][0].update(file="/other.safetensors"), "points outside"),
-        (lambda m: m["tensors"]["model/w"]["boxes"].pop(), "each element"),
-        (lambda m: m["tensors"]["model/w"]["boxes"][0].update(offset=[1, 0]), "does not hold"),
+        (lambda m: m.update(version=3), "version 3.*Upgrade"),
+        (lambda m: m["files"].append(["../other.safetensors", 1, 0]), "points outside"),
+        (lambda m: m["layouts"][0][0].__setitem__(0, 3), "points outside"),
+        (lambda m: m["layouts"][0].pop(), "each element"),
+        (lambda m: m["layouts"][0][0].__setitem__(0, 1), "does not hold"),
+        (lambda m: m["layouts"][0][0].pop(), "damaged"),
         (lambda m: m["tensors"]["model/w"].update(dtype="F16"), "does not hold"),
         (lambda m: m.update(weights=3), "damaged"),
         (lambda m: m.pop("extra"), "damaged"),
@@ -209,3 +219,15 @@ def test_an_edited_setting_fails_the_manifests_checksum_and_an_edited_layout_doe
     edit_manifest(tmp_path, lambda manifest: manifest.update(extra={"step": 9}))
     with pytest.raises(EquishardError, match=r"manifest\.json was altered"):
         read_checkpoint(tmp_path)
+
+
+def test_a_rank_opens_only_the_files_that_it_reads_or_verifies(tmp_path, monkeypatch):
+    weight = np.arange(64 * 300.0).reshape(64, 300)
+    save(tmp_path, weight, ranks=64)
+    opened = set()
+    monkeypatch.setattr(
+        Path, "open", lambda path, *a, real=Path.open, **k: opened.add(path.name) or real(path, *a, **k)
+    )
+    saved = read_checkpoint(tmp_path, rank=20, ranks=64)
+    assert np.array_equal(saved.weights["w"].read(Box((20, 0), (1, 300)))[0], weight[20]) and saved.rng[20] == 20
+    assert {name[:10] for name in opened} <= {"manifest.j", "rank-00019", "rank-00020", "rank-00021"}

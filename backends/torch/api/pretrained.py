@@ -57,7 +57,7 @@ def from_pretrained(
     if not isinstance(plan, Plan):
         raise EquishardError(f"from_pretrained takes an equishard.Plan, not {plan!r}.")
     world = World(find_process_groups(start(plan.timeout), plan.timeout), plan.mesh)
-    seed = world.all.exchange(draw_seed())[0] if lora is not None else 0
+    seed = world.all.from_rank(0, draw_seed()) if lora is not None else 0
     with world.together():
         stored = read_pretrained(name_or_path, read_weights, subfolder)
         own_quantization = (stored.model.config or {}).pop("quantization_config", None)

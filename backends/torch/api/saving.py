@@ -77,11 +77,12 @@ def save(
     """
     model, engine = _begin("save()", model)
     world = engine.world
+    generators = pack_generators(world.device, world.all)
     with world.together():
         contents = pack_model(model, engine, frozen)
         contents.optimizers = [pack_optimizer(one) for one in _optimizers(optimizer, engine)]
         contents.loss_scale = dataclasses.asdict(engine.scaler)
-        contents.rng, contents.extra = {world.rank: pack_generators(world.device)}, extra
+        contents.rng, contents.extra = {world.rank: generators}, extra
         shard = Shard(world.rank, contents, to_array)
         if background:
             shard.snapshot()

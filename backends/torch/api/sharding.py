@@ -139,8 +139,8 @@ def _start(model: nn.Module, plan: Plan) -> World:
 
 
 def _initialiser(model: nn.Module, world: World) -> Initialiser:
-    fresh = any(world.all.exchange(any(p.is_meta for p in model.parameters())))
-    seed = world.all.exchange(draw_seed() if fresh else 0)[0]
+    fresh = world.all.from_rank(0, any(p.is_meta for p in model.parameters()))
+    seed = world.all.from_rank(0, draw_seed() if fresh else 0)
     initialiser = Initialiser(model, seed, world.device)
     with world.together():
         initialiser.buffers()
@@ -150,7 +150,7 @@ def _initialiser(model: nn.Module, world: World) -> Initialiser:
 def _split_modules(model: nn.Module, lm: Any, plan: Plan, world: World, patches: Patches, found: Findings) -> _Split:
     """Innermost first."""
     kernels = apply_kernels(model, patches, world.device) if plan.kernels and world.device.type == "cuda" else {}
-    experts = ExpertSplit(model, found.experts, world, patches) if world.expert.size > 1 else None
+    experts = ExpertSplit(model, found.experts, world, patches, plan.kernels) if world.expert.size > 1 else None
     tensor = None
     if world.tensor.size > 1:
         blocks = token_blocks(lm, plan)
@@ -186,7 +186,10 @@ def _shard_parameters(
     if split.experts:
         split.experts.free_first_dimension(placements)
     holders = split.pipeline.holders if split.pipeline else None
-    module_hooks = apply_zero(model, plan, world, patches, placements, initialiser, read, routed, holders)
+    tables = split.lm.separate_tables() if split.lm and hf_compat.is_stock(model) else None
+    module_hooks = apply_zero(model, plan, world, patches, placements, initialiser, read, routed, holders, tables)
+    if split.lm and tables:
+        split.lm.in_place_of = module_hooks.in_place_of
     if split.tensor:
         split.tensor.sum_copies()
         show_slices(model, split.tensor.placing.slices, world.tensor.rank, patches)

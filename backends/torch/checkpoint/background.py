@@ -2,23 +2,15 @@
 
 import contextlib
 import copy
-import json
 import os
-import secrets
 import sys
 import threading
 import warnings
 import weakref
 from collections.abc import Callable
-from datetime import timedelta
-from typing import Any
 
-import torch
-import torch.distributed as dist
-
-from equishard.backends.torch.comm.group import Group, Pending
+from equishard.backends.torch.comm.group import Group
 from equishard.backends.torch.comm.world import ProcessGroups, World
-from equishard.backends.torch.utils import torch_compat
 from equishard.errors import EquishardError
 
 
@@ -78,28 +70,6 @@ def _exit_with(message: str) -> None:
     os._exit(1)
 
 
-class _PrivateGroup(Group):
-    """Its connections are not registered with torch.distributed, so `destroy_process_group()` leaves them open."""
-
-    @classmethod
-    def connect(cls, everyone: Group, timeout: float) -> "_PrivateGroup":
-        name = everyone.exchange(secrets.token_hex(8))[0]
-        store = dist.PrefixStore(f"equishard/save/{name}", torch_compat.default_store())
-        host = dist.ProcessGroupGloo(store, everyone.rank, everyone.size, timedelta(seconds=timeout))
-        return cls("background save", everyone.rank, everyone.size, host, host)
-
-    def exchange(self, value: Any) -> list[Any]:
-        data = json.dumps(value).encode()
-        longest = int(max(self._gather(torch.tensor(len(data), device="cpu"))))
-        rows = self._gather(torch.frombuffer(bytearray(data.ljust(longest)), dtype=torch.uint8))
-        return [json.loads(row.numpy().tobytes()) for row in rows]
-
-    def _gather(self, own: torch.Tensor) -> list[torch.Tensor]:
-        parts = [torch.empty_like(own) for _ in range(self.size)]
-        Pending([self.host.allgather([parts], [own])], "A background save").wait()
-        return parts
-
-
 # The thread talks over a group of its own, which lasts as long as the run's other groups.
 _GROUPS: weakref.WeakKeyDictionary[ProcessGroups, Group] = weakref.WeakKeyDictionary()
 _LATEST: weakref.WeakKeyDictionary[ProcessGroups, Saving] = weakref.WeakKeyDictionary()
@@ -110,7 +80,7 @@ def start_saving(world: World, work: Callable[[World], None]) -> Saving:
     process_groups, apart = world.process_groups, copy.copy(world)
     if process_groups.size > 1:
         if process_groups not in _GROUPS:
-            _GROUPS[process_groups] = _PrivateGroup.connect(world.all, process_groups.timeout)
+            _GROUPS[process_groups] = world.all.apart("background save", process_groups.timeout)
         apart.all = _GROUPS[process_groups]
     _LATEST[process_groups] = Saving(lambda: work(apart))
     return _LATEST[process_groups]

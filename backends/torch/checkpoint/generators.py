@@ -1,15 +1,22 @@
 """The state of the process's random generators: torch's, Python's and numpy's."""
 
 import random
+import zlib
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import torch
 
+from equishard.backends.torch.comm.group import Group
 
-def pack_generators(device: torch.device) -> dict[str, Any]:
+
+def pack_generators(device: torch.device, ranks: Group) -> dict[str, Any]:
+    """Collective."""
+    digests = ranks.exchange(zlib.crc32(torch.get_rng_state().numpy().data))
     version, words, gaussian = random.getstate()
     state = {
+        "in step": len(set(digests)) == 1,
         "torch": torch.get_rng_state(),
         "python": (version, np.array(words, np.uint32), gaussian),
         "numpy": np.random.get_state(legacy=False),
@@ -17,10 +24,10 @@ def pack_generators(device: torch.device) -> dict[str, Any]:
     return state | ({"cuda": torch.cuda.get_rng_state(device)} if device.type == "cuda" else {})
 
 
-def unpack_generators(states: dict[int, Any], rank: int, device: torch.device) -> None:
+def unpack_generators(states: Mapping[int, Any], rank: int, device: torch.device) -> None:
     """A rank that the saved run did not have goes on like the others if they were in step, else with its own."""
     state = states.get(rank)
-    if state is None and states and all(torch.equal(other["torch"], states[0]["torch"]) for other in states.values()):
+    if state is None and states and _were_in_step(states):
         state = states[0]
     if state is None:
         return
@@ -30,3 +37,9 @@ def unpack_generators(states: dict[int, Any], rank: int, device: torch.device) -
     torch.set_rng_state(state["torch"])
     if device.type == "cuda" and "cuda" in state:
         torch.cuda.set_rng_state(state["cuda"], device)
+
+
+def _were_in_step(states: Mapping[int, Any]) -> bool:
+    if "in step" in states[0]:
+        return states[0]["in step"]
+    return all(torch.equal(other["torch"], states[0]["torch"]) for other in states.values())  # of version 1

@@ -81,7 +81,8 @@ def unpack_optimizer(saved: OptimizerState[Lazy], contents: Contents[Lazy], opti
         optimizer.owners.updates[0].load_own_state_dict(saved.whole[_SHARED][OWN])
         optimizer.stepped = dict.fromkeys(optimizer.update_of)
         return
-    optimizer.stepped = {param: None for param in optimizer.update_of if param.name in saved.sharded | saved.whole}
+    with_state = {*saved.sharded, *saved.whole}
+    optimizer.stepped = {param: None for param in optimizer.update_of if param.name in with_state}
     for update in optimizer.updates:
         for param, like in update.tensors.items():
             state = update.state(param)

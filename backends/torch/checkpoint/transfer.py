@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import os
 import secrets
 import tempfile
@@ -16,6 +17,7 @@ from equishard.backends.torch.comm.group import Group, Pending
 from equishard.backends.torch.comm.world import World
 from equishard.checkpoint import Shard, commit
 from equishard.checkpoint.files import Block, reporting, write_blocks
+from equishard.checkpoint.writer import is_shard_file
 
 _BLOCK = 2**22  # bytes
 _TAG = 2
@@ -26,7 +28,7 @@ def find_destination(path: str | os.PathLike[str], world: World) -> tuple[Path, 
     if world.all.size == 1:
         return Path(path).absolute(), []
     # The name is one that a later save removes, should this process be killed.
-    marker = Path(world.all.exchange(str(Path(path, f"manifest-{secrets.token_hex(4)}.tmp").absolute()))[0])
+    marker = Path(world.all.from_rank(0, str(Path(path, f"manifest-{secrets.token_hex(4)}.tmp").absolute())))
     with world.together(), reporting(f"write to {marker.parent}"):
         if world.rank == 0:
             marker.parent.mkdir(parents=True, exist_ok=True)
@@ -40,8 +42,9 @@ def find_destination(path: str | os.PathLike[str], world: World) -> tuple[Path, 
 
 def write_checkpoint(shard: Shard, folder: Path, remote: list[int], world: World) -> None:
     """Write and commit the ranks' shards. Rank 0 writes those of the `remote` ranks. Collective."""
-    files = [folder / name for name in world.all.exchange(shard.file)]
+    names = dict(enumerate(world.all.collect(shard.file) if remote else ())) | {world.rank: shard.file}
     senders = remote if world.rank == 0 else []
+    files = {rank: folder / names[rank] for rank in (world.rank, *senders)}
     try:
         with world.together(), _receiving(world.all, senders) as streams:
             if world.rank in remote:
@@ -52,11 +55,11 @@ def write_checkpoint(shard: Shard, folder: Path, remote: list[int], world: World
                 with reporting(f"write {files[sender]}"):
                     write_blocks(files[sender], blocks)
     except Exception:
-        for rank in world.rank, *senders:  # only here: once rank 0 may have committed, they are the checkpoint
+        for file in files.values():  # only here: once rank 0 may have committed, they are the checkpoint
             with contextlib.suppress(OSError):
-                files[rank].unlink()
+                file.unlink()
         raise
-    records = world.all.exchange(shard.record())
+    records = world.all.collect(shard.record())
     with world.together():
         if world.rank == 0:
             commit(folder, records)
@@ -72,7 +75,7 @@ def readable(path: str | os.PathLike[str], world: World) -> Iterator[str]:
         yield os.fspath(path)
         return
     own = _fingerprint(Path(path))
-    given, source, wanted = world.all.exchange([os.fspath(path), str(Path(path).absolute()), own])[0]
+    given, source, wanted = world.all.from_rank(0, [os.fspath(path), str(Path(path).absolute()), own])
     if wanted is None:  # a URL, or a mistake that the reader will name
         yield given
         return
@@ -128,12 +131,15 @@ def _files(path: Path) -> list[Path]:
 
 
 def _fingerprint(path: Path) -> str | None:
-    """Of the names, the sizes and the first bytes. None if there is nothing to read."""
-    found = []
+    """Of the names, and of the sizes and first bytes of all but the ranks' files. None if there is nothing to read."""
+    found: list[object] = []
     try:
-        for file in _files(path):
-            with file.open("rb") as opened:
-                found.append((str(file.relative_to(path)), zlib.crc32(opened.read(2**16)), opened.seek(0, os.SEEK_END)))
+        listing = os.walk(path) if path.is_dir() else [(path.parent, [], [path.name])]
+        for folder, _, names in sorted(listing):
+            found += [os.path.relpath(folder, path), *sorted(names)] if names and path.is_dir() else []
+            for name in sorted(itertools.filterfalse(is_shard_file, names)):
+                with open(os.path.join(folder, name), "rb") as opened:
+                    found.append((zlib.crc32(opened.read(2**16)), opened.seek(0, os.SEEK_END)))
     except OSError:
         return None
     return digest(found) if found else None

@@ -49,6 +49,14 @@ def has_any_users_hook(module: nn.Module) -> bool:
     return bool(_users(torch_compat.module_hooks(module)))
 
 
+def has_users_hook_anywhere(model: nn.Module) -> bool:
+    """On any of its modules or parameters."""
+    with torch_compat.unguarded():
+        on_parameters = [hook for p in model.parameters() for hook in torch_compat.gradient_hooks(p).values()]
+    on_modules = [hook for module in model.modules() for hook in torch_compat.module_hooks(module)]
+    return bool(_users([*on_parameters, *on_modules, *torch_compat.global_module_hooks()]))
+
+
 def has_users_hook(module: nn.Module, before: bool = True) -> bool:
     """A forward hook. With `before`, a pre-hook counts too."""
     return bool(_users(torch_compat.forward_hooks(module, before)))

@@ -13,16 +13,15 @@ import time
 import weakref
 from collections import deque
 from collections.abc import Hashable, Iterable, Sequence
-from datetime import timedelta
 from typing import Protocol
 
 import torch
 
 from equishard.backends.torch.comm.group import Group
+from equishard.backends.torch.comm.messages import Runs, Wire, by_rank
 from equishard.backends.torch.utils import torch_compat
 from equishard.errors import EquishardError
 
-_MESSAGE = 64  # bytes
 _TAG = 1  # data travels under tag 0
 _WORD = "equishard/ended"
 
@@ -116,7 +115,7 @@ class Control:
         self.ended: str | None = None
         self.in_stage = False
         self._count = 0
-        self._talks = group.size > 1 and not group.fake
+        self._talks = group.talks
         self._orders, self._agreed = Orders(), deque[Request]()
 
     def register(self, server: Server) -> int:
@@ -141,7 +140,7 @@ class Control:
             self._serve(self._agreed.popleft(), asked=True)
         elif not self._talks:
             self._serve(own, asked=True)
-        elif len(set(self._round(f"do {server} {action} {index} {digest(expected)}", operation))) == 1:
+        elif len(self._round(f"do {server} {action} {index} {digest(expected)}", operation)) == 1:
             self._agreed.extend(expected)
 
     def settle(self, operation: str, note: str = "") -> list[str]:
@@ -152,10 +151,10 @@ class Control:
         self._orders.begin(None)
         while True:
             messages = self._round(f"settle {note}", operation)
-            if not any(message.startswith("do ") for message in messages):
+            if not any(message.startswith("do ") for message, _ in messages):
                 break
-        settled = all(message.startswith("settle") for message in messages)
-        return [message[len("settle ") :] for message in messages] if settled else []
+        settled = all(message.startswith("settle") for message, _ in messages)
+        return by_rank((message[len("settle ") :], count) for message, count in messages) if settled else []
 
     def meet(self, operation: str, note: str = "") -> list[str]:
         """Serve until every rank has reached `operation`, and return each rank's `note`.
@@ -166,9 +165,9 @@ class Control:
         place = f"meet {digest(operation)}"
         while True:
             messages = self._round(f"{place} {note}", operation)
-            if all(message.startswith("meet ") for message in messages):
+            if all(message.startswith("meet ") for message, _ in messages):
                 break
-        if not all(message.startswith(place) for message in messages):
+        if not all(message.startswith(place) for message, _ in messages):
             reached = self.group.exchange(operation)
             places = [
                 f"{name_ranks(rank for rank, other in zip(self.ranks, reached, strict=True) if other == one)} "
@@ -179,7 +178,7 @@ class Control:
                 f"The ranks are out of step: {'; '.join(places)}. "
                 "Every rank must make the same calls, with the same number of batches."
             )
-        return [message[len(place) + 1 :] for message in messages]
+        return by_rank((message[len(place) + 1 :], count) for message, count in messages)
 
     def explain(self, operation: str) -> str:
         """The message for a stalled `operation`. Ranks that got here sign in, so the rest are the absent ones."""
@@ -202,17 +201,15 @@ class Control:
             f"not make this call within {self.timeout:g} s. If it is only slow, raise Plan.timeout."
         )
 
-    def _round(self, own: str, operation: str) -> list[str]:
-        if len(own.encode()) > _MESSAGE:
-            raise ValueError(f"A control message holds {_MESSAGE} bytes, too few for {own!r}. Send its digest.")
+    def _round(self, own: str, operation: str) -> Runs:
         if self.ended is not None:
             raise EquishardError(self.ended)
         if self.in_stage:
             raise InsideStage("Another sharded model")
         while self._agreed:
             self._serve(self._agreed.popleft(), asked=False)
-        messages = self._share(own, operation) if self._talks else [own]
-        wanted = [tuple(message.split()[1:4]) for message in messages if message.startswith("do ")]
+        messages = self._share(own, operation) if self._talks else [(own, len(self.ranks))]
+        wanted = [tuple(message.split()[1:4]) for message, _ in messages if message.startswith("do ")]
         for server, action, index in sorted(set(wanted)):
             self._serve((int(server), action, int(index)), asked=own.startswith(f"do {server} {action} {index} "))
         return messages
@@ -223,19 +220,9 @@ class Control:
             self._servers[server].serve(action, index, asked)
 
     @torch.compiler.disable
-    def _share(self, own: str, operation: str) -> list[str]:
-        """Everyone's message in log₂ N hops: in hop k each rank passes all it knows 2ᵏ ranks on."""
-        rank, size, pg = self.group.rank, self.group.size, self.group.host
+    def _share(self, own: str, operation: str) -> Runs:
         self.rounds += 1
-        known = bytearray(size * _MESSAGE)
-        known[rank * _MESSAGE : (rank + 1) * _MESSAGE] = own.encode().ljust(_MESSAGE)
-        table = torch.frombuffer(known, dtype=torch.uint8)
-        heard = torch.empty_like(table)
         try:
-            for hop in (1 << k for k in range((size - 1).bit_length())):
-                for work in (pg.recv([heard], (rank - hop) % size, _TAG), pg.send([table], (rank + hop) % size, _TAG)):
-                    work.wait(timedelta(seconds=self.patience or self.timeout))
-                table |= heard
+            return Wire(self.group.host, _TAG, self.patience or self.timeout).share(own)
         except RuntimeError as error:
             raise EquishardError(self.explain(operation)) from error
-        return [known[at : at + _MESSAGE].decode().rstrip() for at in range(0, len(known), _MESSAGE)]

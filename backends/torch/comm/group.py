@@ -1,21 +1,29 @@
 """Collectives on a group of ranks: counted, named when they stall, and free on a group of one."""
 
 import io
+import itertools
 import json
+import math
+import secrets
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from datetime import timedelta
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from equishard.backends.torch.comm.messages import Wire, by_rank
 from equishard.backends.torch.comm.traffic import Traffic
 from equishard.backends.torch.utils import torch_compat
 from equishard.errors import EquishardError
 
+Filled = TypeVar("Filled")
+
 _SMALL = 1 << 16  # bytes; below this, a CPU all-reduce is all latency
+_EXCHANGE_TAG = 3
 _FOLDS = ((dist.ReduceOp.SUM, torch.add), (dist.ReduceOp.MAX, torch.maximum))
 
 
@@ -41,6 +49,11 @@ class Pending:
             raise EquishardError(self.explain(self.operation)) from error
         if then is not None:
             then()
+
+    def give(self, filled: Filled) -> Filled:
+        """Wait, and return what the collective has `filled`."""
+        self.wait()
+        return filled
 
 
 @dataclass
@@ -72,7 +85,12 @@ class Group:
     @property
     def fake(self) -> bool:
         """Whether this is torch's fake process group, in which one rank stands for all and nothing arrives."""
-        return self.size > 1 and dist.get_backend(self.host) == "fake"
+        return self.size > 1 and isinstance(self.host, dist.ProcessGroup) and dist.get_backend(self.host) == "fake"
+
+    @property
+    def talks(self) -> bool:
+        """Whether there are other ranks that answer."""
+        return self.size > 1 and not self.fake
 
     def all_reduce(self, tensor: Tensor, op: Any = dist.ReduceOp.SUM) -> Pending:
         """In place: each rank's tensor → their sum."""
@@ -153,14 +171,27 @@ class Group:
 
     def all_to_all(self, outgoing: Sequence[Tensor], shapes: Sequence[Sequence[int]]) -> list[Tensor]:
         """Send `outgoing[r]`, of any strides, to rank r, and receive from it a tensor of `shapes[r]`."""
+        pending, (received,) = self.start_all_to_all_of([outgoing], [shapes])
+        return pending.give(received)
+
+    def start_all_to_all_of(
+        self, outgoing: Sequence[Sequence[Tensor]], shapes: Sequence[Sequence[Sequence[int]]]
+    ) -> tuple[Pending, list[list[Tensor]]]:
+        """Start `all_to_all` for several lists of one dtype, as one collective. Also returns what it will fill."""
         if self.size == 1:
-            return list(outgoing)
-        sends, receives = [t.numel() for t in outgoing], [torch.Size(shape).numel() for shape in shapes]
-        outbox = outgoing[0].new_empty(sum(sends))
-        for place, tensor in zip(outbox.split(sends), outgoing, strict=True):
+            return Pending(), list(map(list, outgoing))
+        sends = [[tensor.numel() for tensor in to_rank] for to_rank in zip(*outgoing, strict=True)]
+        receives = [list(map(math.prod, from_rank)) for from_rank in zip(*shapes, strict=True)]
+        outbox, inbox = (outgoing[0][0].new_empty(sum(map(sum, sizes))) for sizes in (sends, receives))
+        tensors = itertools.chain(*zip(*outgoing, strict=True))
+        for place, tensor in zip(outbox.split(list(itertools.chain(*sends))), tensors, strict=True):
             place.view(tensor.shape).copy_(tensor)
-        inbox = self.all_to_all_rows(outbox, sends, receives)
-        return [part.view(tuple(shape)) for part, shape in zip(inbox.split(receives), shapes, strict=True)]
+        pending = self.start_all_to_all(outbox, list(map(sum, sends)), inbox, list(map(sum, receives)))
+        places = inbox.split(list(itertools.chain(*receives)))
+        return pending, [
+            [place.view(tuple(shape)) for place, shape in zip(places[index :: len(shapes)], own, strict=True)]
+            for index, own in enumerate(shapes)
+        ]
 
     def all_to_all_rows(self, rows: Tensor, sends: list[int], receives: list[int]) -> Tensor:
         """Send each rank r the next `sends[r]` of `rows`. Returns the `receives[r]` rows from each, in rank order."""
@@ -189,16 +220,30 @@ class Group:
 
     def exchange(self, value: Any) -> list[Any]:
         """Every rank's JSON-able `value`, through the host. It is bookkeeping, and is not counted."""
-        data = json.dumps(value).encode()
-        if self.size == 1 or self.fake:
-            return [json.loads(data)] * self.size
-        quiet = self.uncounted()
-        length = torch.tensor([len(data)], device="cpu")
-        quiet.all_reduce(length, dist.ReduceOp.MAX).wait()
-        table = torch.empty(self.size, int(length), dtype=torch.uint8, device="cpu")
-        table[self.rank] = torch.frombuffer(bytearray(data.ljust(int(length))), dtype=torch.uint8)
-        quiet.all_gather(table).wait()
-        return [json.loads(row.numpy().tobytes()) for row in table]
+        text = json.dumps(value)
+        runs = self._talk(Wire.share, text) if self.talks else [(text, self.size)]
+        return by_rank((json.loads(said), count) for said, count in runs)
+
+    def from_rank(self, source: int, value: Any) -> Any:
+        """The JSON-able `value` of one rank."""
+        return self.exchange(value if self.rank == source or not self.talks else None)[source]
+
+    def collect(self, value: Any) -> list[Any]:
+        """`exchange`, for the first rank alone. The others get an empty list."""
+        text = json.dumps(value)
+        return list(map(json.loads, self._talk(Wire.collect, text) if self.talks else [text]))
+
+    def exchange_pairwise(self, values: Sequence[Any]) -> list[Any]:
+        """Send each rank its entry of the JSON-able `values`. Returns what each has sent to this one."""
+        texts = [json.dumps(value).encode() for value in values]
+        if self.talks:
+            quiet, sends, ones = self.uncounted(), list(map(len, texts)), [1] * self.size
+            receives = quiet.all_to_all_rows(torch.tensor(sends, device="cpu"), ones, ones).tolist()
+            outbox = torch.frombuffer(bytearray().join(texts), dtype=torch.uint8)
+            texts = [part.numpy().tobytes() for part in quiet.all_to_all_rows(outbox, sends, receives).split(receives)]
+        else:
+            texts = [text if rank == self.rank else b"[]" for rank, text in enumerate(texts)]
+        return list(map(json.loads, texts))
 
     def exchange_tensors(self, value: Any) -> Iterator[Any]:
         """`exchange` for nested tensors and numbers. They arrive on the CPU, one rank's at a time."""
@@ -210,8 +255,25 @@ class Group:
 
     def from_first(self, value: Any) -> Any:
         """The first rank's `value`, as in `exchange_tensors`."""
-        first, *_ = self.exchange_tensors(None if self.rank else value)
-        return first
+        return next(self.exchange_tensors(None if self.rank else value))
+
+    def apart(self, name: str, timeout: float) -> "Group":
+        """The same ranks on connections of their own, for a thread's `exchange` and `collect`. Collective.
+
+        torch.distributed does not know of them, so `destroy_process_group()` leaves them open.
+        """
+        if not self.talks:
+            return Group(name, self.rank, self.size, self.host)
+        store = dist.PrefixStore(f"equishard/{self.from_rank(0, secrets.token_hex(8))}", torch_compat.default_store())
+        host = dist.ProcessGroupGloo(store, self.rank, self.size, timedelta(seconds=timeout))
+        return Group(name, self.rank, self.size, host, host)
+
+    @torch.compiler.disable
+    def _talk(self, method: Callable[[Wire, str], Any], text: str) -> Any:
+        try:
+            return method(Wire(self.host, _EXCHANGE_TAG), text)
+        except RuntimeError as error:
+            raise EquishardError(self.explain(f"An exchange over the {self.name} group")) from error
 
     def uncounted(self) -> "Group":
         return Group(self.name, self.rank, self.size, self.host, self.device, Traffic(), self.explain, self.launched)

@@ -5,7 +5,7 @@ import os
 import socket
 import weakref
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -33,56 +33,54 @@ class ProcessGroups:
         self._launched: dict[tuple[str, tuple[int, ...]], Counter[str]] = {}
         self._controls: dict[tuple[int, ...], Control] = {}
         self._servers = Servers()
-        self.control = self.control_of([list(range(self.size))])
+        self.control = self.control_of(range(self.size))
         machine = socket.gethostname()
         neighbours = self.control.group.exchange(machine).count(machine)
         self.machine_ranks = min(neighbours, NODE) if self.control.group.fake else neighbours
 
-    def control_of(self, scopes: list[list[int]]) -> Control:
+    def control_of(self, ranks: Sequence[int]) -> Control:
         """The control messages of this rank's scope. Ranks of other scopes neither hear nor wait for them."""
-        own = next(tuple(ranks) for ranks in scopes if self.rank in ranks)
-        group = self._group("world", scopes)
+        own = tuple(ranks)
+        group = self._group("world", own)
         if own not in self._controls:
             control = self._controls[own] = Control(group, own, self.timeout, self._servers)
             group.explain = control.explain
         return self._controls[own]
 
-    def group(self, name: str, partition: list[list[int]], traffic: Traffic, control: Control) -> Group:
-        """This rank's group in `partition`. Every rank must ask for the same partitions in the same order."""
-        group = self._group(name, partition)
+    def group(self, name: str, ranks: Sequence[int], traffic: Traffic, control: Control, purpose: str = "") -> Group:
+        """The group of `ranks`, which include this one or are none. All ranks call it together, each with its own.
+
+        Each `purpose` has process groups of its own, so that its collectives queue behind no others.
+        """
+        group = self._group(name, tuple(ranks), purpose)
         group.traffic, group.explain = traffic, control.explain
         return group
 
-    def pairs(self, purpose: str, pairs: list[list[int]], traffic: Traffic) -> Group | None:
-        """This rank's pair, if it is in one. Each `purpose` has groups of its own, so its sends wait for no others."""
-        group = self._group("pipeline", pairs, purpose)
-        group.traffic, group.explain = traffic, self.control.explain
-        return group if group.size > 1 else None
-
-    def _group(self, name: str, partition: list[list[int]], purpose: str = "") -> Group:
-        for ranks in map(tuple, partition):
+    def _group(self, name: str, ranks: tuple[int, ...], purpose: str = "") -> Group:
+        if self.size == 1:
+            return Group(name)
+        # One name for the host's group and one for the device's, for each rank that a group may begin with.
+        with torch_compat.groups_made_apart(first=2 * min(ranks, default=0), reserved=2 * self.size):
             if len(ranks) > 1 and (purpose, ranks) not in self._made:
                 self._made[purpose, ranks] = self._connect(list(ranks))
-        own = next((ranks for ranks in partition if self.rank in ranks), [])
-        if len(own) < 2:
+        if len(ranks) < 2:
             return Group(name)
-        launched = self._launched.setdefault((purpose, tuple(own)), Counter())
+        launched = self._launched.setdefault((purpose, ranks), Counter())
         launched[name] += 0
-        return Group(name, own.index(self.rank), len(own), *self._made[purpose, tuple(own)], launched=launched)
+        return Group(name, ranks.index(self.rank), len(ranks), *self._made[purpose, ranks], launched=launched)
 
     def _connect(self, ranks: list[int]) -> tuple[Any, Any]:
         """A process group for the host's tensors, and one for the device's."""
         limit = timedelta(seconds=self.timeout)
         fake = dist.get_backend() == "fake"
-        with torch_compat.groups_made_apart():
-            try:
-                host = dist.new_group(ranks, limit, "fake" if fake else "gloo")
-            except RuntimeError as error:
-                raise EquishardError(
-                    f"Rank {self.rank} could not connect to {name_ranks(ranks)} over gloo. Check that all of them "
-                    f"reach shard(). {interface_advice()} ({error})"
-                ) from error
-            return host, dist.new_group(ranks, limit, "nccl") if self.device.type == "cuda" and not fake else host
+        try:
+            host = dist.new_group(ranks, limit, "fake" if fake else "gloo")
+        except RuntimeError as error:
+            raise EquishardError(
+                f"Rank {self.rank} could not connect to {name_ranks(ranks)} over gloo. Check that all of them "
+                f"reach shard(). {interface_advice()} ({error})"
+            ) from error
+        return host, dist.new_group(ranks, limit, "nccl") if self.device.type == "cuda" and not fake else host
 
     def launches(self, names: Collection[str] | None = None) -> dict[str, int]:
         """How many collectives this rank has launched on its GPU, by group. `names` picks some, as "tensor" does."""
@@ -90,7 +88,8 @@ class ProcessGroups:
             f"the {name} group of {name_ranks(ranks)}": count
             for (purpose, ranks), counts in self._launched.items()
             for name, count in counts.items()
-            if not purpose and (names is None or name in names)
+            if name != "pipeline" or not purpose
+            if (names is None or name in names)
         }
 
     def end(self, message: str) -> None:
@@ -158,6 +157,7 @@ class World:
         stage: the ranks that hold the same blocks.
         data_ranks: the ranks among which a batch's rows are divided.
         batch: the same while plain tensors hold this rank's own rows, and this rank alone while they are whole.
+        passes: how many forward and backward passes of the model have begun.
         on_pieces: True while a module runs on the bare pieces of parts.
         filler: True if those are another rank's rows, which count in nothing.
         gathers: the most bytes that an operation on parts has gathered, by its name and the line that called it.
@@ -172,10 +172,12 @@ class World:
         stage = [axis for axis in AXES if axis != "pipeline"]
         self.stage, self._stage_control = (
             self._along("world", *stage),
-            process_groups.control_of(self.mesh.groups(stage)),
+            process_groups.control_of(self.mesh.group(self.rank, stage)),
         )
+        # On a GPU, a block's activations must not wait behind ZeRO's weights and gradients.
+        activations = "activations" if self.device.type == "cuda" else ""
         self.replica = self._along("replica", "replica")
-        self.sequence = self._along("sequence", "sequence")
+        self.sequence = self._along("sequence", "sequence", purpose=activations)
         self.tensor = self._along("tensor", "tensor")
         self.shard = self._along("shard", "data", "sequence")
         self.batch = self._along("batch", "replica", "data")
@@ -183,10 +185,11 @@ class World:
         self.model = self._along("model", "sequence", "tensor")
         self.expert, self.expert_shard = Group("expert"), self.shard
         if self.mesh.expert > 1:
-            self.expert = self._group("expert", self.mesh.expert_groups())
-            self.expert_shard = self._group("expert shard", self.mesh.expert_shard_groups())
+            self.expert = self._group("expert", self.mesh.expert_group(self.rank), activations)
+            self.expert_shard = self._group("expert shard", self.mesh.expert_shard_group(self.rank))
         self._split = self.batch, self.tokens
         self.data_ranks = self.batch
+        self.passes = 0
         self.on_pieces = False
         self.filler = False
         self.gathers: dict[tuple[str, str], int] = {}
@@ -224,7 +227,7 @@ class World:
         if self.data_ranks.size == 1:
             return [note]
         notes = self.control.meet(operation, note)
-        if self.data_ranks.fake:
+        if notes.count(note) == len(notes):
             return [note] * self.data_ranks.size
         by_rank = dict(zip(self.control.ranks, notes, strict=True))
         return [by_rank[rank] for rank in self._data_rank_numbers]
@@ -235,25 +238,26 @@ class World:
     def copies(self, holders: Collection[int]) -> Group:
         """The ranks with this one's shard of a parameter that the pipeline ranks `holders` hold. Collective."""
         mesh = self.mesh
-        groups = mesh.groups(("replica", "pipeline"))
-        return self._group(
-            "tied", [[r for r in ranks if mesh.coordinate(r, "pipeline") in holders] for ranks in groups]
-        )
+        ranks = [r for r in mesh.group(self.rank, ("replica", "pipeline")) if mesh.coordinate(r, "pipeline") in holders]
+        return self._group("tied", ranks if self.rank in ranks else [])
 
     def node_groups(self) -> tuple[Group, Group]:
         """The shard group cut two ways: the ranks with this one's place on every node, and the ranks of this node."""
         launch = find_launch()
-        nodes = self.all.exchange(self.rank - launch.local_rank if launch else 0)  # a node's name is its first rank
-        across, within = [], []
-        for ranks in self.mesh.groups(("data", "sequence")):
-            local = [[r for r in ranks if nodes[r] == node] for node in dict.fromkeys(nodes[r] for r in ranks)]
-            if len({len(node) for node in local}) > 1 or [r for node in local for r in node] != ranks:
+        nodes = self.shard.exchange(self.rank - launch.local_rank if launch else 0)  # a node's name is its first rank
+        ranks = self.mesh.group(self.rank, ("data", "sequence"))
+        by_node: dict[int, list[int]] = {}
+        for rank, node in zip(ranks, nodes, strict=True):
+            by_node.setdefault(node, []).append(rank)
+        local = list(by_node.values())
+        with self.together():
+            if len(set(map(len, local))) > 1 or [rank for node in local for rank in node] != ranks:
                 raise EquishardError(
                     f"hierarchical_gather needs the same number of consecutive ranks of a shard group on each node, "
                     f"but one is spread as {local}. Change the mesh, or turn hierarchical_gather off."
                 )
-            within += local
-            across += [list(column) for column in zip(*local, strict=True)]
+        within = by_node[nodes[self.shard.rank]]
+        across = [node[within.index(self.rank)] for node in local]
         return self._group("across nodes", across), self._group("within node", within)
 
     @contextlib.contextmanager
@@ -268,13 +272,14 @@ class World:
         messages = self.all.exchange(failure and (str(failure) if ours else repr(failure)))
         if failure is not None:
             raise failure
-        if failed := [index for index, message in enumerate(messages) if message is not None]:
+        if messages.count(None) < len(messages):
+            failed = [index for index, message in enumerate(messages) if message is not None]
             raise EquishardError(f"{messages[failed[0]]} (on {name_ranks(self.control.ranks[i] for i in failed)})")
 
-    def _along(self, name: str, *axes: str) -> Group:
+    def _along(self, name: str, *axes: str, purpose: str = "") -> Group:
         if self.mesh.size(*axes) == 1:
             return Group(name)
-        return self._group(name, self.mesh.groups(axes))
+        return self._group(name, self.mesh.group(self.rank, axes), purpose)
 
-    def _group(self, name: str, partition: list[list[int]]) -> Group:
-        return self.process_groups.group(name, partition, self.traffic, self.control)
+    def _group(self, name: str, ranks: Sequence[int], purpose: str = "") -> Group:
+        return self.process_groups.group(name, ranks, self.traffic, self.control, purpose)

@@ -9,14 +9,19 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from equishard.backends.torch.comm.in_flight import is_worth_overlap
 from equishard.backends.torch.comm.world import World
-from equishard.backends.torch.expert.exchange import Exchange
+from equishard.backends.torch.expert.exchange import Arrived, Exchange
 from equishard.backends.torch.expert.layers import ExpertLayer, as_top_1, why_undivided
 from equishard.backends.torch.expert.listed import ExpertList, ListSplit, find_expert_lists, why_tokens_meet
+from equishard.backends.torch.expert.lockstep import Lockstep
+from equishard.backends.torch.utils import hf_compat
 from equishard.backends.torch.utils.patches import Patches
 from equishard.backends.torch.utils.trees import map_tensors
 from equishard.errors import EquishardError
+from equishard.kernels.glu import glu
 from equishard.layout import Placement, split
+from equishard.rates import EXPERT_SLICES
 
 Forward = Callable[..., Any]
 
@@ -30,10 +35,17 @@ class ExpertSplit:
         routed: as `apply_zero` takes it.
     """
 
-    def __init__(self, model: nn.Module, layers: list[ExpertLayer], world: World, patches: Patches) -> None:
+    def __init__(
+        self, model: nn.Module, layers: list[ExpertLayer], world: World, patches: Patches, fused: bool
+    ) -> None:
         lists = find_expert_lists(model)
         _check(model, layers, lists, world)
         self.world, self.routed = world, dict[int, range | None]()
+        self._fused = fused
+        self._lockstep = Lockstep(model, world)
+        self._grouped = {
+            layer.name for layer in layers if not layer.adapters and hf_compat.has_grouped_form(layer.module)
+        }
         self._dimensions: dict[int, torch.Size] = {}
         for layer in layers:
             runs = split(layer.count, world.expert.size)
@@ -62,19 +74,35 @@ class ExpertSplit:
     def _forward(self, layer: ExpertLayer, runs: list[range], inner: Forward, /, *args: Any, **kwargs: Any) -> Tensor:
         bound = inspect.signature(type(layer.module).forward).bind(layer.module, *args, **kwargs)
         _, hidden, index, weights = bound.arguments.values()
-        # A rank that took another path would otherwise wait for ever, or pair its rows with another layer's.
-        self.world.control.meet(f"the experts of {layer.name}")
-        exchange = Exchange(index.reshape(-1, index.shape[-1]), runs, self.world.expert)
         tokens = hidden.reshape(-1, hidden.shape[-1])
-        rows, experts = exchange.dispatch(tokens), exchange.local_index
-        if len(rows):
-            results = as_top_1(inner, rows, experts)
-        else:  # one row of zeros gives the weights their gradient of zero, and keeps this rank in backward
-            results = as_top_1(inner, torch.cat([rows, rows.new_zeros(1, rows.shape[1])]), experts.new_zeros(1))[:0]
-        meet = functools.partial(self.world.control.meet, f"the backward of {layer.name}")
-        terms = exchange.combine(results, meet)
-        total = (terms * weights.reshape(*terms.shape[:2], 1)).sum(1)
-        return total.to(results.dtype).view(*hidden.shape[:-1], total.shape[-1])
+        index = index.reshape(-1, index.shape[-1])
+        all_large, before_backward = self._lockstep.meet(layer.name, is_worth_overlap(tokens))
+        grouped = all_large and layer.name in self._grouped and hf_compat.runs_grouped(layer.module)
+
+        def run_own(arrived: Arrived) -> Tensor:
+            rows, experts, ends = arrived
+            if not len(
+                rows
+            ):  # a row of zeros gives the weights their gradient of zero, and keeps this rank in backward
+                return as_top_1(inner, torch.cat([rows, rows.new_zeros(1, rows.shape[1])]), experts.new_zeros(1))[:0]
+            if not grouped:
+                return as_top_1(inner, rows, experts)
+            swiglu = functools.partial(glu, activation="silu", fused=self._fused)
+            return hf_compat.grouped_experts(layer.module, rows, experts, ends, swiglu)
+
+        exchange = Exchange(index, runs, self.world.expert, EXPERT_SLICES if grouped else 1)
+        by_slice = weights.reshape(index.shape).split(list(map(len, exchange.slices)))
+        totals = list(map(_weighted_sum, exchange.through(tokens, run_own, before_backward), by_slice))
+        total = torch.cat(totals) if len(totals) > 1 else totals[0]
+        return total.view(*hidden.shape[:-1], total.shape[-1])
+
+
+def _weighted_sum(terms: Tensor, weights: Tensor) -> Tensor:
+    """As a product, it reads the terms once and stores no other tensor of their size."""
+    if weights.dtype != terms.dtype:
+        return (terms * weights[..., None]).sum(1).to(terms.dtype)
+    with torch.autocast(terms.device.type, enabled=False):
+        return torch.bmm(weights[:, None], terms).squeeze(1)
 
 
 def _own_entries(own: range, inner: Forward, /, *args: Any, **kwargs: Any) -> Any:

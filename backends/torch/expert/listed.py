@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from equishard.backends.torch.checks import hooks
 from equishard.backends.torch.comm.world import World
-from equishard.backends.torch.expert.exchange import Exchange
+from equishard.backends.torch.expert.exchange import Arrived, Exchange
 from equishard.backends.torch.parts import AnyPart
 from equishard.backends.torch.utils import torch_compat
 from equishard.backends.torch.utils.module_state import ModuleState
@@ -142,21 +142,22 @@ class ListSplit:
         called = set().union(*world.expert.exchange([index for index, _ in calls]))
         rows = [x.reshape(-1, x.shape[-1]) for _, x in calls]
         index = [x.new_full((len(x), 1), expert, dtype=torch.long) for (expert, _), x in zip(calls, rows, strict=True)]
-        exchange = Exchange(torch.cat(index), self.runs, world.expert)
-        arrived = exchange.dispatch(torch.cat(rows))
-        order = exchange.local_index.argsort(stable=True)
         own = self.runs[world.expert.rank]
-        groups = arrived[order].split(exchange.local_index.bincount(minlength=len(own)).tolist())
-        with temporarily([(self, "_running_own", True)]):
-            made = [self.layer.experts[at](x) if at in called else x for at, x in zip(own, groups, strict=True)]
-        dtype = (
-            torch.get_autocast_dtype(arrived.device.type) if torch.is_autocast_enabled(arrived.device.type) else None
-        )
-        joined = torch.cat([x.to(dtype or arrived.dtype) for x in made])[order.argsort()]
-        if torch.is_grad_enabled() and not joined.requires_grad:  # another rank's expert may train
-            joined.requires_grad_()
+
+        def run_own(arrived: Arrived) -> Tensor:
+            groups = arrived.rows.tensor_split(arrived.ends[:-1].tolist())
+            with temporarily([(self, "_running_own", True)]):
+                made = [self.layer.experts[at](x) if at in called else x for at, x in zip(own, groups, strict=True)]
+            device = arrived.rows.device.type
+            dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else arrived.rows.dtype
+            joined = torch.cat([x.to(dtype) for x in made])
+            if torch.is_grad_enabled() and not joined.requires_grad:  # another rank's expert may train
+                joined.requires_grad_()
+            return joined
+
         meet = functools.partial(world.control.meet, f"the backward of {name}")
-        results = exchange.combine(joined, meet)[:, 0].split(list(map(len, rows)))
+        (terms,) = Exchange(torch.cat(index), self.runs, world.expert).through(torch.cat(rows), run_own, meet)
+        results = terms[:, 0].split(list(map(len, rows)))
         return [result.reshape(x.shape).clone() for result, (_, x) in zip(results, calls, strict=True)]
 
     def _why(self, why: str) -> str:

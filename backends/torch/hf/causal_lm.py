@@ -5,6 +5,7 @@ import functools
 import inspect
 import types
 import warnings
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
@@ -25,7 +26,7 @@ from equishard.backends.torch.hf.rows import DOCUMENT_EDGES, join_own_rows
 from equishard.backends.torch.hf.traits import ChunkTraits, ModelTraits
 from equishard.backends.torch.hf.whole_tokens import WholeTokens
 from equishard.backends.torch.loss.global_sum import sum_over_ranks, unless_filler
-from equishard.backends.torch.loss.head import PER_TOKEN, FusedHead, PerToken
+from equishard.backends.torch.loss.head import PER_TOKEN, FusedHead, InPlaceOf, PerToken
 from equishard.backends.torch.loss.targets import targets_of
 from equishard.backends.torch.loss.tiled import GradientSums, Head, check_labels
 from equishard.backends.torch.parts import Part, Peers, add_up, as_part, local
@@ -72,6 +73,7 @@ class CausalLM:
         has_own_forward: True if the user has written or wrapped the model's `forward`.
         last_position: while a batch runs in micro-batches, its largest position, on which dynamic and long RoPE depend.
         has_other_microbatches: True meanwhile.
+        in_place_of: as `ModuleHooks.in_place_of`.
         on_token_parts: inside it, the blocks get parts of the tokens, as any model's do.
     """
 
@@ -95,6 +97,7 @@ class CausalLM:
         self.has_own_forward = not own_code.is_library_function(decoder.stock)
         self.call = DecoderCall()
         self.on_token_parts: Callable[[], AbstractContextManager[None]] = contextlib.nullcontext
+        self.in_place_of: InPlaceOf = lambda _, function, __: function()
         self.by_pieces = False  # True during a call that splits the tokens
         self.routers = Routers(model, traits.balancing, world)
         self.pieces = Pieces(decoder, plan, world, patches, chunks, self.routers, offset) if chunks else None
@@ -166,6 +169,18 @@ class CausalLM:
             result = _with(result, logits=None)
         return result.to_tuple() if as_tuple else result
 
+    def separate_tables(self) -> tuple[nn.Module, nn.Module] | None:
+        """The embedding and the head, if ZeRO gains by sending each on its own: then compute can hide most of that."""
+        world, decoder = self.world, self.decoder
+        if world.tokens.size == 1 or world.pipeline.size > 1 or decoder.multimodal or self.has_own_forward:
+            return None
+        embedding, head = decoder.model.get_input_embeddings(), decoder.head
+        if not (self.traits.known_head and isinstance(embedding, nn.Embedding) and type(head) is nn.Linear):
+            return None
+        names = Counter(id(p) for _, p in decoder.model.named_parameters(remove_duplicate=False))
+        tied = any(names[id(p)] > 1 for table in (embedding, head) for p in table.parameters())
+        return None if tied or len(list(embedding.parameters())) > 1 else (embedding, head)
+
     def draws_noise(self, module: nn.Module) -> bool:
         """Only parts can give such a module the plain model's."""
         is_noisy = module.training and type(module).__name__ in self.traits.noisy
@@ -223,7 +238,7 @@ class CausalLM:
         return plain_head and self.pieces is None and self.world.pipeline.size == 1
 
     def logits_of(self, hidden: Tensor) -> Tensor:
-        return FusedHead(self.decoder.head, self.head, None).logits(hidden)
+        return FusedHead(self.decoder.head, self.head, None, self.in_place_of).logits(hidden)
 
     @property
     def _turn(self) -> Peers | None:
@@ -307,7 +322,7 @@ class CausalLM:
         if targets is None:
             return self._on_parts(lambda given: self.decoder.stock(**given), inputs)
         result, hidden = self._on_parts(self.decoder.up_to_head, inputs)
-        head, reports = FusedHead(self.decoder.head, self.head, request), list[Tensor]()
+        head, reports = FusedHead(self.decoder.head, self.head, request, self.in_place_of), list[Tensor]()
         if request and not request.with_loss:
             return _with(result, logits=head.per_token(hidden, targets))
         loss = self._mean(lambda factor: head.total(hidden, targets, factor, reports.append), targets, count)
@@ -396,7 +411,7 @@ class CausalLM:
             logits = batch.join(pieces(lambda arguments, _: self.decoder.stock(**arguments).logits))
             return output(logits=logits[:, slice(-keep, None) if isinstance(keep, int) else keep])
 
-        head, reports = FusedHead(self.decoder.head, self.head, request), dict[int, Tensor]()
+        head, reports = FusedHead(self.decoder.head, self.head, request, self.in_place_of), dict[int, Tensor]()
 
         def run(end: Callable[[Tensor, Tensor, int], Tensor]) -> list[Tensor]:
             def on_piece(hidden: Tensor, index: int) -> Tensor:

@@ -20,6 +20,7 @@ from equishard.backends.torch.hf.residual import Residual, with_fused_residual
 from equishard.backends.torch.hf.rotation import TABLES, rotates_as_the_kernel, with_fused_rotation
 from equishard.backends.torch.utils import torch_compat
 from equishard.backends.torch.utils.blocks import find_blocks
+from equishard.backends.torch.utils.halves import joined
 from equishard.backends.torch.utils.patches import Patches
 from equishard.backends.torch.utils.recomputed import recomputed
 from equishard.backends.torch.utils.trees import tensors_in
@@ -155,10 +156,8 @@ def _norm_forward(eps: str, offset: float, round_first: bool, fused: bool = True
         (x,) = *args, *kwargs.values()
         settings: dict[str, Any] = {"offset": offset, "round_first": round_first, "fused": fused}
         if not isinstance(x, Residual):
-            return rms_norm(x, module.weight, getattr(module, eps), **settings)
-        x.value, result = add_and_rms_norm(x.value, x.addend, module.weight, getattr(module, eps), **settings)
-        x.addend = None
-        return result
+            return rms_norm(joined(x), module.weight, getattr(module, eps), **settings)
+        return x.normalised(lambda *terms: add_and_rms_norm(*terms, module.weight, getattr(module, eps), **settings))
 
     return forward
 

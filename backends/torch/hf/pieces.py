@@ -29,7 +29,7 @@ from equishard.backends.torch.sequence.row_mask import Reach
 from equishard.backends.torch.sequence.stack import Embedded, Stack, Tail
 from equishard.backends.torch.sequence.step import Step
 from equishard.backends.torch.sequence.store import CopyStreams, Store
-from equishard.backends.torch.sequence.ulysses import Exchange
+from equishard.backends.torch.sequence.ulysses import overlapped_ulysses
 from equishard.backends.torch.utils.devices import to_device
 from equishard.backends.torch.utils.patches import Patches, temporarily
 from equishard.backends.torch.utils.randomness import side_stream
@@ -153,7 +153,8 @@ class Pieces:
         recompute = torch.is_grad_enabled() and self.host.must_recompute(batch, itemsize, self.peers)
         store = Store(self.streams, self.fpdt.offload, self.fpdt.device_budget)
         how = self.holding, recompute, plan.kernels, "FPDT" if plan.fpdt else "Checkpointing of split tokens"
-        tail = Tail(lambda hidden, index: run.after(hidden, index, body), head)
+        tables = [self.decoder.head, *[run.embedding] * traits.tail_needs_ids]
+        tail = Tail(lambda hidden, index: run.after(hidden, index, body), head, tables)
         if stage and not stage.last:  # offloaded pieces travel from host to host, so the device never holds them all
             tail = Tail(lambda hidden, _: hidden, lambda hidden, _: hidden.cpu() if self.fpdt.offload else hidden)
         layers = stage.blocks if stage else None
@@ -176,13 +177,12 @@ class Pieces:
     def _ulysses(self, batch: Batch, body: Body) -> Tensor:
         @torch.compiler.disable
         def across_ranks(q: Tensor, k: Tensor, v: Tensor, reach: Reach, options: Options, sinks: Any) -> Tensor:
-            exchange, options = (
-                Exchange(batch.group, q, k, batch.tokens),
-                dataclasses.replace(options, fused=self.plan.kernels),
-            )
-            spread = exchange.queries(q), exchange.keys(k), exchange.keys(v)
-            store = Store(self.streams, offload=False)
-            return exchange.output(attend(*spread, batch.block_plan(reach), options, store, exchange.sinks(sinks)))
+            options = dataclasses.replace(options, fused=self.plan.kernels)
+
+            def attention(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None) -> Tensor:
+                return attend(q, k, v, batch.block_plan(reach), options, Store(self.streams, offload=False), sinks)
+
+            return overlapped_ulysses(attention, q, k, v, sinks, batch.group, batch.tokens)
 
         decoder = self.decoder
         config, positions = decoder.text_config, decoder.positions_up_to(batch.last_position)
@@ -201,6 +201,7 @@ class _Run:
     def __init__(self, pieces: Pieces, batch: Batch, balancing: bool) -> None:
         self.running = functools.partial(pieces.running, batch, balancing=balancing)
         self.decoder, self.traits, self.carriers, self.batch = pieces.decoder, pieces.traits, pieces.carriers, batch
+        self.embedding = self.decoder.model.get_input_embeddings()
         self.model, self.blocks, self.chain = (
             self.decoder.model,
             self.decoder.blocks,

@@ -9,10 +9,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from equishard.backends.torch.loss.tiled import GradientSums, Head, statistics_of
+from equishard.backends.torch.loss.tiled import GradientSums, Head, gradients_in_forward, statistics_of
 
 PER_TOKEN = "equishard_per_token"
 """The keyword argument that carries a `PerToken` request. The answer takes the place of the logits."""
+
+InPlaceOf = Callable[[nn.Module, Callable[[], Tensor], bool], Tensor]
+"""Runs a function that uses a module's weights. The flag says whether its backward reads them too."""
 
 _TILE = 1024  # tokens, for a head that is not a plain linear layer
 
@@ -42,8 +45,10 @@ class PerToken:
 class FusedHead:
     """`module` is the model's head, and `head` says what follows it and which rows this rank holds."""
 
-    def __init__(self, module: nn.Module, head: Head, request: PerToken | None) -> None:
-        self.module, self.request = module, request or PerToken()
+    def __init__(self, module: nn.Module, head: Head, request: PerToken | None, in_place_of: InPlaceOf) -> None:
+        self.module = module
+        self.request = request or PerToken()
+        self.in_place_of = in_place_of
         heat = self.request.temperature
         self.head = dataclasses.replace(head, scale=head.scale / heat, softcap=head.softcap and head.softcap / heat)
 
@@ -59,8 +64,12 @@ class FusedHead:
     def per_token(self, hidden: Tensor, targets: Tensor) -> Tensor:
         module, head = self.module, self.head
         if type(module) is nn.Linear:
-            tensors = hidden, module.weight, module.bias, targets
-            return head.statistics(*tensors) if self.request.statistics else -head.losses(*tensors)
+
+            def fused() -> Tensor:
+                tensors = hidden, module.weight, module.bias, targets
+                return head.statistics(*tensors) if self.request.statistics else -head.losses(*tensors)
+
+            return self.in_place_of(module, fused, True)
 
         def tile(hidden: Tensor, targets: Tensor) -> Tensor:
             return PerToken(statistics=self.request.statistics).of_logits(self.logits(hidden), targets)
@@ -79,9 +88,12 @@ class FusedHead:
         """`factor` × the sum of the losses. `report` gets the statistics, if they were asked for."""
         module, wanted = self.module, self.request.statistics
         if type(module) is nn.Linear:
-            return self.head.total(
-                hidden, module.weight, module.bias, targets, factor, sums, report if wanted else None
-            )
+
+            def fused() -> Tensor:
+                listener = report if wanted else None
+                return self.head.total(hidden, module.weight, module.bias, targets, factor, sums, listener)
+
+            return self.in_place_of(module, fused, not gradients_in_forward(module.weight.dtype))
         values = self.per_token(hidden, targets)
         if wanted:
             report(values.detach())

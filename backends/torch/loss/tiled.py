@@ -77,6 +77,11 @@ def statistics_of(logits: Tensor, labels: Tensor) -> Tensor:
     return torch.stack(columns, -1).masked_fill(labels[..., None] < 0, 0)
 
 
+def gradients_in_forward(dtype: torch.dtype) -> bool:
+    """Whether `Head.total` computes its gradients along with the loss. fp16 must wait for the loss scale."""
+    return dtype != torch.float16
+
+
 @dataclass(frozen=True)
 class Head:
     """This rank holds the rows from `start` of `size`."""
@@ -112,7 +117,7 @@ class Head:
 
         `report` is called with the detached `statistics`.
         """
-        if torch.is_grad_enabled() and weight.dtype != torch.float16:  # fp16 must wait for the loss scale
+        if torch.is_grad_enabled() and gradients_in_forward(weight.dtype):
             flat, targets = self._flat(hidden, weight, labels)
             shaped = report and (lambda table: report(table.view(*labels.shape, -1)))
             return _Total.apply(self, flat, weight, bias, targets, factor, sums or GradientSums(1), shaped)

@@ -1,8 +1,9 @@
 """Finds out whether an optimizer class treats each tensor alone, so that its tensors can be on different ranks."""
 
+import copy
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import FunctionType
 from typing import Any
 
@@ -51,19 +52,65 @@ def saves_itself(cls: Any) -> bool:
     return own and not libraries.treats_tensors_alone(cls)
 
 
+def is_known(cls: type) -> bool:
+    """Whether we or its author have said how it treats its tensors, so that it needs no trial."""
+    return hasattr(cls, "per_tensor") or cls in PER_TENSOR or libraries.treats_tensors_alone(cls)
+
+
 def why_coupled(cls: type, build: Build, groups: Groups, device: torch.device, ranks: int) -> str | None:
     """None if it treats tensors alone. `build` makes one of `cls` from groups."""
     if saves_itself(cls):
         return "it has a state dict of its own"
-    if hasattr(cls, "per_tensor"):
-        return None if cls.per_tensor else "its per_tensor is False"
-    if cls in PER_TENSOR or libraries.treats_tensors_alone(cls):
-        return None
+    if is_known(cls):
+        return None if getattr(cls, "per_tensor", True) else "its per_tensor is False"
     if ranks == 1:
         return "there is one rank"
+    return _verdict(device, "a trial on small tensors", _trial, build, groups, device)
+
+
+def why_next_step_couples(
+    build: Build, groups: Groups, states: dict[Sample, Any], device: torch.device, step: Callable[[Any], Any]
+) -> str | None:
+    """A class may begin to couple its tensors at any step, and only those of some size.
+
+    So the coming `step` is tried on each sample at its real size and with its real state: alone, and beside a twin.
+    """
+    trials = (functools.partial(_step_beside_twin, build, groups, *pair, device, step) for pair in states.items())
+    return next(filter(None, (_verdict(device, "a trial of its next step", trial) for trial in trials)), None)
+
+
+def _verdict(device: torch.device, name: str, trial: Callable[..., str | None], *args: Any) -> str | None:
     with seeded(0, device), python_generators_kept(), torch.no_grad():
-        verdict = attempt("a trial on small tensors", _trial, build, groups, device)
+        verdict = attempt(name, trial, *args)
     return verdict.why if isinstance(verdict, Failure) else verdict
+
+
+def _step_beside_twin(
+    build: Build, groups: Groups, sample: Sample, state: Any, device: torch.device, step: Callable[[Any], Any]
+) -> str | None:
+    param = sample[1]
+    settings = list(map(settings_of, groups))
+
+    def stepped(*seeds: int) -> list[Any]:
+        """What a step leaves of the tensor with the seed 0, and in the groups."""
+        tensors = {}
+        for seed in seeds:
+            generator = torch.Generator(device).manual_seed(seed)
+            draw = functools.partial(torch.randn, param.shape, generator=generator, device=device)
+            tensors[seed] = stand_in_for(param, draw(dtype=param.bucket.master.dtype))
+            tensors[seed].grad = draw(dtype=param.bucket.master.dtype).mul_(10**seed)
+        optimizer = build(_groups(settings, [(sample, tensor) for tensor in tensors.values()]))
+        for group, own in zip(optimizer.param_groups, settings, strict=True):
+            group.update(copy.deepcopy(own))
+        optimizer.state.update({tensor: copy.deepcopy(state) for tensor in tensors.values() if state})
+        step(optimizer)
+        shared = [key for key in optimizer.state if isinstance(key, str)]
+        return [tensors[0].detach(), shared, list(map(settings_of, optimizer.param_groups))]
+
+    alone, beside = stepped(0), stepped(1, 0)
+    if alone[1] or not _same(alone, beside):
+        return f"in a trial of its next step it gave {param.name} other values alone than among others"
+    return None
 
 
 def _trial(build: Build, groups: Groups, device: torch.device) -> str | None:
@@ -136,12 +183,22 @@ def _note_calls(optimizer: optim.Optimizer) -> set[str]:
 
 def _samples(groups: Groups) -> list[Sample]:
     kinds: dict[tuple[int, int], list[Sample]] = {}
+    for sample in _trainable(groups):
+        kinds.setdefault((sample[0], len(sample[1].shape)), []).append(sample)
+    return [sample for alike in kinds.values() for sample in (alike * _ALIKE)[:_ALIKE]]
+
+
+def one_of_each_shape(groups: Groups) -> list[Sample]:
+    """Of the parameters that have gradients, in each group."""
+    return list({(sample[0], sample[1].shape): sample for sample in _trainable(groups) if sample[1].used}.values())
+
+
+def _trainable(groups: Groups) -> Iterator[Sample]:
     for index, group in enumerate(groups):
         names = group.get("param_names") or [None] * len(group["params"])
         for parameter, name in zip(group["params"], names, strict=False):
             if (param := sharded_param(parameter)) is not None and param.trainable:
-                kinds.setdefault((index, len(param.shape)), []).append((index, param, name))
-    return [sample for alike in kinds.values() for sample in (alike * _ALIKE)[:_ALIKE]]
+                yield index, param, name
 
 
 def _groups(settings: Groups, tensors: list[tuple[Sample, Tensor]]) -> Groups:
@@ -153,8 +210,9 @@ def _groups(settings: Groups, tensors: list[tuple[Sample, Tensor]]) -> Groups:
 
 def _same(first: Any, second: Any) -> bool:
     if isinstance(first, Tensor):
-        margin = 1e-6 * float(first.double().abs().max()) if first.numel() else 0
-        return first.shape == second.shape and torch.allclose(first.double(), second.double(), 0, margin)
+        if first.shape != second.shape or torch.equal(first, second):
+            return first.shape == second.shape
+        return torch.allclose(first.double(), second.double(), 0, 1e-6 * float(first.double().abs().max()))
     if isinstance(first, dict):
         return first.keys() == second.keys() and all(_same(value, second[key]) for key, value in first.items())
     if isinstance(first, list | tuple):

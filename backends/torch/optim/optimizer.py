@@ -336,7 +336,10 @@ class ShardedOptimizer(optim.Optimizer):
         """Bucket by bucket, so that reading the next and sending the last overlap with stepping this one."""
         if self.cls not in ELEMENT_WISE:
             if any(param.used for param in self.update_of):
-                self.owners.run(self.param_groups, factor, operator.methodcaller("step", **arguments), is_step=True)
+                step = operator.methodcaller("step", **arguments)
+                if self.owners.next_step_couples(self.param_groups, step):
+                    self._move_to_first_rank()
+                self.owners.run(self.param_groups, factor, step, is_step=True)
             return
         updates = [update for update in cast(list[ShardUpdate], self.updates) if update.used_buckets()]
         sending: dict[Bucket, Any] = {}
@@ -348,8 +351,18 @@ class ShardedOptimizer(optim.Optimizer):
             with labelled("update"):
                 needs_cast = update.step(self.param_groups, factor, finite)
             sending |= {bucket: bucket.publish(needs_cast) for bucket in update.used_buckets()}
-        for pending in sending.values():
-            pending.wait()
+        for bucket, pending in sending.items():
+            bucket.await_on_use(pending)
+
+    def _move_to_first_rank(self) -> None:
+        states = gather_state(self.update_of, list(self.update_of), self.engine.world.all)
+        members = {param: update.members[param] for param, update in self.update_of.items()}
+        settings = [copy.deepcopy(settings_of(group)) for group in self.param_groups]
+        self.owners.forget()
+        self._add_updates(members)
+        for group, own in zip(self.param_groups, settings, strict=True):  # a constructor may reset a count in them
+            group.update(own)
+        scatter_state(self.updates[0], states)
 
     def _judge(self) -> None:
         if self._verdict is not None:

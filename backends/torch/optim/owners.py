@@ -13,7 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor, optim
 
-from equishard.backends.torch.optim.coupling import lists_parameters, own_attributes, saves_itself, why_coupled
+from equishard.backends.torch.optim import coupling
+from equishard.backends.torch.optim.coupling import lists_parameters, own_attributes, saves_itself
 from equishard.backends.torch.optim.transfer import Transfer
 from equishard.backends.torch.optim.updates import Groups, settings_of
 from equishard.backends.torch.optim.whole_update import Action, WholeUpdate, run_rounds
@@ -74,6 +75,7 @@ class Owners:
         self._settings, self._attributes = settings, attributes
         self._context, self._world = context, context.world
         self._load = [0] * context.world.all.size  # the elements that each rank owns
+        self._found_coupled: str | None = None  # why, if that showed only during training
 
     @property
     def has_own_state_dict(self) -> bool:
@@ -103,6 +105,24 @@ class Owners:
                 outer.update(settings_of(inner))
         self.share_attributes()
 
+    def next_step_couples(self, groups: Groups, step: Action) -> bool:
+        """Whether a class that is spread on the strength of a trial would now couple its tensors. It changes nothing.
+
+        After True, call `forget`, and `add` the parameters again.
+        """
+        if self.updates[0].coupled or coupling.is_known(self.cls):
+            return False
+        held = {param: update for update in self.updates for param in update.tensors}
+        samples = [sample for sample in coupling.one_of_each_shape(groups) if sample[1] in held]
+        states = {sample: held[sample[1]].state(sample[1]) for sample in samples}
+        why = coupling.why_next_step_couples(self._build, groups, states, self._context.state.device, step)
+        self._found_coupled = next(filter(None, self._world.all.exchange(why)), None)
+        return self._found_coupled is not None
+
+    def forget(self) -> None:
+        """Drop all instances, with their state."""
+        self.updates = []
+
     def run(self, groups: Groups, factor: Tensor, action: Action, is_step: bool) -> tuple[Any, bool]:
         """See `run_rounds`."""
         outcome = run_rounds(self.updates, groups, factor, action, is_step)
@@ -117,7 +137,7 @@ class Owners:
     def share_attributes(self) -> None:
         own = own_attributes(self.updates[0].inner) if self.updates else {}
         simple = {name: value for name, value in own.items() if isinstance(value, SIMPLE) and name[0] != "_"}
-        self.shown = self._world.all.exchange(simple)[0]
+        self.shown = self._world.all.from_rank(0, simple)
 
     def own_state_dict(self, groups: Groups) -> dict[str, Any]:
         return self._world.all.from_first(self.updates[0].own_state_dict(groups))
@@ -130,17 +150,15 @@ class Owners:
             group.update(settings)
         self.share_attributes()
 
+    def _build(self, groups: Groups) -> optim.Optimizer:
+        instance = self.cls(groups, **self._settings)
+        vars(instance).update(self._attributes)
+        return instance
+
     def _is_coupled(self, groups: Groups, by_place: bool) -> bool:
         world = self._world
-
-        def build(groups: Groups) -> optim.Optimizer:
-            trial = self.cls(groups, **self._settings)
-            vars(trial).update(self._attributes)
-            return trial
-
-        why: str | None = "its groups describe their parameters by place"
-        if not by_place:
-            why = why_coupled(self.cls, build, groups, self._context.state.device, world.all.size)
+        why = "its groups describe their parameters by place" if by_place else self._found_coupled
+        why = why or coupling.why_coupled(self.cls, self._build, groups, self._context.state.device, world.all.size)
         why = next(filter(None, world.all.exchange(why)), None)
         if why is not None and world.all.size > 1 and world.rank == 0:
             may_say = not (by_place or saves_itself(self.cls) or hasattr(self.cls, "per_tensor"))

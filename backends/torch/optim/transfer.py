@@ -1,7 +1,7 @@
 """Moves parameters between the ranks' pieces and their owners' whole tensors, in one all-to-all each way."""
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -34,21 +34,28 @@ class Transfer:
     def __init__(self, owners: Mapping[ShardedParam, int], world: World) -> None:
         self.owners, self.world = owners, world
         self._dtype = next(iter(owners)).bucket.master.dtype
-        own = [
-            [(part.box.offset, part.box.shape, part.first and param.bucket.first_copy) for part in param.parts]
-            for param in owners
-        ]
-        tables = world.all.exchange(own)
         self._held: dict[ShardedParam, list[_Held]] = {}
+        own = {
+            param: [_Held(world.rank, part.box, part.first and param.bucket.first_copy) for part in param.parts]
+            for param in owners
+        }
+        outgoing: list[list[Any]] = [[] for _ in range(world.all.size)]
         for index, (param, owner) in enumerate(owners.items()):
-            held = [
-                _Held(rank, Box(tuple(offset), tuple(shape)), first)
-                for rank, table in enumerate(tables)
-                for offset, shape, first in table[index]
-            ]
-            if sum(one.box.size for one in held if one.rank == owner) == Box.whole(param.shape).size:
-                held = [one._replace(gives=one.rank == owner) for one in held]  # it need not ask any other
-            self._held[param] = [one for one in held if world.rank in (owner, one.rank)]
+            outgoing[owner] += [(index, held.box.offset, held.box.shape, held.gives) for held in own[param]]
+        told: list[list[_Held]] = [[] for _ in owners]
+        for rank, boxes in enumerate(world.all.exchange_pairwise(outgoing)):
+            for index, offset, shape, gives in boxes:
+                told[index].append(_Held(rank, Box(tuple(offset), tuple(shape)), gives))
+        # An owner that has all of a parameter need not ask any other rank.
+        complete = [
+            index
+            for index, (param, owner) in enumerate(owners.items())
+            if owner == world.rank and sum(held.box.size for held in own[param]) == Box.whole(param.shape).size
+        ]
+        at_owner = set().union(*world.all.exchange(complete))
+        for index, (param, owner) in enumerate(owners.items()):
+            held = told[index] if owner == world.rank else own[param]
+            self._held[param] = [one._replace(gives=one.rank == owner) for one in held] if index in at_owner else held
 
     def to_owners(self, moves: Sequence[Move]) -> Pending:
         """Start filling each `whole` from the pieces."""

@@ -76,12 +76,13 @@ class Links:
 
     def __init__(self, world: World, ring: bool) -> None:
         self.outgoing, self.incoming = dict[str, Link](), dict[str, Link]()
-        pipelines, size = world.mesh.groups(("pipeline",)), world.pipeline.size
+        size = world.pipeline.size
         own = world.mesh.group(world.rank, ("pipeline",))
         for left, right in [(index, (index + 1) % size) for index in range(size if ring else size - 1)]:
             for kind, sender, receiver in (("forward", left, right), ("backward", right, left)):
-                pairs = [sorted((ranks[left], ranks[right])) for ranks in pipelines]
-                if (pair := world.process_groups.pairs(f"{kind} {sender}", pairs, world.traffic)) is not None:
+                ranks = sorted((own[left], own[right])) if world.pipeline.rank in (left, right) else []
+                pair = world.process_groups.group("pipeline", ranks, world.traffic, world.control, f"{kind} {sender}")
+                if ranks:
                     sends = world.pipeline.rank == sender
                     link = Link(pair, own[receiver if sends else sender], world.device)
                     (self.outgoing if sends else self.incoming)[kind] = link
@@ -102,7 +103,7 @@ class Links:
 def from_last_rank(value: Any, ranks: Group, device: torch.device) -> tuple[Header, list[Tensor]]:
     """The header and the tensors of the last rank's `value`, which is as `messages.encode` gives it. Collective."""
     last = ranks.size - 1
-    header = ranks.exchange(value[0] if ranks.rank == last else None)[last]
+    header = ranks.from_rank(last, value and value[0])
     tensors = [t.detach().contiguous() for t in value[1]] if ranks.rank == last else messages.allocate(header, device)
     for pending in [ranks.broadcast(tensor, last) for tensor in tensors if tensor.numel()]:
         pending.wait()

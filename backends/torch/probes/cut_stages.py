@@ -45,7 +45,7 @@ def cut_model(model: nn.Module, plan: Plan, world: World, experts: list[ExpertLa
     with seeded(0, world.device), world.together(), torch.autocast("cpu", enabled=False):
         if world.rank == 0:
             places = _find_places(model, chain)
-    places = world.all.exchange(places)[0]
+    places = world.all.from_rank(0, places)
     cost = block_cost(model, experts)
     known = {name: ["after"] for name in used_after_blocks(model)} if places is None else places
     return Layout.balanced(model, chain, known, plan.schedule, world.pipeline.size, cost), places is not None

@@ -61,7 +61,7 @@ def probe_tokens(lm: Any, plan: Plan, world: World) -> tuple[ModelTraits, ChunkT
     with seeded(0, world.device), world.together():
         if lm is not None and (world.rank == world.all.size - 1 or world.all.fake):
             found = probe_causal_lm(lm, plan)
-    head, blocks = world.all.exchange([one and dataclasses.asdict(one) for one in found])[-1]
+    head, blocks = world.all.from_rank(world.all.size - 1, [one and dataclasses.asdict(one) for one in found])
     traits, chunks = ModelTraits.from_json(head), blocks and ChunkTraits(**blocks)
     if chunks and chunks.needs_stack and world.sequence.size > 1 and not world.all.fake:
         with seeded(0, world.device), world.together():
@@ -88,7 +88,7 @@ def probe_tensors(model: nn.Module, plan: Plan, world: World) -> dict[str, str] 
 
     with world.together():
         found = find_replicated(Placing(model, plan, world.tensor.size, tolerant=True), check) if probes else None
-    return world.all.exchange(found)[0]
+    return world.all.from_rank(0, found)
 
 
 def check_tensor_split(

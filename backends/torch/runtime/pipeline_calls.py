@@ -113,13 +113,13 @@ class PipelineCalls:
         readable = [t if self._compared or t.is_floating_point() else t.cpu() for t in tensors]
         notes = self.world.control.meet("a call of the model", f"{checksum(readable)} {most}")
         self._compared = True
-        for ranks in self.world.mesh.groups(("pipeline",)):
+        for ranks in self.world.mesh.groups(("pipeline",)) if len(set(notes)) > 1 else ():
             if len({notes[rank].split()[0] for rank in ranks}) > 1:
                 raise EquishardError(
                     "The stages of a pipeline were given different inputs, but must get the same rows. Give every rank "
                     "the global batch and call backend.local_batch(model, batch)."
                 )
-        return min(int(note.split()[1]) for note in notes)
+        return min(int(note.split()[1]) for note in set(notes))
 
 
 def _packing(forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -82,6 +82,7 @@ class SharedCalls:
             "sums": {name: _summary(tensor).tolist() for name, tensor in inputs.items() if tensor.is_cpu},
             "generators": fingerprint(world.device) if random else None,
             "hooks": self.hooks.find() if self.hooks else [],
+            "observed": self.hooks is not None and self.hooks.is_observed(),
             "launches": world.process_groups.launches(("tensor", "sequence")),
         }
         said = world.model.exchange(own)
@@ -93,6 +94,7 @@ class SharedCalls:
         self._compare_on_gpu({name: tensor for name, tensor in inputs.items() if not tensor.is_cpu})
         if self.hooks:
             self.hooks.prepare({name for other in said for name in other["hooks"]})
+            self.hooks.split.overlap.allowed = not any(other["observed"] for other in said)
         # Seeded alike, they sample as the plain model would.
         return None if len({other["generators"] for other in said}) == 1 else said[0]["generators"]
 

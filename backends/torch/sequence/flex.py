@@ -27,7 +27,7 @@ def flex_attention(operator: Any, q: Any, k: Any, v: Any, score_mod: Any, block_
     pieces = [x.bare().transpose(1, 2) for x in (q, k, v)]
     exchange = Exchange(peers.group, pieces[0], pieces[1], None, q.cut.sizes, k.cut.sizes)
     heads = exchange.heads[peers.index].query
-    spread = exchange.queries(pieces[0]), exchange.keys(pieces[1]), exchange.keys(pieces[2])
+    spread = exchange.inputs(*pieces[:3])
     *tables, mask_mod = map_tensors(lambda x: x[:, heads.start : heads.stop] if x.shape[1] > 1 else x, block_mask)
 
     def own_scores(score: Tensor, row: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:

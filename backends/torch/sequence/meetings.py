@@ -59,7 +59,7 @@ class AttentionMeeting:
     def inputs(self, peers: InTurns, operands: Attention) -> list[Tensor]:
         q, k, v = operands.by_token()
         exchange = self._exchange(peers, q, k)
-        return [exchange.queries(q), exchange.keys(k), exchange.keys(v)]
+        return list(exchange.inputs(q, k, v))
 
     def give(self, peers: InTurns, inputs: list[Tensor]) -> None:
         for chunk, run in self._held(peers):

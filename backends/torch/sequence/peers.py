@@ -167,7 +167,7 @@ class SequenceRanks(Peers):
             return None
         q, k, v = call.by_token()
         exchange = Exchange(self.group, q, k, None, call.query.cut.sizes, call.key.cut.sizes)
-        q, k, v = (x.transpose(1, 2) for x in (exchange.queries(q), exchange.keys(k), exchange.keys(v)))
+        q, k, v = (x.transpose(1, 2) for x in exchange.inputs(q, k, v))
         mask = Rows(call.query, ()).share(call.attn_mask)
         if mask is not None and mask.ndim > 2 and mask.shape[-3] > 1:
             heads = exchange.heads[self.group.rank].query

@@ -55,6 +55,9 @@ class Decoder(Protocol):
     @property
     def blocks(self) -> Iterable[nn.Module]: ...
 
+    @property
+    def embedding(self) -> nn.Module: ...
+
     def before(self, inputs: dict[str, Any], last_position: int) -> Embedded: ...
 
     def run_block(self, block: nn.Module, hidden: Tensor, arguments: Any, step: Step) -> Tensor: ...
@@ -66,10 +69,12 @@ class Tail(NamedTuple):
     Attributes:
         body: runs again in backward, like a block.
         head: runs once on the body's result, and gives the piece's result. What it saves waits in the store.
+        modules: those whose weights the two use, besides the model's own.
     """
 
     body: Callable[[Tensor, int], Tensor]
     head: Callable[[Tensor, int], Tensor] = lambda result, _: result
+    modules: Sequence[nn.Module] = ()
 
 
 class Stack:
@@ -138,20 +143,16 @@ class Stack:
         if graphs is not None:
             trains = [any(p.requires_grad for p in self.blocks[layer].parameters()) for layer in self.layers]
             self.lowest = self.layers.start + [*trains, True].index(True)
-        for index in self.chunks:
-            with torch.set_grad_enabled(graphs is not None):
-                made, arguments = self._embed(index)
-            for key, tensor in made.items():
-                self.store.put(key, tensor)
-                self._trainable |= {key[1]} if tensor.requires_grad else set()
-            self.arguments.append(arguments)
-            del made
+        with self._holding_all([] if self.embedded else [self.decoder.embedding]):
+            for index in self.chunks:
+                self._embed_forward(index, graphs is not None)
         if graphs is not None and (self._trainable or any(t.requires_grad for t in tensors_in(self.embedded))):
             self.lowest = -1
         for layer in self.layers:
             with self.holding(self.blocks[layer]):
                 self._layer_forward(layer, graphs if layer >= self.lowest and not self.recompute else None)
-        results = [self._tail_forward(index, graphs) for index in self.chunks]
+        with self._holding_all(self.tail.modules):
+            results = [self._tail_forward(index, graphs) for index in self.chunks]
         self.store.flush()
         if self._drew:
             draw_seed()  # so that the next batch gets other masks
@@ -161,24 +162,43 @@ class Stack:
         """Adds to the gradients of the parameters, and of the leaves that stand for the stack's inputs."""
         self._total_gradient = grads[-1]
         with self.holding(self.decoder.model):
-            for index in reversed(self.chunks):
-                self.store.prefetch((self.top, "in", index))
-                self.store.prefetch(("head", index - 1, 0))
-                self._call_backward(self.top, index, graphs, lambda _, grad=grads[index]: grad)
+            with self._holding_all(self.tail.modules):
+                for index in reversed(self.chunks):
+                    self.store.prefetch((self.top, "in", index))
+                    self.store.prefetch(("head", index - 1, 0))
+                    self._call_backward(self.top, index, graphs, lambda _, grad=grads[index]: grad)
             for layer in reversed(range(max(self.lowest, self.layers.start), self.top)):
                 with self.holding(self.blocks[layer]):
                     self._layer_backward(layer, graphs)
-            for index in reversed(self.chunks) if self._trainable else ():
-                self.store.prefetch(("grad", (self.layers.start, "in", index - 1)))
-                with torch.enable_grad():
-                    _backward(
-                        {key: t for key, t in self._embed(index)[0].items() if t.requires_grad},
-                        self.values.take_gradient,
-                    )
+            with self._holding_all([self.decoder.embedding] if self._trainable and not self.embedded else []):
+                for index in reversed(self.chunks) if self._trainable else ():
+                    self._embed_backward(index)
         self.store.flush()
 
     def is_differentiable(self, slot: Slot) -> bool:
         return slot.name in self._trainable if slot.layer < 0 else slot.layer >= self.lowest
+
+    @contextlib.contextmanager
+    def _holding_all(self, modules: Sequence[nn.Module]) -> Iterator[None]:
+        with contextlib.ExitStack() as held:
+            for module in modules:
+                held.enter_context(self.holding(module))
+            yield
+
+    def _embed_forward(self, index: int, tracks: bool) -> None:
+        with torch.set_grad_enabled(tracks):
+            made, arguments = self._embed(index)
+        for key, tensor in made.items():
+            self.store.put(key, tensor)
+            self._trainable |= {key[1]} if tensor.requires_grad else set()
+        self.arguments.append(arguments)
+
+    def _embed_backward(self, index: int) -> None:
+        self.store.prefetch(("grad", (self.layers.start, "in", index - 1)))
+        with torch.enable_grad():
+            _backward(
+                {key: t for key, t in self._embed(index)[0].items() if t.requires_grad}, self.values.take_gradient
+            )
 
     def _embed(self, index: int) -> tuple[dict[Key, Tensor], list[Any]]:
         """What goes into the store, and the blocks' arguments with slots in its place.

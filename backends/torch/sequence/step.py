@@ -57,7 +57,7 @@ class Step:
             stack.attention[name] = ChunkedAttention(self.batch.block_plan(reach), options, stack.store, name)
         exchange = Exchange(self.batch.group, q, k, len(self.batch.schedule.span(index)))
         seed, first = draw_seed() if options.dropout else 0, not stack.rerunning
-        spread = exchange.keys(k, send=first), exchange.keys(v, send=first), exchange.queries(q), exchange.sinks(sinks)
+        spread = *exchange.inputs(q, k, v, send_keys=first), exchange.sinks(sinks)
         return exchange.output(_Attention.apply(stack.attention[name], index, seed, self.save, first, *spread))
 
     @torch.compiler.disable
@@ -94,7 +94,7 @@ class _Attention(torch.autograd.Function):
     def forward(
         ctx: Any, attention: ChunkedAttention, index: int, seed: int, save: bool, first: bool, *tensors: Any
     ) -> Tensor:
-        k, v, q, sinks = tensors
+        q, k, v, sinks = tensors
         if first:
             attention.keep(index, k, v)
             out, lse = attention.attend(index, q, v.shape[-1], seed, save, sinks)
@@ -109,4 +109,4 @@ class _Attention(torch.autograd.Function):
         q, out, lse, sinks = ctx.saved_tensors
         dq, own = ctx.attention.backward(ctx.index, q, grad, (out, lse), last=True)
         dk, dv = (part.to(q.dtype) for part in own) if own else map(q.new_zeros, ctx.shapes)
-        return None, None, None, None, None, dk, dv, dq, sink_gradient(sinks, grad, out, lse)
+        return None, None, None, None, None, dq, dk, dv, sink_gradient(sinks, grad, out, lse)

@@ -19,9 +19,11 @@ from equishard.backends.torch.parts import local
 from equishard.backends.torch.quantized.modules import PackedLinear
 from equishard.backends.torch.tensor import layers
 from equishard.backends.torch.tensor.features import Features
+from equishard.backends.torch.tensor.overlap import Overlap
 from equishard.backends.torch.tensor.own_heads import OwnHeads
 from equishard.backends.torch.tensor.placing import Attention, Linear, Placing
-from equishard.backends.torch.utils import torch_compat
+from equishard.backends.torch.utils import hf_compat, torch_compat
+from equishard.backends.torch.utils.blocks import find_blocks
 from equishard.backends.torch.utils.patches import Patches, temporarily
 from equishard.backends.torch.utils.randomness import SideStream, side_stream
 from equishard.backends.torch.utils.trees import first_tensor, map_tensors
@@ -37,6 +39,7 @@ class _Region:
     """One call of a module that holds column layers."""
 
     stream: SideStream | None  # for dropout between the column and the row layers, which must differ by rank
+    module: nn.Module | None = None
     entered: list[tuple[Tensor, Tensor]] = field(default_factory=list)  # so that q, k and v share one collective
     inside: bool = False  # True if all that it computes on has been entered
     split_by: str | None = None  # the column layer that ran last, until a row layer has
@@ -70,8 +73,11 @@ class TensorSplit:
         self.placements = placing.placements
         self.by_token = bool(blocks)
         self.joins_heads = False
+        self.overlap = Overlap(group)
         self._regions: list[_Region] = []
+        self._columns: dict[nn.Module | None, list[nn.Module]] = {}  # of the regions that overlap
         parents = {}
+        overlapping = self._find_overlapping() if device.type == "cuda" and not blocks else {}
         styled = {placing.modules[name]: (name, style) for name, style in placing.styles.items()}
         for module, (name, style) in styled.items():
             if style in rules.COLUMN_STYLES:
@@ -105,6 +111,9 @@ class TensorSplit:
                     styled.get(child, ("", ""))[1] == "partial" and Linear.of(child) for child in parent.children()
                 )
                 patches.wrap(parent, functools.partial(self._region, parent, attention is not None, latent))
+        for block, (feed_forward, rows) in overlapping.items():
+            patches.wrap(feed_forward, self.overlap.feed_forward)
+            patches.wrap(block, functools.partial(self.overlap.block, rows))
         for block in blocks:
             for name, parameter in block.named_parameters():
                 if id(parameter) not in self.placements:
@@ -114,6 +123,30 @@ class TensorSplit:
                         )
                     placing.whole_but_partial(name, parameter)
             patches.wrap(block, functools.partial(self._token_block, block is blocks[0], block is blocks[-1]))
+
+    def _find_overlapping(self) -> dict[nn.Module, tuple[nn.Module, list[nn.Module]]]:
+        """The stock blocks of one attention, one fused feed-forward and norms. Each has the second, and its rows."""
+        placing, found = self.placing, {}
+        for path, block in find_blocks(self.model):
+            holders = {name: child for name, child in block.named_children() if next(child.children(), None)}
+            gated = [child for child in holders.values() if hasattr(child.forward, "projections")]
+            layers = {
+                f"{path}.{name}.{key}": (holder, child)
+                for name, holder in holders.items()
+                for key, child in holder.named_children()
+                if Linear.of(child)
+            }
+            rows = [name for name in layers if placing.styles.get(name) in rules.ROW_STYLES]
+            columns = [name for name in layers if placing.styles.get(name) in rules.COLUMN_STYLES]
+            is_usual = (len(holders), len(gated), len(rows), len(columns)) == (2, 1, 2, len(layers) - 2)
+            if not (is_usual and hf_compat.is_stock(block)) or any(map(self._among_zeros, layers)):
+                continue
+            found[block] = gated[0], [layers[name][1] for name in rows]
+            for name, (holder, layer) in layers.items():
+                self._columns.setdefault(holder, []).extend([layer] if name in columns else [])
+                if type(layer) is nn.Linear:
+                    self.patches.set(layer, "forward", functools.partial(self.overlap.linear, layer, name in columns))
+        return found
 
     def sum_copies(self) -> None:
         """Add up the gradients of what several ranks hold and use differently. Call it once parameters are cut."""
@@ -139,7 +172,7 @@ class TensorSplit:
     ) -> Any:
         """A `latent` module has whole layers before its column layers, as MLA does. It is entered before those."""
         own = module.training and not self.by_token
-        self._regions.append(_Region(SideStream(self.device, self.group.rank) if own else None))
+        self._regions.append(_Region(SideStream(self.device, self.group.rank) if own else None, module))
         try:
             if latent or (attends and self.by_token):  # attention reads its number of tokens from its input
                 args, kwargs = first_tensor(self._enter, args, kwargs)
@@ -173,7 +206,12 @@ class TensorSplit:
         for given, entered in region.entered:
             if x is given or x is entered:
                 return entered
-        entered = collectives.all_gather(x, -2, self.group) if self.by_token else collectives.replicate(x, self.group)
+        if self.overlap.active:
+            entered = self.overlap.enter(x, self._columns.get(region.module, ()))
+        elif self.by_token:
+            entered = collectives.all_gather(x, -2, self.group)
+        else:
+            entered = collectives.replicate(x, self.group)
         region.entered.append((x, entered))
         return entered
 
@@ -218,7 +256,7 @@ class TensorSplit:
         base = layer.base
         if isinstance(base, PackedLinear):
             self.patches.set(base, "forward", base.product)
-        elif base.bias is not None:
+        elif base.bias is not None and not self.patches.is_outermost(base, "forward"):
             self.patches.set(base, "forward", lambda x: F.linear(x, base.weight.T if layer.transposed else base.weight))
 
         padding = self._among_zeros(name)
@@ -230,6 +268,8 @@ class TensorSplit:
                 args, kwargs = map_tensors(lambda x: x.index_select(-1, padding.own), (args, kwargs))
             y = inner(*args, **kwargs)
             self._current().split(None)
+            if self.overlap.active:
+                return self.overlap.leave(y, base.bias)
             return layers.add_bias(self._leave(y), base.bias)
 
         self.patches.wrap(module, forward)

@@ -33,6 +33,10 @@ class FeatureHooks:
     def find(self) -> list[str]:
         return [name for name, module in self.placing.modules.items() if name and hooks.sees_whole(module)]
 
+    def is_observed(self) -> bool:
+        """Whether, on a GPU, any hook of the user's rules out overlap. A `piecewise` one does too."""
+        return self.split.device.type == "cuda" and any(map(hooks.has_any_users_hook, self.placing.modules.values()))
+
     def prepare(self, names: set[str]) -> None:
         """Joining is collective, so `names` has the modules that any tensor rank has hooked."""
         self._hooked = names

@@ -235,3 +235,28 @@ def cache_parameter(module: nn.Module) -> str | None:
 
 def is_cache(value: Any) -> bool:
     return hasattr(type(value), "get_seq_length")
+
+
+def has_grouped_form(experts: Any) -> bool:
+    """Whether these are transformers' own gated experts, whose weights are plain parameters."""
+    weights = [torch_compat.own_parameters(experts).get(name) for name in ("gate_up_proj", "down_proj")]
+    is_theirs = type(experts).__module__.startswith("transformers.") and "forward" not in vars(experts)
+    is_usual = getattr(experts, "has_gate", False) and not getattr(experts, "has_post_expert_norm", False)
+    return bool(is_theirs and is_usual) and all(weight is not None for weight in weights)
+
+
+def runs_grouped(experts: Any) -> bool:
+    """Whether such experts are set to use grouped matrix products on many tokens."""
+    return experts.config._experts_implementation in ("grouped_mm", "auto")
+
+
+def grouped_experts(experts: Any, rows: Tensor, index: Tensor, ends: Tensor, swiglu: Callable[..., Tensor]) -> Tensor:
+    """What such experts give for `rows` that are sorted by their expert `index`. Each expert's rows stop at its end."""
+    moe = sys.modules["transformers.integrations.moe"]
+
+    def project(x: Tensor, name: str) -> Tensor:
+        bias = getattr(experts, f"{name}_bias")[index] if experts.has_bias else None
+        return moe._grouped_linear(x, getattr(experts, name), ends, bias=bias, is_transposed=experts.is_transposed)
+
+    is_swiglu = type(experts)._apply_gate is moe._default_apply_gate and type(experts.act_fn).__name__[:4] == "SiLU"
+    return project((swiglu if is_swiglu else experts._apply_gate)(project(rows, "gate_up_proj")), "down_proj")

@@ -48,19 +48,29 @@ class SideStream:
             done.event = self.stream.record_event()
 
 
+class LateValues:
+    """A small tensor of the device, copied to the host now and read later, so that the host need not wait for it."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self._values = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=tensor.is_cuda)
+        self._values.copy_(tensor, non_blocking=True)
+        self._copied = torch.cuda.current_stream(tensor.device).record_event() if tensor.is_cuda else None
+
+    def read(self) -> torch.Tensor:
+        if self._copied is not None:
+            self._copied.synchronize()
+        return self._values
+
+
 class LateFlag:
-    """A true or false on the device, copied to the host now and read later, so that the host need not wait for it."""
+    """The same for a true or false."""
 
     def __init__(self, flag: torch.Tensor) -> None:
-        self._value = torch.empty(flag.shape, dtype=torch.bool, device="cpu", pin_memory=flag.is_cuda)
-        self._value.copy_(flag, non_blocking=True)
-        self._copied = torch.cuda.current_stream(flag.device).record_event() if flag.is_cuda else None
+        self._flags = LateValues(flag)
 
     def read(self) -> bool:
         return all(self.read_each())
 
     def read_each(self) -> list[bool]:
         """For a vector of flags."""
-        if self._copied is not None:
-            self._copied.synchronize()
-        return self._value.flatten().tolist()
+        return self._flags.read().flatten().tolist()

@@ -73,18 +73,24 @@ def default_store() -> dist.Store:
 
 
 @contextlib.contextmanager
-def groups_made_apart() -> Iterator[None]:
-    """Inside, a new process group is not split from the default one, even if `device_id` has bound that to a GPU.
+def groups_made_apart(first: int, reserved: int) -> Iterator[None]:
+    """Inside, a process group is made by its members alone. All ranks must enter, with the same `reserved`.
 
-    All ranks must join such a split, but for a gloo group only those outside it would call it, and wait for ever.
+    torch names its groups by counting them, which is why it wants all ranks to make every group. Here the count moves
+    on by `reserved` on all ranks, and this rank's groups take their names from the `first` of those on.
+
+    Nor is a group split from the default one, even if `device_id` has bound that to a GPU: all ranks must join a split.
     """
     world: Any = dist.group.WORLD
-    device = world.bound_device_id
+    registry = dist.distributed_c10d._world
+    device, count = world.bound_device_id, registry.group_count
     world.bound_device_id = None
+    registry.group_count = count + first
     try:
         yield
     finally:
         world.bound_device_id = device
+        registry.group_count = count + reserved
 
 
 def backward_pass() -> int | None:

@@ -38,12 +38,13 @@ def apply_zero(
     read: Reader | None,
     routed: Mapping[int, range | None],
     holders: Mapping[int, frozenset[int]] | None = None,
+    tables: tuple[nn.Module, nn.Module] | None = None,
 ) -> ModuleHooks:
     """Weights come from `read`, else from rank 0's model.
 
     `placements` and `routed` are keyed by the parameter's id. `routed` has those that serve an expert group's tokens,
     each with the experts that this rank holds of it, or None if it holds all of it. `holders` has, for a pipeline, the
-    pipeline ranks that hold each parameter.
+    pipeline ranks that hold each parameter. `tables` are an embedding and a head that are to be units of their own.
     """
     params = _params(model, plan, world, placements, routed)
     if plan.precision in ("bf16", "fp16"):
@@ -60,31 +61,43 @@ def apply_zero(
     for block in blocks:
         for key in map(id, block.parameters()):
             homes[key] = model if key in homes or len(params[key].holders) > 1 else block
-    members: dict[nn.Module, list[ShardedParam]] = {home: [] for home in (model, *blocks)}
+    embedding, head = ([table] for table in tables) if tables else ([], [])
+    homes |= {id(p): table for table in tables or () for p in table.parameters()}
+    members: dict[nn.Module, list[ShardedParam]] = {home: [] for home in (model, *embedding, *blocks, *head)}
     for key, param in params.items():
         members[homes[key]].append(param)
+    members = {home: own for home, own in members.items() if own or home is model}
+    names = {module: name for name, module in outside} | blocks | {model: "the parameters outside the blocks"}
+    indices = {home: index for index, home in enumerate(members)}
+    context = ShardingContext(plan, world)
+    unset = set(world.all.from_rank(0, [param.name for param in params.values() if param.parameter.is_meta]))
 
-    context, units = ShardingContext(plan, world), list[Unit]()
-    unset = set(world.all.exchange([param.name for param in params.values() if param.parameter.is_meta])[0])
-    for home, own in members.items():
-        if own or home is model:
-            name = blocks.get(home, "")
-            if home is model:
-                shared = [block for block in blocks if any(homes[id(p)] is model for p in block.parameters())]
-                modules = [pair for block in shared for pair in children_first(block, blocks[block], set())] + outside
-            else:
-                modules = list(children_first(home, name, set()))
-            source = read or _first_weights(own, modules, unset, initialiser, world)
-            with world.together():
-                uses_data = mentions_data(module for _, module in modules)
-                units.append(Unit(len(units), name or "the parameters outside the blocks", own, context, uses_data))
-                for bucket in units[-1].buckets:
-                    bucket.fill(source)
-            for bucket in units[-1].buckets:
+    def make_units(homes: list[nn.Module], modules: list[tuple[str, nn.Module]]) -> list[Unit]:
+        """`modules` initialise the parameters of all `homes`."""
+        own = [param for home in homes for param in members[home]]
+        source = read or _first_weights(own, modules, unset, initialiser, world)
+        with world.together():
+            uses_data = mentions_data(module for _, module in modules)
+            made = [Unit(indices[home], names[home], members[home], context, uses_data) for home in homes]
+            for bucket in (bucket for unit in made for bucket in unit.buckets):
+                bucket.fill(source)
+        for unit in made:
+            for bucket in unit.buckets:
                 bucket.publish().wait()
-            units[-1].reshard()
+            unit.reshard()
+        return made
+
+    shared = [block for block in blocks if any(homes[id(p)] is model for p in block.parameters())]
+    in_shared = [pair for block in shared for pair in children_first(block, blocks[block], set())]
+    units = make_units([model, *embedding, *head], in_shared + outside)
+    for unit in units[1:]:
+        unit.is_table = True
+    for block in (block for block in blocks if block in members):
+        units += make_units([block], list(children_first(block, blocks[block], set())))
+    units.sort(key=lambda unit: unit.index)
 
     module_hooks = ModuleHooks(Engine(context, units, hf_compat.is_stock(model)), model)
+    module_hooks.weightless = set(embedding)
     lender, access = Lender(module_hooks), GradientAccess(module_hooks.engine)
     unit_of = {id(param.parameter): unit for unit in units for param in unit.params}
     for key, param in params.items():
@@ -95,7 +108,7 @@ def apply_zero(
         if needed and type(module).forward is not nn.Module.forward:
             # Units that are never freed or sent gain nothing from calls of their own, which cost time on the host.
             passive = {unit for unit in units if module is model and unit.local and not unit.storages}
-            needed = needed if module in blocks else needed & {units[0], *passive}
+            needed = needed if module in blocks or module in (tables or ()) else needed & {units[0], *passive}
             module_hooks.units_of[module] = sorted(needed, key=lambda unit: unit.index)
             patches.wrap(module, functools.partial(module_hooks.forward, module))
             patches.wrap(module, module_hooks.zero_grad, "zero_grad")

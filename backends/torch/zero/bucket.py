@@ -98,6 +98,8 @@ class Bucket:
         for param, offset in zip(params, offsets, strict=True):
             param.join(self, offset)
         self.storage = Storage(self.whole)
+        self._has_views = False  # True if, at the last `publish`, other code could read the whole buffer
+        self.published: Pending | None = None  # the gather of an update, for which nothing has waited yet
         self.free()
 
     def own(self, whole: Tensor) -> Tensor:
@@ -141,8 +143,22 @@ class Bucket:
         if not self.storage.free():
             self._show()
 
+    def await_on_use(self, published: Pending) -> None:
+        """On a GPU, the gather after an update goes on behind the next forward. A parameter waits when it is used."""
+        if not (published.works and self.whole.is_cuda) or self._has_views:
+            published.wait()
+            return
+        self.published = published
+        for param in self.params:
+            param.parameter.__class__ = param.evicted_class
+
     @torch.no_grad()
     def restore(self) -> None:
+        """Make resident weights ready for use."""
+        if self.published is not None:
+            published, self.published = self.published, None
+            published.wait()
+            self._show()
         if self.evictable and self.storage.freed:
             self.storage.allocate()
             self.whole.copy_(self.master)
@@ -163,6 +179,8 @@ class Bucket:
     @torch.no_grad()
     def fill(self, read: Reader, params: list[ShardedParam] | None = None) -> None:
         """Set the master of `params`, by default all, reading only this rank's boxes. `publish` must follow."""
+        if self.published is not None:
+            self.restore()
         if self.shard.is_cpu and self.whole.is_cuda:
             torch.cuda.synchronize(self.whole.device)  # an earlier gather may still be reading the shard
         for param in self.params if params is None else params:
@@ -187,7 +205,10 @@ class Bucket:
             param.version, param.touched = version, False
         if self.aliased_anywhere:  # those views must show the new values
             self.gather(self.whole.new_empty(self.size) if self.storage.freed else None).wait()
-        return self.gather() if self.resident and self.group.size > 1 else Pending()
+        if not self.resident or self.group.size == 1:
+            return Pending()
+        self._has_views = self.storage.has_other_users()
+        return self.gather()
 
     @torch.no_grad()
     def absorb_edits(self) -> None:

@@ -48,13 +48,9 @@ class Engine:
         self.retired = False  # True once the model has been sharded anew, under another engine
         self._id = self.world.control.register(self)
         self._reducing: list[Unit] = []
+        self._unsummed: Unit | None = None  # its last reduction is under way, and the replicas' sum is to follow
         self._gathered: set[Unit] = set()  # those whose `arriving` may be set
-        # Which unit followed which last time, in forward (False) and in backward (True). Unit 0 is the root.
-        held = [unit for unit in units if unit.held]
-        orders = {False: held, True: [*held[:1], *held[:0:-1]]}
-        self._next: dict[tuple[int, bool, Unit], Unit | None] = {
-            (0, back, a): b for back, order in orders.items() for a, b in itertools.pairwise(order)
-        }
+        self._next = _first_guess([unit for unit in units if unit.held])
         self._previous: Unit | None = None
 
     @property
@@ -100,15 +96,25 @@ class Engine:
         last = unit.history == (unit.backwards,) * 2 if self.last_backward is None else self.last_backward
         if self.plan.zero >= 2 or last:
             self._request("reduce", unit)
+            self._sum_after(unit if last and self.world.replica.size > 1 else None)
+
+    def _sum_after(self, unit: Unit | None) -> None:
+        """The replicas' sum of a unit starts when its reduction has ended, which is one unit later."""
+        earlier, self._unsummed = self._unsummed, unit
+        if earlier is not None:
+            self._request("sum", earlier)
 
     def begin_forward(self, entry: Hashable) -> None:
         """`entry` tells the modules that are called from outside apart."""
+        self.world.passes += 1
         if self.plan.zero == 3:
             kind = self._id, self.stage, entry, torch.is_grad_enabled()
             self.world.control.begin_pass(kind if self.known_order else None)
 
     def begin_backward(self) -> None:
         self.in_backward = self.backward_since_update = True
+        self.world.passes += 1
+        self._unsummed = None
         self.backwards, self.gradients_complete = self.backwards + 1, False
         self.world.control.begin_pass((self._id, self.stage, "backward") if self.known_order else None)
         if self.scaler.scale != self.loss_scale:
@@ -124,6 +130,7 @@ class Engine:
     def end_backward(self) -> None:
         for unit in reversed(self.units):
             self.backward_ended(unit)
+        self._sum_after(None)
         if selfcheck.verdicts().unshared:
             self.world.control.request(self._id, "verdicts", 0, "The exchange of the kernel checks")
         # `.grad` must be None on all ranks or on none, or they would clip by different norms.
@@ -141,6 +148,10 @@ class Engine:
             self._gathered.add(self.units[index])
         elif action == "reduce":
             self._reduce(self.units[index])
+        elif action == "sum":
+            for bucket in self.units[index].trainable:
+                if len(bucket.params[0].holders) == 1:  # the other stages are not here
+                    bucket.gradients.sum_replicas()
         else:
             selfcheck.verdicts().share(self.world.all.exchange)
 
@@ -182,6 +193,7 @@ class Engine:
                     bucket.gradients.reopen_sum()
         for bucket in buckets:
             bucket.gradients.sum_replicas()
+            bucket.gradients.finish()
             bucket.gradients.release_device_copy()
         self.gradients_complete = True
         return buckets
@@ -243,14 +255,15 @@ class Engine:
         self.world.control.request(self._id, action, unit.index, f"The {action} of {unit.name}")
 
     def _reduce(self, unit: Unit) -> None:
+        self._reducing = [earlier for earlier in self._reducing if earlier is not unit]
         for earlier in self._reducing[-1:]:
             for bucket in earlier.trainable:
                 bucket.gradients.finish()
-        self._drain(keep=1)
         with labelled("reduce"):
             for bucket in unit.trainable:
                 bucket.gradients.reduce()
         self._reducing.append(unit)
+        self._drain(keep=2)
 
     def _drain(self, keep: int) -> None:
         """At most one unit's whole gradients are in a reduction, and one unit's shards on their way to the host."""
@@ -258,6 +271,15 @@ class Engine:
             for bucket in self._reducing.pop(0).trainable:
                 bucket.gradients.finish()
                 bucket.gradients.release_device_copy()
+
+
+def _first_guess(units: list[Unit]) -> dict[tuple[int, bool, Unit], Unit | None]:
+    """Which unit follows which, by stage and by whether it is in backward. Each pass corrects it."""
+    root, *others = units
+    blocks = [unit for unit in reversed(others) if not unit.is_table]  # backward seldom reads a table
+    tables = [unit for unit in others[-1:] if unit.is_table]
+    orders = [(False, units), (True, [root, *blocks]), (True, [*tables, *blocks[:1]])]
+    return {(0, backward, first): second for backward, order in orders for first, second in itertools.pairwise(order)}
 
 
 def _used(bucket: Bucket) -> bool:

@@ -59,6 +59,7 @@ class Gradients:
             else None
         )
         self._travelling: tuple[Pending, Tensor] | None = None
+        self._summing: tuple[Pending, Tensor] | None = None
         self._leaving: tuple[Event, Tensor] | None = None
         self._cleared: list[ShardedParam] = []
         self._scaled_by: Tensor | None = None  # an update's factor, which `reduced` still carries
@@ -116,6 +117,10 @@ class Gradients:
 
     def finish(self) -> None:
         """Wait for the reduction under way, and add its result to `reduced`."""
+        if self._summing is not None:
+            (pending, total), self._summing = self._summing, None
+            pending.wait()
+            self._keep(total)
         if self._travelling is not None:
             (pending, whole), self._travelling = self._travelling, None
             pending.wait()
@@ -129,13 +134,16 @@ class Gradients:
             self._keep(own.clone() if frees_whole and self._offloaded is None else own)
 
     def sum_replicas(self) -> None:
-        """MiCS's second hop, once per update."""
+        """Start MiCS's second hop, which an update needs once. `finish` waits for it."""
+        self.finish()
         if self.ranks.replica.size > 1 and not self.replicas_summed:
             self._scrub()
-            total = self._on_device()
+            if self.reduced is None:  # this rank has cleared its gradients, and only serves the others
+                total = torch.zeros(len(self.bucket.span), dtype=self.dtype, device=self.world.device)
+            else:
+                total = self._on_device()
             with labelled("reduce"):
-                self.ranks.replica.all_reduce(total).wait()
-            self._keep(total)
+                self._summing = self.ranks.replica.all_reduce(total), total
             self.replicas_summed = True
 
     def reopen_sum(self) -> None:

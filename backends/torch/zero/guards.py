@@ -81,7 +81,7 @@ class ResidentParameter(nn.Parameter):
 
 
 class EvictedParameter(ResidentParameter):
-    """Resident, but freed between its forward and its backward. Any use brings it back."""
+    """Resident, but freed between its forward and its backward, or still arriving. Any use brings it back."""
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from equishard.backends.torch import parts
 from equishard.backends.torch.checks.hooks import GradientHooks, refuse_hooks_inside
 from equishard.backends.torch.utils import hf_compat, torch_compat
+from equishard.backends.torch.utils.patches import temporarily
 from equishard.backends.torch.utils.trees import call_with, map_tensors, tensors_in
 from equishard.backends.torch.zero import precision
 from equishard.backends.torch.zero.engine import Engine
@@ -39,6 +40,7 @@ class Call:
     outermost: bool
     start: int
     end: int = 0
+    held_in_backward: Sequence[Unit] = ()  # its `units`, unless its backward reads no weights
     scales: bool = False  # True if the gradients of its results get the loss scale
     task: int | None = None  # the backward pass in which it is open
     storages: Sequence[Storage] = ()  # those that are freed after it
@@ -53,12 +55,14 @@ class ModuleHooks:
 
     Attributes:
         passes_on: True while the model's results go to the next stage of a pipeline. Their gradients come back scaled.
+        weightless: the modules whose backward reads no weights, and so needs no gather.
         borrowed: the parameters whose next gradient comes from a use outside the model.
     """
 
     def __init__(self, engine: Engine, model: nn.Module) -> None:
         self.engine, self.model = engine, model
         self.passes_on, self.borrowed = False, set[str]()
+        self.weightless: set[nn.Module] = set()
         self.units_of: dict[nn.Module, list[Unit]] = {}
         in_terms = engine.world.tokens.size > 1 or engine.plan.fpdt is not None or engine.scaler.dynamic
         self._gradient_hooks = GradientHooks(
@@ -99,6 +103,12 @@ class ModuleHooks:
             raise
         self._leave(call)
         return result
+
+    def in_place_of(self, module: nn.Module, function: Callable[[], Any], backward_reads_weights: bool) -> Any:
+        """`function()`, which uses the weights of `module` without calling it."""
+        weightless = self.weightless if backward_reads_weights else self.weightless | {module}
+        with temporarily([(self, "weightless", weightless)]):
+            return self.forward(module, function) if module in self.units_of else function()
 
     @contextlib.contextmanager
     def holding(self, module: nn.Module) -> Iterator[None]:
@@ -159,7 +169,7 @@ class ModuleHooks:
             self._tasks.clear()
             self.engine.in_backward = False
             while self._open:
-                for unit in self._open.pop().units:
+                for unit in self._open.pop().held_in_backward:
                     self.engine.release(unit)
             self.engine.drop_prefetched()
 
@@ -172,7 +182,7 @@ class ModuleHooks:
         task = self.join_backward()
         self._close(lambda other: other.start > call.end)
         if call not in self._open:
-            for unit in call.units:
+            for unit in call.held_in_backward:
                 self.engine.hold(unit)
             self._open.append(call)
         call.task = task
@@ -201,6 +211,7 @@ class ModuleHooks:
         if outermost or module is self.model:
             args, kwargs = precision.cast_inputs(self.engine, (args, kwargs), outermost)
         call = Call(self._take(module), outermost, next(self._clock))
+        call.held_in_backward = () if module in self.weightless else call.units
         call.inputs = tensors_in((args, kwargs))
         call.scales = outermost and not self.passes_on
         self._depth += 1
@@ -348,7 +359,8 @@ class ModuleHooks:
             for storage in () if torch_compat.backward_keeps_graph() else call.storages:
                 storage.saved.pop(call, None)
             for unit in call.units:
-                self.engine.release(unit)
+                if call.held_in_backward:
+                    self.engine.release(unit)
                 if not unit.holds:
                     self.engine.backward_ended(unit)
 

@@ -31,6 +31,9 @@ class Storage:
     def users(self) -> int:
         return torch_compat.storage_users(self.memory)
 
+    def has_other_users(self) -> bool:
+        return self.users() - sum(self.saved.values()) > self._ours
+
     def allocate(self) -> None:
         if self.freed:
             self.memory.resize_(self.whole.nbytes)
@@ -46,7 +49,7 @@ class Storage:
         """Call while no parameter points at the buffer. Returns whether it is free."""
         if not self.freed:
             # A storage that numpy has seen can never be resized again.
-            self.aliased = self.users() - sum(self.saved.values()) > self._ours or not self.memory.resizable()
+            self.aliased = self.has_other_users() or not self.memory.resizable()
             if not self.aliased:
                 self.memory.resize_(0)
                 self.freed = True

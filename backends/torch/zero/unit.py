@@ -19,6 +19,7 @@ class Unit:
     ) -> None:
         self.index, self.name, self.params, self.context, self.uses_data = index, name, params, context, uses_data
         self.held = not index or any(param.held for param in params)  # False for a block of another stage
+        self.is_table = False  # True for an embedding or a head that is a unit of its own
         self.buckets: list[Bucket] = []
         self.replace_buckets([], params)
         self.holds = 0  # the forward and backward calls that need it whole
@@ -59,7 +60,7 @@ class Unit:
 
     def unshard(self) -> None:
         self._wait()
-        for bucket in self.evictable:
+        for bucket in self.buckets:
             bucket.restore()
         for param in self.params:
             param.unshard()

@@ -113,7 +113,9 @@ def bound_device(folder, split_from_default):
     with contextlib.ExitStack() as patches:
         if split_from_default:
             current().patience = IMPATIENT
-            patches.enter_context(mock.patch.object(torch_compat, "groups_made_apart", contextlib.nullcontext))
+            patches.enter_context(
+                mock.patch.object(torch_compat, "groups_made_apart", lambda **_: contextlib.nullcontext())
+            )
         model = backend.shard(copy.deepcopy(plain), Plan(mesh=Mesh(pipeline=3), kernels=False))
     assert dist.group.WORLD.bound_device_id == torch.device("cuda", 0)
     torch.testing.assert_close(model(batch["x"].cuda()).cpu(), plain(**batch))

@@ -101,6 +101,36 @@ def test_a_trial_finds_the_classes_that_treat_tensors_alone(ranks, plan):
     ranks.run(2, verdicts, PLANS[plan])
 
 
+class CouplesLate(ClipsAboveALimit):
+    """Only from a step that the first trial does not reach, and only tensors that are larger than its own."""
+
+    def factor(self, p, group):
+        return super().factor(p, group) if group["count"] > 30 and max(p.shape) > 160 else 1
+
+
+def late_coupling():
+    torch.manual_seed(0)
+    plain = torch.nn.Sequential(torch.nn.Linear(3, 170), torch.nn.Linear(170, 3)).double()
+    model = backend.shard(copy.deepcopy(plain), Plan(zero=3))
+    ours, theirs = backend.optimizer(model, CouplesLate, lr=0.5, limit=0.01), CouplesLate(plain.parameters(), 0.5, 0.01)
+    holds_state = []
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        for _ in range(33):
+            x = torch.randn(4, 3).double()
+            for module, optimizer, rows in ((model, ours, backend.local_batch(model, x)), (plain, theirs, x)):
+                module(rows).square().mean().backward()
+                optimizer.step()
+                optimizer.zero_grad()
+            holds_state.append(any(update.tensors for update in ours.updates))
+    assert_same(backend.full_state_dict(model), plain.state_dict(), 1e-12)
+    assert holds_state == [True] * 30 + [dist.get_rank() == 0] * 3
+    assert dist.get_rank() or "in a trial of its next step" in str(caught[0].message)
+
+
+def test_a_class_that_begins_to_couple_during_training_moves_to_one_rank(ranks):
+    ranks.run(2, late_coupling)
+
+
 def lean(name):
     if name.startswith("torchao"):
         import torchao.optim

@@ -27,14 +27,14 @@ class Block(nn.Module):
 class Decoder(nn.Module):
     def __init__(self):
         super().__init__()
-        self.embed, self.blocks = nn.Embedding(9, 6), nn.ModuleList(Block() for _ in range(3))
+        self.embedding, self.blocks = nn.Embedding(9, 6), nn.ModuleList(Block() for _ in range(3))
 
     @property
     def model(self):
         return self
 
     def before(self, inputs, last_position):
-        return self.embed(inputs["input_ids"]), [None] * len(self.blocks)
+        return self.embedding(inputs["input_ids"]), [None] * len(self.blocks)
 
     def run_block(self, block, hidden, arguments, step):
         return block(hidden, step.attend)
@@ -49,7 +49,7 @@ def whole_attention(q, k, v, window, options):
 def test_any_chain_of_blocks_runs_in_chunks(recompute):
     torch.manual_seed(0)
     decoder, ids, world = Decoder().double(), torch.randint(9, (2, 11)), World.alone()
-    hidden = decoder.embed(ids)
+    hidden = decoder.embedding(ids)
     for block in decoder.blocks:
         hidden = block(hidden, whole_attention)
     expected = torch.autograd.grad(hidden.sin().sum(), list(decoder.parameters()))

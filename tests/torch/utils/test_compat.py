@@ -314,10 +314,13 @@ def compiled_graphs(name):
 
 def on_ranks():
     dist.group.WORLD.bound_device_id = torch.device("cpu", 0)
-    with torch_compat.groups_made_apart():
+    with torch_compat.groups_made_apart(first=dist.get_rank(), reserved=2):
         assert dist.group.WORLD.bound_device_id is None
+        own = dist.new_group([0]) if dist.get_rank() == 0 else None
+    assert own is None or dist.get_process_group_ranks(own) == [0]
     assert dist.group.WORLD.bound_device_id == torch.device("cpu", 0)
     dist.group.WORLD.bound_device_id = None
+    dist.barrier(dist.new_group([0, 1]))  # the ranks still agree on its name
     part, whole = torch.full((1,), dist.get_rank() + 1.0), torch.zeros(2)
     torch_compat.all_gather_single(whole, part)
     torch_compat.reduce_scatter_single(part, whole.clone())
