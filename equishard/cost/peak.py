@@ -6,7 +6,7 @@ from typing import NamedTuple, TypeVar
 
 from equishard.cost.activations import Activations, Formulas, Store
 from equishard.cost.measured import measured_activations
-from equishard.cost.rank import Rank, Unit
+from equishard.cost.rank import Rank, Table, Unit
 
 Item = TypeVar("Item")
 _SMALL_UPDATE = 2**20  # elements
@@ -74,7 +74,9 @@ def _pass(rank: Rank, live: Activations, recompute: bool, accumulated: bool) -> 
     # Gradients stay whole below stage 2. From it on they are reduced as backward goes, and then perhaps offloaded.
     reduces = plan.zero >= 2 and (rank.shards > 1 or plan.offload.optimizer is not None)
 
-    def kept(unit: Unit) -> int:
+    embedding, head_table = root.table("embedding"), root.table("head")
+
+    def kept(unit: Unit | Table) -> int:
         return 0 if reduces and plan.offload.optimizer else wide * (unit.trained_shard if reduces else unit.trained)
 
     kept_below = below(map(kept, rank.blocks))
@@ -84,15 +86,24 @@ def _pass(rank: Rank, live: Activations, recompute: bool, accumulated: bool) -> 
         """Of the blocks from `lowest` up. Those of earlier passes are all there."""
         if accumulated:
             return all_gradients
-        return kept_below[-1] - kept_below[min(lowest, layers)] + (with_root and not reduces) * kept(root)
+        if reduces:
+            outside = kept(head_table) * (lowest < layers)
+        else:
+            outside = kept(root) - kept(embedding) * (lowest > 0) if with_root else 0
+        return kept_below[-1] - kept_below[min(lowest, layers)] + outside
 
     def gathered(units: Sequence[Unit]) -> int:
-        return root.gathered + sum(unit.gathered for unit in units) + max((unit.decoded for unit in units), default=0)
+        always = root.gathered - embedding.gathered - head_table.gathered
+        return always + sum(unit.gathered for unit in units) + max((unit.decoded for unit in units), default=0)
 
     def unreduced(units: Sequence[Unit]) -> int:
         """The root's and those of `units`. Gloo receives the other ranks' parts beside the one that is reduced."""
         inbox = 0 if rank.on_gpu or len(units) < 2 else units[1].trained - units[1].trained_shard
-        return wide * (root.trained + sum(unit.trained for unit in units) + inbox) if reduces else 0
+        always = root.trained - embedding.trained - head_table.trained
+        return wide * (always + sum(unit.trained for unit in units) + inbox) if reduces else 0
+
+    def in_reduction(table: Table) -> int:
+        return wide * (table.trained + (0 if rank.on_gpu else table.trained - table.trained_shard)) * reduces
 
     casts = rank.on_gpu and plan.zero == 3 and not plan.offload.optimizer and not rank.fpdt
     evicted_below = below(-unit.castable * casts for unit in rank.blocks)
@@ -100,10 +111,12 @@ def _pass(rank: Rank, live: Activations, recompute: bool, accumulated: bool) -> 
     table = rank.slices.vocabulary * model.embedding * rank.trains_tables
     # The head's part of a tied gradient waits for the embedding's.
     tied = size * table if model.tied and rank.first and rank.last and not rank.fpdt else 0
-    last, every_block = gathered(blocks[-1:]), evicted_below[-1]
+    last, every_block = gathered(blocks[-1:]) + head_table.gathered, evicted_below[-1]
     top = live.around + (_stored(rank, layers, recompute, False) if rank.fpdt else waiting_below[-1])
     if not rank.reruns:
         yield Moment(gradients(layers, False), top + live.forward_end, last, evicted_below[-2])
+    if head_table.gathered:  # the last block is gathered again only in backward
+        last = gathered([]) + head_table.gathered
     if not rank.tiled_loss:  # the tail has the whole logits and the head's gradient
         yield Moment(gradients(layers, False), top + live.tail, last, every_block)
         yield Moment(gradients(layers, False), top + live.tail_backward, last, every_block)
@@ -114,9 +127,10 @@ def _pass(rank: Rank, live: Activations, recompute: bool, accumulated: bool) -> 
         # Each chunk adds to the head's one fp32 sum of gradients. The last rounds it, when its logits are gone.
         yield Moment(gradients(layers, False), top + live.tail + live.logits, last + head, every_block)
         yield Moment(gradients(layers, False), top + live.tail, last + head + rounded, every_block)
-        yield Moment(
-            gradients(layers, True), top + live.tail_backward, last + unreduced([]) + size * table, every_block
-        )
+        if head_table.gathered and not rank.fpdt:
+            last = gathered(blocks[-1:])
+        buffers = last + unreduced([]) + wide * head_table.trained * reduces + size * table
+        yield Moment(gradients(layers, True), top + live.tail_backward, buffers, every_block)
 
     on_their_way = 3 if plan.offload.optimizer else 2  # one is written, one is reduced, one leaves for the host
     # Within a run of equal blocks memory changes evenly, once the buffers of the run above are gone.
@@ -124,6 +138,7 @@ def _pass(rank: Rank, live: Activations, recompute: bool, accumulated: bool) -> 
         for index in {*range(max(stop - on_their_way, stop - count), stop), stop - count}:
             saved = _stored(rank, index + 1, recompute, True) if rank.fpdt else waiting_below[index]
             buffers = gathered(blocks[max(index - 1, 0) : index + 1]) + unreduced(blocks[index : index + on_their_way])
+            buffers += in_reduction(head_table) * (index == layers - 1)
             yield Moment(
                 gradients(index + 2 if reduces else index, True),
                 live.around + saved + held[index].working,
@@ -131,6 +146,7 @@ def _pass(rank: Rank, live: Activations, recompute: bool, accumulated: bool) -> 
                 evicted_below[index],
             )
     leaving = wide * blocks[1].trained if reduces and plan.offload.optimizer and layers > 1 else 0
+    leaving += wide * embedding.trained * reduces + embedding.gathered * bool(rank.fpdt)
     yield Moment(
         gradients(0, True),
         live.around + (_stored(rank, 0, recompute, False) if rank.fpdt else 0) + live.embedding,

@@ -6,13 +6,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from equishard import rules
+from equishard import rates, rules
 from equishard.cost.architecture import Architecture
 from equishard.cost.blocks import Block, Curve, Usage, Usages, Weight
 from equishard.cost.inputs import Hardware, Workload
 from equishard.cost.stages import Order, cut_model, part_of
 from equishard.errors import EquishardError
-from equishard.layout import Heads, Placement, pack, split, split_heads
+from equishard.layout import Heads, Placement, halves_of_heads, pack, split, split_heads
 from equishard.pipeline import MICROBATCHES_PER_RANK
 from equishard.plan import FPDT, Plan
 from equishard.quantization import DECODED_AT_ONCE
@@ -86,7 +86,7 @@ class Bucket:
     """A flat buffer of `size` elements, cut over `owners`. This rank's shard has `width`; `runs` are not padding.
 
     `copies` ranks of the replica need its weights. They are fewer than the shard group if it has only some `experts`.
-    A `tied` one has the embedding that both ends of a pipeline hold.
+    A `tied` one has the embedding that both ends of a pipeline hold. A `table` is sent on its own.
     """
 
     size: int
@@ -98,6 +98,7 @@ class Bucket:
     copies: int
     experts: bool
     tied: bool
+    table: str | None
     resident: bool
 
 
@@ -125,6 +126,23 @@ class Unit:
     castable: int
     decoded: int
 
+    def table(self, name: str) -> "Table":
+        """Of the "embedding" or the "head". Nothing, unless it is sent on its own."""
+        buckets = [bucket for bucket in self.buckets if bucket.table == name]
+        return Table(
+            gathered=sum(bucket.size * bucket.itemsize for bucket in buckets if not bucket.resident),
+            trained=sum(bucket.size for bucket in buckets if bucket.trained),
+            trained_shard=sum(bucket.width for bucket in buckets if bucket.trained),
+        )
+
+
+class Table(NamedTuple):
+    """Its share of a `Unit`'s sums."""
+
+    gathered: int
+    trained: int
+    trained_shard: int
+
 
 class _Sharding(NamedTuple):
     """This rank is number `shard` of `shards`. `frozen` freezes every weight, and `offloaded` is of the parameters."""
@@ -137,19 +155,20 @@ class _Sharding(NamedTuple):
     expert: int
     offloaded: bool
     pipelined: bool
+    separate_tables: bool
 
     def unit(self, count: int, calls: int, weights: Sequence[Weight], sizes: Sequence[int]) -> Unit:
         """A bucket has the weights of one dtype that are all trained or all frozen, and all divided experts or none."""
-        kinds: dict[tuple[int, bool, bool, bool], list[int]] = {}
+        kinds: dict[tuple[int, bool, bool, bool, str | None], list[int]] = {}
         decoded = 0
         for weight, size in zip(weights, sizes, strict=True):
             if experts := weight.expert and self.expert > 1:
                 size = size // weight.shape[0] * len(split(weight.shape[0], self.expert)[self.shard % self.expert])
             tied = self.pipelined and weight.end == "both"
             itemsize = 1 if weight.packing else weight.itemsize or self.itemsize
-            kinds.setdefault((itemsize, weight.trained and not self.frozen, experts, tied), []).extend(
-                weight.stored(size)
-            )
+            table = weight.table if self.separate_tables else None
+            kind = itemsize, weight.trained and not self.frozen, experts, tied, table
+            kinds.setdefault(kind, []).extend(weight.stored(size))
             if weight.packing:
                 one_expert = math.prod(weight.shape[-2:]) if weight.expert else size
                 decoded = max(decoded, self.itemsize * min(size, max(one_expert, DECODED_AT_ONCE)))
@@ -168,7 +187,9 @@ class _Sharding(NamedTuple):
             decoded=decoded,
         )
 
-    def _bucket(self, sizes: Sequence[int], itemsize: int, trained: bool, experts: bool, tied: bool) -> Bucket:
+    def _bucket(
+        self, sizes: Sequence[int], itemsize: int, trained: bool, experts: bool, tied: bool, table: str | None
+    ) -> Bucket:
         divided = self.expert if experts else 1
         copies = self.shards // divided
         owners = copies if self.zero >= (1 if trained else 3) else 1
@@ -177,7 +198,7 @@ class _Sharding(NamedTuple):
         start = self.shard // divided % owners * width
         runs = (min(at + n, start + width) - max(at, start) for at, n in zip(offsets, sizes, strict=True))
         resident = self.zero < 3 or (owners == 1 and not self.offloaded)
-        kind = itemsize, trained, owners, copies, experts, tied, resident
+        kind = itemsize, trained, owners, copies, experts, tied, table, resident
         return Bucket(size, width, tuple(run for run in runs if run > 0), *kind)
 
 
@@ -271,6 +292,7 @@ class Rank:
             mesh.expert,
             bool(plan.offload.parameters),
             mesh.pipeline > 1,
+            mesh.pipeline == 1 and mesh.size("replica", "data", "sequence") > 1,
         )
         self.own_experts = len(split(model.experts, mesh.expert)[sharding.shard % mesh.expert])
         self.units = _units(model, self.slices, sharding)
@@ -331,6 +353,24 @@ class Rank:
     def total(self, name: str) -> int:
         """The sum of one of `Unit`'s sums over all that the rank holds."""
         return sum(unit.count * getattr(unit, name) for unit in self.units)
+
+    def overlaps(self, elements: int) -> bool:
+        """Whether an activation of so many elements is worth sending in slices."""
+        return self.on_gpu and elements * self.itemsize >= rates.OVERLAP_BYTES
+
+    def overlaps_tensor(self, tokens: int) -> bool:
+        """Whether the blocks' all-reduces run in halves, beside compute. It takes a fused, gated feed-forward."""
+        model = self.model
+        is_gated = model.activation == "gated" and not model.experts and not model.output_norms
+        return self.fused and is_gated and not self.by_token and self.overlaps(tokens * model.hidden)
+
+    def overlaps_sequence(self, tokens: int) -> bool:
+        own = self.slices.heads
+        halves = halves_of_heads(len(own.query), len(own.expand), self.mesh.sequence)
+        return not self.fpdt and halves is not None and self.overlaps(tokens * len(own.query) * self.model.head_size)
+
+    def expert_slices(self, tokens: int) -> int:
+        return rates.EXPERT_SLICES if self.overlaps(tokens * self.model.hidden) else 1
 
     @property
     def trains_tables(self) -> bool:

@@ -69,12 +69,13 @@ def _own_time(rank: Rank, traffic: Traffic, recompute: bool) -> tuple[dict[str, 
     sharding = blocking = in_passes = 0.0
     for (collective, group), sent in traffic.bytes.items():
         time = _collective_time(rank, group, sent, traffic.calls[collective, group])
-        # Below stage 3, the weights are gathered after the update, when there is nothing else to do.
         if group in _SHARDING and (rank.plan.zero == 3 or collective != "all_gather"):
             sharding += time
-        else:
-            blocking += time
-            in_passes += time * (group in _EACH_PASS)
+            continue
+        available = compute if group in _EACH_PASS else compute / rank.passes
+        time = _exposed(rank, time, min(time * _share_beside_compute(rank, group), available))
+        blocking += time
+        in_passes += time * (group in _EACH_PASS)
     # Below stage 2, gradients are reduced once, during the last backward.
     beside = compute * {3: 1, 2: _BACKWARD}.get(rank.plan.zero, _BACKWARD / rank.passes)
     collectives = _exposed(rank, sharding, beside)
@@ -89,6 +90,20 @@ def _own_time(rank: Rank, traffic: Traffic, recompute: bool) -> tuple[dict[str, 
         "optimizer": _update_time(rank),
     }
     return seconds, compute + in_passes + collectives * (rank.plan.zero >= 2) + copying
+
+
+def _share_beside_compute(rank: Rank, group: str) -> float:
+    """Of a group's collectives. Of each run of slices, the first to arrive and the last to leave are waited for."""
+    tokens = rank.pieces[0][2]
+    if group == "tensor":  # of two halves each way in forward; backward's run beside the weights' gradients
+        return 3 / 4 * rank.overlaps_tensor(tokens)
+    if group == "sequence":
+        return 1 / 2 * rank.overlaps_sequence(tokens)
+    if group == "expert":
+        return 1 - 1 / rank.expert_slices(tokens)
+    if group == "replica":  # behind the last backward
+        return 1
+    return float(group in _SHARDING and rank.on_gpu)  # the gather after an update, behind the next forward
 
 
 def _read_in_forward(rank: Rank) -> int:

@@ -49,7 +49,8 @@ def _zero(traffic: Traffic, rank: Rank) -> None:
     stage = rank.plan.zero
     for unit, bucket in [(each, bucket) for each in rank.units for bucket in each.buckets]:
         turns = len(rank.stages) if unit is rank.units[0] else 1  # each stage runs the model from its start
-        gathers = unit.count * (2 * rank.passes * unit.calls * turns if stage == 3 else bucket.trained)
+        uses = 1 + (bucket.table is None or _reads_in_backward(rank, bucket.table))
+        gathers = unit.count * (uses * rank.passes * unit.calls * turns if stage == 3 else bucket.trained)
         shard, group = bucket.width * bucket.itemsize, "expert shard" if bucket.experts else "shard"
         if rank.plan.hierarchical_gather and bucket.owners > 1 and not bucket.experts:
             within = _within_node(rank)
@@ -64,6 +65,13 @@ def _zero(traffic: Traffic, rank: Rank) -> None:
             traffic._ring("reduce_scatter" if stage else "all_reduce", group, bucket.copies, whole, reductions)
             traffic._ring("all_reduce", "replica", rank.mesh.replica, whole // bucket.owners, unit.count)
             traffic._ring("all_reduce", "tied", 2, whole // bucket.owners, bucket.tied)
+
+
+def _reads_in_backward(rank: Rank, table: str) -> bool:
+    """FPDT runs the embedding again, and holds the head while it goes through the chunks."""
+    if table == "embedding":
+        return rank.fpdt is not None and not rank.workload.frozen and rank.root.table(table).trained > 0
+    return rank.fpdt is not None or logit_passes(rank) > 1
 
 
 def _pipeline(traffic: Traffic, rank: Rank) -> None:
@@ -108,6 +116,9 @@ def _tensor(traffic: Traffic, rank: Rank, tokens: int, times: int, recompute: bo
             ring("reduce_scatter", routing, model.layers)
     else:
         ring("all_reduce", hidden, (2 * (forwards + 1) + exits_again) * model.layers)
+        if rank.overlaps_tensor(tokens):  # all but one of backward's go in halves, and a rerun stops one half later
+            traffic.calls["all_reduce", "tensor"] += (2 * forwards + 1 + again) * model.layers * times
+            ring("all_reduce", hidden // 2, again * model.layers)
         ring("all_reduce", routing, model.layers if model.experts else 0)
     for (count, _), copied in zip(model.runs, rank.slices.copied, strict=True):
         for elements in () if rank.workload.frozen else copied:
@@ -155,14 +166,17 @@ def logit_passes(rank: Rank) -> int:
 def _sequence(traffic: Traffic, rank: Rank, tokens: int, times: int, recompute: bool) -> None:
     """Ulysses: a tensor is spread to the ranks that have its heads, and its result or gradient collected from them."""
     ranks, head = rank.mesh.sequence, tokens * rank.model.head_size * rank.itemsize
+    reruns, forwards = rank.fpdt is not None, 1 + recompute
     # Queries or the output travel once each way in every pass; FPDT's rerun reads keys and values from its store.
     for kind, spreads, collects in (
-        ("query", 2 + (rank.fpdt is not None) + recompute, 2 + (rank.fpdt is not None) + recompute),
-        ("key_value", 2 * (1 + recompute), 2),
+        ("query", 1 + reruns + forwards, 1 + reruns + forwards),
+        ("key_value", 2 * forwards, 2),
     ):
         own, everyone = len(getattr(rank.attended, kind)), sum(len(getattr(h, kind)) for h in rank.sequence_heads)
-        traffic._send("all_to_all", "sequence", ranks, (everyone - own) * head, spreads * times)
-        traffic._send("all_to_all", "sequence", ranks, own * (ranks - 1) * head, collects * times)
+        sent = (everyone - own) * spreads + own * (ranks - 1) * collects
+        traffic.bytes["all_to_all", "sequence"] += sent * head * times
+    halves = 2 if rank.overlaps_sequence(tokens) else 1
+    traffic.calls["all_to_all", "sequence"] += 2 * (1 + reruns + forwards) * halves * times  # keys go with the queries
 
 
 def _experts(traffic: Traffic, rank: Rank, tokens: int, times: int, recompute: bool) -> None:
@@ -170,4 +184,5 @@ def _experts(traffic: Traffic, rank: Rank, tokens: int, times: int, recompute: b
     model, ranks, passes = rank.model, rank.mesh.expert, 2 + rank.reruns + recompute
     rows = tokens * model.chosen * model.hidden * rank.itemsize
     for experts in (model.experts - rank.own_experts, (ranks - 1) * rank.own_experts) if ranks > 1 else ():
-        traffic._send("all_to_all", "expert", ranks, rows * experts // model.experts, passes * times)
+        traffic.calls["all_to_all", "expert"] += passes * times * rank.expert_slices(tokens)
+        traffic.bytes["all_to_all", "expert"] += passes * times * (rows * experts // model.experts)

@@ -29,8 +29,8 @@ def start_ranks(plan: Plan) -> World:
     return World(find_process_groups(launch.start(plan.timeout), plan.timeout), Mesh())
 
 
-def share_generators(world: World) -> None:
-    """Give every rank the random generators of rank 0, so that all shuffle and mask their data alike."""
+def share_generators(world: World, source: int = 0) -> None:
+    """Give every rank the random generators of one, so that all shuffle and mask their data alike."""
     if world.all.size == 1:
         return
     generators = [torch.default_generator]
@@ -38,12 +38,12 @@ def share_generators(world: World) -> None:
     numpy_state: Any = np.random.get_state()
     own = random.getstate(), [numpy_state[0], numpy_state[1].tolist(), *numpy_state[2:]]
     world.control.meet("the start of a trainer's run")
-    (version, words, gauss), numpy_state = world.all.from_rank(0, own)
+    (version, words, gauss), numpy_state = world.all.from_rank(source, own)
     random.setstate((version, tuple(words), gauss))
     np.random.set_state(tuple(numpy_state))
     for generator in generators:
         state = generator.get_state()
-        world.all.broadcast(state).wait()
+        world.all.broadcast(state, source).wait()
         generator.set_state(state)
 
 

@@ -7,6 +7,7 @@ import torch
 
 from equishard.backends import torch as backend
 from equishard.cost import Workload, predict
+from equishard.cost.architecture import Architecture, has_formulas
 from equishard.mesh import Mesh
 from equishard.plan import FPDT, Plan
 from equishard.research.bench.training import ADAMW, CLIP
@@ -113,7 +114,8 @@ def _later_step(case: Case) -> Report:
 
 def cells(case: Case, report: Report) -> dict[str, str]:
     """A line of the table."""
-    model = measure_architecture(case.config, case.plan, tensor=[case.plan.mesh.tensor])
+    config = case.config
+    model = Architecture.from_config(config) if has_formulas(config) else measure_architecture(config, case.plan)
     planned = predict(model, case.plan, case.workload).seconds
     return {
         "Step, s": f"{report.seconds:#.3g}",

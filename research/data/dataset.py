@@ -19,7 +19,8 @@ from equishard.research.data.forms import FIELDS
 from equishard.research.data.hub import find_shards, is_hub_name
 from equishard.research.data.position import ChangedData, Position, Tally, begins_with
 from equishard.research.data.reading import File, possible_misreading, read_records
-from equishard.research.data.records import IGNORED, BrokenRecord, Record, Text, has_prompt, is_file_piece
+from equishard.research.data.records import IGNORED, BrokenRecord, Chat, Record, Text, has_prompt, is_file_piece
+from equishard.research.data.shared_encoding import Sharing, encode_together
 from equishard.research.data.tokens import Encoder, Tokens
 from equishard.research.digests import digest_files
 
@@ -30,6 +31,7 @@ CHECKED_CHARACTERS = 2**24
 _CHECKED_RECORDS = 100  # are also tokenised
 _MAX_BROKEN_AT_START = 1000
 _SKIPS_SHOWN = 5
+_BYTES_AHEAD = 4  # that a rank tokenises at a time, for each token of a row
 
 
 class Dataset:
@@ -170,7 +172,12 @@ class Dataset:
             yield old, new
 
     def batches(
-        self, rows: int, start: Position | None = None, repeat: bool = True, epochs: int | None = None
+        self,
+        rows: int,
+        start: Position | None = None,
+        repeat: bool = True,
+        epochs: int | None = None,
+        sharing: Sharing | None = None,
     ) -> Iterator[tuple[Batch, Position]]:
         """Yield batches, each with the position that follows it. The last one may be smaller.
 
@@ -179,15 +186,16 @@ class Dataset:
             start: where to resume. Defaults to the beginning.
             repeat: True repeats the data. False stops at the end of the epoch.
             epochs: with `repeat`, stop when this many epochs are finished. By default never.
+            sharing: the ranks that make this call together, and divide the tokenising.
         """
         start = start or Position()
-        stream = self._passes(start, epochs if repeat else start.epoch + 1)
+        stream = self._passes(start, epochs if repeat else start.epoch + 1, sharing)
         while found := list(itertools.islice(stream, rows)):
             yield Batch(np.stack([row for row, _ in found])), found[-1][1]
 
-    def count_rows(self, start: Position) -> int:
+    def count_rows(self, start: Position, sharing: Sharing | None = None) -> int:
         """The rows from `start` to the end of its epoch. This tokenises them."""
-        return sum(1 for _ in self._pass(start))
+        return sum(1 for _ in self._pass(start, sharing))
 
     def _read(self, epoch: int | None, version: int = VERSION) -> Iterator[Record]:
         """The records in the order of `epoch`, or with None in the order of the files."""
@@ -215,9 +223,9 @@ class Dataset:
         cause = " With --shuffle, adding or removing any record changes their order." if reordered else ""
         return ChangedData(f"{self.path} no longer begins with the records that this run has used.{cause}")
 
-    def _passes(self, start: Position, epochs: int | None) -> Iterator[tuple[Row, Position]]:
+    def _passes(self, start: Position, epochs: int | None, sharing: Sharing | None) -> Iterator[tuple[Row, Position]]:
         while epochs is None or start.epoch < epochs:
-            start = yield from self._pass(start)
+            start = yield from self._pass(start, sharing)
 
     def _records(self, start: Position, tally: Tally, version: int = VERSION) -> Iterator[tuple[Record, Position]]:
         """Yield the records from `start` on. Earlier ones are read to verify the checksum, but not tokenised."""
@@ -239,20 +247,37 @@ class Dataset:
         if tally.records < start.records:
             raise self._changed(mid_epoch=True)
 
-    def _pass(self, start: Position) -> Generator[tuple[Row, Position], None, Position]:
+    def _pass(self, start: Position, sharing: Sharing | None) -> Generator[tuple[Row, Position], None, Position]:
         """The rest of one epoch. Returns the start of the next."""
         tally, empty = Tally(self.seed is not None), not start.records
-        for found in self._pack(start, tally):
+        for found in self._pack(start, tally, sharing):
             empty = False
             yield found
         if empty:
             raise EquishardError(f"{self.path} has no token to learn. Add data, or raise --seq-len.")
         return tally.next_epoch(start)
 
-    def _pack(self, start: Position, tally: Tally) -> Iterator[tuple[Row, Position]]:
+    def _encoded(
+        self, start: Position, tally: Tally, sharing: Sharing | None
+    ) -> Iterator[tuple[Record, Position, Tokens | None]]:
+        records = self._records(start, tally)
+        if sharing is None or sharing.ranks == 1:
+            yield from ((record, position, self._encode(record)) for record, position in records)
+            return
+        for record, position, outcome in encode_together(records, self.encoder, sharing, _BYTES_AHEAD * self.length):
+            if isinstance(record, Chat) and record.learnt:  # as tokenising it here would
+                self.encoder.use_plain_template()
+            if isinstance(outcome, BrokenRecord) and self.skip_broken:
+                self._skip(outcome)
+            elif isinstance(outcome, EquishardError):
+                raise outcome
+            else:
+                yield record, position, outcome
+
+    def _pack(self, start: Position, tally: Tally, sharing: Sharing | None) -> Iterator[tuple[Row, Position]]:
         packer, done, used = Packer(self.length, self.pack), start, 0
-        for record, position in self._records(start, tally):
-            if (tokens := self._encode(record)) is None:
+        for record, position, tokens in self._encoded(start, tally, sharing):
+            if tokens is None:
                 continue
             ids, first = tokens.ids, position.token + used
             if not self.pack and packer.document:  # a document has ended in this row

@@ -225,10 +225,18 @@ class _Subject:
         """The tables belong to a pipeline's first stage, and the rest to its last."""
         root = [p for p in self.whole.parameters() if p not in inside]
         tables = {module.weight for module in self.whole.modules() if isinstance(module, nn.Embedding)} | {self.table}
-        return tuple(
-            dataclasses.replace(weight, end="both" if p is self.head else "first") if p in tables else weight
-            for p, weight in zip(root, self._weights(root), strict=True)
-        )
+        head = self.model.get_output_embeddings()
+        names: dict[Tensor, Any] = {}
+        if self.tiled_loss and type(head) is nn.Linear and self.head is not self.table:
+            names = {self.table: "embedding"} | dict.fromkeys(head.parameters(), "head")
+        if hf_compat.is_multimodal_lm(self.model):
+            names = {}
+
+        def placed(p: Tensor, weight: Weight) -> Weight:
+            end: Any = ("both" if p is self.head else "first") if p in tables else "last"
+            return dataclasses.replace(weight, end=end, table=names.get(p))
+
+        return tuple(map(placed, root, self._weights(root)))
 
     def _weights(self, parameters: Iterable[Tensor]) -> tuple[Weight, ...]:
         return tuple(

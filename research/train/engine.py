@@ -41,6 +41,9 @@ class Engine(Protocol):
     def gather(self, value: Any) -> list[Any]:
         """Every rank's `value`, which is JSON data."""
 
+    def gather_apart(self) -> Callable[[Any], list[Any]]:
+        """A `gather` for another thread. Collective."""
+
     def separates_documents(self, source: Source) -> bool:
         """Whether the model treats each document of a packed row as if it were alone."""
 

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import functools
 import itertools
 from collections.abc import Generator, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -13,6 +14,7 @@ from equishard.research.data import Batch, Dataset, Position, version_1
 from equishard.research.data.dataset import VERSION
 from equishard.research.data.position import ChangedData
 from equishard.research.data.records import BrokenRecord
+from equishard.research.data.shared_encoding import Sharing
 from equishard.research.train import builtin, report
 from equishard.research.train.engine import Engine
 from equishard.research.train.folder import is_run_output
@@ -35,7 +37,7 @@ def _prefetch(items: Iterator[T]) -> Generator[T, None, None]:
 
 
 class Feed:
-    """Opens and checks the data, and finds where a resumed run left it. Every rank reads all of it.
+    """Opens and checks the data, and finds where a resumed run left it. Every rank gets every batch.
 
     Attributes:
         recipe: with the steps that its epochs take.
@@ -51,6 +53,7 @@ class Feed:
         self.notes: list[str] = []
         self.start = resumed.position if resumed else Position()
         self.eval_data: Dataset | None = None
+        self.sharing = Sharing(engine.rank, len(engine.gather(None)), engine.gather)
         try:
             self._open_training(recipe.data or builtin.write_text(scratch / "topics.txt"), resumed)
             if job.options.eval_data or job.options.eval_split:
@@ -122,21 +125,23 @@ class Feed:
         if self.recipe.epochs:
             steps = counted or step + -(-self._count_rows(self.recipe.epochs) // self.recipe.batch)
             self.recipe = dataclasses.replace(self.recipe, steps=steps)
-        stream = self.data.batches(self.recipe.batch, self.start, epochs=self.recipe.epochs)
+        in_thread = dataclasses.replace(self.sharing, exchange=self.engine.gather_apart())
+        stream = self.data.batches(self.recipe.batch, self.start, epochs=self.recipe.epochs, sharing=in_thread)
         first = list(itertools.islice(stream, 1)) if step < self.recipe.steps else []
         self.batches: Generator[tuple[Batch, Position], None, None] = _prefetch(itertools.chain(first, stream))
 
     def _count_rows(self, epochs: int) -> int:
         """The rows that are left. Shuffling changes how they pack, so the ranks then share out the epochs."""
-        start, rank, ranks = self.start, self.engine.rank, len(self.engine.gather(None))
+        start, rank, ranks = self.start, self.sharing.rank, self.sharing.ranks
         if start.epoch >= epochs:
             return 0
         if not rank:
             report.print_message("Counting the data's rows for --epochs. That tokenises it; --steps does not need to.")
         starts = [start, *map(Position, range(start.epoch + 1, epochs))]
         if not self.recipe.shuffle:
-            whole = self.data.count_rows(Position()) if len(starts) > 1 or not start.records else 0
-            return (self.data.count_rows(start) if start.records else whole) + whole * (len(starts) - 1)
+            count = functools.partial(self.data.count_rows, sharing=self.sharing)
+            whole = count(Position()) if len(starts) > 1 or not start.records else 0
+            return (count(start) if start.records else whole) + whole * (len(starts) - 1)
         # A rank with no epoch left counts one again, so that it does not wait for the others beyond the timeout.
         turns = [turn % len(starts) for turn in range(rank, -(-len(starts) // ranks) * ranks, ranks)]
         if start.records:
@@ -151,7 +156,8 @@ class Feed:
         try:
             data = self.eval_data = self._dataset(path, split=options.eval_split, held_out=True)
             data.check(1)
-            collections.deque(data.batches(1, repeat=False), maxlen=0)  # all of it, so that no evaluation can fail
+            # All of it is read, so that no evaluation can fail.
+            collections.deque(data.batches(1, repeat=False, sharing=self.sharing), maxlen=0)
         except EquishardError as error:
             if saved and options.eval_data == saved.options.eval_data and not isinstance(error, BrokenRecord):
                 raise EquishardError(f"{error} Add --eval-data and its new place, or --no-eval.") from error

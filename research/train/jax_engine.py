@@ -71,6 +71,9 @@ class JaxEngine:
     def gather(self, value: Any) -> list[Any]:
         return [value]
 
+    def gather_apart(self) -> Callable[[Any], list[Any]]:
+        return self.gather
+
     def separates_documents(self, source: Source) -> bool:
         return True
 

@@ -214,7 +214,7 @@ class Run:
 
     def _evaluate(self, data: Dataset, may_stop: bool) -> float:
         """NaN, with a warning, if a rank can no longer read the data. That must not end the run."""
-        total, count, batches = 0.0, 0, data.batches(self.recipe.batch, repeat=False)
+        total, count, batches = 0.0, 0, data.batches(self.recipe.batch, repeat=False, sharing=self.setup.feed.sharing)
         while True:
             found = problem = None
             try:

@@ -96,13 +96,16 @@ class TorchEngine:
                 result = action()
             except EquishardError as error:
                 failure = str(error)
-        result, failure = self.world.all.exchange([result, failure])[0]
+        result, failure = self.world.all.from_rank(0, [result, failure])
         if failure:
             raise EquishardError(failure)
         return result
 
     def gather(self, value: Any) -> list[Any]:
         return self.world.all.exchange(value)
+
+    def gather_apart(self) -> Callable[[Any], list[Any]]:
+        return self.world.all.apart("data", self.world.process_groups.timeout).exchange
 
     def separates_documents(self, source: Source) -> bool:
         return self.on_rank_zero(lambda: _separates_documents(source))

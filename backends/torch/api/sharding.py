@@ -256,7 +256,8 @@ def _route_calls(state: Sharded, found: Findings) -> None:
 
 def _connect_pipeline(state: Sharded, pipeline: Pipeline, checked: bool) -> None:
     """The transforms inside it see one stage's forward of one micro-batch."""
-    calls, patches = PipelineCalls(state), state.patches
+    calls = state.pipeline_calls = PipelineCalls(state)
+    patches = state.patches
     state.calls.always_on_parts = set(pipeline.entries.values())
     pipeline.connect(patches, calls.call, CallCheck(state.model, pipeline.layout, state.world, checked))
     adapt(pipeline, patches)

@@ -249,13 +249,17 @@ class Group:
         """`exchange` for nested tensors and numbers. They arrive on the CPU, one rank's at a time."""
         torch.save(value, own := io.BytesIO())
         for source, length in enumerate(self.exchange(own.tell())):
-            data = bytearray(own.getvalue()) if source == self.rank else bytearray(length)
-            self.uncounted().broadcast(torch.frombuffer(data, dtype=torch.uint8), source).wait()
-            yield torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
+            yield self._from_bytes(own, source, length)
 
-    def from_first(self, value: Any) -> Any:
-        """The first rank's `value`, as in `exchange_tensors`."""
-        return next(self.exchange_tensors(None if self.rank else value))
+    def from_first(self, value: Any, source: int = 0) -> Any:
+        """The `value` of the first rank, or of `source`, as in `exchange_tensors`."""
+        torch.save(value if self.rank == source else None, own := io.BytesIO())
+        return self._from_bytes(own, source, self.from_rank(source, own.tell()))
+
+    def _from_bytes(self, own: io.BytesIO, source: int, length: int) -> Any:
+        data = bytearray(own.getvalue()) if source == self.rank else bytearray(length)
+        self.uncounted().broadcast(torch.frombuffer(data, dtype=torch.uint8), source).wait()
+        return torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
 
     def apart(self, name: str, timeout: float) -> "Group":
         """The same ranks on connections of their own, for a thread's `exchange` and `collect`. Collective.

@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 
+from equishard.backends.torch.utils import torch_compat
+
 Runs = list[tuple[str, int]]
 """The texts of consecutive ranks: each text, and how many ranks in a row have said it."""
 
@@ -28,11 +30,12 @@ class Wire:
     def share(self, text: str) -> Runs:
         """Every rank's `text`, in log₂ N hops (Bruck's all-gather). Equal texts of neighbours travel as one."""
         known: Runs = [(text, 1)]  # from this rank upwards, and around
-        for hop in (1 << k for k in range((self.size - 1).bit_length())):
-            needed = _split(known, self.size - hop)[0]
-            sending = self._send(json.dumps(needed), (self.rank - hop) % self.size)
-            known = _joined([*known, *json.loads(self._receive((self.rank + hop) % self.size))])
-            self._wait(sending)
+        with torch_compat.outside_modes():  # a selective checkpoint would expect the same messages in its rerun
+            for hop in (1 << k for k in range((self.size - 1).bit_length())):
+                needed = _split(known, self.size - hop)[0]
+                sending = self._send(json.dumps(needed), (self.rank - hop) % self.size)
+                known = _joined([*known, *json.loads(self._receive((self.rank + hop) % self.size))])
+                self._wait(sending)
         upper, lower = _split(known, self.size - self.rank)
         return _joined([*lower, *upper])
 

@@ -1,6 +1,5 @@
 """Cuts one row of packed documents, as a padding-free collator makes it, into runs of whole documents."""
 
-import itertools
 from typing import Any
 
 from torch import Tensor
@@ -16,14 +15,6 @@ def is_packed_row(inputs: dict[str, Any]) -> bool:
         return False
     others = [value for key, value in inputs.items() if isinstance(value, Tensor) and key not in DOCUMENT_EDGES]
     return len(ids) == 1 and all(value.shape == ids.shape or not value.ndim for value in others)
-
-
-def document_runs(positions: Tensor, count: int) -> list[range]:
-    """`count` runs of tokens, as equal as the documents allow. Some are empty if there are too few."""
-    tokens = positions.shape[1]
-    starts = [0, *((positions[0].diff() != 1).nonzero()[:, 0] + 1).tolist(), tokens]
-    edges = [min(starts, key=lambda start: abs(start * count - run * tokens)) for run in range(count + 1)]
-    return [range(start, stop) for start, stop in itertools.pairwise(edges)]
 
 
 def as_parts(inputs: dict[str, Any], cut: Cut) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from equishard.backends.torch.comm import collectives
 from equishard.backends.torch.comm.group import Group
 from equishard.backends.torch.comm.world import World
 from equishard.backends.torch.hf.traits import BalancingTraits
-from equishard.backends.torch.loss.balancing import balancing_loss, tally
+from equishard.backends.torch.loss.balancing import Ledger, balancing_loss, tally
 from equishard.backends.torch.loss.global_sum import sum_over_ranks, unless_filler
 from equishard.backends.torch.parts import Peers, add_up
 from equishard.backends.torch.pipeline.apply import Pipeline
@@ -47,7 +47,7 @@ class Routers:
 
     Attributes:
         tokens: those of the blocks that are running.
-        whole_batch: the tally of a batch that runs in micro-batches. Each one's loss is then its term of that batch's.
+        ledger: of a batch that runs in micro-batches. Each one's loss is then its term of that batch's.
         listeners: each gets the tally of every call, summed over the ranks.
         pipeline: if set, each stage adds its tally to the earlier stages', and the last computes the loss.
     """
@@ -55,7 +55,7 @@ class Routers:
     def __init__(self, model: Any, traits: BalancingTraits | None, world: World) -> None:
         self.model, self.traits, self.world = model, traits, world
         self.tokens: Tokens | None = None
-        self.whole_batch: Tensor | None = None
+        self.ledger: Ledger | None = None
         self.listeners: list[list[Tensor]] = []
         self.pipeline: Pipeline | None = None
 
@@ -127,7 +127,7 @@ class Routers:
         total = sum_over_ranks(rows, world.batch) if turn is None else add_up(rows, turn)
         for listener in self.listeners:
             listener.append(total.detach())
-        aux_loss = balancing_loss(total, total if self.whole_batch is None else self.whole_batch).to(precise)
+        aux_loss = (balancing_loss(total, total) if self.ledger is None else self.ledger.term(total)).to(precise)
         if world.tokens.size > 1:
             autograd_grad.refuse_through(aux_loss, self.model)
         return {"aux_loss": aux_loss} | ({} if loss is None else {"loss": loss + coefficient * aux_loss})

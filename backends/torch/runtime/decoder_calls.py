@@ -59,6 +59,9 @@ class DecoderCalls:
         """Whether a hook or a module of the user's own sees the batch inside the decoder."""
         return any(self.windows.find()) or self.lm.has_own_forward
 
+    def has_dropout(self) -> bool:
+        return _has_dropout(self.calls.model)
+
     def _forward(self, module: nn.Module, names: list[str], inner: Forward, /, *args: Any, **kwargs: Any) -> Any:
         if self.world.on_pieces or (self._inside and not parts_in((args, kwargs))):
             return inner(*args, **kwargs)

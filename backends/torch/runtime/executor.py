@@ -69,10 +69,12 @@ class Executor:
     def run(self) -> Tensor:
         """The loss, detached, on every rank."""
         state = self.state
+        direct = hf_compat.unwrap_adapters(state.model) is getattr(state.lm and state.lm.decoder, "model", None)
+        if direct and self.loss_fn is None:
+            self.split = self.split.by_cost()
         if self.count == 1:
             return self._at_once()
         without_logits = [(state.decoder_calls, "makes_logits", False)] if state.decoder_calls else []
-        direct = hf_compat.unwrap_adapters(state.model) is getattr(state.lm and state.lm.decoder, "model", None)
         with passes.in_microbatches(state, self.split.rows.batch), temporarily(without_logits if direct else []):
             if direct and self._adds_up():
                 return self._adding_up()
@@ -114,8 +116,9 @@ class Executor:
             return self._loss(count | self.split.alone(number).at_once())
 
         microbatches: list[Microbatch] = [functools.partial(term, number) for number in range(self.count)]
-        with passes.balanced(state, batch, microbatches):
-            terms = self._last_pass(microbatches)
+        forwards_first = not self.trains or (state.pipeline is not None and state.plan.schedule == "gpipe")
+        with passes.balanced(state, batch, microbatches, forwards_first) as to_run:
+            terms = self._last_pass(to_run)
         return self._on_every_stage(lambda: torch.stack(terms).sum(0))
 
     def _in_turns(self) -> Tensor | _Obstacle:
@@ -125,7 +128,7 @@ class Executor:
         calls.interrupted = False
         found = self._by_sums()
         if isinstance(found, _Obstacle) and found.in_model and self._any_rank(calls.interrupted):
-            passes.rehearse(self.state, [self._watch_one], [])
+            passes.rehearse(self.state, [self._watch_one])
             found = self._by_sums()
         if isinstance(found, _Obstacle) and not found.in_model and not self._any_rank(self._shows_parts()):
             return self._by_outputs()
@@ -246,7 +249,7 @@ class Executor:
         world = self.state.world
         for _ in range(_MOST_PASSES):
             waited_in_model.clear()
-            results = passes.rehearse(self.state, self._microbatches(turns, tolerant), [])
+            results = passes.rehearse(self.state, self._microbatches(turns, tolerant))
             note = "coupled" if obstacles else "waiting" if waited_in_model else "done"
             notes = world.control.meet("the end of a pass", note)
             if "coupled" in notes:

@@ -1,7 +1,8 @@
 """Lets code that was written for one process drive a sharded model.
 
 Every rank runs that code on the global batch. Only the model's calls are divided: their inputs become parts, and their
-results are whole again. A result is gathered when it is first read, so one that is not used costs nothing.
+results are whole again. A result is gathered when it is first read, so one that is not used costs nothing. Logits stay
+parts: those of a global batch would not fit on one device.
 """
 
 import contextlib
@@ -11,19 +12,23 @@ import warnings
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from equishard.backends.torch.hf import documents
+from equishard.backends.torch.hf import dealing, documents
 from equishard.backends.torch.hf.rows import BatchRows
-from equishard.backends.torch.parts import Cut, Peers, parts_in, whole
+from equishard.backends.torch.loss.head import PER_TOKEN
+from equishard.backends.torch.parts import Cut, Part, Peers, parts_in, whole
+from equishard.backends.torch.parts.part import NeedsMemory
 from equishard.backends.torch.probes.documents import why_documents_meet
+from equishard.backends.torch.runtime.dealing import break_even, order_by_cost
 from equishard.backends.torch.runtime.generation import generate_on_all_ranks
 from equishard.backends.torch.runtime.lazy_output import Later, stored_fields, with_later_fields
 from equishard.backends.torch.runtime.state import Sharded
 from equishard.backends.torch.utils import hf_compat
 from equishard.backends.torch.utils.patches import temporarily
-from equishard.backends.torch.utils.randomness import mix
+from equishard.backends.torch.utils.randomness import Generators, PythonGenerators, mix
 from equishard.backends.torch.utils.trees import call_with, map_tensors, tensors_in
 
 Forward = Callable[..., Any]
@@ -42,10 +47,16 @@ class GlobalBatches:
     Args:
         state: of the sharded model.
         entries: the model itself, or the modules in it that the code calls.
+
+    Attributes:
+        reads_only_loss: True while the code is known to read nothing else of a result that has a loss.
+        divides_logits: False once the code has needed their memory, as a kernel does.
     """
 
     def __init__(self, state: Sharded, entries: Sequence[nn.Module]) -> None:
         self.state, self.world, self.active = state, state.world, False
+        self.reads_only_loss = False
+        self.divides_logits = True
         self._key: Hashable = None
         self._calls = 0
         self._separates_documents: bool | None = None
@@ -78,6 +89,37 @@ class GlobalBatches:
         with temporarily([(self, "active", True)]), self.world.splitting_rows(False):
             yield
 
+    @contextlib.contextmanager
+    def training(self, reads_only_loss: bool = False, loss_gradient: float | None = None) -> Iterator[None]:
+        """Around forwards whose backward the caller will end with `finish_backward`.
+
+        Args:
+            reads_only_loss: the caller reads nothing else of a result that has a loss.
+            loss_gradient: what backward will bring to that loss, if it is known.
+        """
+        pipeline = self.state.pipeline_calls
+        by_schedule = contextlib.nullcontext() if pipeline is None else pipeline.by_schedule(loss_gradient)
+        with temporarily([(self, "reads_only_loss", reads_only_loss)]), by_schedule:
+            yield
+
+    def finish_backward(self) -> None:
+        if self.state.pipeline_calls is not None:
+            with temporarily([(self, "active", False)]):
+                self.state.pipeline_calls.finish_backward()
+
+    def with_whole_logits_if_needed(self, compute: Callable[[], Any]) -> Any:
+        """`compute()`, which calls the model. If it hands the logits to a kernel, it runs again, on whole ones."""
+        generators, pythons = Generators(self.world.device), PythonGenerators()
+        try:
+            return compute()
+        except NeedsMemory:
+            if not self.divides_logits:
+                raise
+        self.divides_logits = False
+        generators.put_back()
+        pythons.put_back()
+        return compute()
+
     def _script_forward(self, plain: Forward, inner: Forward, /, *args: Any, **kwargs: Any) -> Any:
         """A model whose children are the entries is itself part of the caller's code."""
         return plain(*args, **kwargs) if self.active else inner(*args, **kwargs)
@@ -94,18 +136,18 @@ class GlobalBatches:
             return inner(*args, **kwargs)
         names = _positional_names(module, len(args))
         inputs = dict(zip(names, args, strict=True)) | kwargs
-        divided = self._divide(module, inputs)
+        divided, order = self._divide(module, inputs)
         given = tuple(divided[name] for name in names), {name: divided[name] for name in divided if name not in names}
         with temporarily([(self, "active", False)]):
             if divided.keys() == inputs.keys():
                 result = call_with(inner, (args, kwargs), given)
             else:
                 result = inner(*given[0], **given[1])
-        return self._whole_results(result, args, kwargs, divided is not inputs)
+        return self._whole_results(result, args, kwargs, divided is not inputs, order)
 
     @torch.compiler.disable
-    def _divide(self, module: nn.Module, inputs: dict[str, Any]) -> dict[str, Any]:
-        """The inputs as parts. As they are if every rank is to run the whole call."""
+    def _divide(self, module: nn.Module, inputs: dict[str, Any]) -> tuple[dict[str, Any], list[int] | None]:
+        """The inputs as parts, or as they are if every rank is to run the whole call. Also any new order of rows."""
         peers = self.state.calls.peers
         if (
             peers.count == 1
@@ -113,37 +155,57 @@ class GlobalBatches:
             or any(map(hf_compat.is_cache, inputs.values()))
             or parts_in(inputs)
         ):
-            return inputs
+            return inputs, None
         self._check(_integers(inputs))
-        if self._is_causal(module) and documents.is_packed_row(inputs):
-            runs = documents.document_runs(inputs["position_ids"], peers.count)
+        is_causal = self._is_causal(module)
+        if is_causal and documents.is_packed_row(inputs):
+            runs = dealing.document_runs(inputs, peers.count, break_even(self.state))
             if sum(map(bool, runs)) < 2 or not self._can_cut_documents():
-                return inputs
-            return documents.as_parts(inputs, Cut(tuple(map(len, runs)), Peers(self.world, by_documents=True)))
+                return inputs, None
+            return documents.as_parts(inputs, Cut(tuple(map(len, runs)), Peers(self.world, by_documents=True))), None
         rows = BatchRows(module, inputs)
-        return rows.as_parts(peers.even(rows.count), strict=self._is_causal(module)) if rows.count > 1 else inputs
+        if rows.count < 2:
+            return inputs, None
+        cut, order = peers.even(rows.count), None
+        # Putting the results back in order gathers them, so they must be small.
+        if is_causal and (PER_TOKEN in inputs or (self.reads_only_loss and inputs.get("labels") is not None)):
+            order = order_by_cost(self.state, inputs, [cut.sizes])
+        if order is not None:
+            rows = BatchRows(module, dealing.reordered(inputs, order))
+        return rows.as_parts(cut, strict=is_causal), order
 
     @torch.compiler.disable
-    def _whole_results(self, result: Any, args: Any, kwargs: dict[str, Any], divided: bool) -> Any:
+    def _whole_results(
+        self, result: Any, args: Any, kwargs: dict[str, Any], divided: bool, order: list[int] | None
+    ) -> Any:
         grad_mode = torch.is_grad_enabled()
 
-        def read(value: Any) -> Any:
+        def in_given_order(part: Part) -> Tensor:
+            """Its cut dimension has the rows, or their tokens."""
+            rows = whole(part, "an output").movedim(part.axis, 0).unflatten(0, (len(order or ()), -1))
+            return dealing.in_order(rows, np.argsort(order or ()).tolist()).flatten(0, 1).movedim(0, part.axis)
+
+        def read(value: Any, name: str = "") -> Any:
             with torch.set_grad_enabled(grad_mode), temporarily([(self, "active", False)]):
                 value = value.get() if isinstance(value, Later) else value
-                return (
-                    None
-                    if divided and hf_compat.is_cache(value)
-                    else map_tensors(self._widened, whole(value, "an output"))
+                if divided and hf_compat.is_cache(value):
+                    return None
+                if order is not None:
+                    value = map_tensors(in_given_order, value, Part)
+                is_logits = name == "logits" and PER_TOKEN not in kwargs and getattr(value, "ndim", 0) == 3
+                return map_tensors(
+                    self._widened, value if is_logits and self.divides_logits else whole(value, "an output")
                 )
 
-        def later(value: Any) -> Any:
-            return Later(functools.partial(read, value)) if isinstance(value, Later) or parts_in(value) else read(value)
+        def later(value: Any, name: str) -> Any:
+            is_costly = isinstance(value, Later) or parts_in(value)
+            return Later(functools.partial(read, value, name)) if is_costly else read(value)
 
         for table in (value for value in (*args, *kwargs.values()) if isinstance(value, dict) and parts_in(value)):
             table.update({key: read(value) for key, value in table.items()})  # the model has written into it
         if not isinstance(result, dict):
             return read(result)
-        return with_later_fields(result, {name: later(value) for name, value in stored_fields(result).items()})
+        return with_later_fields(result, {name: later(value, name) for name, value in stored_fields(result).items()})
 
     def _widened(self, tensor: Tensor) -> Tensor:
         narrow = self.state.plan.precision is not None and tensor.dtype in (torch.bfloat16, torch.float16)

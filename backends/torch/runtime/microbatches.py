@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from equishard.backends.torch.loss.balancing import Ledger
 from equishard.backends.torch.pipeline.run import Microbatch, Run
 from equishard.backends.torch.runtime.state import Sharded
 from equishard.backends.torch.utils.module_state import ModuleState
@@ -59,9 +60,9 @@ def run_with_backward(state: Sharded, microbatches: list[Microbatch]) -> list[to
     return losses
 
 
-def rehearse(state: Sharded, microbatches: list[Microbatch], listeners: list[list[torch.Tensor]]) -> list[Any]:
+def rehearse(state: Sharded, microbatches: list[Microbatch]) -> list[Any]:
     """`run_forwards`, leaving the modules, the random generators and the experts' counts as they were."""
-    unheard = [(state.lm.routers, "listeners", listeners)] if state.lm else []
+    unheard = [(state.lm.routers, "listeners", [])] if state.lm else []
     generators = Generators(state.world.device)
     rehearsing = temporarily([*unheard, (state, "rehearsing", True)])
     with torch.no_grad(), generators.restored(), python_generators_kept(), rehearsing:
@@ -69,16 +70,36 @@ def rehearse(state: Sharded, microbatches: list[Microbatch], listeners: list[lis
 
 
 @contextlib.contextmanager
-def balanced(state: Sharded, inputs: dict[str, Any], microbatches: list[Microbatch]) -> Iterator[None]:
-    """A balancing loss needs every expert's count over the whole batch, so the micro-batches first run to count."""
+def balanced(
+    state: Sharded, inputs: dict[str, Any], microbatches: list[Microbatch], forwards_first: bool
+) -> Iterator[list[Microbatch]]:
+    """The micro-batches to run. The backward of a balancing loss needs every expert's count over the whole batch.
+
+    That costs nothing if all `forwards_first`. Otherwise those that come later are first run to count.
+    """
     lm = state.lm
     if lm is None or len(microbatches) == 1 or not lm.has_balancing(inputs):
-        yield
+        yield microbatches
         return
-    tallies: list[torch.Tensor] = []
-    rehearse(state, microbatches, [tallies])
-    with temporarily([(lm.routers, "whole_batch", torch.stack(tallies).sum(0) if tallies else None)]):
-        yield
+    ledger = Ledger(len(microbatches))
+
+    def count(later: list[Microbatch]) -> None:
+        with temporarily([(ledger, "rehearsing", True)]):
+            rehearse(state, later)
+
+    def first_and_count() -> Any:
+        result = microbatches[0]()
+        count(microbatches[1:])
+        return result
+
+    with temporarily([(lm.routers, "ledger", ledger)]):
+        if forwards_first:
+            yield microbatches
+        elif state.pipeline is None:
+            yield [first_and_count, *microbatches[1:]]
+        else:
+            count(microbatches)
+            yield microbatches
 
 
 def pipeline_run(state: Sharded, microbatches: list[Microbatch]) -> Run:

@@ -5,7 +5,7 @@ Every rank goes on with the same result and computes the same loss. The last sta
 
 import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -20,11 +20,13 @@ from equishard.backends.torch.pipeline.links import from_last_rank
 from equishard.backends.torch.pipeline.run import Microbatch, Roots, Run
 from equishard.backends.torch.runtime import microbatches as passes
 from equishard.backends.torch.runtime.same_batch import checksum
+from equishard.backends.torch.runtime.scheduled_calls import ScheduledCall, join_results
 from equishard.backends.torch.runtime.split import count_microbatches
 from equishard.backends.torch.runtime.state import Sharded
 from equishard.backends.torch.runtime.whole_model import whole_model
 from equishard.backends.torch.utils import hf_compat, torch_compat
 from equishard.backends.torch.utils.devices import to_device
+from equishard.backends.torch.utils.patches import temporarily
 from equishard.backends.torch.utils.randomness import draw_seed, fingerprint, seeded
 from equishard.backends.torch.utils.trees import map_tensors, tensors_in
 from equishard.backends.torch.zero.batch_norm import BATCH_NORMS
@@ -36,7 +38,23 @@ Inputs = tuple[tuple[Any, ...], dict[str, Any]]
 
 class PipelineCalls:
     def __init__(self, state: Sharded) -> None:
-        self.state, self.world, self._compared = state, state.world, False
+        self.state = state
+        self.world = state.world
+        self._compared = False
+        self._by_schedule = False
+        self._expected: float | None = None
+        self._unfinished: list[ScheduledCall] = []
+
+    @contextlib.contextmanager
+    def by_schedule(self, expected: float | None) -> Iterator[None]:
+        """For a trainer's forward, whose backward `finish_backward` will follow. See `scheduled_calls.py`."""
+        self._unfinished = []
+        with temporarily([(self, "_by_schedule", self.state.plan.schedule != "gpipe"), (self, "_expected", expected)]):
+            yield
+
+    def finish_backward(self) -> None:
+        while self._unfinished:
+            self._unfinished.pop().finish()
 
     @torch.compiler.disable
     def call(self, entry: str, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -52,8 +70,14 @@ class PipelineCalls:
         inputs = messages.unpack_parts(map_tensors(lambda tensor: leaves.get(id(tensor), tensor), packed), peers)
         pieces = self._cut(state.model.get_submodule(entry), inputs)
         calls: list[Microbatch] = [functools.partial(_packing, forward, *piece) for piece in pieces]
+        if self._by_schedule and tracks and len(calls) > 1 and not given:
+            scheduled = ScheduledCall(state, calls, kwargs, self._expected)
+            self._expected = None
+            self._unfinished.append(scheduled)
+            header, values = from_last_rank(scheduled.result, world.pipeline, world.device)
+            return messages.unpack_parts(messages.decode(header, scheduled.take_gradients(values)), peers)
         in_microbatches = passes.in_microbatches(state, {}) if len(calls) > 1 else contextlib.nullcontext()
-        with in_microbatches, passes.balanced(state, kwargs, calls):
+        with in_microbatches, passes.balanced(state, kwargs, calls, forwards_first=True):
             run = passes.pipeline_run(state, passes.as_one_forward(state, calls))
             run.forwards()
         with world.together():
@@ -80,7 +104,7 @@ class PipelineCalls:
                 return module.generate(*args, **kwargs)
 
     def _cut(self, module: nn.Module, inputs: Inputs) -> list[Inputs]:
-        """Micro-batches whose results `_join` can put together."""
+        """Micro-batches whose results `join_results` can put together."""
         state, world, (args, kwargs) = self.state, self.world, inputs
         named = dict(zip(["input_ids"], args, strict=False)) | kwargs
         whole = BatchRows(module, named) if self._adds_up(module, inputs) else None
@@ -141,7 +165,7 @@ class _Backward:
         self._leaves = [[tensor for tensor in tensors if tensor.requires_grad] for tensors in detached]
         self.result = None
         if encoded:
-            joined = [_join(list(tensors)) for tensors in zip(*detached, strict=True)]
+            joined = [join_results(tensors) for tensors in zip(*detached, strict=True)]
             self.result = messages.encode(messages.decode(encoded[0][0], joined))
         run.results.clear()
 
@@ -172,13 +196,6 @@ class _Backward:
             roots += [] if leaf.grad is None else [(made, leaf.grad)]
             leaf.grad = None
         return roots
-
-
-def _join(tensors: list[Tensor]) -> Tensor:
-    """A number is a term of a loss, and all else has rows."""
-    if len(tensors) == 1:
-        return tensors[0]
-    return torch.cat(tensors) if tensors[0].ndim else torch.stack(tensors).sum()
 
 
 class _Results(torch.autograd.Function):

@@ -8,8 +8,10 @@ from typing import Any
 from torch import Tensor
 
 from equishard.backends.torch.hf.causal_lm import splits_tokens
+from equishard.backends.torch.hf.dealing import reordered
 from equishard.backends.torch.hf.rows import BatchRows
 from equishard.backends.torch.parts import Cut, Peers, whole
+from equishard.backends.torch.runtime.dealing import order_by_cost
 from equishard.backends.torch.runtime.state import Sharded
 from equishard.backends.torch.utils.devices import to_device
 from equishard.backends.torch.utils.trees import tensors_in
@@ -65,11 +67,23 @@ class Split:
 
     def alone(self, number: int) -> "Split":
         """One micro-batch as a batch of its own. All but the last divide evenly over the data ranks."""
+        return Split(self.state, BatchRows(self.state.model, self.rows.take(self._runs[number])))
+
+    def by_cost(self) -> "Split":
+        """For a caller that wants only the model's own loss: the order that loads the data ranks most evenly."""
+        state = self.state
+        rounds = [state.calls.peers.even(len(run)).sizes for run in self._runs]
+        order = order_by_cost(state, self.rows.batch, rounds)
+        return self if order is None else Split(state, BatchRows(state.model, reordered(self.rows.batch, order)))
+
+    @property
+    def _runs(self) -> list[range]:
+        """The rows of each micro-batch that runs `alone`."""
         ranks = self.state.world.data_ranks.size
         runs = split(-(-self.rows.count // ranks), self.microbatches)
-        edges = [*(run.start * ranks for run in runs), self.rows.count]
-        start, stop = list(itertools.pairwise(edges))[number]
-        return Split(self.state, BatchRows(self.state.model, self.rows.take(range(start, stop))))
+        return list(
+            itertools.starmap(range, itertools.pairwise([*(run.start * ranks for run in runs), self.rows.count]))
+        )
 
     def _as_parts(self, cut: Cut | None) -> Any:
         """A stock decoder runs on bare pieces, and so must know the rows of every tensor."""

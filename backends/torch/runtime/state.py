@@ -41,6 +41,7 @@ class Sharded:
     experts: list[ExpertLayer]
     pipeline: Pipeline | None
     decoder_calls: DecoderCalls | None = None
+    pipeline_calls: Any = None  # in a pipeline
     gathered: bool = False
     rehearsing: bool = False  # True during a forward that only counts, and will be run again
     global_batches: Any = None  # made when a trainer first drives the model

@@ -13,6 +13,7 @@ from einops import reduce, repeat
 from torch import Tensor
 from torch._dynamo.exc import TorchDynamoException
 from torch._higher_order_ops.flex_attention import flex_attention
+from torch.utils._python_dispatch import _disable_current_modes
 
 from equishard.errors import EquishardError
 
@@ -91,6 +92,11 @@ def groups_made_apart(first: int, reserved: int) -> Iterator[None]:
     finally:
         world.bound_device_id = device
         registry.group_count = count + reserved
+
+
+def outside_modes() -> contextlib.AbstractContextManager[Any]:
+    """Inside, no dispatch mode sees the operators."""
+    return _disable_current_modes() if torch._C._len_torch_dispatch_stack() else contextlib.nullcontext()
 
 
 def backward_pass() -> int | None:

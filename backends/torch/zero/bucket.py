@@ -207,7 +207,7 @@ class Bucket:
             self.gather(self.whole.new_empty(self.size) if self.storage.freed else None).wait()
         if not self.resident or self.group.size == 1:
             return Pending()
-        self._has_views = self.storage.has_other_users()
+        self._has_views = self.storage.has_other_users(len(self.params))
         return self.gather()
 
     @torch.no_grad()

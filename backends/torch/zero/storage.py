@@ -31,8 +31,9 @@ class Storage:
     def users(self) -> int:
         return torch_compat.storage_users(self.memory)
 
-    def has_other_users(self) -> bool:
-        return self.users() - sum(self.saved.values()) > self._ours
+    def has_other_users(self, parameters: int = 0) -> bool:
+        """Besides our views, autograd's, and so many `parameters` that point at the buffer."""
+        return self.users() - sum(self.saved.values()) - parameters > self._ours
 
     def allocate(self) -> None:
         if self.freed:

@@ -169,7 +169,9 @@ class Strategy(ParallelStrategy):
                 metric.to(self.root_device).distributed_available_fn = bool
 
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
-        return self._step(super().training_step, args, kwargs)
+        automatic = self.lightning_module.automatic_optimization  # otherwise the script may call backward itself
+        with self._batches.training() if automatic else contextlib.nullcontext():
+            return self._step(super().training_step, args, kwargs)
 
     def post_backward(self, closure_loss: Tensor) -> None:
         self._last_loss = closure_loss.detach()
@@ -302,6 +304,10 @@ class _PlanPrecision(Precision):
 
     def forward_context(self) -> contextlib.AbstractContextManager[Any]:
         return self.inner.forward_context()
+
+    def backward(self, tensor: Tensor, model: Any, *args: Any, **kwargs: Any) -> None:  # type: ignore[override]
+        super().backward(tensor, model, *args, **kwargs)
+        sharded(model).global_batches.finish_backward()
 
     def optimizer_step(self, optimizer: Any, model: Any, closure: Callable[[], Any], **kwargs: Any) -> Any:
         result = self._wrap_closure(model, optimizer, closure)

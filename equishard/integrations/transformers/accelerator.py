@@ -14,8 +14,11 @@ from torch.utils.data import DataLoader
 from equishard.backends.torch.comm.world import World
 from equishard.backends.torch.optim.adopt import adopt
 from equishard.backends.torch.optim.optimizer import ShardedOptimizer
+from equishard.backends.torch.parts import whole
 from equishard.backends.torch.runtime.state import sharded
 from equishard.backends.torch.utils.patches import temporarily
+from equishard.integrations.own_rows import OwnRows
+from equishard.integrations.transformers import named_models
 
 
 class LoneAccelerator:
@@ -28,6 +31,7 @@ class LoneAccelerator:
         self.inner, self.trainer, self.world, self.device = inner, trainer, world, world.device
         self.is_main_process = trainer.args.distributed_state.is_main_process
         self.is_local_main_process = trainer.args.distributed_state.is_local_main_process
+        self.own_rows = OwnRows(world, trainer.plan)
         self._models: list[nn.Module] = []
         self._optimizers: list[ShardedOptimizer] = []
 
@@ -42,7 +46,7 @@ class LoneAccelerator:
         """The trained model and the reference model are sharded. Others, such as reward models, stay whole."""
         trainer = self.trainer
         if model is not trainer.model and model is not getattr(trainer, "ref_model", None):
-            return model.to(self.device)
+            return named_models.on_every_rank(model, self.world).to(self.device)
         trainer.shard_model(model)
         self._models += [model] if model is trainer.model else []
         if trainer.args.torch_compile:
@@ -63,9 +67,9 @@ class LoneAccelerator:
         if isinstance(seed_worker, functools.partial) and "rank" in seed_worker.keywords:
             loader.worker_init_fn = functools.partial(seed_worker, rank=0)
         config = self.inner.dataloader_config
-        return prepare_data_loader(
-            loader,
-            self.device,
+        prepare = functools.partial(
+            prepare_data_loader,
+            device=self.device,
             num_processes=1,
             process_index=0,
             put_on_device=device_placement is not False,
@@ -74,11 +78,14 @@ class LoneAccelerator:
             data_seed=config.data_seed,
             non_blocking=config.non_blocking,
         )
+        return prepare(loader) if device_placement is False else self.own_rows.prepare(loader, prepare)
 
     def backward(self, loss: Tensor, **kwargs: Any) -> None:
-        engine = sharded(self.trainer.model).engine
-        with temporarily([(engine, "last_backward", self.inner.sync_gradients)]):
+        state = sharded(self.trainer.model)
+        with temporarily([(state.engine, "last_backward", self.inner.sync_gradients)]):
             loss.backward(**kwargs)
+            if state.global_batches is not None:
+                state.global_batches.finish_backward()
 
     def clip_grad_norm_(self, parameters: Iterable[Tensor], max_norm: float, norm_type: float = 2) -> Tensor:
         parameters = list(parameters)
@@ -92,11 +99,11 @@ class LoneAccelerator:
         return any(optimizer.engine.scaler.dynamic and optimizer.skipped for optimizer in self._optimizers)
 
     def gather(self, tensors: Any) -> Any:
-        return tensors
+        return whole(tensors)
 
     def gather_for_metrics(self, data: Any, use_gather_object: bool = False) -> Any:
         """The trainer repeats a batch's loss for a full batch's rows, and relies on this to cut the last."""
-        state = self.inner.gradient_state
+        state, data = self.inner.gradient_state, whole(data)
         if not state.end_of_dataloader or state.remainder <= 0:
             return data
         if isinstance(data, list) and use_gather_object:

@@ -10,6 +10,7 @@ from accelerate.utils import DistributedType
 from equishard.backends.torch.comm.launch import find_launch
 from equishard.backends.torch.comm.world import World
 from equishard.errors import EquishardError
+from equishard.integrations.transformers.named_models import is_on_first_rank
 from equishard.plan import Plan
 
 _SPLITS = "which splits the model too. Remove it, and say the same in the plan"
@@ -92,7 +93,7 @@ def with_precision(plan: Plan, args: Any) -> Plan:
 def make_lone(args: Any, plan: Plan, world: World) -> None:
     """Change `args` in place."""
     before, launch = args.distributed_state, find_launch()
-    earlier = before.scale if isinstance(before, LoneProcess) else 1
+    earlier = getattr(before, "scale", 1)
     scale = plan.mesh.resolve(world.all.size).size("replica", "data")
     if hasattr(args, "generation_batch_size"):  # its config has already counted the processes
         scale = world.all.size
@@ -107,7 +108,8 @@ def make_lone(args: Any, plan: Plan, world: World) -> None:
         if getattr(args, name, None):
             setattr(args, name, getattr(args, name) // earlier * scale)
     # TRL reads the real type while it is built, to decide where it loads the reference model.
-    kind = DistributedType.MULTI_GPU if world.device.type == "cuda" and world.all.size > 1 else DistributedType.NO
+    on_several_gpus = world.device.type == "cuda" and world.all.size > 1 and not is_on_first_rank(args)
+    kind = DistributedType.MULTI_GPU if on_several_gpus else DistributedType.NO
     args.distributed_state = LoneProcess(kind, world.rank, launch.local_rank if launch else world.rank, scale)
     vars(args).update(_setup_devices=world.device, _n_gpu=int(world.device.type == "cuda"))
     args.use_liger_kernel = False  # the plan has kernels for the same layers

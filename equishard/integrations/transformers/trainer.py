@@ -23,7 +23,7 @@ from equishard.backends.torch.zero.parameter import whole_shape
 from equishard.checkpoint.signals import StopRequest
 from equishard.errors import EquishardError
 from equishard.integrations import ranks
-from equishard.integrations.transformers import arguments
+from equishard.integrations.transformers import arguments, library_steps, named_models
 from equishard.integrations.transformers.accelerator import LoneAccelerator
 from equishard.integrations.transformers.checkpoints import Checkpoints
 from equishard.integrations.transformers.fused_head import FusedHeadCalls
@@ -65,6 +65,7 @@ class ShardedTrainer(Stopping, Checkpoints):
         known = self._global_batches.get(role)
         if known is not None and is_sharded(model) and known.state is sharded(model):
             return
+        named_models.stop_waiting(model)
         fused_head = FusedHeadCalls.take_over(model, self._sums_log_probs)
         if not is_sharded(model):
             if role == "model":
@@ -114,7 +115,12 @@ class Steps:
     """Comes first in the class, so that it also surrounds the overrides of a user's subclass."""
 
     args: Any
+    plan: Any
+    model: Any
+    accelerator: Any
+    shard_model: Any
     global_batch: Any
+    _global_batches: Any
     _ranks: Any
     _saving_weights: Any
     _stoppable: Any
@@ -124,19 +130,26 @@ class Steps:
             return copy.copy(value) if isinstance(value, TrainingArguments) else value
 
         self._wants_only_loss = False
-        super().__init__(*map(own, others), **{name: own(value) for name, value in named.items()})
+        others, named = tuple(map(own, others)), {name: own(value) for name, value in named.items()}
+        with named_models.loaded_by_first_rank(others, named, self.plan) as on_first_rank:
+            super().__init__(*others, **named)
+        if on_first_rank:
+            named_models.shard_when_first_called(self.model, self.shard_model, self._ranks)
         self.args.distributed_state.distributed_type = DistributedType.NO
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
         ranks.share_generators(self._ranks)
-        return super().train(*args, **kwargs)  # type: ignore[misc]
+        with self.accelerator.own_rows.together():
+            return super().train(*args, **kwargs)  # type: ignore[misc]
 
     def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
         ranks.share_generators(self._ranks)
-        return super().evaluation_loop(*args, **kwargs)  # type: ignore[misc]
+        with self.accelerator.own_rows.together():
+            return super().evaluation_loop(*args, **kwargs)  # type: ignore[misc]
 
     def training_step(self, model: nn.Module, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-        with self._stoppable(training=True), self.global_batch("training", inputs):
+        forwards = library_steps.training(self, self._global_batches.get("model"), *args, **kwargs)
+        with self._stoppable(training=True), self.global_batch("training", inputs), forwards:
             self._last_loss = super().training_step(model, inputs, *args, **kwargs)  # type: ignore[misc]
         return self._last_loss
 
@@ -151,7 +164,14 @@ class Steps:
         with self._stoppable(training=False), self.global_batch("prediction", inputs), only_loss:
             return super().prediction_step(model, inputs, prediction_loss_only, *args, **kwargs)  # type: ignore[misc]
 
-    def compute_loss(self, *args: Any, **kwargs: Any) -> Any:
+    def compute_loss(self, model: nn.Module, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         """`prediction_step` reads all outputs even when it wants only the loss, which would make the logits."""
-        result = super().compute_loss(*args, **kwargs)  # type: ignore[misc]
+        inner, given = super().compute_loss, copy.copy(inputs)  # type: ignore[misc]
+        attempts = iter((inputs, given))  # it may take the labels out of them
+
+        def compute() -> Any:
+            return inner(model, next(attempts), *args, **kwargs)
+
+        batches = self._global_batches.get("model")
+        result = compute() if batches is None else batches.with_whole_logits_if_needed(compute)
         return (result[0], {}) if self._wants_only_loss and isinstance(result, tuple) else result

@@ -14,6 +14,7 @@ import transformers
 from torch import nn
 
 from equishard.backends.torch.utils import hf_compat, torch_compat
+from equishard.kernels.glu import glu
 from equishard.research.families.models import tiny_model
 from tests.torch.support import build, make_batch, with_lora
 
@@ -329,6 +330,27 @@ def on_ranks():
 
 
 ON_RANKS = ("all_gather_single", "reduce_scatter_single", "default_store", "groups_made_apart")
+
+
+@checks("outside_modes")
+def unseen_by_modes(name):
+    from torch.utils.flop_counter import FlopCounterMode
+
+    with FlopCounterMode(display=False) as counter, torch_compat.outside_modes():
+        torch.ones(2, 2) @ torch.ones(2, 2)
+    assert counter.get_total_flops() == 0
+
+
+@checks("has_grouped_form", "runs_grouped", "grouped_experts")
+def experts_in_groups(name):
+    model = build("mixtral", torch.float32)
+    experts = model.model.layers[0].mlp.experts
+    index = torch.tensor([0, 0, 1, 3])
+    rows, ends = torch.randn(4, model.config.hidden_size), index.bincount(minlength=experts.num_experts).cumsum(0).int()
+    found = hf_compat.grouped_experts(experts, rows, index, ends, glu)
+    assert torch.allclose(found, experts(rows, index[:, None], torch.ones(4, 1)), atol=1e-5)
+    model.set_experts_implementation("grouped_mm")
+    assert hf_compat.has_grouped_form(experts) and hf_compat.runs_grouped(experts)
 
 
 @checks("make_wrapper", "base_of")
