@@ -10,7 +10,7 @@ import torch
 
 from equishard.errors import EquishardError, suggest
 from equishard.records import check_choice
-from equishard.research.bench import training
+from equishard.research.bench import many_ranks, scaling, training
 from equishard.research.bench.records import OURS, Contender, Size, Trial, Workload
 from equishard.research.bench.report import table
 from equishard.research.bench.run import start_file
@@ -18,6 +18,9 @@ from equishard.research.bench.workloads import TINY, WORKLOADS, K
 from equishard.research.simulated_gpu import Report, SimulatedRanks, current, write_trace
 from equishard.research.simulated_gpu.durations import COMPUTE
 from equishard.research.simulated_gpu.profiles import PROFILES
+
+Table = tuple[str, list[dict[str, str]]]
+"""What it shows, and its lines."""
 
 MEASURED = {"FSDP2, 4 × 4K": 0.342, "B, 1 × 32K": 1.10, "B, 1 × 128K": 11.1}
 """Seconds of peers' steps on one H200, with torch 2.11 and transformers 5.17. No rate was fitted to them."""
@@ -64,27 +67,58 @@ def run_modelled(names: Sequence[str], profile: str, out: Path, tiny: bool) -> i
     """Print a table for each workload, and write those and each step's trace into `out`."""
     check_choice("--profile", profile, tuple(PROFILES))
     for name in names:
-        if name not in MODELLED:
-            raise EquishardError(f"There is no modelled workload {name!r}. {suggest(name, MODELLED)}")
+        if name not in (known := [*MODELLED, *_AT_SCALE]):
+            raise EquishardError(f"There is no modelled workload {name!r}. {suggest(name, known)}")
     start_file(out / "results.md")
     sections = [f"# equishard bench --modelled\n\nModelled on the simulated {profile.upper()}, not measured.\n"]
     print(sections[0])
-    with SimulatedRanks(profile, values=False, trace=True, timeout=3600) as ranks:
-        for name in names or MODELLED:
-            workload = MODELLED[name]
-            lines = []
-            for index, contender in enumerate(c for c in workload.contenders if c.name.startswith(OURS)):
-                print(f"  {name}: {contender.label}", file=sys.stderr, flush=True)
-                report = model_step(ranks, contender, workload.size(tiny, cuda=True))
-                measured = MEASURED.get(contender.case) if profile == "h200" and not tiny else None
-                lines.append({"Contender": contender.label} | _cells(report, measured))
-                with (out / f"{name}-{index + 1}.trace.json").open("w") as file:
-                    write_trace([report], file)
-            sections.append(f"## {name}\n\n{workload.summary}.\n\n{table(lines)}\n")
-            print(sections[-1], flush=True)
-            (out / "results.md").write_text("\n".join(sections), "utf-8")
+    for name in names or MODELLED:
+        summary, lines = (
+            _AT_SCALE[name](profile, out, tiny) if name in _AT_SCALE else _one_gpu(name, profile, out, tiny)
+        )
+        sections.append(f"## {name}\n\n{summary}.\n\n{table(lines)}\n")
+        print(sections[-1], flush=True)
+        (out / "results.md").write_text("\n".join(sections), "utf-8")
     print(f"The tables, and a trace of each step for Perfetto, are in {out}.")
     return 0
+
+
+def _one_gpu(name: str, profile: str, out: Path, tiny: bool) -> Table:
+    workload, lines = MODELLED[name], []
+    with SimulatedRanks(profile, values=False, trace=True, timeout=3600) as ranks:
+        for index, contender in enumerate(c for c in workload.contenders if c.name.startswith(OURS)):
+            print(f"  {name}: {contender.label}", file=sys.stderr, flush=True)
+            report = model_step(ranks, contender, workload.size(tiny, cuda=True))
+            measured = MEASURED.get(contender.case) if profile == "h200" and not tiny else None
+            lines.append({"Contender": contender.label} | _cells(report, measured))
+            _save_trace(report, out / f"{name}-{index + 1}.trace.json")
+    return workload.summary, lines
+
+
+def _scaling(profile: str, out: Path, tiny: bool) -> Table:
+    lines = []
+    for index, (label, case) in enumerate(scaling.CASES.items()):
+        print(f"  scaling: {label}", file=sys.stderr, flush=True)
+        case = case.with_layers(1) if tiny else case
+        report = scaling.model_step(case, profile)
+        lines.append({"Plan, ranks": label} | scaling.cells(case, report))
+        _save_trace(report, out / f"scaling-{index + 1}.trace.json")
+    return "A step on many GPUs, of which one stands for all", lines
+
+
+def _many_ranks(_: str, __: Path, tiny: bool) -> Table:
+    config = many_ranks.NARROW_8B | ({"num_hidden_layers": 1, "vocab_size": 1024} if tiny else {})
+    seconds = {ranks: many_ranks.host_seconds(ranks, config) for ranks in ((8, 64) if tiny else (64, 512, 4096))}
+    lines = [{"Ranks": f"{n:,}"} | {f"{what}, s": f"{s:.2f}" for what, s in own.items()} for n, own in seconds.items()]
+    return "CPU time on rank 0, with one process standing for all ranks", lines
+
+
+_AT_SCALE = {"scaling": _scaling, "many-ranks": _many_ranks}
+
+
+def _save_trace(report: Report, path: Path) -> None:
+    with path.open("w") as file:
+        write_trace([report], file)
 
 
 def _cells(report: Report, measured: float | None) -> dict[str, str]:

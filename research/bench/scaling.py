@@ -49,6 +49,9 @@ class Case(NamedTuple):
     tokens: int = _TOKENS
     rows: int = 1
 
+    def with_layers(self, layers: int) -> "Case":
+        return self._replace(config=self.config | {"num_hidden_layers": layers})
+
     @property
     def workload(self) -> Workload:
         return Workload(seq_len=self.tokens, batch=self.rows * self.plan.mesh.size("replica", "data"))
@@ -112,11 +115,16 @@ def _later_step(case: Case) -> Report:
     return report
 
 
-def cells(case: Case, report: Report) -> dict[str, str]:
-    """A line of the table."""
+def planned_seconds(case: Case) -> float:
+    """What `equishard plan` predicts."""
     config = case.config
     model = Architecture.from_config(config) if has_formulas(config) else measure_architecture(config, case.plan)
-    planned = predict(model, case.plan, case.workload).seconds
+    return predict(model, case.plan, case.workload).seconds
+
+
+def cells(case: Case, report: Report) -> dict[str, str]:
+    """A line of the table."""
+    planned = planned_seconds(case)
     return {
         "Step, s": f"{report.seconds:#.3g}",
         "Exposed": f"{sum(report.exposed.values()) / report.seconds:.1%}",

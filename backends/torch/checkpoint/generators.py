@@ -11,12 +11,15 @@ import torch
 from equishard.backends.torch.comm.group import Group
 
 
-def pack_generators(device: torch.device, ranks: Group) -> dict[str, Any]:
-    """Collective."""
+def generators_to_save(device: torch.device, ranks: Group) -> dict[str, Any]:
+    """With whether all ranks' are the same, so that a load need not read them all to know. Collective."""
     digests = ranks.exchange(zlib.crc32(torch.get_rng_state().numpy().data))
+    return pack_generators(device) | {"in step": len(set(digests)) == 1}
+
+
+def pack_generators(device: torch.device) -> dict[str, Any]:
     version, words, gaussian = random.getstate()
     state = {
-        "in step": len(set(digests)) == 1,
         "torch": torch.get_rng_state(),
         "python": (version, np.array(words, np.uint32), gaussian),
         "numpy": np.random.get_state(legacy=False),
