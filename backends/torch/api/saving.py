@@ -12,7 +12,7 @@ from torch import nn, optim
 
 from equishard.backends.torch.checkpoint.arrays import to_array, to_tensor
 from equishard.backends.torch.checkpoint.background import Saving, finish_saving, start_saving
-from equishard.backends.torch.checkpoint.generators import pack_generators, unpack_generators
+from equishard.backends.torch.checkpoint.generators import generators_to_save, unpack_generators
 from equishard.backends.torch.checkpoint.model_state import check_model, pack_model, unpack_model
 from equishard.backends.torch.checkpoint.optimizer_state import check_optimizer, pack_optimizer, unpack_optimizer
 from equishard.backends.torch.checkpoint.transfer import find_destination, readable, write_checkpoint
@@ -77,7 +77,7 @@ def save(
     """
     model, engine = _begin("save()", model)
     world = engine.world
-    generators = pack_generators(world.device, world.all)
+    generators = generators_to_save(world.device, world.all)
     with world.together():
         contents = pack_model(model, engine, frozen)
         contents.optimizers = [pack_optimizer(one) for one in _optimizers(optimizer, engine)]
