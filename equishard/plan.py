@@ -81,6 +81,8 @@ class Plan(Record):
         tensor_rules: maps module name patterns to tensor-parallel styles. They override the detected styles.
         hierarchical_gather: all-gather across nodes first and then within each node, as MiCS does.
         kernels: on a GPU, use Triton kernels for norms, RoPE, gated activations and AdamW.
+        compile: run each block through `torch.compile`. A string names the backend, and may add a mode, as
+            "inductor:max-autotune-no-cudagraphs" does. FPDT runs the blocks in pieces of its own, uncompiled.
         timeout: how many seconds a rank waits for the others before it raises an error that names them.
         microbatches: into how many parts `forward_backward` and `evaluate` cut a batch's rows. None makes parts of up
             to 16,384 tokens for each data rank, and in a pipeline at least 4 for each of its ranks.
@@ -98,6 +100,7 @@ class Plan(Record):
     tensor_rules: Mapping[str, str] | None = field(default=None, hash=False)
     hierarchical_gather: bool = False
     kernels: bool = True
+    compile: bool | str = False
     timeout: float = 1800.0
     microbatches: int | None = None
     schedule: str = "1f1b"
@@ -113,6 +116,8 @@ class Plan(Record):
         check_choice("Plan.reduce_dtype", self.reduce_dtype, PRECISIONS)
         for name in ("checkpointing", "sequence_split", "hierarchical_gather", "kernels"):
             check_choice(f"Plan.{name}", getattr(self, name), (True, False))
+        if not isinstance(self.compile, bool | str):
+            raise EquishardError(f"Plan.compile must be True, False or a backend's name, not {self.compile!r}.")
         if type(self.timeout) not in (int, float) or not 0 < self.timeout <= 1e9:  # torch counts nanoseconds in 64 bits
             raise EquishardError(
                 f"Plan.timeout must be a positive number of seconds, at most 1e9, not {self.timeout!r}."

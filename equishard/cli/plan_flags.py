@@ -91,6 +91,7 @@ def add_plan_flags(parser: argparse.ArgumentParser) -> None:
     )
     add("--hierarchical-gather", action=switch, help="gather across nodes first, then within each")
     add("--kernels", action=switch, help="use Triton kernels on a GPU (default on)")
+    add("--compile", nargs="?", const=True, metavar="BACKEND", help="compile each block, by default with inductor")
     add("--timeout", type=float, metavar="SECONDS", help="how long a rank waits for the others (default 1800)")
     add("--microbatches", type=int, metavar="N", help="cut each batch's rows into N parts that run in turn")
     add("--schedule", choices=SCHEDULES, help="the order in which a pipeline runs its micro-batches (default 1f1b)")

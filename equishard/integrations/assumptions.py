@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 
 from equishard.errors import EquishardError
 
-TESTED = {"transformers": "5.27", "trl": "1.20", "lightning": "2.6"}
+TESTED = {"transformers": "5.27", "lightning": "2.6"}
 
 Assumptions = Mapping[str, tuple[str, ...]]
 """For each method, the parameters that it must have, and the functions and attributes that it must use."""

@@ -2,6 +2,7 @@
 
 import random
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from equishard.backends.torch.comm import launch
 from equishard.backends.torch.comm.world import World, find_process_groups
 from equishard.backends.torch.optim.optimizer import ShardedOptimizer
 from equishard.backends.torch.runtime.state import Sharded
+from equishard.backends.torch.utils.patches import temporarily
 from equishard.errors import EquishardError
 from equishard.mesh import Mesh
 from equishard.plan import Plan
@@ -45,6 +47,15 @@ def share_generators(world: World, source: int = 0) -> None:
         state = generator.get_state()
         world.all.broadcast(state, source).wait()
         generator.set_state(state)
+
+
+def accelerate_alone() -> AbstractContextManager[None]:
+    """Inside, accelerate's free functions, such as `gather_object`, take this process for the only one."""
+    from accelerate import PartialState
+    from accelerate.utils import DistributedType
+
+    state = PartialState()
+    return temporarily([(state, "distributed_type", DistributedType.NO), (state, "num_processes", 1)])
 
 
 def any_rank(world: World, operation: str, flags: Sequence[object]) -> list[bool]:

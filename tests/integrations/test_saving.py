@@ -137,12 +137,12 @@ def _state_dicts(folder):
     module, _ = fit(language_module, folder, PLANS["zero3"], 1)
     entries = module.state_dict()
     torch.testing.assert_close({name: entry.clone() for name, entry in entries.items()}, support.weights_of(module))
-    with pytest.raises(es.EquishardError, match="would be lost"):
-        entries["model.model.norm.weight"].zero_()
+    entries["model.model.norm.weight"].zero_()
+    assert not module.model.model.norm.weight.any()
 
 
 @pytest.mark.slow
-def test_a_state_dict_has_master_weights_and_refuses_edits(ranks, tmp_path):
+def test_a_state_dict_has_master_weights_and_takes_edits(ranks, tmp_path):
     ranks.run(2, _state_dicts, tmp_path)
 
 

@@ -267,7 +267,7 @@ def _refusals(folder):
 
     trainer = language_model(folder, plan)
     trainer.train_dataset = [row | {"input_ids": [dist.get_rank() + 3] * len(row["labels"])} for row in examples(8)]
-    with pytest.raises(es.EquishardError, match="whole global batch"):
+    with pytest.raises(es.EquishardError, match="give every rank the same data"):
         trainer.train()
 
 

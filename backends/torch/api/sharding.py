@@ -33,6 +33,7 @@ from equishard.backends.torch.probes.state import StateCheck
 from equishard.backends.torch.probes.tensors import FirstCalls
 from equishard.backends.torch.quantized.modules import set_precision, show_slices
 from equishard.backends.torch.runtime.calls import Calls
+from equishard.backends.torch.runtime.compiled import compile_blocks
 from equishard.backends.torch.runtime.decoder_calls import DecoderCalls
 from equishard.backends.torch.runtime.generation import generate_on_parts
 from equishard.backends.torch.runtime.own_rows import make_losses_global
@@ -150,6 +151,8 @@ def _initialiser(model: nn.Module, world: World) -> Initialiser:
 def _split_modules(model: nn.Module, lm: Any, plan: Plan, world: World, patches: Patches, found: Findings) -> _Split:
     """Innermost first."""
     kernels = apply_kernels(model, patches, world.device) if plan.kernels and world.device.type == "cuda" else {}
+    if plan.compile:
+        compile_blocks(model, plan.compile, patches)
     experts = ExpertSplit(model, found.experts, world, patches, plan.kernels) if world.expert.size > 1 else None
     tensor = None
     if world.tensor.size > 1:

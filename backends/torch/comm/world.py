@@ -1,6 +1,7 @@
 """This rank's place on the mesh, and its groups."""
 
 import contextlib
+import functools
 import os
 import socket
 import weakref
@@ -81,6 +82,12 @@ class ProcessGroups:
                 f"reach shard(). {interface_advice()} ({error})"
             ) from error
         return host, dist.new_group(ranks, limit, "nccl") if self.device.type == "cuda" and not fake else host
+
+    @functools.cached_property
+    def lone_group(self) -> Any:
+        """A process group of this rank alone. All ranks ask for it together."""
+        with torch_compat.groups_made_apart(first=self.rank, reserved=self.size):
+            return dist.new_group([self.rank], timedelta(seconds=self.timeout))
 
     def launches(self, names: Collection[str] | None = None) -> dict[str, int]:
         """How many collectives this rank has launched on its GPU, by group. `names` picks some, as "tensor" does."""

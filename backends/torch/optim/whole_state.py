@@ -13,7 +13,7 @@ from equishard.backends.torch.optim import libraries
 from equishard.backends.torch.optim.adamw import KernelUpdate
 from equishard.backends.torch.optim.updates import ShardUpdate, Update
 from equishard.backends.torch.utils.trees import map_tensors
-from equishard.backends.torch.zero.guards import read_only
+from equishard.backends.torch.zero.copies import read_only
 from equishard.backends.torch.zero.parameter import ShardedParam, sharded_param
 from equishard.backends.torch.zero.whole import assemble, scatter
 from equishard.errors import EquishardError

@@ -47,6 +47,10 @@ class NeedsMemory(EquishardError):
     """Code has asked for the address of a part."""
 
 
+class OwnCollective(EquishardError):
+    """Code has handed a part to one of torch.distributed's collectives."""
+
+
 class Edge(LinearMap):
     """A change of form that is no collective's partner, so a missing gradient stays missing."""
 
@@ -249,6 +253,8 @@ class AnyPart(Wrapper):
             if Part in types and TokenPart in types:
                 args, kwargs = _rows_alone(op, args, kwargs)
             parts = [tensor for tensor in tensors_in((args, kwargs)) if isinstance(tensor, AnyPart)]
+            if op.namespace == "c10d":
+                return _own_collective(op, args, kwargs, parts)
             rule = OPERATOR_RULES.get(op.overloadpacket) or next(filter(None, map(OPERATOR_RULES.get, op.tags)), None)
             result = NotImplemented if rule is None else rule(op, *args, **kwargs)
             if result is NotImplemented and torch_compat.is_composite(op):  # as under inference_mode
@@ -399,6 +405,24 @@ def _on_wholes(op: Any, args: Any, kwargs: dict[str, Any], parts: list[AnyPart])
         copy = _Copy(first, wholes[id(first)])
         return map_tensors(lambda values: WholeView(values, copy), result)
     return map_tensors(lambda tensor: _cut_again(op, tensor, first), result)
+
+
+def _own_collective(op: Any, args: Any, kwargs: dict[str, Any], parts: list[AnyPart]) -> Any:
+    """It is right only while torch.distributed shows one process: see `runtime/one_process.py`."""
+    if torch.distributed.get_world_size() > 1:
+        raise OwnCollective(
+            f"torch.distributed's {op.overloadpacket.__name__.strip('_')} got a tensor that already stands for the "
+            "whole batch. Leave the collective out, or pass backend.local(x) for this rank's rows."
+        )
+    wholes = {id(part): part.gathered("a collective") for part in parts}
+    for part in parts:
+        part.note(Crossing.COUPLES, "a collective")
+    given, named = map_tensors(lambda part: wholes[id(part)], (args, kwargs), AnyPart)
+    result = op(*given, **named)
+    torch_compat.wait_for_collective(result)
+    for part in parts:
+        part.piece.copy_(part.cut.own(wholes[id(part)], part.axis))
+    return result
 
 
 def _with_strides(values: Tensor, strides: Sequence[int]) -> Tensor:

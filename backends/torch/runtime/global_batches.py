@@ -25,6 +25,7 @@ from equishard.backends.torch.probes.documents import why_documents_meet
 from equishard.backends.torch.runtime.dealing import break_even, order_by_cost
 from equishard.backends.torch.runtime.generation import generate_on_all_ranks
 from equishard.backends.torch.runtime.lazy_output import Later, stored_fields, with_later_fields
+from equishard.backends.torch.runtime.one_process import OneProcess
 from equishard.backends.torch.runtime.state import Sharded
 from equishard.backends.torch.utils import hf_compat
 from equishard.backends.torch.utils.patches import temporarily
@@ -57,6 +58,7 @@ class GlobalBatches:
         self.state, self.world, self.active = state, state.world, False
         self.reads_only_loss = False
         self.divides_logits = True
+        self.one_process = OneProcess(state.model, state.world)
         self._key: Hashable = None
         self._calls = 0
         self._separates_documents: bool | None = None
@@ -91,7 +93,7 @@ class GlobalBatches:
 
     @contextlib.contextmanager
     def training(self, reads_only_loss: bool = False, loss_gradient: float | None = None) -> Iterator[None]:
-        """Around forwards whose backward the caller will end with `finish_backward`.
+        """Around forwards whose backward the caller will run through `backward`.
 
         Args:
             reads_only_loss: the caller reads nothing else of a result that has a loss.
@@ -102,18 +104,24 @@ class GlobalBatches:
         with temporarily([(self, "reads_only_loss", reads_only_loss)]), by_schedule:
             yield
 
-    def finish_backward(self) -> None:
+    def backward(self, run: Callable[[], Any]) -> None:
+        """`run()` is the caller's own backward."""
+        with self.one_process.shown():
+            run()
         if self.state.pipeline_calls is not None:
             with temporarily([(self, "active", False)]):
                 self.state.pipeline_calls.finish_backward()
 
-    def with_whole_logits_if_needed(self, compute: Callable[[], Any]) -> Any:
-        """`compute()`, which calls the model. If it hands the logits to a kernel, it runs again, on whole ones."""
+    def run_loss(self, compute: Callable[[], Any], undo: Callable[[], bool] = lambda: True) -> Any:
+        """`compute()`, which calls the model. It runs again if it needs whole logits, or gathers for itself."""
+        return self.one_process.run(functools.partial(self._with_whole_logits_if_needed, compute, undo), undo)
+
+    def _with_whole_logits_if_needed(self, compute: Callable[[], Any], undo: Callable[[], bool]) -> Any:
         generators, pythons = Generators(self.world.device), PythonGenerators()
         try:
             return compute()
         except NeedsMemory:
-            if not self.divides_logits:
+            if not self.divides_logits or not undo():
                 raise
         self.divides_logits = False
         generators.put_back()

@@ -1,6 +1,6 @@
 """`state_dict()`, and so `save_pretrained()`, for code that was written for one process.
 
-The entry of a parameter that is not whole on this rank is a read-only copy on the CPU. One rank alone may ask for it.
+The entry of a parameter that is not whole on this rank is a copy on the CPU. One rank alone may ask for it.
 """
 
 import contextlib
@@ -13,14 +13,10 @@ from torch import Tensor, nn
 from equishard.backends.torch.runtime.state import Sharded
 from equishard.backends.torch.utils import torch_compat
 from equishard.backends.torch.utils.patches import temporarily
-from equishard.backends.torch.zero.guards import GuardedParameter, read_only
+from equishard.backends.torch.zero.copies import WeightCopy
+from equishard.backends.torch.zero.guards import GuardedParameter
 from equishard.backends.torch.zero.parameter import ShardedParam, sharded_param
 from equishard.backends.torch.zero.whole import assemble
-
-_NO_EDITS = (
-    "This state_dict holds copies of sharded weights, so this edit would be lost. Make it inside "
-    "`with backend.gathered(model):`."
-)
 
 
 class StateDicts:
@@ -75,8 +71,11 @@ class StateDicts:
         for entry in entries.values() if len(param.names) > 1 else ():
             if getattr(entry, "copy_of", None) == param.name:
                 return entry
+        copy = WeightCopy(param, functools.partial(self._read, param))
+        entry: Any = copy.link(copy.whole)
+        entry.copy_of = param.name
+        return entry
+
+    def _read(self, param: ShardedParam) -> Tensor:
         self.world.control.request(self._id, "master", self._params.index(param), f"The read of {param.name}")
-        whole = self._answer.pop()
-        copy = read_only(whole, whole, _NO_EDITS)
-        copy.copy_of = param.name
-        return copy
+        return self._answer.pop()

@@ -33,17 +33,21 @@ class Overlap:
 
     Attributes:
         allowed: False while any tensor rank has a hook, which must see whole tensors.
-        active: True while a block runs in this way.
     """
 
     def __init__(self, group: Group) -> None:
         self.group = group
         self.allowed = True
-        self.active = False
+        self._in_block = False
+        self._hooks: Any = None
         self._in_half = False
-        self._checkpointed = False
         self._rows: list[nn.Module] = []
         self._late: dict[nn.Module, tuple[Tensor, Terms]] = {}
+
+    @property
+    def active(self) -> bool:
+        """While a block runs in this way. Not under a checkpoint inside it, whose rerun would go the plain way."""
+        return self._in_block and torch_compat.saved_tensor_hooks() == self._hooks
 
     def block(self, rows: list[nn.Module], inner: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Wraps a block that has these row layers."""
@@ -52,7 +56,7 @@ class Overlap:
         hidden = tensors_in((args, kwargs))[0]
         if not is_worth_overlap(hidden) or hidden.shape[:-1].numel() < 2:
             return inner(*args, **kwargs)
-        settings = {"active": True, "_rows": rows, "_late": {}, "_checkpointed": torch_compat.has_saved_tensor_hooks()}
+        settings = {"_in_block": True, "_rows": rows, "_late": {}, "_hooks": torch_compat.saved_tensor_hooks()}
         with temporarily([(self, name, value) for name, value in settings.items()]):
             return map_tensors(joined, inner(*args, **kwargs))
 
@@ -74,7 +78,7 @@ class Overlap:
 
     def leave(self, partial: Tensor, bias: Tensor | None) -> Halves:
         """Megatron's g, and then the bias."""
-        if self._checkpointed:  # a selective checkpoint may have kept the product, which the sum would overwrite
+        if self._hooks is not None:  # a selective checkpoint may have kept the product, which the sum would overwrite
             partial = partial.clone()
         halves = [partial] if self._in_half else [half() for half in halves_of(partial)]
         flights = [InFlight(summing_in_place(self.group), unchanged, half) for half in halves]

@@ -37,8 +37,8 @@ CHILDREN, PARAMETERS, BUFFERS = "_modules", "_parameters", "_buffers"
 MODULE_TABLES = frozenset(vars(torch.nn.Module())) - {"training"}
 """All that torch itself keeps among a module's attributes."""
 
-CONVERT, SAVE_STATE, LOAD_STATE = "_apply", "_save_to_state_dict", "_load_from_state_dict"
-"""The methods behind a module's `to`, `state_dict` and `load_state_dict`."""
+CONVERT, SAVE_STATE = "_apply", "_save_to_state_dict"
+"""The methods behind a module's `to` and `state_dict`."""
 
 INITIALISERS = ("reset_parameters", "_reset_parameters")
 
@@ -145,6 +145,12 @@ guarded: Any = torch._C._EnableTorchFunction
 
 NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
 """The `__torch_function__` of a subclass whose results are plain tensors."""
+
+
+def saved_tensor_hooks() -> Any:
+    """Those that apply now, or None."""
+    hooks: Any = torch._C._autograd
+    return hooks._top_saved_tensors_default_hooks(True)
 
 
 def has_saved_tensor_hooks() -> bool:
@@ -509,3 +515,26 @@ def global_module_hooks() -> list[Callable[..., Any]]:
         return []
     forward = [*tables._global_forward_hooks.values(), *tables._global_forward_pre_hooks.values()]
     return [*forward, *tables._global_backward_hooks.values(), *tables._global_backward_pre_hooks.values()]
+
+
+@contextlib.contextmanager
+def as_default_group(group: dist.ProcessGroup) -> Iterator[None]:
+    registry = dist.distributed_c10d._world
+    before, registry.default_pg = registry.default_pg, group
+    try:
+        yield
+    finally:
+        registry.default_pg = before
+
+
+def collectives_started(group: Any) -> int:
+    """How many this rank has started in `group`, on any device."""
+    backends = [group._get_backend(device) for device in group._device_types]
+    return sum(backend._get_sequence_number_for_group() for backend in backends if backend.name() in ("gloo", "nccl"))
+
+
+def wait_for_collective(results: Any) -> None:
+    """`results` are those of a `c10d` operator."""
+    for result in results if isinstance(results, tuple) else (results,):
+        if isinstance(result, torch.ScriptObject) and (work := dist.Work.unbox(result)) is not None:
+            work.wait()

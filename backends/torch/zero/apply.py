@@ -102,6 +102,7 @@ def apply_zero(
     unit_of = {id(param.parameter): unit for unit in units for param in unit.params}
     for key, param in params.items():
         param.borrow, param.access = functools.partial(lender.borrow, param, unit_of[key]), access
+        param.write = functools.partial(lender.write, param)
         _connect(param, unit_of[key], module_hooks, patches)
     for module in [*blocks, *(module for _, module in outside)]:
         needed = {unit_of[id(p)] for p in module.parameters() if unit_of[id(p)].held}
@@ -179,7 +180,7 @@ def _take_gradient(reference: weakref.ref[ModuleHooks], name: str, unit: int, pa
 def _guard_module_methods(model: nn.Module, params: dict[int, ShardedParam], patches: Patches) -> None:
     def no_state_dict(*args: Any, **kwargs: Any) -> None:
         raise EquishardError(
-            "This model's weights are not whole on this rank, so it has no state_dict to read or load. Use "
+            "This model's weights are not whole on this rank, so it has no state_dict. Use "
             "backend.export(path, model) for a Hugging Face folder, backend.save and backend.load for checkpoints, "
             "backend.full_state_dict(model), or `with backend.gathered(model):`."
         )
@@ -198,7 +199,6 @@ def _guard_module_methods(model: nn.Module, params: dict[int, ShardedParam], pat
     for module in model.modules():
         if any(isinstance(p, guards.GuardedParameter) for p in module.parameters(recurse=False)):
             patches.set(module, torch_compat.SAVE_STATE, no_state_dict)
-            patches.set(module, torch_compat.LOAD_STATE, no_state_dict)
         if next(module.parameters(), None) is not None:
             patches.set(module, "__deepcopy__", functools.partial(plain_copy, module))
     patches.wrap(model, no_conversion, torch_compat.CONVERT)

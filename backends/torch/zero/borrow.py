@@ -1,19 +1,25 @@
-"""Whole, differentiable copies of sharded parameters, for code outside their units. One rank alone may ask for one."""
+"""Whole, differentiable copies of sharded parameters, for code outside their units, and the edits of those.
+
+One rank alone may ask for a copy. Every rank must make an edit.
+"""
 
 import math
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from equishard.backends.torch import parts
 from equishard.backends.torch.comm.control import InsideStage
 from equishard.backends.torch.parts.edges import UNDER_ZERO
+from equishard.backends.torch.zero.bucket import keep_precision
 from equishard.backends.torch.zero.module_hooks import ModuleHooks
 from equishard.backends.torch.zero.parameter import ShardedParam
 from equishard.backends.torch.zero.unfreeze import adopt_unfrozen
 from equishard.backends.torch.zero.unit import Unit
 from equishard.backends.torch.zero.whole import assemble
+from equishard.errors import EquishardError
+from equishard.layout import Box
 
 
 class Lender:
@@ -44,6 +50,30 @@ class Lender:
                 return param.view.clone()
         self.engine.world.control.request(self._id, "whole", self._params.index(param), f"The read of {param.name}")
         return self._answer.pop()
+
+    @torch.no_grad()
+    def write(self, param: ShardedParam, whole: Tensor) -> None:
+        """Rank 0's values count. Elements that the edit has left alone keep their master precision."""
+        if not self.module_hooks.idle or type(param.parameter) is nn.Parameter:
+            raise EquishardError(
+                f"{param.name} is sharded, and was edited while the model ran. Edit it between steps, or in the "
+                "forward of its own module."
+            )
+        world, bucket = self.engine.world, param.bucket
+        world.control.meet(f"an edit of {param.name}")
+        self.engine.drop_prefetched()
+        whole = parts.whole(whole).to(world.device).contiguous()
+        if whole.numel():
+            world.all.broadcast(whole).wait()
+        bucket.absorb_edits()
+        masters = dict(param.boxes(param.piece(bucket.master)))
+
+        def edited(name: str, box: Box) -> Tensor:
+            keep_precision(values := masters[box].clone(), whole[box.slices()])
+            return values
+
+        bucket.fill(edited, [param])
+        bucket.publish().wait()
 
     def serve(self, action: str, index: int, asked: bool) -> None:
         param = self._params[index]

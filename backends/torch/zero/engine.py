@@ -19,6 +19,7 @@ from equishard.backends.torch.zero.bucket import DTYPES, Bucket, ShardingContext
 from equishard.backends.torch.zero.scaler import Scaler
 from equishard.backends.torch.zero.unit import Unit
 from equishard.kernels import selfcheck
+from equishard.plan import Plan
 
 
 class Engine:
@@ -50,7 +51,7 @@ class Engine:
         self._reducing: list[Unit] = []
         self._unsummed: Unit | None = None  # its last reduction is under way, and the replicas' sum is to follow
         self._gathered: set[Unit] = set()  # those whose `arriving` may be set
-        self._next = _first_guess([unit for unit in units if unit.held])
+        self._next = _first_guess([unit for unit in units if unit.held], self.plan, half)
         self._previous: Unit | None = None
 
     @property
@@ -273,12 +274,16 @@ class Engine:
                 bucket.gradients.release_device_copy()
 
 
-def _first_guess(units: list[Unit]) -> dict[tuple[int, bool, Unit], Unit | None]:
+def _first_guess(units: list[Unit], plan: Plan, is_scaled: bool) -> dict[tuple[int, bool, Unit], Unit | None]:
     """Which unit follows which, by stage and by whether it is in backward. Each pass corrects it."""
     root, *others = units
-    blocks = [unit for unit in reversed(others) if not unit.is_table]  # backward seldom reads a table
-    tables = [unit for unit in others[-1:] if unit.is_table]
-    orders = [(False, units), (True, [root, *blocks]), (True, [*tables, *blocks[:1]])]
+    blocks = [unit for unit in reversed(others) if not unit.is_table]
+    embedding, head = ([unit for unit in end if unit.is_table] for end in (others[:1], others[-1:]))
+    # Backward reads the tables only where it runs them again.
+    by_layers = plan.fpdt is not None or (plan.checkpointing and plan.mesh.sequence > 1)
+    last = [unit for unit in embedding if by_layers and unit.trainable]
+    orders = [(False, units), (True, [*head, *blocks[:1]])]
+    orders.append((True, [root, *head * (by_layers or is_scaled), *blocks, *last]))
     return {(0, backward, first): second for backward, order in orders for first, second in itertools.pairwise(order)}
 
 

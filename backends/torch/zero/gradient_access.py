@@ -13,8 +13,9 @@ from torch import Tensor
 
 from equishard.backends.torch.utils import torch_compat
 from equishard.backends.torch.utils.trees import map_tensors, tensors_in
+from equishard.backends.torch.zero.copies import read_only
 from equishard.backends.torch.zero.engine import Engine
-from equishard.backends.torch.zero.guards import read_only, reads_no_values
+from equishard.backends.torch.zero.metadata import reads_no_values
 from equishard.backends.torch.zero.parameter import ShardedParam
 from equishard.backends.torch.zero.whole import assemble, scatter
 from equishard.errors import EquishardError

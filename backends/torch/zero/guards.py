@@ -8,38 +8,16 @@ from torch import Tensor, nn
 from equishard.backends.torch.checks import autograd_grad
 from equishard.backends.torch.utils import torch_compat
 from equishard.backends.torch.utils.trees import map_tensors, tensors_in
+from equishard.backends.torch.zero.copies import CopyView, WeightCopy, call_on_copies
+from equishard.backends.torch.zero.metadata import MEMORY, reads_no_values, reads_shape
 from equishard.backends.torch.zero.parameter import ShardedParam, sharded_param
 from equishard.errors import EquishardError
-
-_MEMORY = frozenset(("data_ptr", "is_contiguous", "storage_offset", "stride", "untyped_storage"))
-_LIKE = frozenset(("empty_like", "zeros_like", "ones_like", "full_like"))
-_SHAPE = _LIKE | {"size", "numel", "nelement", "__len__"}
-_METADATA = frozenset(
-    """__len__ __hash__ __dir__ dim element_size get_device is_complex is_floating_point is_shared is_inference
-    ndimension nelement numel register_hook register_post_accumulate_grad_hook requires_grad_ size
-    new_empty new_full new_ones new_tensor new_zeros""".split()  # noqa: SIM905
-).union(_MEMORY, _LIKE)
-_VALUES = ("data", "T", "mT", "H", "mH", "real", "imag")
-
-
-def reads_no_values(func: Any) -> bool:
-    name = getattr(func, "__name__", "")
-    return func.__self__.__name__ not in _VALUES if name in ("__get__", "__set__") else name in _METADATA
-
-
-def _reads_shape(func: Any) -> bool:
-    name = getattr(func, "__name__", "")
-    return name in _SHAPE or (name == "__get__" and func.__self__.__name__ in ("shape", "nbytes"))
 
 
 def _param(parameter: Tensor) -> ShardedParam:
     param = sharded_param(parameter)
     assert param is not None
     return param
-
-
-def _edit_refusal(param: ShardedParam) -> str:
-    return f"{param.name} is sharded, so this edit would be lost. Make it inside `with backend.gathered(model):`."
 
 
 class ResidentParameter(nn.Parameter):
@@ -58,6 +36,11 @@ class ResidentParameter(nn.Parameter):
         elif getattr(value, "param", None) is not param:  # as it is after `p.grad *= x`
             param.access.assign(param, value.clone())
 
+    def detach(self) -> Tensor:
+        alias = super().detach()
+        _param(self).aliases[id(alias)] = alias
+        return alias
+
     @property
     def data(self) -> Tensor:
         data = self.detach()
@@ -66,9 +49,27 @@ class ResidentParameter(nn.Parameter):
 
     @data.setter
     def data(self, value: Tensor) -> None:
+        """As in plain torch, what was read from `.data` before keeps the earlier values."""
         param = _param(self)
-        if not value.is_set_to(param.view):  # as it is after `p.data += x`
-            raise EquishardError(_edit_refusal(param))
+        if self._is_own_memory(value):  # as it is after `p.data += x`
+            return
+        _check_assignment(param, value)
+        value = value.detach().clone()
+        for copy in list(param.copies):
+            copy.refresh()
+        param.copies.clear()
+        param.bucket.restore()
+        for alias in [alias for alias in param.aliases.values() if type(alias) is Tensor]:
+            alias.data = alias.clone()
+        param.aliases.clear()
+        param.write(value)
+
+    def _is_own_memory(self, value: Tensor) -> bool:
+        param = _param(self)
+        with torch_compat.unguarded():
+            if isinstance(value, CopyView):
+                return value.copy in param.copies and value.is_set_to(value.copy.whole)
+            return value is self or (value.device == param.view.device and value.is_set_to(param.view))
 
     def __deepcopy__(self, memo: Any) -> nn.Parameter:
         """A plain, whole parameter."""
@@ -85,7 +86,7 @@ class EvictedParameter(ResidentParameter):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if reads_no_values(func) and func.__name__ not in _MEMORY:
+        if reads_no_values(func) and func.__name__ not in MEMORY:
             with torch_compat.unguarded():
                 return func(*args, **(kwargs or {}))
         for tensor in tensors_in((args, kwargs)):
@@ -95,7 +96,10 @@ class EvictedParameter(ResidentParameter):
 
 
 class GuardedParameter(ResidentParameter):
-    """Not whole on this rank, or in need of the loss scale. A use of its values gets a whole, differentiable copy."""
+    """Not whole on this rank, or in need of the loss scale. A use of its values gets a whole, differentiable copy.
+
+    An edit of that copy is written back.
+    """
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -103,70 +107,38 @@ class GuardedParameter(ResidentParameter):
             edges = [torch_compat.gradient_edge(t) if isinstance(t, cls) else t for t in kwargs["inputs"]]
             return func(*args, **(kwargs | {"inputs": edges}))
         with torch_compat.unguarded():
-            if _reads_shape(func) and isinstance(args[0], cls):  # the shape that its values have
+            if reads_shape(func) and isinstance(args[0], cls):  # the shape that its values have
                 return func(args[0].new_empty(()).expand(_param(args[0]).shape), *args[1:], **(kwargs or {}))
             if reads_no_values(func):
                 return func(*args, **(kwargs or {}))
             if func is torch.autograd.grad:
                 autograd_grad.refuse(_param(next(t for t in tensors_in((args, kwargs)) if isinstance(t, cls))).name)
-            copies: list[tuple[Tensor, str]] = []
-
-            def borrow(tensor: Tensor) -> Tensor:
-                if not isinstance(tensor, GuardedParameter):
-                    return tensor
-                copies.append((_param(tensor).borrow(), _edit_refusal(_param(tensor))))
-                return copies[-1][0]
-
-            args, kwargs = map_tensors(borrow, (args, kwargs or {}))
-        return _without_edits(func, args, kwargs, copies)
+            guarded = {id(t): t for t in tensors_in((args, kwargs)) if isinstance(t, GuardedParameter)}
+            copies = {key: WeightCopy(_param(tensor), _param(tensor).borrow) for key, tensor in guarded.items()}
+            args, kwargs = map_tensors(lambda t: copies[id(t)].whole if id(t) in copies else t, (args, kwargs or {}))
+        return call_on_copies(func, args, kwargs, [(guarded[key], copy.whole, copy) for key, copy in copies.items()])
 
     def __repr__(self) -> str:  # type: ignore[override]
         param = _param(self)
         return f"Parameter {param.name} of shape {param.shape} and {param.dtype}, managed by equishard"
 
 
-class ReadOnly(Tensor):
-    """A view of a copy. Writing to it would not reach the original, and so raises its `refusal`."""
-
-    refusal: str
-
-    @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        with torch_compat.unguarded():
-            copies: list[Any] = [
-                (tensor, tensor.refusal) for tensor in tensors_in((args, kwargs)) if isinstance(tensor, cls)
-            ]
-            args, kwargs = map_tensors(
-                lambda t: t.as_subclass(Tensor) if isinstance(t, cls) else t, (args, kwargs or {})
-            )
-        return _without_edits(func, args, kwargs, copies)
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return self.clone().__reduce_ex__(protocol)
-
-    def __deepcopy__(self, memo: Any) -> Tensor:
-        return self.clone()
-
-
-def read_only(results: Any, copy: Tensor, refusal: str) -> Any:
-    """`results`, in which the views of `copy` refuse edits."""
-
-    def protect(tensor: Tensor) -> Tensor:
-        if tensor.requires_grad or torch_compat.storage_of(tensor) is not torch_compat.storage_of(copy):
-            return tensor
-        view = tensor.as_subclass(ReadOnly)
-        view.refusal = refusal
-        return view
-
-    with torch_compat.unguarded():
-        return map_tensors(protect, results)
-
-
-def _without_edits(func: Any, args: Any, kwargs: Any, copies: list[tuple[Tensor, str]]) -> Any:
-    before = torch_compat.versions(copy for copy, _ in copies)
-    result = func(*args, **kwargs)
-    for (copy, refusal), version in zip(copies, before, strict=True):
-        if torch_compat.version(copy) != version:
-            raise EquishardError(refusal)
-        result = read_only(result, copy, refusal)
-    return result
+def _check_assignment(param: ShardedParam, value: Tensor) -> None:
+    """The parameter takes the values and keeps its own memory, so all else must stay as it is."""
+    is_cast = value.dtype != param.dtype and not (param.bucket.context.plan.precision and value.is_floating_point())
+    if is_cast or value.device.type != param.view.device.type:
+        raise EquishardError(
+            f"{param.name} is sharded, and cannot change its device or dtype. Set Plan.precision instead."
+        )
+    if tuple(value.shape) != param.shape:
+        raise EquishardError(
+            f"{param.name} is sharded, and cannot change its shape. Do that inside `with backend.gathered(model):`."
+        )
+    engine_params = param.access.engine.params.values()
+    is_alias = any(id(value) in other.aliases for other in engine_params if other is not param)
+    is_copy = isinstance(value, CopyView) and any(value.copy in p.copies for p in engine_params if p is not param)
+    if is_alias or is_copy or any(value is p.parameter for p in engine_params):
+        raise EquishardError(
+            f"{param.name} is sharded, and cannot share the memory of another parameter. Tie them before shard(), or "
+            "assign a clone."
+        )

@@ -15,6 +15,7 @@ While its unit runs, it is a plain `nn.Parameter`. Otherwise it has one of the c
 """
 
 import math
+import weakref
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -54,6 +55,7 @@ class ShardedParam:
     start: int  # of that run in the bucket's shard
     parts: list[Part]  # the same, as boxes
     borrow: Callable[[], Tensor]  # a differentiable copy of the whole parameter, for code outside its unit
+    write: Callable[[Tensor], None]  # gives it new whole values; every rank calls it
     access: Any  # the `GradientAccess` behind its `.grad`
 
     def __init__(
@@ -82,6 +84,8 @@ class ShardedParam:
         self.written = False  # True if its window on the pending buffer is filled
         self.touched = False  # True if `.data` was handed out, so that it may have been edited unseen
         self.version = 0
+        self.aliases = weakref.WeakValueDictionary[int, Tensor]()  # by id: what `.data` and `detach()` handed out
+        self.copies: weakref.WeakSet[Any] = weakref.WeakSet()  # the whole copies that stand for its memory
         self.idle_class: type = nn.Parameter
         self.evicted_class: type = nn.Parameter
         self._data: Tensor | None = None

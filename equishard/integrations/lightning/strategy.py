@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -277,7 +278,19 @@ class Strategy(ParallelStrategy):
     def _step(self, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         trainer = self.lightning_module.trainer
         with self._batches.step((torch.initial_seed(), run.__name__, trainer.global_step), args[0] if args else None):
-            return run(*args, **kwargs)
+            return self._batches.run_loss(functools.partial(run, *args, **kwargs), self._undo_step)
+
+    def _undo_step(self) -> bool:
+        """Forget what a step has logged. Only an epoch's first step can be told apart in its sums."""
+        module, trainer = self.lightning_module, self.lightning_module.trainer
+        if trainer.training and not module.automatic_optimization:
+            return False
+        loop = trainer.fit_loop.epoch_loop if trainer.training else trainer._active_loop
+        if not loop.batch_progress.current.processed and trainer._results is not None:
+            trainer._results.reset()
+            for metric in (inner for inner in module.modules() if isinstance(inner, Metric)):
+                metric.reset()
+        return True
 
 
 class _PlanPrecision(Precision):
@@ -306,8 +319,7 @@ class _PlanPrecision(Precision):
         return self.inner.forward_context()
 
     def backward(self, tensor: Tensor, model: Any, *args: Any, **kwargs: Any) -> None:  # type: ignore[override]
-        super().backward(tensor, model, *args, **kwargs)
-        sharded(model).global_batches.finish_backward()
+        sharded(model).global_batches.backward(functools.partial(super().backward, tensor, model, *args, **kwargs))
 
     def optimizer_step(self, optimizer: Any, model: Any, closure: Callable[[], Any], **kwargs: Any) -> Any:
         result = self._wrap_closure(model, optimizer, closure)

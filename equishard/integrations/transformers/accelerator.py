@@ -5,13 +5,13 @@ import functools
 from collections.abc import Iterable
 from typing import Any
 
-import torch
 from accelerate.data_loader import prepare_data_loader
 from accelerate.utils import DistributedType, recursively_apply
 from torch import Tensor, nn, optim
 from torch.utils.data import DataLoader
 
 from equishard.backends.torch.comm.world import World
+from equishard.backends.torch.hf.decoder import find_causal_lm
 from equishard.backends.torch.optim.adopt import adopt
 from equishard.backends.torch.optim.optimizer import ShardedOptimizer
 from equishard.backends.torch.parts import whole
@@ -43,16 +43,13 @@ class LoneAccelerator:
         return prepared if len(prepared) > 1 else prepared[0]
 
     def prepare_model(self, model: nn.Module, device_placement: Any = None, evaluation_mode: bool = False) -> Any:
-        """The trained model and the reference model are sharded. Others, such as reward models, stay whole."""
+        """The trained model, the reference model and teachers are sharded. Reward models stay whole."""
         trainer = self.trainer
-        if model is not trainer.model and model is not getattr(trainer, "ref_model", None):
+        is_teacher = evaluation_mode and not hasattr(trainer, "reward_funcs") and find_causal_lm(model) is not None
+        if model is not trainer.model and model is not getattr(trainer, "ref_model", None) and not is_teacher:
             return named_models.on_every_rank(model, self.world).to(self.device)
         trainer.shard_model(model)
         self._models += [model] if model is trainer.model else []
-        if trainer.args.torch_compile:
-            return torch.compile(
-                model, backend=trainer.args.torch_compile_backend, mode=trainer.args.torch_compile_mode
-            )
         return model
 
     def prepare_optimizer(self, optimizer: optim.Optimizer, device_placement: Any = None) -> ShardedOptimizer:
@@ -83,9 +80,7 @@ class LoneAccelerator:
     def backward(self, loss: Tensor, **kwargs: Any) -> None:
         state = sharded(self.trainer.model)
         with temporarily([(state.engine, "last_backward", self.inner.sync_gradients)]):
-            loss.backward(**kwargs)
-            if state.global_batches is not None:
-                state.global_batches.finish_backward()
+            state.global_batches.backward(lambda: loss.backward(**kwargs))
 
     def clip_grad_norm_(self, parameters: Iterable[Tensor], max_norm: float, norm_type: float = 2) -> Tensor:
         parameters = list(parameters)

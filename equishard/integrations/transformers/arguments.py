@@ -71,8 +71,11 @@ def share_output_dir(args: Any, world: World) -> None:
         args.output_dir = first
 
 
-def with_precision(plan: Plan, args: Any) -> Plan:
-    """`plan`, with the precision that the arguments ask for."""
+def with_settings(plan: Plan, args: Any) -> Plan:
+    """`plan`, with the precision and the compiler that the arguments ask for."""
+    if args.torch_compile and not plan.compile:
+        choice = args.torch_compile_backend or "inductor", args.torch_compile_mode
+        plan = dataclasses.replace(plan, compile=":".join(filter(None, choice)))
     asked = args.mixed_precision if args.mixed_precision in ("bf16", "fp16") else None
     if asked and plan.precision not in (None, asked):
         raise EquishardError(
@@ -113,4 +116,3 @@ def make_lone(args: Any, plan: Plan, world: World) -> None:
     args.distributed_state = LoneProcess(kind, world.rank, launch.local_rank if launch else world.rank, scale)
     vars(args).update(_setup_devices=world.device, _n_gpu=int(world.device.type == "cuda"))
     args.use_liger_kernel = False  # the plan has kernels for the same layers
-    args.bf16_full_eval = args.fp16_full_eval = False  # the model is in that precision anyway

@@ -1,12 +1,12 @@
 """Answers TRL's `model(..., fused_lm_head=True)` from our own head and loss.
 
 TRL's `add_fused_lm_head` gives the model a `forward` that calls its backbone on whole tokens and reads the head's
-weight, which would bypass FPDT. We take that `forward` away and keep its settings.
+weight, which would bypass FPDT. We take that `forward` away, and learn its settings by running it on a toy.
 """
 
 import inspect
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,7 +20,6 @@ from equishard.backends.torch.loss.targets import targets_of
 from equishard.backends.torch.runtime.state import Sharded
 from equishard.backends.torch.utils import torch_compat
 from equishard.errors import EquishardError
-from equishard.integrations.assumptions import refuse_version
 
 _ATTRIBUTE = "_equishard_fused_head"
 
@@ -34,24 +33,15 @@ class FusedHeadCalls:
     only_summed: bool
 
     @classmethod
-    def take_over(cls, model: nn.Module, only_summed: bool) -> "FusedHeadCalls | None":
-        """None if TRL has not patched `model`."""
-        found = None
+    def take_over(cls, model: nn.Module, trainer: Any, before: dict[nn.Module, Any]) -> "FusedHeadCalls | None":
+        """None if TRL has not patched `model`. `before` has the modules' own `forward`s from before it did."""
         for module in model.modules():
-            while _is_fused_forward(forward := vars(module).get("forward")):
-                held = inspect.getclosurevars(forward.__func__).nonlocals  # type: ignore[union-attr]
-                if missing := {"original_forward", "temperature", "outputs"} - held.keys():
-                    refuse_version("trl", f"add_fused_lm_head does not keep {missing.pop()}")
-                found, original = (
-                    found or cls(held["temperature"], held["outputs"], only_summed),
-                    held["original_forward"],
-                )
+            if _is_fused_forward(forward := vars(module).get("forward")):
+                settings = _settings(forward, module.config, getattr(trainer, "temperature", 1.0))
+                vars(model)[_ATTRIBUTE] = cls(*settings, trainer._sums_log_probs)
                 del vars(module)["forward"]
-                if original != module.forward:
-                    vars(module)["forward"] = original
-        if found is not None:  # the model may be sharded anew, after a `gathered` that changed its modules
-            vars(model)[_ATTRIBUTE] = found
-        return vars(model).get(_ATTRIBUTE)
+                vars(module).update({"forward": before[module]} if module in before else {})
+        return vars(model).get(_ATTRIBUTE)  # the model may be sharded anew, after a `gathered` that changed its modules
 
     def answer_for(self, state: Sharded) -> None:
         if state.lm is None:
@@ -94,8 +84,48 @@ class FusedHeadCalls:
         return FusedCausalLMOutput(loss=loss, label_mask=mask, aux_loss=aux_loss, **wanted)
 
 
+def own_forwards(models: Iterable[nn.Module]) -> dict[nn.Module, Any]:
+    found = {module: vars(module).get("forward") for model in models for module in model.modules()}
+    return {module: forward for module, forward in found.items() if forward and not _is_fused_forward(forward)}
+
+
 def _is_fused_forward(forward: Any) -> bool:
-    return isinstance(forward, types.MethodType) and forward.__func__.__code__.co_name == "_fused_forward"
+    is_method = isinstance(forward, types.MethodType)
+    return is_method and "fused_lm_head" in inspect.signature(forward, follow_wrapped=False).parameters
+
+
+class _Toy(nn.Module):
+    """A model of two tokens, with the real one's config."""
+
+    def __init__(self, config: Any) -> None:
+        super().__init__()
+        self.config = config
+        self.head = nn.Module()
+        self.head.weight, self.head.bias = torch.eye(2, device="cpu"), None  # type: ignore[assignment]
+
+    def base_model(self, *args: Any, **kwargs: Any) -> Any:
+        return types.SimpleNamespace(last_hidden_state=self.head.weight[None])
+
+    def get_output_embeddings(self) -> nn.Module:
+        return self.head
+
+
+def _settings(forward: Any, config: Any, temperature: float) -> tuple[float, tuple[str, ...]]:
+    """The temperature and the outputs of a fused `forward`."""
+    from trl.trainer.utils import add_fused_lm_head
+
+    ids = torch.zeros(1, 2, dtype=torch.long, device="cpu")
+    call = {"input_ids": ids, "labels": ids, "fused_lm_head": True, "output_router_logits": False}
+    result = forward.__func__(_Toy(config), **call)
+    outputs = tuple(name for name in TokenStatistics._fields if result.get(name) is not None)
+    for candidate in (temperature, 1.0):
+        toy: Any = _Toy(config)
+        add_fused_lm_head(toy, temperature=candidate)
+        if torch.equal(toy.forward(**call).log_probs, result.log_probs):
+            return candidate, outputs
+    raise EquishardError(
+        "TRL's fused head has another temperature than the trainer's. Set `trainer.temperature` to the same."
+    )
 
 
 def _with_gradient_of_sum(values: Tensor, total: Tensor) -> Tensor:

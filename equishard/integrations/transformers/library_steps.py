@@ -11,7 +11,7 @@ def training(
     trainer: Any, batches: GlobalBatches | None, num_items_in_batch: Any = None, *_: Any, **__: Any
 ) -> AbstractContextManager[None]:
     """The context for a step's forwards. A step of the user's own may run its backward in any way, and gets none."""
-    if batches is None or _home(trainer, "training_step") not in ("transformers", "trl"):
+    if batches is None or not is_library_step(trainer):
         return contextlib.nullcontext()
     has_own_loss = trainer.compute_loss_func is not None or trainer.label_smoother is not None
     is_plain = _home(trainer, "compute_loss") == "transformers" and not has_own_loss
@@ -21,6 +21,10 @@ def training(
     counts_items = trainer.model_accepts_loss_kwargs and num_items_in_batch is not None
     gradient = 1 if counts_items else 1 / trainer.current_gradient_accumulation_steps
     return batches.training(is_plain, gradient / max(float(num_items_in_batch), 1) if is_sum else gradient)
+
+
+def is_library_step(trainer: Any) -> bool:
+    return _home(trainer, "training_step") in ("transformers", "trl")
 
 
 def _home(trainer: Any, method: str) -> str:

@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from accelerate.utils import DistributedType
 from torch import nn
 from transformers import PreTrainedConfig, TrainingArguments
 
@@ -19,18 +18,6 @@ from equishard.plan import Plan
 
 _WAITING = "_equishard_waiting"
 _ON_FIRST_RANK = "_equishard_on_first_rank"
-
-
-class _WithoutType:
-    """accelerate's state, until the trainer replaces it, but for the kind of launch."""
-
-    distributed_type = DistributedType.NO
-
-    def __init__(self, state: Any) -> None:
-        self.state = state
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(vars(self).get("state"), name)
 
 
 @contextlib.contextmanager
@@ -46,8 +33,7 @@ def loaded_by_first_rank(others: tuple[Any, ...], named: dict[str, Any], plan: P
         yield False
         return
     settings["device_map"] = "meta" if world.rank else None
-    # On several GPUs, TRL would put its own device_map in the place of this one.
-    vars(args)["distributed_state"] = _WithoutType(vars(args)["distributed_state"])
+    settings["use_kernels"] = False  # they need a real device, and sharding turns them off anyway
     with temporarily([(args, "model_init_kwargs", settings), (args, _ON_FIRST_RANK, True)]):
         yield True
     share_generators(world)  # rank 0 alone has drawn the values of any new layer
@@ -58,7 +44,7 @@ def is_on_first_rank(args: Any) -> bool:
 
 
 def _needs_its_weights(name: str, settings: dict[str, Any], args: Any, named: dict[str, Any]) -> bool:
-    """Whether the constructor computes with them: to quantise, to start an adapter, or to add tokens."""
+    """Whether the constructor computes with them: to quantise, start an adapter, add tokens or score data."""
     where = {key: settings[key] for key in ("revision", "token", "cache_dir", "subfolder") if key in settings}
     quantized = settings.get("quantization_config") or named.get("quantization_config")
     adapter = named.get("peft_config")
@@ -67,7 +53,8 @@ def _needs_its_weights(name: str, settings: dict[str, Any], args: Any, named: di
         or adapter.use_dora
         or adapter.trainable_token_indices
     )
-    if quantized or starts_from_them or getattr(args, "chat_template_path", None):
+    options = [getattr(args, name, None) for name in ("chat_template_path", "precompute_ref_log_probs")]
+    if quantized or starts_from_them or any(options):
         return True
     return "quantization_config" in PreTrainedConfig.get_config_dict(name, **where)[0]
 

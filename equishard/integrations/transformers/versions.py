@@ -1,4 +1,4 @@
-"""What we assume of the private methods of transformers' Trainer and of TRL. It is checked when a class is made."""
+"""What we assume of the private methods of transformers' Trainer. It is checked when a class is made."""
 
 from transformers import Trainer
 
@@ -36,23 +36,6 @@ TRAINER: Assumptions = {
     "_finalize_training": ("_load_best_model",),
 }
 
-TRL: dict[str, Assumptions] = {
-    "SFTTrainer": {"__init__": ("add_fused_lm_head",), "compute_loss": ("log_probs", "label_mask", "loss_type")},
-    "DPOTrainer": {
-        "__init__": ("add_fused_lm_head", "ref_model", "prepare_model"),
-        "_precompute_ref_logps": ("compute_ref_log_probs", "prepare"),
-    },
-    "GRPOTrainer": {
-        "__init__": ("add_fused_lm_head", "ref_model", "prepare_model", "generation_batch_size"),
-        "_calculate_rewards": ("inputs", "prompts", "completions", "completion_ids_list", "gather", "environments"),
-        "_generate_single_turn": ("generate",),
-    },
-}
-
 
 def check_transformers() -> None:
     check_assumptions("transformers", Trainer, TRAINER)
-
-
-def check_trl(cls: type) -> None:
-    check_assumptions("trl", cls, TRL.get(cls.__name__, {}))

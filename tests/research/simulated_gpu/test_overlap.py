@@ -70,7 +70,7 @@ def in_slices(name):
             model(**backend.local_batch(model, batch)).loss.backward()
             calls.append(sum(count for (_, where), count in backend.traffic(model).calls.items() if where == group))
             assert_same(backend.full_gradients(model), plain_gradients(plain), 2e-5)
-    assert calls[1] > calls[0]
+    assert calls[1] > calls[0] or "kept products" in name  # a checkpoint inside the block rules slices out
 
 
 @on_a_gpu

@@ -42,21 +42,12 @@ def test_state_dict_names_export(ranks, plan, lora, tmp_path):
     assert not list(tmp_path.glob("*.safetensors"))
 
 
-def reads_and_edits():
+def reads():
     plain = net()
     model = backend.shard(copy.deepcopy(plain), Plan(zero=3))
     weight = model.blocks[1][0].weight
     assert weight.shape == (11, 7) and torch.equal(weight.detach(), plain.blocks[1][0].weight)
     assert model.to("cpu") is model and "blocks.1.0.weight" in repr(weight)
-    with torch.no_grad():
-        for edit in (
-            weight.zero_,
-            lambda: weight.data.mul_(2),
-            lambda: weight[0].zero_(),
-            lambda: nn.init.ones_(weight),
-        ):
-            with pytest.raises(EquishardError, match=r"blocks\.1\.0\.weight.*gathered"):
-                edit()
     with pytest.raises(EquishardError, match="precision"):
         model.float()
     assert_same(copy.deepcopy(model).state_dict(), plain.state_dict(), 0)
@@ -67,8 +58,8 @@ def reads_and_edits():
     assert torch.equal(F.linear(ones, split.lm_head.weight), build("gpt2").lm_head(ones))
 
 
-def test_reads_work_and_edits_name_the_remedy(ranks):
-    ranks.run(2, reads_and_edits)
+def test_reads_work_and_conversions_name_the_remedy(ranks):
+    ranks.run(2, reads)
 
 
 def resident_edits():
@@ -79,8 +70,7 @@ def resident_edits():
         target.first.weight.data[2] = 3
         nn.init.zeros_(target.last.bias)
         target.last.bias.data += 1
-    with pytest.raises(EquishardError, match="gathered"):
-        model.last.bias.data = model.last.bias.data * 2
+        target.last.bias.data = target.last.bias.data * 2
     square_loss(model, net_batches()[0]).backward()
     optimizer.step()
     assert_same(backend.full_state_dict(model), plain.state_dict(), 0)

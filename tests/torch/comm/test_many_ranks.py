@@ -46,7 +46,17 @@ def test_a_rank_makes_only_its_own_groups(ranks):
 
 
 def rounds_of_a_step(layers, plan):
-    model = backend.shard(build("mixtral", torch.float32, num_hidden_layers=layers, output_router_logits=True), plan)
+    model = backend.shard(
+        build(
+            "mixtral",
+            torch.float32,
+            hidden_size=24,
+            intermediate_size=32,
+            num_hidden_layers=layers,
+            output_router_logits=True,
+        ),
+        plan,
+    )
     optimizer, control = backend.optimizer(model, torch.optim.SGD), sharded(model).world.control
     for _ in range(4):
         before = control.rounds
@@ -82,8 +92,18 @@ def test_the_replicas_sum_follows_the_last_reduction(ranks, size):
 
 
 def forwards_with_a_balancing_loss(plan):
-    plain = build("mixtral", torch.float32, output_router_logits=True, router_aux_loss_coef=1.0)
-    model, batch = backend.shard(build("mixtral", torch.float32), plan), make_batch(6)
+    plain = build(
+        "mixtral",
+        torch.float32,
+        hidden_size=24,
+        intermediate_size=32,
+        output_router_logits=True,
+        router_aux_loss_coef=1.0,
+    )
+    model, batch = (
+        backend.shard(build("mixtral", torch.float32, hidden_size=24, intermediate_size=32), plan),
+        make_batch(6),
+    )
     model.router_aux_loss_coef = 1.0
     expected = plain(**batch).loss
     expected.backward()

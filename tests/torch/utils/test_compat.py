@@ -47,13 +47,13 @@ def module_tables(name):
     assert [torch_compat.is_persistent(norm, key) for key in torch_compat.own_buffers(norm)] == [True] * 3 + [False]
 
 
-@checks("CONVERT", "SAVE_STATE", "LOAD_STATE", "INITIALISERS")
+@checks("CONVERT", "SAVE_STATE", "INITIALISERS")
 def module_methods(name):
     module, called = nn.MultiheadAttention(2, 1), []
-    for method in (torch_compat.CONVERT, torch_compat.SAVE_STATE, torch_compat.LOAD_STATE):
+    for method in (torch_compat.CONVERT, torch_compat.SAVE_STATE):
         setattr(module, method, lambda *_, method=method: called.append(method))
-    module.float(), module.load_state_dict(module.state_dict(), strict=False)
-    assert len(called) == 3 and all(map(hasattr, (module.out_proj, module), torch_compat.INITIALISERS))
+    module.float(), module.state_dict()
+    assert len(called) == 2 and all(map(hasattr, (module.out_proj, module), torch_compat.INITIALISERS))
 
 
 @checks(
@@ -325,11 +325,27 @@ def on_ranks():
     part, whole = torch.full((1,), dist.get_rank() + 1.0), torch.zeros(2)
     torch_compat.all_gather_single(whole, part)
     torch_compat.reduce_scatter_single(part, whole.clone())
+    everyone, started = dist.group.WORLD, torch_compat.collectives_started(dist.group.WORLD)
+    with torch_compat.as_default_group(dist.new_subgroups(1)[0]):
+        assert (dist.get_rank(), dist.get_world_size()) == (0, 1)
+        dist.all_reduce(part)
+    assert torch_compat.collectives_started(everyone) == started
+    work = dist.all_reduce(ones := torch.ones(1), async_op=True)
+    torch_compat.wait_for_collective((ones, work.boxed()))
+    assert ones == 2 and torch_compat.collectives_started(everyone) > started
     torch_compat.default_store().set(f"compat/{dist.get_rank()}", "here")
     return whole.tolist(), part.item()
 
 
 ON_RANKS = ("all_gather_single", "reduce_scatter_single", "default_store", "groups_made_apart")
+ON_RANKS += ("as_default_group", "collectives_started", "wait_for_collective")
+
+
+@checks("saved_tensor_hooks")
+def the_hooks_that_apply(name):
+    with torch.autograd.graph.saved_tensors_hooks(abs, abs):
+        assert torch_compat.saved_tensor_hooks() == (abs, abs)
+    assert torch_compat.saved_tensor_hooks() is None
 
 
 @checks("outside_modes")
