@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -133,7 +134,7 @@ class Plan(Record):
 
     @classmethod
     def from_deepspeed(cls, path_or_dict: str | os.PathLike[str] | Mapping[str, Any]) -> "Plan":
-        """Build a plan from the sharding settings of a DeepSpeed config.
+        """Build a plan from the sharding settings of a DeepSpeed config. It warns of the settings that it omits.
 
         Args:
             path_or_dict: the config file, or its contents.
@@ -141,4 +142,12 @@ class Plan(Record):
         from equishard.deepspeed.reader import open_config, translate  # that package imports this module
 
         with open_config(path_or_dict) as table:
-            return cls.from_dict(translate(table, cls.field_names()).plan)
+            settings = translate(table, cls.field_names())
+            plan = cls.from_dict(settings.plan)
+        if omitted := settings.beyond_the_plan():
+            warnings.warn(
+                f"A plan only shards, so it omits the config's {', '.join(omitted)}. Set them in your trainer, or use "
+                "equishard.integrations.deepspeed.initialize, which follows the whole config.",
+                stacklevel=2,
+            )
+        return plan

@@ -361,7 +361,7 @@ class Rank:
     def overlaps_tensor(self, tokens: int) -> bool:
         """Whether the blocks' all-reduces run in halves, beside compute. It takes a fused, gated feed-forward."""
         model = self.model
-        is_gated = model.activation == "gated" and not model.experts and not model.output_norms
+        is_gated = model.activation in ("gated", "silu") and not model.experts and not model.output_norms
         return self.fused and is_gated and not self.by_token and self.overlaps(tokens * model.hidden)
 
     def overlaps_sequence(self, tokens: int) -> bool:

@@ -28,6 +28,17 @@ class Settings(NamedTuple):
     plan: dict[str, Any]
     training: dict[str, Any]
 
+    def beyond_the_plan(self) -> list[str]:
+        """The config's keys that change what is trained."""
+        training = self.training
+        given = {
+            "gradient_accumulation_steps": (training["accumulation"] or 1) > 1 and not self.plan["microbatches"],
+            "gradient_clipping": training["max_grad_norm"],
+            "optimizer": "lr" in training["optimizer_settings"],
+            "scheduler": training["schedule"],
+        }
+        return [key for key, value in given.items() if value]
+
 
 @contextlib.contextmanager
 def open_config(path_or_dict: str | os.PathLike[str] | Mapping[str, Any]) -> Iterator[Mapping[str, Any]]:

@@ -6,7 +6,7 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from accelerate.utils import send_to_device
+from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset
 
 from equishard.backends.torch.comm import collectives
@@ -15,6 +15,7 @@ from equishard.backends.torch.comm.world import World
 from equishard.backends.torch.runtime.same_batch import checksum
 from equishard.backends.torch.utils.devices import to_device
 from equishard.backends.torch.utils.patches import temporarily
+from equishard.backends.torch.utils.trees import map_tensors
 from equishard.errors import EquishardError
 from equishard.integrations.ranks import share_generators
 from equishard.integrations.row_readers import Collate, RowReader, Rows, reads_rows_alone
@@ -32,17 +33,22 @@ class OwnRows:
 
     def prepare(self, loader: DataLoader[Any], by_accelerate: Callable[[DataLoader[Any]], Any]) -> Any:
         """`by_accelerate(loader)`, which gives a loader that sends each batch `to` its device."""
+        shared = self.shared(loader)
+        prepared = by_accelerate(shared)
+        if isinstance(shared.dataset, RowReader):
+            place = functools.partial(to_device, device=prepared.device)
+            prepared.device = lambda rows: map_tensors(place, self._batch(shared.dataset, rows))  # see `Rows.to`
+        return prepared
+
+    def shared(self, loader: DataLoader[Any]) -> DataLoader[Any]:
+        """A loader of `Rows`, or `loader` itself if every rank must read all of a batch."""
         ranks, dataset = self.world.data_ranks, loader.dataset
         by_index = not isinstance(dataset, IterableDataset) and loader.batch_sampler is not None
         if ranks.size == 1 or not by_index or not reads_rows_alone(dataset, loader.collate_fn):
-            return by_accelerate(loader)
-        reader = RowReader(dataset, loader.collate_fn, ranks.rank, ranks.size)
-        shared = copy.copy(loader)
+            return loader
+        shared, reader = copy.copy(loader), RowReader(dataset, loader.collate_fn, ranks.rank, ranks.size)
         vars(shared).update(dataset=reader, collate_fn=functools.partial(_pass_on, loader.collate_fn))
-        prepared = by_accelerate(shared)
-        device = prepared.device
-        prepared.device = lambda rows: send_to_device(self._batch(reader, rows), device)  # see `Rows.to`
-        return prepared
+        return shared
 
     @contextlib.contextmanager
     def together(self) -> Iterator[None]:
@@ -55,6 +61,13 @@ class OwnRows:
         note = digest(rows.indices)
         if not self._together or set(self.everyone.control.settle("The reading of a batch", note)) != {note}:
             return rows.batch if rows.whole_since else reader.collate(reader.read(rows.indices))
+        return self.joined(reader, rows, self._gathered)
+
+    def _gathered(self, tensor: Tensor, sizes: list[int]) -> Tensor:
+        return collectives.join(tensor, 0, self.world.data_ranks.uncounted(), sizes)
+
+    def joined(self, reader: RowReader, rows: Rows, join: Callable[[Tensor, list[int]], Tensor]) -> Any:
+        """The global batch, once all ranks are here. `join` gets this rank's rows, and every rank's number of them."""
         said = self.everyone.all.exchange(rows.whole_since or _describe(rows, reader))
         if counts := {one for one in said if isinstance(one, int)}:
             return self._from_earliest(rows, said, min(counts))
@@ -64,9 +77,8 @@ class OwnRows:
         shapes = own and {name: [list(tensor.shape[1:]), str(tensor.dtype)] for name, tensor in own.items()}
         if own is None or len(set(self.everyone.control.meet("the padding of a batch", digest(shapes)))) > 1:
             return reader.collate(reader.read(rows.indices))
-        ranks, sizes = self.world.data_ranks.uncounted(), list(map(len, split(len(rows.indices), reader.ranks)))
-        on_device = {name: to_device(tensor, self.world.device) for name, tensor in own.items()}
-        return type(own)({name: collectives.join(tensor, 0, ranks, sizes) for name, tensor in on_device.items()})
+        sizes = list(map(len, split(len(rows.indices), reader.ranks)))
+        return type(own)({name: join(to_device(tensor, self.world.device), sizes) for name, tensor in own.items()})
 
     def _padded_alike(self, reader: RowReader, rows: Rows, said: list[Any]) -> Any:
         """The rank's rows, collated beside the batch's longest if they are shorter. None if that changes them."""

@@ -1,6 +1,8 @@
 """What every integration asks of the ranks."""
 
+import os
 import random
+import zlib
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import Any
@@ -9,6 +11,7 @@ import numpy as np
 import torch
 
 from equishard.backends.torch.comm import launch
+from equishard.backends.torch.comm.control import digest
 from equishard.backends.torch.comm.world import World, find_process_groups
 from equishard.backends.torch.optim.optimizer import ShardedOptimizer
 from equishard.backends.torch.runtime.state import Sharded
@@ -31,6 +34,17 @@ def start_ranks(plan: Plan) -> World:
     return World(find_process_groups(launch.start(plan.timeout), plan.timeout), Mesh())
 
 
+def local_rank(world: World) -> int:
+    found = launch.find_launch()
+    return found.local_rank if found else world.rank
+
+
+def launcher_plugins() -> list[str]:
+    """The settings by which `accelerate launch` asks for another way to split the model."""
+    names = ("ACCELERATE_USE_DEEPSPEED", "ACCELERATE_USE_FSDP", "ACCELERATE_USE_PARALLELISM_CONFIG")
+    return [name for name in names if os.environ.get(name, "").lower() == "true"]
+
+
 def share_generators(world: World, source: int = 0) -> None:
     """Give every rank the random generators of one, so that all shuffle and mask their data alike."""
     if world.all.size == 1:
@@ -47,6 +61,14 @@ def share_generators(world: World, source: int = 0) -> None:
         state = generator.get_state()
         world.all.broadcast(state, source).wait()
         generator.set_state(state)
+
+
+def generators_digest(world: World) -> str:
+    """Equal on the ranks whose generators are in step."""
+    legacy: Any = np.random.get_state()
+    states = [torch.get_rng_state(), *([torch.cuda.get_rng_state(world.device)] if world.device.type == "cuda" else [])]
+    checksums = [zlib.crc32(state.numpy().data) for state in states]
+    return digest([checksums, hash(random.getstate()[1]), zlib.crc32(legacy[1].data), legacy[2:]])
 
 
 def accelerate_alone() -> AbstractContextManager[None]:

@@ -157,3 +157,23 @@ def _details(folder):
 @pytest.mark.slow
 def test_precision_metrics_and_a_plain_trainer(ranks, tmp_path):
     ranks.run(2, _details, tmp_path)
+
+
+def _averages(folder, plan, kind):
+    from lightning.pytorch import callbacks
+
+    def options():
+        average = torch.optim.swa_utils.get_ema_avg_fn(0.5)
+        ema, swa = callbacks.WeightAveraging(avg_fn=average), callbacks.StochasticWeightAveraging(0.05, 1, 1)
+        return {"callbacks": [ema if kind == "ema" else swa]}
+
+    (plain, _), (ours, _) = (fit(language_module, folder, one, 3, **options()) for one in (None, plan))
+    support.assert_same_logs(ours.history, plain.history)
+    support.assert_same_update(support.weights_of(ours), plain.state_dict(), language_module()[0].state_dict())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["ema", "swa"])
+@pytest.mark.parametrize("plan", ["zero3", "tensor"])
+def test_weight_averaging(ranks, tmp_path, plan, kind):
+    ranks.run(2, _averages, tmp_path, PLANS[plan], kind)

@@ -108,6 +108,80 @@ def grpo(folder, plan, adapter=False, fixed=True, family="qwen3", **changes):
     )
 
 
+def kto(folder, plan, **changes):
+    import trl
+
+    data = dataset(14, 0, prompt=(1, 6), completion=(1, 9)).add_column("label", [n % 3 > 0 for n in range(14)])
+    args = trl.KTOConfig(**settings(folder, plan, learning_rate=1.0, **changes))
+    return planned(trl.KTOTrainer, plan)(saved_model(folder), args=args, train_dataset=data)
+
+
+def orpo(folder, plan, **changes):
+    from trl.experimental.orpo import ORPOConfig, ORPOTrainer
+
+    data = dataset(13, 0, prompt=(1, 6), chosen=(1, 9), rejected=(1, 9))
+    args = ORPOConfig(**settings(folder, plan, include_num_input_tokens_seen="no", **changes))
+    return planned(ORPOTrainer, plan)(model_of(), args, train_dataset=data, processing_class=tokenizer())
+
+
+def logging_reward(completion_ids, log_metric, log_extra, **_):
+    log_metric("first token", sum(ids[0] for ids in completion_ids) / len(completion_ids))
+    log_extra("ids", completion_ids)
+    return reward(completion_ids)
+
+
+def rloo(folder, plan, **changes):
+    import trl
+
+    options = settings(folder, plan, per_process=True, include_num_input_tokens_seen="no", **changes)
+    args = trl.RLOOConfig(**options, num_generations=2, max_completion_length=4, temperature=0.8)
+    return planned(trl.RLOOTrainer, plan)(saved_model(folder), logging_reward, args, dataset(8, 0, prompt=(1, 6)))
+
+
+def teacher():
+    model = model_of(num_hidden_layers=3)
+    model.lm_head.weight.data *= 2
+    return model
+
+
+def gkd(folder, plan, **changes):
+    import datasets
+    from trl.experimental.gkd import GKDConfig, GKDTrainer
+
+    words = tokenizer()
+    words.chat_template = "{% for m in messages %}{{ m.content }}{% endfor %}"
+    pairs = zip(texts(13, 0, 1, 6), texts(13, 1, 1, 6), strict=True)
+    talks = [[{"role": "user", "content": a}, {"role": "assistant", "content": b}] for a, b in pairs]
+    args = GKDConfig(**settings(folder, plan, lmbda=0.5, max_new_tokens=3, learning_rate=1.0, **changes))
+    data = datasets.Dataset.from_dict({"messages": talks})
+    return planned(GKDTrainer, plan)(model_of(), teacher(), args, train_dataset=data, processing_class=words)
+
+
+def distillation(folder, plan, **changes):
+    import trl
+
+    options = settings(folder, plan, include_num_input_tokens_seen="no", learning_rate=1.0, **changes)
+    args, data = trl.DistillationConfig(**options, max_completion_length=4), dataset(16, 0, prompt=(1, 6))
+    return planned(trl.DistillationTrainer, plan)(
+        model_of(), teacher(), args=args, train_dataset=data, processing_class=tokenizer()
+    )
+
+
+def _compare_and_resume(make, folder, first, second):
+    ours, *_ = compare_trainers(make, folder, first, save_strategy="epoch", tolerance=2e-4)
+    start, halfway = model_of().state_dict(), folder / f"planned/checkpoint-{ours.state.global_step // 2}"
+    with support.as_under_torchrun():
+        resumed = make(folder, second)
+        resumed.train(str(halfway))
+    support.assert_same_update(support.weights_of(resumed.model), support.weights_of(ours.model), start, 2e-4)
+
+
+@pytest.mark.parametrize("make", [kto, slow(rloo), slow(gkd), slow(orpo), slow(distillation)])
+@pytest.mark.parametrize(("first", "second"), [("zero3", "tensor"), slow("tensor", "zero3")])
+def test_the_other_trainers_equal_the_lone_script_and_resume_on_another_mesh(ranks, tmp_path, make, first, second):
+    ranks.run(2, _compare_and_resume, make, tmp_path, PLANS[first], PLANS[second])
+
+
 def _compare(make, folder, plan, options):
     ours, *_ = compare_trainers(make, folder, plan, **options)
     if getattr(ours, "ref_model", None) is not None:
@@ -139,6 +213,7 @@ def test_weights_and_logs_are_the_lone_scripts(ranks, tmp_path, make, plan):
         slow(sft, {"padding_free": True, "max_length": None}),
         slow(sft, {"loss_type": "dft", "learning_rate": 1.0}),
         slow(sft, {"family": "gemma3_text"}),
+        slow(sft, {"torch_compile": True, "torch_compile_backend": "eager"}),
         slow(dpo, {"adapter": True}),
         slow(dpo, {"loss_type": ["aot", "sft"]}),
         slow(dpo, {"use_weighting": True, "learning_rate": 1e3}),

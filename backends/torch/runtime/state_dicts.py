@@ -27,7 +27,7 @@ class StateDicts:
         self._params = list(state.engine.params.values())
         self._id = state.world.control.register(self)
         self._answer: list[Tensor] = []
-        self._saving = False
+        self.from_masters = False
         for module in state.model.modules():
             if next(module.parameters(recurse=False), None) is not None:
                 state.patches.set(module, torch_compat.SAVE_STATE, functools.partial(self._add_entries, module))
@@ -41,7 +41,7 @@ class StateDicts:
     @contextlib.contextmanager
     def saving(self) -> Iterator[None]:
         """Inside, a 16-bit parameter that is whole on this rank gives its master weights too."""
-        with temporarily([(self, "_saving", True)]):
+        with temporarily([(self, "from_masters", True)]):
             yield
 
     def serve(self, action: str, index: int, asked: bool) -> None:
@@ -64,7 +64,7 @@ class StateDicts:
 
     def _needs_copy(self, param: ShardedParam) -> bool:
         has_master = param.bucket.master.dtype != param.dtype
-        return isinstance(param.parameter, GuardedParameter) or (self._saving and has_master)
+        return isinstance(param.parameter, GuardedParameter) or (self.from_masters and has_master)
 
     def _copy(self, param: ShardedParam, entries: dict[str, Any]) -> Tensor:
         """Tied names share one copy, which is how `save_pretrained` finds the tie."""

@@ -7,9 +7,9 @@ from typing import Any
 
 from accelerate.utils import DistributedType
 
-from equishard.backends.torch.comm.launch import find_launch
 from equishard.backends.torch.comm.world import World
 from equishard.errors import EquishardError
+from equishard.integrations.ranks import launcher_plugins, local_rank
 from equishard.integrations.transformers.named_models import is_on_first_rank
 from equishard.plan import Plan
 
@@ -23,7 +23,6 @@ _CONFLICTS = {
     "use_transformers_continuous_batching": "which casts the model's weights. Set it to False",
     "save_on_each_node": "but the ranks write one checkpoint together. Remove it: rank 0's output_dir is enough",
 }
-_LAUNCHER_SETTINGS = ("ACCELERATE_USE_DEEPSPEED", "ACCELERATE_USE_FSDP", "ACCELERATE_USE_PARALLELISM_CONFIG")
 
 
 @dataclass
@@ -52,9 +51,8 @@ def refuse_conflicts(args: Any, world: World) -> None:
     for name, why in _CONFLICTS.items():
         if getattr(args, name, None):
             raise EquishardError(f"The training arguments set {name}, {why}.")
-    for name in _LAUNCHER_SETTINGS:
-        if os.environ.get(name, "").lower() == "true":
-            raise EquishardError(f"accelerate's config sets {name}, {_SPLITS}. Launch with distributed_type MULTI_GPU.")
+    for name in launcher_plugins():
+        raise EquishardError(f"accelerate's config sets {name}, {_SPLITS}. Launch with distributed_type MULTI_GPU.")
     if args.auto_find_batch_size and world.all.size > 1:
         raise EquishardError(
             "The training arguments set auto_find_batch_size, but only one rank may run out of memory. Remove it, and "
@@ -95,7 +93,7 @@ def with_settings(plan: Plan, args: Any) -> Plan:
 
 def make_lone(args: Any, plan: Plan, world: World) -> None:
     """Change `args` in place."""
-    before, launch = args.distributed_state, find_launch()
+    before = args.distributed_state
     earlier = getattr(before, "scale", 1)
     scale = plan.mesh.resolve(world.all.size).size("replica", "data")
     if hasattr(args, "generation_batch_size"):  # its config has already counted the processes
@@ -113,6 +111,6 @@ def make_lone(args: Any, plan: Plan, world: World) -> None:
     # TRL reads the real type while it is built, to decide where it loads the reference model.
     on_several_gpus = world.device.type == "cuda" and world.all.size > 1 and not is_on_first_rank(args)
     kind = DistributedType.MULTI_GPU if on_several_gpus else DistributedType.NO
-    args.distributed_state = LoneProcess(kind, world.rank, launch.local_rank if launch else world.rank, scale)
+    args.distributed_state = LoneProcess(kind, world.rank, local_rank(world), scale)
     vars(args).update(_setup_devices=world.device, _n_gpu=int(world.device.type == "cuda"))
     args.use_liger_kernel = False  # the plan has kernels for the same layers

@@ -76,7 +76,9 @@ def replicas_summed_in_backward():
     model = compare(build("qwen3"), Plan(mesh=Mesh(replica=2), zero=3), [make_batch(4, seed=s) for s in range(4)], 1e-5)
     backend.traffic(model).reset()
     backend.forward_backward(model, make_batch(4))
-    assert backend.traffic(model).calls["all_reduce", "replica"] == len(sharded(model).engine.buckets)
+    assert backend.traffic(model).calls["all_reduce", "replica"] == len(sharded(model).engine.buckets), backend.traffic(
+        model
+    ).calls
     model.zero_grad()
     plain = build("qwen3")
     plain.load_state_dict(backend.full_state_dict(model))

@@ -359,10 +359,10 @@ def unseen_by_modes(name):
 
 @checks("has_grouped_form", "runs_grouped", "grouped_experts")
 def experts_in_groups(name):
-    model = build("mixtral", torch.float32)
+    model = build("mixtral", torch.float32, hidden_size=24, intermediate_size=32, num_local_experts=4)
     experts = model.model.layers[0].mlp.experts
     index = torch.tensor([0, 0, 1, 3])
-    rows, ends = torch.randn(4, model.config.hidden_size), index.bincount(minlength=experts.num_experts).cumsum(0).int()
+    rows, ends = torch.randn(4, model.config.hidden_size), index.bincount().cumsum(0).int()
     found = hf_compat.grouped_experts(experts, rows, index, ends, glu)
     assert torch.allclose(found, experts(rows, index[:, None], torch.ones(4, 1)), atol=1e-5)
     model.set_experts_implementation("grouped_mm")
