@@ -7,7 +7,7 @@ from equishard.plan import FPDT, Plan
 
 PLAN_FLAGS = {name: name.replace("_", "-") for name in Plan.field_names() if name != "fpdt"}
 """Maps each field of `Plan` to its flag."""
-FPDT_FLAGS = {"chunk": "chunk", "offload": "chunk-offload", "device_budget": "device-budget", "recompute": "recompute"}
+FPDT_FLAGS = {name: name.replace("_", "-") for name in FPDT.field_names()} | {"offload": "chunk-offload"}
 """Maps each field of `FPDT` to its flag."""
 
 

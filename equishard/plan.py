@@ -23,7 +23,7 @@ class Offload(Record):
     Args:
         optimizer: "cpu" or "disk", for master weights, reduced gradients and optimizer state.
         parameters: "cpu" or "disk", for the parameter shards of ZeRO stage 3.
-        path: the folder for "disk". Defaults to the system's temporary folder.
+        path: the folder for "disk", and for FPDT's chunks. Defaults to the system's temporary folder.
     """
 
     optimizer: str | None = None
@@ -46,20 +46,26 @@ class FPDT(Record):
     Args:
         chunk: tokens in one chunk, counted over all sequence ranks.
         offload: keep the chunks that are not in use in pinned host memory.
-        device_budget: with `offload`, how many bytes of chunks may still stay on the device.
+        device_budget: with `offload`, how many bytes of chunks may still stay on the device. None spends a GPU's free
+            memory, less a margin: on chunks, and on keeping whole blocks' activations so that they need no rerun.
+        host_budget: how many bytes of chunks may wait in host memory. The rest go to disk, in `Offload.path`. None
+            takes what is free, and uses the disk if `Offload.path` is set or nothing else fits.
         recompute: True saves only each block's input and recomputes attention in backward. False also saves keys,
-            values and attention outputs. None saves them if they fit in host memory.
+            values and attention outputs. None chooses for each block, for the least time.
     """
 
     chunk: int = 16384
     offload: bool = True
-    device_budget: int = 0
+    device_budget: int | None = None
+    host_budget: int | None = None
     recompute: bool | None = None
 
     def __post_init__(self) -> None:
         check_integer("FPDT.chunk", self.chunk, 1)
         check_choice("FPDT.offload", self.offload, (True, False))
-        check_integer("FPDT.device_budget", self.device_budget, 0)
+        for name in ("device_budget", "host_budget"):
+            if getattr(self, name) is not None:
+                check_integer(f"FPDT.{name}", getattr(self, name), 0)
         check_choice("FPDT.recompute", self.recompute, (None, True, False))
 
 
@@ -75,8 +81,8 @@ class Plan(Record):
         reduce_dtype: the precision in which gradients are accumulated and reduced. Defaults to at least fp32.
         offload: which model state moves to the CPU or to disk.
         fpdt: run attention, blocks and the loss in chunks of the sequence.
-        checkpointing: activation checkpointing: recompute each block, except its attention, in backward. FPDT always
-            does this.
+        checkpointing: activation checkpointing: recompute each block, except its attention, in backward. "auto"
+            spares as many blocks as a GPU's free memory holds. FPDT has its own choice.
         sequence_split: Megatron's sequence parallelism (arXiv 2205.05198): shard norms and residuals by token over the
             tensor ranks.
         tensor_rules: maps module name patterns to tensor-parallel styles. They override the detected styles.
@@ -96,7 +102,7 @@ class Plan(Record):
     reduce_dtype: str | None = None
     offload: Offload = field(default=Offload(), metadata={"record": Offload})
     fpdt: FPDT | None = field(default=None, metadata={"record": FPDT})
-    checkpointing: bool = False
+    checkpointing: bool | str = False
     sequence_split: bool = False
     tensor_rules: Mapping[str, str] | None = field(default=None, hash=False)
     hierarchical_gather: bool = False
@@ -115,7 +121,8 @@ class Plan(Record):
         check_choice("Plan.schedule", self.schedule, SCHEDULES)
         check_choice("Plan.precision", self.precision, PRECISIONS)
         check_choice("Plan.reduce_dtype", self.reduce_dtype, PRECISIONS)
-        for name in ("checkpointing", "sequence_split", "hierarchical_gather", "kernels"):
+        check_choice("Plan.checkpointing", self.checkpointing, (True, False, "auto"))
+        for name in ("sequence_split", "hierarchical_gather", "kernels"):
             check_choice(f"Plan.{name}", getattr(self, name), (True, False))
         if not isinstance(self.compile, bool | str):
             raise EquishardError(f"Plan.compile must be True, False or a backend's name, not {self.compile!r}.")

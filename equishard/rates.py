@@ -34,6 +34,7 @@ class Rates:
         cudnn, flash, triton: 16-bit attention by cuDNN, by FlashAttention-2 and by our Triton kernel.
         memory: bytes/s to and from device memory.
         host_link: bytes/s between pinned host memory and the device, in each direction.
+        disk: bytes/s between host memory and a disk, both directions together.
         host_update: parameters/s that the host's cores update with fused AdamW.
         within_node, across_nodes: bytes/s that a GPU sends inside its machine, and through its network card.
         launch: the host's seconds to start one of torch's operators.
@@ -49,6 +50,7 @@ class Rates:
     triton: AttentionRate
     memory: Rate
     host_link: Rate
+    disk: Rate
     host_update: Rate
     within_node: Rate
     across_nodes: Rate
@@ -86,6 +88,7 @@ H200 = Rates(
     triton=AttentionRate(Rate(326e12), Rate(403e12)),
     memory=Rate(4.0e12),
     host_link=Rate(55e9, measured=True),
+    disk=Rate(3e9),
     host_update=Rate(3.5e9, measured=True),
     within_node=Rate(350e9),
     across_nodes=Rate(45e9),

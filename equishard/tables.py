@@ -18,3 +18,9 @@ def format_table(
     """
     align = ["right" if column in right else "left" for column in range(len(rows[0]))] if rows else None
     return tabulate(rows, headers, "github" if markdown else "plain", disable_numparse=True, colalign=align)
+
+
+def size(count: float) -> str:
+    """A number of bytes, in words."""
+    power = min(max((int(count).bit_length() - 1) // 10, 0), 4)
+    return f"{count / 1024**power:,.{1 if power else 0}f} {('B', 'KiB', 'MiB', 'GiB', 'TiB')[power]}"

@@ -166,6 +166,7 @@ def _check_plan(plan: Plan, decoder: bool, device: jax.Device) -> None:
         "hierarchical_gather": plan.hierarchical_gather,
         "microbatches without a pipeline": (plan.microbatches or 1) > 1 and plan.mesh.pipeline == 1,
         "fpdt.device_budget": fpdt and fpdt.offload and fpdt.device_budget,
+        "fpdt.host_budget": fpdt and fpdt.offload and fpdt.host_budget is not None,
         f"fpdt.offload on {device.platform}, which has no pinned host memory": fpdt and fpdt.offload and not host,
     }
     if not decoder:

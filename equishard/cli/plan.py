@@ -21,12 +21,12 @@ from equishard.cost.architecture import has_formulas, read_config
 from equishard.cost.inputs import SPEEDS, USABLE, USABLE_HOST
 from equishard.cost.prediction import MARGIN
 from equishard.cost.search import frugal_plans, tensor_sizes
-from equishard.cost.words import duration, need, size
+from equishard.cost.words import duration, need
 from equishard.errors import EquishardError
 from equishard.flags import plan_flags
 from equishard.plan import Plan
 from equishard.quantization import FROM_BITSANDBYTES, bitsandbytes_settings, format_of
-from equishard.tables import format_table
+from equishard.tables import format_table, size
 
 _HOST_MEMORY = 128 << 30
 _MAX_DEVICES = 2**20
@@ -66,6 +66,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--devices", type=whole_number(1, _MAX_DEVICES + 1), metavar="N", help="default: as many as the mesh names")
     add("--memory", type=byte_count, metavar="SIZE", help="of one device, as 80GiB; ranks the plans that fit")
     add("--host-memory", type=byte_count, default=_HOST_MEMORY, metavar="SIZE", help="for each device (default 128GiB)")
+    add(
+        "--disk", type=byte_count, metavar="SIZE", help="for each device, for chunks and optimizer state (default none)"
+    )
     add("--node", **count, default=Hardware.node, help=f"devices in one machine (default {Hardware.node})")
     add("--device", choices=("cuda", "cpu"), default="cuda", help="default cuda")
     add(
@@ -122,6 +125,7 @@ def run(args: argparse.Namespace) -> int:
         devices=devices,
         memory=args.memory,
         host_memory=args.host_memory,
+        disk=args.disk or None,
         node=args.node,
         kind=args.device,
         speeds=dict(args.speed or ()),
@@ -189,6 +193,7 @@ def _data(answer: _Answer) -> dict[str, Any]:
             "accumulate": cost.passes,
             "stages": [[stage.start, stage.stop] for stage in cost.stages],
             "pipeline_rank": cost.pipeline_rank,
+            "kept": cost.kept._asdict(),
             "held": cost.held,
             "bubble": cost.bubble,
             "fits": cost.fits if answer.hardware.memory else None,
@@ -245,7 +250,7 @@ def _details(cost: Prediction) -> list[str]:
     places = {name: kinds for name, kinds in places.items() if kinds}
     rows = [
         [kind, *(size(kinds[kind]) if kinds.get(kind) else "-" for kinds in places.values())]
-        for kind in dict.fromkeys([*state, *cost.device, *cost.host])
+        for kind in dict.fromkeys([*state, *cost.device, *cost.host, *cost.disk])
     ]
     totals = ["total", *(size(sum(kinds.values())) for kinds in places.values())]
     sent = [[*key, f"{n:,}", size(cost.traffic.bytes[key])] for key, n in sorted(cost.traffic.calls.items())]
@@ -254,7 +259,8 @@ def _details(cost: Prediction) -> list[str]:
     return [
         f"Plan: {shlex.join(plan_flags(cost.plan))}",
         f"Step: {cost.batch:,} × {cost.workload.seq_len:,} tokens; each data rank runs {cost.passes:,} × {cost.rows:,} "
-        f"of the rows{'; FPDT stores only block inputs' * cost.recompute}",
+        "of the rows",
+        *([f"Kept for backward: {cost.kept}"] if cost.plan.fpdt or cost.plan.checkpointing == "auto" else []),
         f"Predicted time: {duration(cost.seconds)} a step ({times})",
         *_pipeline(cost),
         "",
@@ -327,7 +333,7 @@ def _fit(answer: _Answer, args: argparse.Namespace, precision: str) -> list[str]
         lines += [
             "",
             f"No plan fits {args.seq_len:,} tokens in {size(args.memory)}, with {size(args.host_memory)} of host "
-            f"memory for each device. Try {smaller}more --devices, more --host-memory, or --offload optimizer=disk.",
+            f"memory for each device. Try {smaller}more --devices, more --host-memory, or a --disk.",
         ]
     if cost := answer.rounded:
         speed = f"{duration(cost.seconds)} a step, {cost.tokens_per_second:,.0f} tokens/s"

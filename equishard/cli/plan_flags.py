@@ -78,10 +78,18 @@ def add_plan_flags(parser: argparse.ArgumentParser) -> None:
         "--device-budget",
         type=byte_count,
         metavar="SIZE",
-        help="how much of the chunks stays on the device, e.g. 20GiB",
+        help="how much of the chunks stays on the device, e.g. 20GiB (default: what is free)",
     )
+    add("--host-budget", type=byte_count, metavar="SIZE", help="how much waits in host memory; the rest goes to disk")
     add("--recompute", action=switch, help="FPDT stores only block inputs and runs attention again in backward")
-    add("--checkpointing", action=switch, help="recompute each block in backward")
+    add(
+        "--checkpointing",
+        nargs="?",
+        const=True,
+        choices=("auto",),
+        help="recompute each block in backward, or with auto only those that free memory cannot hold",
+    )
+    add("--no-checkpointing", dest="checkpointing", action="store_const", const=False, help="recompute no block")
     add("--sequence-split", action=switch, help="split norms and residuals by token over the tensor ranks")
     add(
         "--tensor-rules",

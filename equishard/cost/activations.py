@@ -19,28 +19,27 @@ class Store:
     key_gradients: int
 
     @classmethod
-    def of(cls, rank: Rank, pinned: bool = False) -> "Store":
-        """`pinned` rounds each tensor up to a power of two, as torch's allocator of pinned memory does."""
+    def of(cls, rank: Rank) -> "Store":
         (_, chunk, tokens), model = rank.pieces[0], rank.model
         queries, keys = chunk * len(rank.attended.query), chunk * len(rank.attended.expand)
-
-        def size(count: int) -> int:
-            return 1 << (count - 1).bit_length() if pinned and count else count
-
         return cls(
-            hidden=size(tokens * model.hidden * rank.itemsize // (rank.mesh.tensor if rank.by_token else 1)),
-            keys=2 * size(keys * model.head_size * rank.itemsize),
-            output=size(queries * model.head_size * rank.itemsize) + size(4 * queries),
-            key_gradients=2 * size(keys * model.head_size * 4),
+            hidden=tokens * model.hidden * rank.itemsize // (rank.mesh.tensor if rank.by_token else 1),
+            keys=2 * keys * model.head_size * rank.itemsize,
+            output=queries * (model.head_size * rank.itemsize + 4),
+            key_gradients=2 * keys * model.head_size * 4,
         )
 
-    def total(self, rank: Rank, layers: int, recompute: bool, backward: bool = True) -> int:
-        """All chunks of the lowest `layers`, as the backward of the highest of them begins, or before `backward`."""
+    def total(self, rank: Rank, layers: int, recompute: float, backward: bool = True) -> int:
+        """All chunks of the lowest `layers`, as the backward of the highest of them begins, or before `backward`.
+
+        `recompute`, here and throughout, is the share of the layers that keep their input alone.
+        """
         ends = rank.first + (rank.last and layers == rank.model.layers)
         whole_ends = ends * (rank.mesh.tensor - 1) if rank.by_token else 0
         chunks = rank.rows * rank.workload.seq_len / rank.pieces[0][1]
         attending = sum(block.attends for block in [b for b in rank.model.blocks if b.calls][:layers])
-        attention = (backward if recompute else attending) * (self.keys + self.output)
+        kept_layers = max(attending - round(recompute * rank.model.layers), 0)
+        attention = (kept_layers or (backward and recompute > 0)) * (self.keys + self.output)
         kept = chunks * ((layers + 1 + whole_ends) * self.hidden + attention)
         return round(kept + backward * (rank.chunks - 1) * self.key_gradients)
 

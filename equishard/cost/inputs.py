@@ -39,8 +39,8 @@ SPEEDS = {
     "host_update": Speed(
         H200.host_update.value, 3e8, "parameters/s that a rank's CPU cores update with offloaded AdamW"
     ),
-    "disk": Speed(3e9, 1e9, "bytes/s to and from the disk"),
-    "overlap": Speed(0.9, 0.1, "the share of the shorter of two concurrent things that the longer one hides"),
+    "disk": Speed(H200.disk.value, 1e9, "bytes/s to and from the disk"),
+    "overlap": Speed(1.0, 0.1, "the share of the shorter of two concurrent things that the longer one hides"),
 }
 """The rates of the simulated H200's clock, and round figures for one CPU core."""
 
@@ -80,6 +80,7 @@ class Hardware:
         devices: the number of devices, one per rank.
         memory: bytes of memory per device. None means no limit.
         host_memory: bytes of host memory per device. None means no limit.
+        disk: bytes of disk per device, for chunks and optimizer state. None means that there is none to use.
         node: devices per machine.
         kind: "cuda" or "cpu". On "cpu", state offloaded to the host also counts against `memory`.
         speeds: figures to use in place of the assumed ones, such as {"matmul": 165e12}. docs/planning.md lists them.
@@ -88,6 +89,7 @@ class Hardware:
     devices: int = 1
     memory: int | None = None
     host_memory: int | None = None
+    disk: int | None = None
     node: int = NODE
     kind: str = "cuda"
     speeds: Mapping[str, float] = field(default_factory=dict, hash=False)
@@ -95,7 +97,7 @@ class Hardware:
     def __post_init__(self) -> None:
         check_integer("Hardware.devices", self.devices, 1)
         check_integer("Hardware.node", self.node, 1)
-        for name in ("memory", "host_memory"):
+        for name in ("memory", "host_memory", "disk"):
             if getattr(self, name) is not None:
                 check_integer(f"Hardware.{name}", getattr(self, name), 1)
         check_choice("Hardware.kind", self.kind, ("cuda", "cpu"))

@@ -25,8 +25,12 @@ class Moment(NamedTuple):
     evicted: int = 0
 
 
-def moments(rank: Rank, recompute: bool) -> Iterator[Moment]:
-    live = measured_activations(rank) if rank.model.measured else Formulas(rank).activations()
+def activations_of(rank: Rank) -> Activations:
+    return measured_activations(rank) if rank.model.measured else Formulas(rank).activations()
+
+
+def moments(rank: Rank, recompute: float) -> Iterator[Moment]:
+    live = activations_of(rank)
     if rank.mesh.pipeline == 1:
         yield from _pass(rank, live, recompute, rank.passes > 1)
     else:
@@ -38,7 +42,7 @@ def moments(rank: Rank, recompute: bool) -> Iterator[Moment]:
     yield Moment(gradients, 0, 4 * _largest_update(rank) if widens else 0)
 
 
-def _pipelined(rank: Rank, live: Activations, recompute: bool) -> Iterator[Moment]:
+def _pipelined(rank: Rank, live: Activations, recompute: float) -> Iterator[Moment]:
     """A pass, beside the other micro-batches that wait: at the first backward, and later with all gradients there."""
     blocks = sum(unit.count * held.waiting for unit, held in zip(rank.blocks, live.blocks, strict=True))
     head = rank.itemsize * rank.slices.vocabulary * rank.model.embedding * rank.trains_tables
@@ -55,7 +59,7 @@ def _pipelined(rank: Rank, live: Activations, recompute: bool) -> Iterator[Momen
             yield moment._replace(activations=moment.activations + waiting, buffers=moment.buffers + losses * head)
 
 
-def _pass(rank: Rank, live: Activations, recompute: bool, accumulated: bool) -> Iterator[Moment]:
+def _pass(rank: Rank, live: Activations, recompute: float, accumulated: bool) -> Iterator[Moment]:
     """One forward and backward. If `accumulated`, the gradients of an earlier one are there."""
     plan, model, size, wide, root = rank.plan, rank.model, rank.itemsize, rank.gradient_itemsize, rank.root
     counts, layers = [unit.count for unit in rank.blocks], len(model.blocks)
@@ -170,13 +174,13 @@ def most_held(rank: Rank) -> float:
     return max(rank.order.backlogs(rank.pipeline_rank)).microbatches if rank.mesh.pipeline > 1 else 1
 
 
-def _other_microbatches(rank: Rank, store: Store, recompute: bool) -> int:
+def _other_microbatches(rank: Rank, store: Store, recompute: float) -> int:
     """What FPDT's store has of those that wait in a pipeline."""
     others = most_held(rank) - 1
     return round(others * store.total(rank, rank.model.layers, recompute, False)) if others else 0
 
 
-def _stored(rank: Rank, layers: int, recompute: bool, backward: bool) -> int:
+def _stored(rank: Rank, layers: int, recompute: float, backward: bool) -> int:
     """The part of FPDT's store that is on the device."""
     assert rank.fpdt is not None
     store = Store.of(rank)
@@ -193,24 +197,15 @@ def _stored(rank: Rank, layers: int, recompute: bool, backward: bool) -> int:
         travelling += whole + store.hidden + store.output + min(rank.chunks, 2) * store.keys
     else:
         travelling = min(1 + 2 * (rank.chunks - 1), 5) * whole
-    budget = rank.fpdt.device_budget
+    budget = rank.device_budget
     return budget + travelling if 0 < budget < total else min(left, budget + travelling)
 
 
-def host_chunks(rank: Rank, recompute: bool) -> int:
-    """The most bytes that FPDT's store has in host memory."""
+def host_chunks(rank: Rank, recompute: float) -> int:
+    """The most bytes that FPDT's store has away from the device."""
     if not (rank.fpdt and rank.fpdt.offload):
         return 0
-    store = Store.of(rank, rank.on_gpu)
+    store = Store.of(rank)
     passing = store.keys if recompute and rank.chunks == 1 else 0  # dropped, but still in flight
     total = store.total(rank, rank.model.layers, recompute) + _other_microbatches(rank, store, recompute)
-    return max(total + passing - rank.fpdt.device_budget, 0)
-
-
-def host_demand(rank: Rank, recompute: bool) -> int:
-    """The host memory without which the backend will not start a forward: its own bound, a little above the peak."""
-    if not (rank.fpdt and rank.fpdt.offload):
-        return 0
-    store, layers = Store.of(rank, rank.on_gpu), rank.model.layers
-    each = (layers + 2) * store.hidden + (1 if recompute else layers) * (store.keys + store.output) + 3 * store.keys
-    return max(rank.chunks * each - rank.fpdt.device_budget, host_chunks(rank, recompute))
+    return max(total + passing - rank.device_budget, 0)

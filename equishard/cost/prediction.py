@@ -7,7 +7,8 @@ import math
 from equishard.cost import speed
 from equishard.cost.architecture import Architecture
 from equishard.cost.inputs import USABLE, USABLE_HOST, Hardware, Workload
-from equishard.cost.peak import host_chunks, host_demand, moments, most_held
+from equishard.cost.kept import choose_keeping, spends_free_memory
+from equishard.cost.peak import host_chunks, moments, most_held
 from equishard.cost.rank import Rank
 from equishard.cost.state import model_state
 from equishard.cost.traffic import Traffic, step_traffic
@@ -33,7 +34,8 @@ class Prediction:
         state: the model state after a step, including what is offloaded.
         host: what is offloaded to host memory, by kind.
         disk: what is offloaded to disk, by kind.
-        recompute: True if FPDT saves only block inputs, because the plan says so or host memory is too small.
+        kept: what the blocks keep for backward, and where.
+        recompute: True if some keep only their input, because the plan says so or host memory is too small.
     """
 
     def __init__(self, rank: Rank) -> None:
@@ -45,18 +47,24 @@ class Prediction:
             place = self.plan.offload.parameters if kind == "parameters" else self.plan.offload.optimizer
             self._places[place][kind] = getattr(self.state, kind)
         self.host, self.disk = self._places["cpu"], self._places["disk"]
-        self.recompute = bool(rank.fpdt and rank.fpdt.recompute)
+        self._resting = {kind: self._places[None].get(kind, 0) for kind in ("parameters", "master", "optimizer")}
+        self._host_room = USABLE_HOST * (self.hardware.host_memory or math.inf) - sum(self.host.values())
+        self._disk_room = (self.hardware.disk or 0) - sum(self.disk.values())
+        self.kept = kept = choose_keeping(rank, sum(self._resting.values()), self._host_room, self._disk_room)
+        self.recompute = kept.input_only > 0
+        self._recomputed = kept.input_only / kept.blocks
+        self._spent = kept.activations + kept.device if spends_free_memory(rank) else 0
         if rank.fpdt and rank.fpdt.offload:
-            if rank.fpdt.recompute is None:
-                self.recompute = host_demand(rank, False) > self._chunk_room
-            self.host["chunks"] = host_chunks(rank, self.recompute)
+            away = host_chunks(rank, self._recomputed) - (kept.device - rank.device_budget if self._spent else 0)
+            self.host["chunks"] = kept.host if kept.disk else max(away, 0)
+            self.disk |= {"chunks": kept.disk} if kept.disk else {}
 
     @functools.cached_property
     def device(self) -> dict[str, int]:
         """Device memory by kind, at the step's peak."""
-        resting = {kind: self._places[None].get(kind, 0) for kind in ("parameters", "master", "optimizer")}
-        moment = max(moments(self._rank, self.recompute), key=sum)._asdict()
+        resting, moment = dict(self._resting), max(moments(self._rank, self._recomputed), key=sum)._asdict()
         resting["parameters"] += moment.pop("evicted")
+        moment["activations"] += self._spent
         return resting | moment
 
     @property
@@ -90,18 +98,19 @@ class Prediction:
     @property
     def _has_room(self) -> bool:
         room = USABLE * (self.hardware.memory or math.inf) - (0 if self._rank.on_gpu else sum(self.host.values()))
-        if host_demand(self._rank, self.recompute) > self._chunk_room:
+        disk_is_full = self.hardware.disk is not None and self._disk_room < 0
+        if self._host_room < 0 or disk_is_full or self.kept.disk > max(self._disk_room, 0):
             return False
         return self.state.total - self.state.offloaded <= room and self.peak <= room
 
     @functools.cached_property
     def traffic(self) -> Traffic:
-        return step_traffic(self._rank, self.recompute)
+        return step_traffic(self._rank, self._recomputed)
 
     @property
     def host_link(self) -> int:
         """Bytes copied between host and device in a step, in both directions together."""
-        return sum(speed.host_link(self._rank, self.recompute))
+        return sum(speed.host_link(self._rank, self.kept))
 
     @property
     def batch(self) -> int:
@@ -110,7 +119,7 @@ class Prediction:
 
     @functools.cached_property
     def _step_time(self) -> speed.StepTime:
-        return speed.step_time(self._rank, self.traffic, self.recompute)
+        return speed.step_time(self._rank, self.traffic, self.kept)
 
     @property
     def bubble(self) -> float:
@@ -134,16 +143,16 @@ class Prediction:
     def effort(self) -> float:
         """What plans are ranked by: the seconds for each token, plus `MARGIN` for each technique beyond ZeRO."""
         plan = self.plan
-        extras = (plan.offload.optimizer, plan.offload.parameters, plan.fpdt, plan.fpdt and plan.fpdt.offload)
+        extras = (
+            plan.offload.optimizer,
+            plan.offload.parameters,
+            plan.fpdt,
+            plan.fpdt and plan.fpdt.offload,
+            self.disk,
+        )
         axes = sum(plan.mesh.size(axis) > 1 for axis in ("sequence", "tensor", "expert", "pipeline"))
         count = sum(map(bool, extras)) + axes + (len(self.stages) > plan.mesh.pipeline)
         return (1 + MARGIN * count) / self.tokens_per_second
-
-    @property
-    def _chunk_room(self) -> float:
-        """Negative if the offloaded state alone is too much."""
-        state = sum(size for kind, size in self.host.items() if kind != "chunks")
-        return USABLE_HOST * (self.hardware.host_memory or math.inf) - state
 
 
 def predict(

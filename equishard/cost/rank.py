@@ -310,6 +310,7 @@ class Rank:
 
         self.splits_tokens = plan.fpdt is not None or mesh.sequence > 1 or self.by_token
         self.fpdt = plan.fpdt
+        self.device_budget = (plan.fpdt and plan.fpdt.device_budget) or 0
         if self.splits_tokens and plan.checkpointing and plan.fpdt is None:
             self.fpdt = FPDT(chunk=workload.seq_len, offload=False)
         chunk = min(self.fpdt.chunk, workload.seq_len) if self.fpdt else workload.seq_len
@@ -350,6 +351,12 @@ class Rank:
         tokens = sum(count * tokens for count, _, tokens in self.pieces) // (self.mesh.tensor if self.by_token else 1)
         return tokens * self.model.hidden * self.itemsize
 
+    @property
+    def relays_chunks(self) -> bool:
+        """Whether the stages of a pipeline work on successive chunks at the same time."""
+        holds_all = (self.plan.zero < 2 or self.shards == 1) and not self.plan.offload.parameters
+        return self.passes == 1 < self.chunks and len(self.cut) == self.mesh.pipeline > 1 and holds_all
+
     def total(self, name: str) -> int:
         """The sum of one of `Unit`'s sums over all that the rank holds."""
         return sum(unit.count * getattr(unit, name) for unit in self.units)
@@ -380,7 +387,7 @@ class Rank:
     @property
     def reruns(self) -> bool:
         """Whether backward runs each block's forward again."""
-        return self.fpdt is not None or self.plan.checkpointing
+        return self.fpdt is not None or bool(self.plan.checkpointing)
 
     @property
     def masked_layers(self) -> int:

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from equishard.cost.architecture import Architecture
-from equishard.cost.inputs import USABLE, Hardware, Workload
+from equishard.cost.inputs import Hardware, Workload
 from equishard.cost.prediction import Prediction, predict
 from equishard.cost.rank import Rank
 from equishard.mesh import Mesh
@@ -19,10 +19,11 @@ LONGEST = 2**31 - 1
 """Masks count tokens in 32 bits."""
 
 _CHUNK_TOKENS_PER_RANK = {"cuda": (16384, 4096, 1024), "cpu": (1024, 256, 64)}
-_DEVICE_BUDGET_FRACTION = 0.8  # of the device memory that a plan leaves free, the share that may hold its chunks
+_NEARLY_AS_LONG = 0.9  # a plan that reaches this share of the longest context competes for it by its speed
 _MOST_PIPELINE_RANKS = 16
 _MOST_PIPELINE_BLOCKS = 256  # cutting takes a time that grows with their square
 _OFFLOADS = (Offload(), Offload(optimizer="cpu"), Offload(optimizer="cpu", parameters="cpu"))
+_TO_DISK = (Offload(optimizer="disk"), Offload(optimizer="disk", parameters="cpu"))
 
 
 def tensor_sizes(hardware: Hardware) -> list[int]:
@@ -60,11 +61,8 @@ def _with_experts(model: Architecture, mesh: Mesh, hardware: Hardware) -> Iterab
 
 
 def _chunks(model: Architecture, mesh: Mesh, hardware: Hardware) -> list[int]:
-    """Chunk sizes to try. Pinned memory is allocated in powers of two, so a rank's block input stays just below one."""
-    if not model.splits_tokens:
-        return []
-    fill = (1 << model.hidden.bit_length() - 1) / model.hidden if hardware.kind == "cuda" else 1
-    return [int(piece * fill) // 64 * 64 * mesh.sequence for piece in _CHUNK_TOKENS_PER_RANK[hardware.kind]]
+    """Chunk sizes to try."""
+    return [piece * mesh.sequence for piece in _CHUNK_TOKENS_PER_RANK[hardware.kind] if model.splits_tokens]
 
 
 def _with_sequence_split(model: Architecture, layout: Plan, **saving: Any) -> Plan:
@@ -73,43 +71,46 @@ def _with_sequence_split(model: Architecture, layout: Plan, **saving: Any) -> Pl
 
 
 def _lowest_memory_plans(model: Architecture, layout: Plan, hardware: Hardware) -> Iterator[Plan]:
-    """FPDT plans that store chunks in host memory and in whatever device memory is left."""
+    """FPDT plans that store chunks wherever there is room."""
     for chunk in _chunks(model, layout.mesh, hardware):
-        if hardware.kind == "cpu":  # the host is the device
+        if hardware.kind == "cuda":
+            yield _with_sequence_split(model, layout, fpdt=FPDT(chunk=chunk))
+        else:  # the host is the device
             yield _with_sequence_split(model, layout, fpdt=FPDT(chunk=chunk, offload=False, recompute=True))
-            continue
-        step = Workload(seq_len=min(8 * chunk, model.positions or LONGEST))
-        used = Prediction(Rank(model, _with_sequence_split(model, layout, fpdt=FPDT(chunk=chunk)), step, hardware)).peak
-        if (spare := USABLE * (hardware.memory or math.inf) - used) >= 0:
-            budget = int(_DEVICE_BUDGET_FRACTION * spare) >> 30 << 30 if hardware.memory else 0
-            yield _with_sequence_split(model, layout, fpdt=FPDT(chunk=chunk, device_budget=budget))
+        if hardware.disk:
+            host = 0 if hardware.kind == "cpu" else hardware.host_memory or 0
+            yield _with_sequence_split(model, layout, fpdt=FPDT(chunk=chunk, host_budget=host))
 
 
 def _activation_options(model: Architecture, layout: Plan, seq_len: int, hardware: Hardware) -> Iterator[Plan]:
     """Ways to reduce activation memory, roughly from the fastest to the smallest."""
     yield layout
-    yield _with_sequence_split(model, layout, checkpointing=True)
+    yield _with_sequence_split(model, layout, checkpointing="auto" if hardware.kind == "cuda" else True)
     for chunk in dict.fromkeys(min(chunk, seq_len) for chunk in _chunks(model, layout.mesh, hardware)):
         if chunk < seq_len:
             yield _with_sequence_split(model, layout, fpdt=FPDT(chunk=chunk, offload=False))
         if hardware.kind == "cuda":
             yield _with_sequence_split(model, layout, fpdt=FPDT(chunk=chunk))
+        if hardware.kind == "cuda" and hardware.disk:
+            yield _with_sequence_split(model, layout, fpdt=FPDT(chunk=chunk, host_budget=hardware.host_memory))
     yield from _lowest_memory_plans(model, layout, hardware)
 
 
 def _layouts(model: Architecture, hardware: Hardware, base: Plan) -> Iterator[Plan]:
     """Plans that differ from `base` only in where the state lives, so its precision is kept."""
-    offloads = _OFFLOADS if hardware.kind == "cuda" else _OFFLOADS[:1]
+    offloads = _OFFLOADS + _TO_DISK * bool(hardware.disk) if hardware.kind == "cuda" else _OFFLOADS[:1]
     meshes = [one for mesh in _meshes(model, hardware) for one in _with_experts(model, mesh, hardware)]
     for mesh, offload, zero in itertools.product(meshes, offloads, range(4)):
         least = 3 if offload.parameters else 2 if offload.optimizer else int(mesh.size("data", "sequence") > 1)
         if zero == least or (zero > least and mesh.size("data", "sequence") > 1):
-            yield dataclasses.replace(_bare(base), mesh=mesh, zero=zero, offload=offload)
+            placed = dataclasses.replace(offload, path=base.offload.path)
+            yield dataclasses.replace(_bare(base), mesh=mesh, zero=zero, offload=placed)
 
 
 def _bare(base: Plan) -> Plan:
     """`base` without the settings that the search chooses."""
-    return Plan(precision=base.precision, reduce_dtype=base.reduce_dtype, kernels=base.kernels, timeout=base.timeout)
+    kept = ("precision", "reduce_dtype", "kernels", "compile", "timeout")
+    return Plan(**{name: getattr(base, name) for name in kept})
 
 
 def _pipelines(model: Architecture, hardware: Hardware, base: Plan) -> Iterator[Plan]:
@@ -133,8 +134,11 @@ def _fastest_pipeline(model: Architecture, layout: Plan, workload: Workload, har
     """
     ranks = layout.mesh.pipeline
     rows = -(-workload.batch // layout.mesh.size("data")) if workload.batch else workload.accumulate * ranks
-    if rows < ranks:
-        return None
+    if rows < ranks:  # the stages can share one row's chunks
+        chunks = [chunk for chunk in _chunks(model, layout.mesh, hardware) if ranks * chunk <= workload.seq_len]
+        plans = (dataclasses.replace(layout, fpdt=FPDT(chunk=chunk), microbatches=1) for chunk in chunks)
+        costs = [Prediction(Rank(model, plan, workload, hardware)) for plan in plans if layout.schedule == "1f1b"]
+        return min((cost for cost in costs if cost.fits), key=lambda cost: cost.effort, default=None)
     least = max(workload.accumulate, MICROBATCHES_PER_RANK * ranks) if workload.batch else rows
     counts = sorted({-(-rows // (1 << power)) for power in range(32) if rows >> power >= least} | {rows}, reverse=True)
     for plan in (layout, _with_sequence_split(model, layout, checkpointing=True)):
@@ -163,7 +167,7 @@ def _fastest_fit(model: Architecture, layout: Plan, workload: Workload, hardware
             if cost.fits:
                 found.append(cost)
                 break
-        if found and found[-1].workload.accumulate == counts[0]:
+        if found and found[-1].workload.accumulate == counts[0] and not found[-1].recompute:
             break
     return min(found, key=lambda cost: cost.effort, default=None)
 
@@ -195,7 +199,7 @@ def longest_context(
 
     Args:
         model: the model's architecture.
-        plans: the plans to try. Of those that reach the longest length, the first one wins.
+        plans: the plans to try. Of those that come within a tenth of the longest length, the fastest wins.
         workload: the step to fit. Its `seq_len` is ignored.
         hardware: the devices and their memory.
 
@@ -205,16 +209,19 @@ def longest_context(
     limit = model.positions or LONGEST
     steps = {step << power for power in range(25) for step in range(128, 256)}
     lengths = sorted({length for length in (*range(1, 128), *steps) if length < limit} | {limit})
-    best, known = None, 0
 
     def cost(plan: Plan, index: int) -> Prediction:
         return predict(model, plan, dataclasses.replace(workload, seq_len=lengths[index]), hardware, rank=None)
 
+    reached: dict[Plan, int] = {}
+    bar = 0
     for plan in plans:
-        if known < len(lengths) and cost(plan, known).fits:
-            known = bisect.bisect(range(len(lengths)), False, known + 1, key=lambda i: not cost(plan, i).fits)
-            best = cost(plan, known - 1)
-    return best
+        if cost(plan, bar).fits:
+            reached[plan] = bisect.bisect(range(len(lengths)), False, bar + 1, key=lambda i: not cost(plan, i).fits) - 1
+            bar = max(bar, bisect.bisect_left(lengths, _NEARLY_AS_LONG * lengths[reached[plan]]))
+    rivals = [plan for plan, index in reached.items() if index >= bar]
+    best = min(rivals, key=lambda plan: (round(math.log(cost(plan, bar).effort, 1.02)), -reached[plan]), default=None)
+    return None if best is None else cost(best, reached[best])
 
 
 def frugal_plans(model: Architecture, hardware: Hardware, base: Plan | None = None) -> Iterator[Plan]:

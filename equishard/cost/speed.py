@@ -3,9 +3,10 @@
 from typing import NamedTuple
 
 from equishard.cost.activations import Store
-from equishard.cost.compute import pass_work
+from equishard.cost.compute import Counts, pass_work
 from equishard.cost.rank import Rank
 from equishard.cost.traffic import Traffic, step_traffic
+from equishard.keeping import Keeping
 from equishard.rates import H200
 
 _SHARDING = ("shard", "expert shard", "across nodes", "within node")  # the groups of ZeRO's collectives
@@ -20,9 +21,9 @@ class Copies(NamedTuple):
     blocking: int
 
 
-def host_link(rank: Rank, recompute: bool) -> Copies:
+def host_link(rank: Rank, kept: Keeping) -> Copies:
     """The copies of one step."""
-    offload, model = rank.plan.offload, rank.model
+    offload, model, recompute = rank.plan.offload, rank.model, kept.input_only / kept.blocks
     overlapped = 2 * rank.passes * _read_in_forward(rank) if offload.parameters else 0
     blocking, gradients = 0, rank.total("trained_shard") * rank.gradient_itemsize
     if offload.optimizer and rank.plan.zero >= 2:  # each pass sends its sum, and a later one fetches the sum so far
@@ -35,7 +36,7 @@ def host_link(rank: Rank, recompute: bool) -> Copies:
         store, pairs = Store.of(rank), rank.chunks * (rank.chunks - 1) // 2
         each = (5 + recompute) * store.hidden + 2 * store.output + (2 + recompute) * store.keys
         layer = rank.chunks * each + pairs * ((2 + recompute) * store.keys + 2 * store.key_gradients)
-        away = max(1 - rank.fpdt.device_budget / store.total(rank, model.layers, recompute), 0)
+        away = max(1 - kept.device / store.total(rank, model.layers, recompute), 0)
         overlapped += round(rank.passes * model.layers * layer * away)
     return Copies(overlapped, blocking)
 
@@ -47,25 +48,35 @@ class StepTime(NamedTuple):
     bubble: float
 
 
-def step_time(rank: Rank, traffic: Traffic, recompute: bool) -> StepTime:
+def step_time(rank: Rank, traffic: Traffic, kept: Keeping) -> StepTime:
     """A pipeline's time is that of the rank that ends last, whichever `rank` is."""
     if (ranks := rank.mesh.pipeline) == 1:
-        return StepTime(_own_time(rank, traffic, recompute)[0], 0.0)
+        return StepTime(_own_time(rank, traffic, kept)[0], 0.0)
     stages, peers = rank.each_stage(), rank.along_pipeline()
     stages = peers if len(stages) == ranks else stages
-    times = {each: _own_time(each, step_traffic(each, recompute), recompute) for each in {*stages, *peers}}
+    times = {
+        each: _own_time(each, step_traffic(each, kept.input_only / kept.blocks), kept) for each in {*stages, *peers}
+    }
     passes = [times[stage][1] / rank.passes for stage in stages]
     forward = 1 / ((2 if rank.workload.frozen else 3) + rank.reruns)
     length = rank.order.length([forward * time for time in passes], [(1 - forward) * time for time in passes])
+    if rank.relays_chunks and not kept.input_only:  # the other stages add their time for the costliest chunk
+        length = max(passes) + (sum(passes) - max(passes)) * _costliest_chunk(rank)
     idle = [max(length - rank.passes * sum(passes[index::ranks]), 0.0) for index in range(ranks)]
     seconds = (times[peer][0] | {"bubble": waits} for peer, waits in zip(peers, idle, strict=True))
     return StepTime(max(seconds, key=lambda kinds: sum(kinds.values())), sum(idle) / (ranks * length))
 
 
-def _own_time(rank: Rank, traffic: Traffic, recompute: bool) -> tuple[dict[str, float], float]:
+def _costliest_chunk(rank: Rank) -> float:
+    """Its share of a pass. The last chunk attends to all the others."""
+    attention = _attention_time(rank, pass_work(rank, 0)) / _pass_time(rank, Keeping(1))
+    return (1 + attention * (1 - 1 / rank.chunks)) / rank.chunks
+
+
+def _own_time(rank: Rank, traffic: Traffic, kept: Keeping) -> tuple[dict[str, float], float]:
     """Seconds by kind, and those within the passes. What compute hides of collectives and copies is left out."""
     speed, offload = rank.hardware.speed, rank.plan.offload
-    compute, copies = rank.passes * _pass_time(rank, recompute), host_link(rank, recompute)
+    compute, copies = rank.passes * _pass_time(rank, kept), host_link(rank, kept)
     sharding = blocking = in_passes = 0.0
     for (collective, group), sent in traffic.bytes.items():
         time = _collective_time(rank, group, sent, traffic.calls[collective, group])
@@ -83,13 +94,15 @@ def _own_time(rank: Rank, traffic: Traffic, recompute: bool) -> tuple[dict[str, 
     if offload.parameters == "disk":
         copying += 2 * rank.passes * _read_in_forward(rank) / speed("disk")
     copying = _exposed(rank, copying, compute + collectives)
+    moving = rank.passes * kept.disk / speed("disk")  # written in forward, and read in backward
+    waiting = sum(_exposed(rank, moving, share * compute) for share in (1 - _BACKWARD, _BACKWARD))
     seconds = {
         "compute": compute,
         "collectives": collectives + blocking,
         "host link": copying + copies.blocking / speed("host_link"),
         "optimizer": _update_time(rank),
-    }
-    return seconds, compute + in_passes + collectives * (rank.plan.zero >= 2) + copying
+    } | ({"disk": waiting} if kept.disk else {})
+    return seconds, compute + in_passes + collectives * (rank.plan.zero >= 2) + copying + waiting
 
 
 def _share_beside_compute(rank: Rank, group: str) -> float:
@@ -115,16 +128,25 @@ def _exposed(rank: Rank, time: float, beside: float) -> float:
     return time - rank.hardware.speed("overlap") * min(time, beside)
 
 
-def _pass_time(rank: Rank, recompute: bool) -> float:
-    speed, work = rank.hardware.speed, pass_work(rank, recompute)
-    attention = speed("matmul" if rank.itemsize < 4 else "matmul_fp32") * speed("attention")
-    attention *= H200.cudnn.at(rank.model.head_size) / H200.cudnn.wide.value
+def _attention_time(rank: Rank, work: Counts) -> float:
+    speed = rank.hardware.speed
+    rate = speed("matmul" if rank.itemsize < 4 else "matmul_fp32") * speed("attention")
+    return work["attention"] / (rate * H200.cudnn.at(rank.model.head_size) / H200.cudnn.wide.value)
+
+
+def forward_time(rank: Rank) -> float:
+    """Of one micro-batch."""
+    return (1 - _BACKWARD) * _pass_time(rank, Keeping(1, everything=int(rank.reruns)))
+
+
+def _pass_time(rank: Rank, kept: Keeping) -> float:
+    speed, work = rank.hardware.speed, pass_work(rank, kept.input_only / kept.blocks, kept.everything / kept.blocks)
     # Each gradient is added to its flat buffer.
     moved = work["moved"] + rank.total("trained") * (rank.itemsize + 2 * rank.gradient_itemsize)
     if rank.plan.zero == 3:  # evicted weights are cast from the master again
         moved += 6 * rank.total("castable")
     device = work["matmul"] / speed("matmul") + work["matmul_fp32"] / speed("matmul_fp32")
-    device += work["attention"] / attention + moved / speed("memory")
+    device += _attention_time(rank, work) + moved / speed("memory")
     return device + _exposed(rank, work["calls"] / speed("calls"), device)
 
 

@@ -1,6 +1,7 @@
 """The collectives of one step on one rank, as `backend.traffic` counts them."""
 
 from collections import Counter
+from typing import Any
 
 from equishard.cost.blocks import Work
 from equishard.cost.rank import Rank
@@ -11,20 +12,20 @@ class Traffic:
     """Calls, and bytes that the rank sends in a ring, keyed by (collective, group)."""
 
     def __init__(self) -> None:
-        self.calls: Counter[tuple[str, str]] = Counter()
-        self.bytes: Counter[tuple[str, str]] = Counter()
+        self.calls: Any = Counter()
+        self.bytes: Any = Counter()
 
-    def _send(self, collective: str, group: str, ranks: int, sent: int, times: int) -> None:
+    def _send(self, collective: str, group: str, ranks: int, sent: int, times: float) -> None:
         if ranks > 1 and times:
             self.calls[collective, group] += times
             self.bytes[collective, group] += times * sent
 
-    def _ring(self, collective: str, group: str, ranks: int, whole: int, times: int) -> None:
+    def _ring(self, collective: str, group: str, ranks: int, whole: int, times: float) -> None:
         laps = 2 if collective == "all_reduce" else 1
         self._send(collective, group, ranks, laps * whole * (ranks - 1) // ranks, times)
 
 
-def step_traffic(rank: Rank, recompute: bool) -> Traffic:
+def step_traffic(rank: Rank, recompute: float) -> Traffic:
     traffic, mesh = Traffic(), rank.mesh
     attending = sum(count * block.calls for count, block in rank.model.runs if block.attends)
     routing = sum(count * block.calls for count, block in rank.model.runs if block.experts)
@@ -42,6 +43,9 @@ def step_traffic(rank: Rank, recompute: bool) -> Traffic:
     losses = ("tokens", rank.data_ranks * mesh.sequence) if rank.splits_tokens else ("batch", rank.data_ranks)
     traffic._ring("all_reduce", *losses, 4, rank.passes * rank.last)
     traffic._ring("all_reduce", "world", mesh.size(), 8, 1)  # the gradient norm
+    for counts in (traffic.calls, traffic.bytes):  # a share of the layers is a whole number of them
+        for key, count in counts.items():
+            counts[key] = round(count)
     return traffic
 
 
@@ -93,7 +97,7 @@ def _within_node(rank: Rank) -> int:
     return max(min(node, span) // tensor, 1)
 
 
-def _tensor(traffic: Traffic, rank: Rank, tokens: int, times: int, recompute: bool) -> None:
+def _tensor(traffic: Traffic, rank: Rank, tokens: int, times: int, recompute: float) -> None:
     """One forward and backward of `tokens`, `times` over. FPDT runs each block again, and twice with `recompute`."""
     model, ranks = rank.model, rank.mesh.tensor
     hidden, forwards = tokens * model.hidden * rank.itemsize, 1 + recompute
@@ -102,7 +106,7 @@ def _tensor(traffic: Traffic, rank: Rank, tokens: int, times: int, recompute: bo
     exits_again = again * (1 + model.output_norms)
     routing = tokens * model.chosen * 4
 
-    def ring(collective: str, whole: int, calls: int) -> None:
+    def ring(collective: str, whole: int, calls: float) -> None:
         traffic._ring(collective, "tensor", ranks, whole, calls * times)
 
     if rank.by_token:
@@ -127,11 +131,11 @@ def _tensor(traffic: Traffic, rank: Rank, tokens: int, times: int, recompute: bo
     ring("all_reduce", tokens * model.embedding * rank.itemsize, (2 if rank.fpdt else 1) * rank.first)  # the embedding
 
 
-def _measured_tensor(traffic: Traffic, rank: Rank, tokens: int, times: int, recompute: bool) -> None:
+def _measured_tensor(traffic: Traffic, rank: Rank, tokens: int, times: int, recompute: float) -> None:
     measured, ranks = rank.model.measured, rank.mesh.tensor
     assert measured is not None
 
-    def add(work: Work, runs: int, left_out: int = 0) -> None:
+    def add(work: Work, runs: float, left_out: int = 0) -> None:
         """`left_out` is the size of one all-reduce that does not happen."""
         if calls := rank.count(work.reductions, tokens):
             whole = rank.count(work.reduced, tokens) - left_out
@@ -163,7 +167,7 @@ def logit_passes(rank: Rank) -> int:
     return 2 if rank.precision == "fp16" else 1
 
 
-def _sequence(traffic: Traffic, rank: Rank, tokens: int, times: int, recompute: bool) -> None:
+def _sequence(traffic: Traffic, rank: Rank, tokens: int, times: int, recompute: float) -> None:
     """Ulysses: a tensor is spread to the ranks that have its heads, and its result or gradient collected from them."""
     ranks, head = rank.mesh.sequence, tokens * rank.model.head_size * rank.itemsize
     reruns, forwards = rank.fpdt is not None, 1 + recompute
@@ -179,7 +183,7 @@ def _sequence(traffic: Traffic, rank: Rank, tokens: int, times: int, recompute: 
     traffic.calls["all_to_all", "sequence"] += 2 * (1 + reruns + forwards) * halves * times  # keys go with the queries
 
 
-def _experts(traffic: Traffic, rank: Rank, tokens: int, times: int, recompute: bool) -> None:
+def _experts(traffic: Traffic, rank: Rank, tokens: int, times: int, recompute: float) -> None:
     """A row goes to each of a token's experts and comes back, in every pass. The routing is taken to be even."""
     model, ranks, passes = rank.model, rank.mesh.expert, 2 + rank.reruns + recompute
     rows = tokens * model.chosen * model.hidden * rank.itemsize

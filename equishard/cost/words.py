@@ -1,11 +1,7 @@
 """Formats sizes, times and memory needs for messages."""
 
 from equishard.cost.prediction import Prediction
-
-
-def size(count: float) -> str:
-    power = min(max((int(count).bit_length() - 1) // 10, 0), 4)
-    return f"{count / 1024**power:,.{1 if power else 0}f} {('B', 'KiB', 'MiB', 'GiB', 'TiB')[power]}"
+from equishard.tables import size
 
 
 def duration(seconds: float) -> str:
@@ -21,6 +17,7 @@ def need(cost: Prediction) -> str:
         places = [(cost.peak + host, hardware.memory, "memory")]
     else:
         places = [(cost.peak, hardware.memory, "device memory"), (host, hardware.host_memory, "host memory")]
+    places.append((sum(cost.disk.values()), hardware.disk, "disk"))
     return " and ".join(
         f"{size(used)}{f' of its {size(limit)}' if limit else ''} of {name}" for used, limit, name in places if used
     )

@@ -13,6 +13,7 @@ from equishard.plan import FPDT, Plan
 from equishard.research.bench.training import ADAMW, CLIP
 from equishard.research.measuring import measure_architecture
 from equishard.research.simulated_gpu import Report, SimulatedRanks, current
+from equishard.research.simulated_gpu.profiles import HOST_MEMORY
 
 LLAMA_8B: dict[str, Any] = {
     "model_type": "llama",
@@ -70,19 +71,21 @@ CASES = {
     "MiCS, 8 × 8": Case(LLAMA_8B, _plan(replica=8, data=8)),
     "Tensor, 8": Case(LLAMA_8B, _plan(tensor=8)),
     "Ulysses, 8": Case(LLAMA_8B, _plan(sequence=8), 8 * _TOKENS),
-    "Ulysses and FPDT, 8": Case(LLAMA_8B, _plan(sequence=8, fpdt=FPDT()), 32 * _TOKENS),
+    "Ulysses and FPDT, 8": Case(
+        LLAMA_8B, _plan(sequence=8, fpdt=FPDT(chunk=8 * _TOKENS, device_budget=0)), 32 * _TOKENS
+    ),
     "Experts, 8": Case(QWEN_30B, _plan(data=8, expert=8)),
 }
 
 
-def model_step(case: Case, profile: str = "h200") -> Report:
+def model_step(case: Case, profile: str = "h200", host: int = HOST_MEMORY, warm_steps: int = _WARM_STEPS) -> Report:
     """The report of one step, from a process of its own."""
-    ranks = SimulatedRanks(profile, values=False, trace=True, stands_for=case.plan.mesh.size(), timeout=3600)
+    ranks = SimulatedRanks(profile, values=False, stands_for=case.plan.mesh.size(), host=host, timeout=3600)
     with ranks:
-        return ranks.run(1, _later_step, case)[0]
+        return ranks.run(1, _later_step, case, warm_steps)[0]
 
 
-def _later_step(case: Case) -> Report:
+def _later_step(case: Case, warm_steps: int) -> Report:
     """The first steps make the optimizer's state and show the order of the blocks.
 
     The step that counts runs from one forward to the next, since what follows an update may end in the next forward.
@@ -106,7 +109,7 @@ def _later_step(case: Case) -> Report:
             optimizer.zero_grad()
 
     steps = losses()
-    for _ in range(_WARM_STEPS):
+    for _ in range(warm_steps):
         next(steps)
     findings = gpu.take_report().findings
     next(steps)

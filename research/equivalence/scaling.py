@@ -126,7 +126,9 @@ def local_plan(plan: Plan, tokens: int | None) -> Plan:
     mesh, fpdt = mesh.with_experts_up_to(plan.mesh.expert), plan.fpdt
     if fpdt and tokens and fpdt.chunk >= tokens:
         fpdt = dataclasses.replace(
-            fpdt, chunk=max(tokens * CHUNK // TOKENS, 1), device_budget=min(fpdt.device_budget, 2**16)
+            fpdt,
+            chunk=max(tokens * CHUNK // TOKENS, 1),
+            device_budget=fpdt.device_budget and min(fpdt.device_budget, 2**16),
         )
     offload = dataclasses.replace(plan.offload, path=None)
     return dataclasses.replace(plan, mesh=mesh, fpdt=fpdt, offload=offload, precision=None, reduce_dtype=None)

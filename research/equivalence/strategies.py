@@ -67,6 +67,7 @@ def plans(draw: st.DrawFn, mesh: Mesh, *, jax: bool = False, decoder: bool = Tru
             chunk=draw(st.sampled_from([8, 5, 3, 4, 7, 2, 32])),
             offload=draw(st.booleans()),
             device_budget=0 if jax else draw(st.sampled_from([0, 3000, 2**30])),
+            host_budget=None if jax else draw(st.sampled_from([None, None, 0, 20000])),
             recompute=draw(st.sampled_from([None, False, True])),
         )
     if not jax and draw(st.booleans()):

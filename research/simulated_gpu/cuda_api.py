@@ -114,6 +114,7 @@ def _patch_device_queries(gpu: SimulatedGPU, gpus: int) -> None:
         get_device_capability=lambda device=None: profile.capability,
         get_device_properties=properties,
         memory_allocated=lambda device=None: gpu.used["gpu"],
+        memory_reserved=lambda device=None: gpu.used["gpu"],
         max_memory_allocated=lambda device=None: gpu.most_used,
         mem_get_info=lambda device=None: (profile.memory - gpu.used["gpu"], profile.memory),
         reset_peak_memory_stats=reset_peak,

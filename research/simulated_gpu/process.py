@@ -18,6 +18,7 @@ from equishard.backends.torch.sequence import host_memory
 from equishard.errors import EquishardError, suggest
 from equishard.rates import NODE
 from equishard.research.simulated_gpu.cuda_api import patch_torch, wrap
+from equishard.research.simulated_gpu.disk import patch_disk
 from equishard.research.simulated_gpu.gpu import SimulatedGPU
 from equishard.research.simulated_gpu.nccl import Nccl
 from equishard.research.simulated_gpu.profiles import HOST_MEMORY, PROFILES
@@ -33,6 +34,7 @@ def install(
     values: bool = True,
     trace: bool = False,
     stands_for: int = 1,
+    host: int = HOST_MEMORY,
     folder: Path | None = None,
 ) -> SimulatedGPU:
     """Give this process a simulated GPU. It changes torch and Triton for good, so call it in a process of its own.
@@ -44,6 +46,7 @@ def install(
         trace: keep each operation's start and length in the reports, for `write_trace`.
         stands_for: be the first of this many ranks, eight to a machine. The others do not exist, so collectives take
             their time but bring no values.
+        host: without values, the bytes of host memory that are free for each GPU.
         folder: where this process, and those that `multiprocessing` starts from it, each write their report.
     """
     if profile not in PROFILES:
@@ -57,15 +60,16 @@ def install(
         patch_triton(gpu)
     Nccl(gpu).patch()
     patch_torch(gpu, gpus)
+    patch_disk(gpu)
     if not values:  # chunks then take no real memory
-        wrap(host_memory, "available", lambda _: HOST_MEMORY * min(max(gpus, stands_for), NODE))
+        wrap(host_memory, "available", lambda _: host * min(max(gpus, stands_for), NODE))
     atexit.register(setattr, gpu, "running", False)
     if stands_for > 1:
         from torch.testing._internal.distributed.fake_pg import FakeStore
 
         torch.distributed.init_process_group("fake", rank=0, world_size=stands_for, store=FakeStore())
     inheritance = _Inheritance(
-        functools.partial(install, profile, gpus=gpus, values=values, trace=trace, folder=folder)
+        functools.partial(install, profile, gpus=gpus, values=values, trace=trace, host=host, folder=folder)
     )
     wrap(multiprocessing.spawn, "get_preparation_data", lambda original, name: original(name) | {"gpu": inheritance})
     if folder is not None:

@@ -7,6 +7,8 @@ from equishard import rates
 GIB = 2**30
 HOST_MEMORY = 128 * GIB
 """What is free on the host for each GPU, if tensors have no values."""
+DISK = 2**45
+"""The same for the disk, for all GPUs together."""
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from typing import Any
 
 from equishard.research.ranks import RankFailure, Ranks
 from equishard.research.simulated_gpu.process import current, install
+from equishard.research.simulated_gpu.profiles import HOST_MEMORY
 from equishard.research.simulated_gpu.report import Report, summarise
 
 
@@ -14,7 +15,7 @@ class SimulatedRanks(Ranks):
     """`Ranks` whose processes each have a simulated GPU. The calling process stays as it is.
 
     Args:
-        profile, values, trace, stands_for: as for `install`. With `stands_for`, run one rank.
+        profile, values, trace, stands_for, host: as for `install`. With `stands_for`, run one rank.
         timeout, preload: as for `Ranks`.
 
     Attributes:
@@ -28,10 +29,11 @@ class SimulatedRanks(Ranks):
         values: bool = True,
         trace: bool = False,
         stands_for: int = 1,
+        host: int = HOST_MEMORY,
         timeout: float = 600,
         preload: Sequence[str] = (),
     ) -> None:
-        setup = functools.partial(install, profile, values=values, trace=trace, stands_for=stands_for)
+        setup = functools.partial(install, profile, values=values, trace=trace, stands_for=stands_for, host=host)
         super().__init__(cuda=True, timeout=timeout, preload=preload, simulate=setup)
         self.reports: list[Report] = []
 

@@ -56,7 +56,7 @@ def inherit_plan(saved: SavedRun, backend: str, zero: int | None, precision: str
         changes |= {"reduce_dtype": None}
     if backend == "jax":
         changes |= {"offload": Offload(), "sequence_split": False, "tensor_rules": None, "hierarchical_gather": False}
-        changes |= {"fpdt": plan.fpdt and dataclasses.replace(plan.fpdt, device_budget=0)}
+        changes |= {"fpdt": plan.fpdt and dataclasses.replace(plan.fpdt, device_budget=None, host_budget=None)}
     return dataclasses.replace(plan, **changes)
 
 

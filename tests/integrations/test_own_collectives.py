@@ -81,6 +81,7 @@ def embedder(folder, plan, **changes):
     in_batch = losses.MultipleNegativesRankingLoss(model, gather_across_devices=True)
     loss = losses.MatryoshkaLoss(model, in_batch, [model.get_embedding_dimension(), 8])
     data = datasets.Dataset.from_dict({"anchor": texts(14, 0), "positive": texts(14, 1)})
+    changes["dataloader_drop_last"] = True  # the arguments turn it on whenever there are several processes
     args = st.SentenceTransformerTrainingArguments(
         **settings(folder, plan, include_num_input_tokens_seen="no", **changes)
     )

@@ -169,11 +169,16 @@ def distillation(folder, plan, **changes):
 
 def _compare_and_resume(make, folder, first, second):
     ours, *_ = compare_trainers(make, folder, first, save_strategy="epoch", tolerance=2e-4)
-    start, halfway = model_of().state_dict(), folder / f"planned/checkpoint-{ours.state.global_step // 2}"
+    halfway = f"checkpoint-{ours.state.global_step // 2}"
+    with support.alone():  # some of these trainers shuffle anew when they resume
+        plain = make(folder, None)
+        plain.train(str(folder / f"alone-{dist.get_rank()}" / halfway))
     with support.as_under_torchrun():
         resumed = make(folder, second)
-        resumed.train(str(halfway))
-    support.assert_same_update(support.weights_of(resumed.model), support.weights_of(ours.model), start, 2e-4)
+        resumed.train(str(folder / "planned" / halfway))
+    support.assert_same_update(
+        support.weights_of(resumed.model), plain.model.state_dict(), model_of().state_dict(), 2e-4
+    )
 
 
 @pytest.mark.parametrize("make", [kto, slow(rloo), slow(gkd), slow(orpo), slow(distillation)])

@@ -14,9 +14,11 @@ from equishard.backends.torch.optim.optimizer import ShardedOptimizer
 from equishard.backends.torch.runtime.state import Sharded, sharded
 from equishard.backends.torch.utils import hf_compat
 from equishard.cost.state import State
+from equishard.keeping import Keeping
 from equishard.kernels import adamw, attention, loss, runtime, selfcheck
 from equishard.mesh import AXES
 from equishard.plan import Plan
+from equishard.tables import size
 
 
 def memory(model: nn.Module, *optimizers: ShardedOptimizer) -> State:
@@ -31,10 +33,10 @@ def memory(model: nn.Module, *optimizers: ShardedOptimizer) -> State:
     def count(tensors: Iterable[object], away: str | None) -> int:
         nonlocal offloaded
         storages = {t.untyped_storage().data_ptr(): t.untyped_storage() for t in tensors if isinstance(t, Tensor)}
-        size = sum(storage.nbytes() for address, storage in storages.items() if address not in seen)
+        total = sum(storage.nbytes() for address, storage in storages.items() if address not in seen)
         seen.update(storages)
-        offloaded += size if away else 0
-        return size
+        offloaded += total if away else 0
+        return total
 
     buckets, offload = engine.buckets, engine.plan.offload
     parameters = count((b.whole for b in buckets), None) + count((b.shard for b in buckets), offload.parameters)
@@ -82,12 +84,14 @@ def describe(model: nn.Module) -> str:
     if state.lm is not None and state.lm.pieces is not None:
         fused = cuda and plan.kernels and runtime.supported(device) and attention.NAME not in unusable
         masked = "the Triton kernel" if fused else "plain torch"
-        how = _how_tokens_are_split(plan)
+        how = _how_tokens_are_split(plan, state.lm.pieces.memory.last)
         lines.append(
             f"attention: {how}; whole blocks on {state.lm.pieces.operator(dtype) or masked}, cut ones on {masked}"
         )
     elif state.calls.tokens is not None:
-        lines.append(f"attention: {_how_tokens_are_split(plan)}, wherever a block calls torch's")
+        lines.append(
+            f"attention: {_how_tokens_are_split(plan, state.calls.tokens.memory.last)}, wherever a block calls torch's"
+        )
     elif own_attention := hf_compat.attention_name(getattr(model, "config", None)):
         lines.append(f"attention: the model's own ({own_attention}){_masked_rows(state.lm, own_attention)}")
     tiled = state.lm is not None and state.lm.traits.known_head
@@ -98,15 +102,26 @@ def describe(model: nn.Module) -> str:
         lines.append(f"kernels: Triton ({', '.join(text for name, text in kernels.items() if name not in unusable)})")
     else:
         lines.append(f"kernels: plain torch{', with the loss in tiles' * tiled}")
+    lines += _kept_for_backward(state)
     lines += [f"not split: {line}" for line in state.fallbacks]
     lines += _slow_paths(state)
     return "\n".join([*lines, *(f"not used: {use}, because {why}" for use, why in failed.items())])
 
 
-def _how_tokens_are_split(plan: Plan) -> str:
-    if plan.fpdt is None:
+def _how_tokens_are_split(plan: Plan, kept: Keeping | None) -> str:
+    if (fpdt := plan.fpdt) is None:
         return "Ulysses"
-    return f"FPDT in chunks of {plan.fpdt.chunk:,} kept on the {'host' if plan.fpdt.offload else 'device'}"
+    place = "on the host" if fpdt.offload else "on the device"
+    if fpdt.offload and (kept.disk if kept else fpdt.host_budget is not None):
+        host = kept.host if kept else fpdt.host_budget
+        place = f"on the host up to {size(host)}, and then on disk" if host else "on disk"
+    return f"FPDT in chunks of {fpdt.chunk:,} kept {place}"
+
+
+def _kept_for_backward(state: Sharded) -> list[str]:
+    """In the last forward."""
+    memories = [one.memory for one in (state.lm and state.lm.pieces, state.calls.tokens) if one]
+    return [f"kept for backward: {one.last}" for one in (*memories, state.checkpoints) if one and one.last]
 
 
 def _slow_paths(state: Sharded) -> list[str]:
@@ -115,7 +130,7 @@ def _slow_paths(state: Sharded) -> list[str]:
     lines = [f"on parts: {kind}, because {why}" for kind, why in kinds.items()]
     lines += [f"not split: {line}" for line in state.calls.tokens.describe()] if state.calls.tokens else []
     gathers = sorted(state.world.gathers.items(), key=lambda gather: -gather[1])
-    return lines + [f"gathered: {size:,} bytes for {operation}, at {line}" for (operation, line), size in gathers]
+    return lines + [f"gathered: {count:,} bytes for {operation}, at {line}" for (operation, line), count in gathers]
 
 
 def _masked_rows(lm: CausalLM | None, own_attention: str) -> str:

@@ -16,7 +16,7 @@ from equishard.backends.torch.comm.world import World, find_process_groups
 from equishard.backends.torch.expert.apply import ExpertSplit
 from equishard.backends.torch.hf import quantized
 from equishard.backends.torch.hf.causal_lm import CausalLM, splits_tokens
-from equishard.backends.torch.hf.checkpointing import checkpoint_blocks
+from equishard.backends.torch.hf.checkpointing import Checkpoints
 from equishard.backends.torch.hf.decoder import find_causal_lm
 from equishard.backends.torch.hf.kernels import apply_kernels
 from equishard.backends.torch.hf.stages import adapt, pass_on_hidden_states
@@ -51,6 +51,7 @@ from equishard.backends.torch.utils.randomness import draw_seed
 from equishard.backends.torch.zero.apply import apply_zero, move_buffers
 from equishard.backends.torch.zero.batch_norm import synchronise_batch_norms
 from equishard.backends.torch.zero.bucket import DTYPES, Reader
+from equishard.backends.torch.zero.engine import Engine
 from equishard.backends.torch.zero.initial import Initialiser
 from equishard.backends.torch.zero.module_hooks import ModuleHooks
 from equishard.backends.torch.zero.parameter import sharded_param
@@ -114,6 +115,7 @@ def shard_from(model: Model, plan: Plan, read: Reader | None) -> Model:
         fallbacks=fallbacks,
         experts=found.experts,
         pipeline=split.pipeline,
+        checkpoints=split.checkpoints,
     )
     _route_calls(state, found)
     world.traffic.reset()
@@ -129,6 +131,7 @@ class _Split(NamedTuple):
     lm: CausalLM | None
     pipeline: Pipeline | None
     tokens: TokenBlocks | None
+    checkpoints: Checkpoints | None
 
 
 def _start(model: nn.Module, plan: Plan) -> World:
@@ -159,8 +162,9 @@ def _split_modules(model: nn.Module, lm: Any, plan: Plan, world: World, patches:
         blocks = token_blocks(lm, plan)
         tensor = TensorSplit(model, plan, world.tensor, patches, world.device, blocks, found.replicated or {})
     synchronise_batch_norms(model, world, patches)
+    checkpoints = None
     if plan.checkpointing and not splits_tokens(plan):
-        checkpoint_blocks(model, patches)
+        checkpoints = Checkpoints(model, world, patches, spares_blocks=plan.checkpointing == "auto")
     causal = None if lm is None else CausalLM(lm, plan, world, patches, found.traits, found.chunks, tensor)
     pipeline = Pipeline(model, found.layout, world, patches) if found.layout else None
     if pipeline is not None:
@@ -171,7 +175,7 @@ def _split_modules(model: nn.Module, lm: Any, plan: Plan, world: World, patches:
     elif splits_tokens(plan) and causal is not None:
         fallback = TokenBlocks(lm.base_model, plan, world, patches, _tokenwise(found, world), always=False)
         causal.on_token_parts = fallback.splitting
-    return _Split(kernels, experts, tensor, causal, pipeline, tokens)
+    return _Split(kernels, experts, tensor, causal, pipeline, tokens, checkpoints)
 
 
 def _shard_parameters(
@@ -198,16 +202,24 @@ def _shard_parameters(
         show_slices(model, split.tensor.placing.slices, world.tensor.rank, patches)
     set_precision(model, DTYPES[plan.precision] if plan.precision else None, plan.kernels)
     quantized.refuse_saving_packed(model, patches)
-    if split.tokens:
-        split.tokens.host.promised = module_hooks.engine.promised_host_bytes
+    for memory in (one.memory for one in (split.tokens, split.lm and split.lm.pieces) if one):
+        memory.promised = module_hooks.engine.promised_host_bytes
+        memory.device.promised = module_hooks.engine.promised_device_bytes
+    if split.checkpoints:
+        split.checkpoints.room.promised = module_hooks.engine.promised_device_bytes
     if split.lm and (pieces := split.lm.pieces):
         pieces.holding = module_hooks.holding
         pieces.peers = world.expert
-        pieces.host.promised = module_hooks.engine.promised_host_bytes
+        pieces.holds_all = functools.partial(_can_hold_all, module_hooks.engine)
         if world.device.type == "cuda":
             pieces.operator(module_hooks.engine.dtype)
             selfcheck.verdicts().share(world.all.exchange)
     return module_hooks
+
+
+def _can_hold_all(engine: Engine) -> bool:
+    """Whether a stage's blocks cost no more memory when all of them are in use at once."""
+    return all(unit.local or engine.plan.zero < 2 for unit in engine.units) and not engine.plan.offload.parameters
 
 
 def _tokenwise(found: Findings, world: World) -> list[nn.Module]:

@@ -115,6 +115,7 @@ class Control:
         self.ended: str | None = None
         self.in_stage = False
         self._count = 0
+        self._failure: str | None = None
         self._talks = group.talks
         self._orders, self._agreed = Orders(), deque[Request]()
 
@@ -180,6 +181,11 @@ class Control:
             )
         return by_rank((message[len(place) + 1 :], count) for message, count in messages)
 
+    def fail(self, message: str) -> None:
+        """Raise `message` here, and on every other rank at its next round."""
+        self._failure = message
+        self._round("fail", "An error")
+
     def explain(self, operation: str) -> str:
         """The message for a stalled `operation`. Ranks that got here sign in, so the rest are the absent ones."""
         absent, own = "A rank", self.ranks[self.group.rank]
@@ -209,6 +215,10 @@ class Control:
         while self._agreed:
             self._serve(self._agreed.popleft(), asked=False)
         messages = self._share(own, operation) if self._talks else [(own, len(self.ranks))]
+        if any(message == "fail" for message, _ in messages):
+            failure, self._failure = self._failure, None
+            self.forget_orders()
+            raise EquishardError(next(filter(None, self.group.exchange(failure))))
         wanted = [tuple(message.split()[1:4]) for message, _ in messages if message.startswith("do ")]
         for server, action, index in sorted(set(wanted)):
             self._serve((int(server), action, int(index)), asked=own.startswith(f"do {server} {action} {index} "))

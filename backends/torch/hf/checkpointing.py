@@ -12,24 +12,71 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts, noop_context_fn
 
 from equishard.backends.torch.checks.surroundings import SMALL, Surroundings, is_copyable
+from equishard.backends.torch.comm.world import World
 from equishard.backends.torch.hf.attention import Causal
+from equishard.backends.torch.sequence.device_room import DeviceRoom
 from equishard.backends.torch.utils import hf_compat, torch_compat
 from equishard.backends.torch.utils.blocks import find_blocks
 from equishard.backends.torch.utils.patches import Patches
 from equishard.backends.torch.utils.randomness import PythonGenerators, python_generators_kept
-from equishard.backends.torch.utils.trees import map_tensors
+from equishard.backends.torch.utils.trees import map_tensors, tensors_in
+from equishard.backends.torch.zero.parameter import sharded_param
 from equishard.backends.torch.zero.unit import mentions_data
 from equishard.errors import EquishardError
+from equishard.keeping import Block, Keeping, Room, choose
 
 
-def checkpoint_blocks(model: nn.Module, patches: Patches) -> None:
-    for _, block in find_blocks(model):
+class Checkpoints:
+    """Of one model's blocks. If it `spares_blocks`, the highest keep their activations while a GPU has room.
+
+    Attributes:
+        last: the choice for the last forward, if there was one to make.
+    """
+
+    def __init__(self, model: nn.Module, world: World, patches: Patches, spares_blocks: bool) -> None:
+        self.room = DeviceRoom(world.device)
+        self.last: Keeping | None = None
+        self._world = world
+        self._decided_in = -1
         # Batch norm talks to the other ranks in forward, which a rerun in the middle of backward must not.
-        if not any(getattr(module, "track_running_stats", False) for module in block.modules()):
-            patches.wrap(block, functools.partial(checkpointed, block))
-    for module in model.modules():
-        if hf_compat.is_pretrained_model(module) and "use_cache" in inspect.signature(module.forward).parameters:
-            patches.wrap(module, functools.partial(_without_cache, module))
+        self._blocks = [
+            block
+            for _, block in find_blocks(model)
+            if not any(getattr(module, "track_running_stats", False) for module in block.modules())
+        ]
+        # A rerun repeats the collectives of experts and of parts, whose ranks cannot all be asked here.
+        spares_blocks &= world.device.type == "cuda" and world.expert.size == 1 and hf_compat.is_stock(model)
+        for block in self._blocks:
+            patches.wrap(block, functools.partial(self._run if spares_blocks else checkpointed, block))
+        for module in model.modules():
+            if hf_compat.is_pretrained_model(module) and "use_cache" in inspect.signature(module.forward).parameters:
+                patches.wrap(module, functools.partial(_without_cache, module))
+
+    def _run(self, block: nn.Module, inner: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        hidden = tensors_in((args, kwargs))[0]
+        if not torch.is_grad_enabled() or type(hidden) is not torch.Tensor or torch.compiler.is_compiling():
+            return checkpointed(block, inner, *args, **kwargs)
+        tokens, own = hidden.shape[:-1].numel(), self._own
+        if self._decided_in != self._world.passes:
+            self._decided_in, self.last = self._world.passes, self._choose(own, hidden, tokens)
+        if self.last is None or block not in own[len(own) - self.last.everything :]:
+            return checkpointed(block, inner, *args, **kwargs)
+        with self.room.watching(block, tokens):
+            return inner(*args, **kwargs)
+
+    @functools.cached_property
+    def _own(self) -> list[nn.Module]:
+        """Without those of other stages."""
+        held = {block: map(sharded_param, block.parameters()) for block in self._blocks}
+        return [block for block, params in held.items() if all(param is None or param.held for param in params)]
+
+    def _choose(self, blocks: list[nn.Module], hidden: torch.Tensor, tokens: int) -> Keeping:
+        graphs = [self.room.activations(block, tokens, hidden.itemsize) for block in blocks]
+        kept = 2 * len(blocks) * hidden.nbytes  # inputs, and attention's outputs
+        spare = self.room.spare(max(graphs)) // self._world.pipeline.size  # as many micro-batches may wait
+        sizes = [Block(hidden.nbytes, hidden.nbytes, graph, 1.0) for graph in graphs]
+        choice = choose(sizes, 0, Room(max(spare, kept), 0), recompute=False)
+        return choice._replace(everything=min(self._world.tensor.exchange(choice.everything)))
 
 
 def checkpointed(block: nn.Module, inner: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

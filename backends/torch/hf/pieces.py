@@ -23,12 +23,13 @@ from equishard.backends.torch.pipeline.apply import Pipeline
 from equishard.backends.torch.sequence.attention import attend
 from equishard.backends.torch.sequence.batch import Batch
 from equishard.backends.torch.sequence.chunked import Options
-from equishard.backends.torch.sequence.host_memory import HostMemory
+from equishard.backends.torch.sequence.memory import Memory
 from equishard.backends.torch.sequence.operators import CUDNN_MULTIPLE, choose, display_name
 from equishard.backends.torch.sequence.row_mask import Reach
-from equishard.backends.torch.sequence.stack import Embedded, Stack, Tail
+from equishard.backends.torch.sequence.stack import Stack
+from equishard.backends.torch.sequence.stack_parts import Embedded, Ends, Holding, Settings, Tail
 from equishard.backends.torch.sequence.step import Step
-from equishard.backends.torch.sequence.store import CopyStreams, Store
+from equishard.backends.torch.sequence.store import Store
 from equishard.backends.torch.sequence.ulysses import overlapped_ulysses
 from equishard.backends.torch.utils.devices import to_device
 from equishard.backends.torch.utils.patches import Patches, temporarily
@@ -51,6 +52,7 @@ class Pieces:
     Attributes:
         peers: the ranks that exchange tokens inside each block, and so must run the same passes on as many chunks.
         pipeline: if set, a call runs the blocks of one stage.
+        holds_all: says whether all of a stage's blocks may be in use at once.
     """
 
     def __init__(
@@ -64,16 +66,16 @@ class Pieces:
         offset: int = 0,
     ) -> None:
         self.decoder, self.plan, self.world, self.traits = decoder, plan, world, traits
-        self.holding: Callable[[nn.Module], AbstractContextManager[None]] = lambda _: contextlib.nullcontext()
+        self.holding: Holding = lambda *_: contextlib.nullcontext()
+        self.holds_all: Callable[[], bool] = lambda: True
         self.routers, self.peers = routers, Group()
         self.pipeline: Pipeline | None = None
         self.by_token = world.tensor if plan.sequence_split else Group()
-        self.streams, self.fpdt = CopyStreams(world.device), plan.fpdt or _ONE_CHUNK
+        self.fpdt = plan.fpdt or _ONE_CHUNK
         chunked = [block for layer, block in enumerate(decoder.blocks) if layer not in traits.whole]
         route_attention(chunked, decoder.text_config, patches)
         self.carriers = Carriers(chunked, traits, patches, offset, world.sequence if world.tensor.size == 1 else None)
-        width = decoder.model.get_input_embeddings().weight.shape[1]
-        self.host = HostMemory(self.fpdt, width, traits.attention, world.process_groups.machine_ranks)
+        self.memory = Memory(plan, self.fpdt, world)
 
     def missing_tokens(self, tokens: int) -> int:
         """How many to add to rows of this length, so that they have as many chunks as the peers'. Collective."""
@@ -149,16 +151,33 @@ class Pieces:
         embedded = run.embed_whole(inputs) if traits.whole_embedding or batch.others else None
         if embedded is not None and entering:  # the first stage has the embedding and the towers, and their gradients
             embedded = embedded[0].detach(), embedded[1]
-        itemsize = self.decoder.model.get_input_embeddings().weight.element_size()
-        recompute = torch.is_grad_enabled() and self.host.must_recompute(batch, itemsize, self.peers)
-        store = Store(self.streams, self.fpdt.offload, self.fpdt.device_budget)
-        how = self.holding, recompute, plan.kernels, "FPDT" if plan.fpdt else "Checkpointing of split tokens"
+        layers = stage.blocks if stage else range(len(run.blocks))
+        # The next stage can begin with the first chunk, unless more than the hidden states go to it.
+        relay = stage.relay if stage and plan.fpdt and len(batch.schedule) > 1 else None
+        in_chunks = not any(layer in traits.whole for layer in layers) and embedded is None
+        by_chunks = relay is not None and in_chunks and self.holds_all()
+        sends = stage is not None and relay is not None and not stage.last and tallies is None and stage.shown is None
+        table = self.decoder.model.get_input_embeddings().weight
+        blocks = [(run.blocks[layer], traits.attention[layer] if traits.attention else ()) for layer in layers]
+        whole = [index for index, layer in enumerate(layers) if layer in traits.whole]
+        sizes = table.shape[1], table.element_size()
+        kept, store = self.memory.for_stack(batch, blocks, *sizes, self.peers, whole, by_chunks)
+        check = functools.partial(self.memory.check_disk, self.peers) if kept.disk else lambda: None
+        how = Settings(
+            self.holding,
+            kept,
+            self.memory.device.watching,
+            check,
+            plan.kernels,
+            "FPDT" if plan.fpdt else "Checkpointing of split tokens",
+            by_chunks and not kept.input_only,
+        )
         tables = [self.decoder.head, *[run.embedding] * traits.tail_needs_ids]
         tail = Tail(lambda hidden, index: run.after(hidden, index, body), head, tables)
         if stage and not stage.last:  # offloaded pieces travel from host to host, so the device never holds them all
             tail = Tail(lambda hidden, _: hidden, lambda hidden, _: hidden.cpu() if self.fpdt.offload else hidden)
-        layers = stage.blocks if stage else None
-        results, total = Stack(run, batch, tail, store, *how, embedded, traits.whole, layers, entering).run()
+        ends = Ends(entering, relay if relay and relay.receives else None, relay if sends else None)
+        results, total = Stack(run, batch, tail, store, how, embedded, traits.whole, layers, ends).run()
         if tallies is not None and total is not None:
             tallies.append(total)
         if stage and not stage.last:
@@ -180,7 +199,7 @@ class Pieces:
             options = dataclasses.replace(options, fused=self.plan.kernels)
 
             def attention(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None) -> Tensor:
-                return attend(q, k, v, batch.block_plan(reach), options, Store(self.streams, offload=False), sinks)
+                return attend(q, k, v, batch.block_plan(reach), options, Store(None, offload=False), sinks)
 
             return overlapped_ulysses(attention, q, k, v, sinks, batch.group, batch.tokens)
 

@@ -64,7 +64,7 @@ class ChunkTraits:
     masked: list[str] = field(default_factory=list)  # the carriers that are given the padding mask
     offset_readers: list[str] = field(default_factory=list)  # ask the cache how many tokens came before
     results: list[int] = field(default_factory=list)  # the length of the tuple that it returns; 0 for a tensor
-    attention: list[list[list[int]]] = field(default_factory=list)  # see `HostMemory`
+    attention: list[list[list[int]]] = field(default_factory=list)  # see `sequence/memory.py`
     why_whole: list[str] = field(default_factory=list)  # empty for a block that runs on chunks
 
     @property

@@ -156,7 +156,12 @@ def _view(op: Any, x: AnyPart, shape: Any) -> Any:
     for axis, length in enumerate(shape):
         fits = math.prod(shape[:axis]) == before and (length > 1 or x.cut.total == 1)
         if fits and (cut := x.cut.scaled(length, x.cut.total)) is not None:
-            return AnyPart(x.piece.reshape(_replaced(shape, axis, cut.size)), axis, cut)
+            piece = x.piece.reshape(_replaced(shape, axis, cut.size))
+            is_lone_row = axis == x.axis == 0 and type(piece) is Tensor and len(piece) == len(x.piece) == 1
+            if is_lone_row and x.stride(0) == max(x.stride()):
+                # torch gives a lone row any stride. Operators choose their layout by it, and noise follows the layout.
+                piece = piece.as_strided(piece.shape, [max(x.stride(0), *piece.stride()), *piece.stride()[1:]])
+            return AnyPart(piece, axis, cut)
     return _view_in_runs(x, shape) if x.cut.peers.by_tokens and x.numel() else NotImplemented
 
 

@@ -59,6 +59,10 @@ class Failure:
         except EquishardError as error:
             self._end_run(f"Stage {stage} of the pipeline, on rank {rank}, has stopped: {error}", error)
 
+    def take(self, message: str) -> None:
+        """A neighbour has failed in the middle of this stage's pass. What that has raised here is only a result."""
+        self.message, self._own = message, None
+
     def finish(self, note: str) -> list[str]:
         """Raise on every rank if any stage has failed. Else return each rank's `note`. Collective."""
         try:

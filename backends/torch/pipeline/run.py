@@ -15,7 +15,7 @@ from equishard.backends.torch.pipeline.apply import Pipeline
 from equishard.backends.torch.pipeline.draws import Draws
 from equishard.backends.torch.pipeline.failure import Failure
 from equishard.backends.torch.pipeline.links import Arriving, Link
-from equishard.backends.torch.pipeline.messages import Header
+from equishard.backends.torch.pipeline.relay import Message, Relay, is_chunk
 from equishard.backends.torch.pipeline.stage import StageEnded
 from equishard.pipeline import Action, Transfer, make_schedule, with_transfers
 
@@ -24,8 +24,6 @@ Microbatch = Callable[[], Any]
 
 Roots = list[tuple[Tensor | GradientEdge, Tensor | None]]
 """Where a backward starts, and with which gradients."""
-
-Message = tuple[Header, list[Tensor]]
 
 _SENDS_PER_RANK = 4  # without backwards, nothing else bounds the messages that wait for a slower stage
 
@@ -70,6 +68,8 @@ class Run:
         self._saved: dict[tuple[int, int], _Saved] = {}
         self._arriving: dict[Action, Arriving] = {}
         self._made: Message | None = None  # by the last pass, until it is sent
+        is_one_pass = len(microbatches) == 1 and len(pipeline.layout.cut) == self.world.pipeline.size
+        self._relay = Relay(pipeline.links) if is_one_pass else None
         self._keep_graph = False
         self._notes_nodes = False
         self._roots: Callable[[int], Roots] = self._from_loss
@@ -92,6 +92,8 @@ class Run:
         """The passes of these `kinds`."""
         world, failure, has_graph = self.world, Failure(self.world), torch.is_grad_enabled()
         steps = _steps(schedule, world.pipeline.size, len(self.microbatches), len(self.pipeline.layout.cut))
+        if self._relay is not None:
+            self._relay.talking = functools.partial(self._talking, failure)
         self._draws = Draws(world, is_one_batch=self.pipeline.in_turns or len(self.microbatches) == 1)
         with self.pipeline.buffers.sharing_changes(), self.pipeline.attributes.sharing_changes():
             with world.within_stage(), torch.inference_mode(False), torch.set_grad_enabled(has_graph):
@@ -110,9 +112,14 @@ class Run:
             with self._talking(failure, self.pipeline.links.incoming[action.kind]):
                 received = arriving.wait()
             failure.message = failure.message or received[0].get("failure")
+        relay = self._relay if is_chunk(received) else None
+        if relay is not None and received is not None:
+            received = relay.begin(action.kind, received)
         if failure.message is None:
             with failure.catching(action.stage):
                 self._made = (self._forward if action.kind == "forward" else self._backward)(action, received)
+        if relay is not None and (earlier := relay.end(action.kind)[0].get("failure")):
+            failure.take(earlier)
 
     def _transfer(self, transfer: Transfer, failure: Failure) -> None:
         links = self.pipeline.links
@@ -148,6 +155,7 @@ class Run:
                 return messages.encode(None)
         sent = None
         with self.pipeline.stage(action.stage, handover) as stage, self._draws.forward(action.microbatch):
+            stage.relay = self._relay
             with self.gradients.forward(action.stage, passes_on=not stage.last), contextlib.suppress(StageEnded):
                 self.results.append(self.microbatches[action.microbatch]())
             if not stage.last:

@@ -119,6 +119,7 @@ class StageForward:
         self.first, self.received = received is None, received or Handover()
         self.total = self.received.total
         self.by_hand = False
+        self.relay: Any = None  # if the batch is one micro-batch: for a caller that passes on a chunk at a time
         self._handover: Handover | None = None
         self._calls: list[BlockCall] = []
         self._blanks: dict[tuple[Blank, bool], Tensor] = {}

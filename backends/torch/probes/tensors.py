@@ -59,6 +59,7 @@ class FirstCalls:
 
     def __init__(self, model: nn.Module, patches: Patches, probe: Callable[..., bool], group: Group) -> None:
         self.model, self.probe, self.group = model, probe, group
+        self._patches = patches
         self._refusals: dict[str, str | None] = {}
         for name, module in [("", model), *callable_children(model)]:
             if type(module).forward is not nn.Module.forward:
@@ -73,8 +74,10 @@ class FirstCalls:
         if entry not in self._refusals:
             why, plain = None, {k: v for k, v in kwargs.items() if not k.startswith(("equishard_", "return_logits"))}
             try:
-                if not self.probe(self.model, entry, args, plain):
-                    return
+                # The call has passed the user's outer wrappers already. Their copies would call the real model.
+                with self._patches.without_later_wrappers(self.model.get_submodule(entry)):
+                    if not self.probe(self.model, entry, args, plain):
+                        return
             except EquishardError as error:
                 why = str(error)
             self._refusals[entry] = next(filter(None, self.group.exchange(why)), None)

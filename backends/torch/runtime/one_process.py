@@ -57,9 +57,13 @@ class OneProcess:
             return result
         generators = Generators(self.world.device), PythonGenerators()
         buffers = [buffer.clone() for buffer in self._buffers]
-        with contextlib.suppress(OwnCollective):  # the second run answers it
+        try:
             result = step()
-            if self.needed or torch_compat.collectives_started(self._group) == started:  # an inner run may have seen it
+        except Exception as error:  # rows that come several times may well break the step
+            if not (isinstance(error, OwnCollective) or self._has_gathered(started)):
+                raise
+        else:
+            if not self._has_gathered(started):
                 return result
         if not undo():
             raise EquishardError(_REFUSAL.format(why="and has done too much by then to be run again"))
@@ -78,6 +82,10 @@ class OneProcess:
             return
         with temporarily(list(self._kept_ranks())), torch_compat.as_default_group(self.world.process_groups.lone_group):
             yield
+
+    def _has_gathered(self, started: int) -> bool:
+        """Unless an inner run has dealt with that."""
+        return not self.needed and torch_compat.collectives_started(self._group) != started
 
     def _kept_ranks(self) -> Iterable[tuple[nn.Module, str, int]]:
         for module in (inner for outer in self.modules for inner in outer.modules()):

@@ -10,6 +10,7 @@ from equishard.backends.torch.checks.module_tree import ModuleTree
 from equishard.backends.torch.comm.world import World
 from equishard.backends.torch.expert.layers import ExpertLayer
 from equishard.backends.torch.hf.causal_lm import CausalLM
+from equishard.backends.torch.hf.checkpointing import Checkpoints
 from equishard.backends.torch.pipeline.apply import Pipeline
 from equishard.backends.torch.runtime.calls import Calls
 from equishard.backends.torch.runtime.decoder_calls import DecoderCalls
@@ -40,6 +41,7 @@ class Sharded:
     fallbacks: list[str]  # what the plan leaves whole, and what that costs
     experts: list[ExpertLayer]
     pipeline: Pipeline | None
+    checkpoints: Checkpoints | None
     decoder_calls: DecoderCalls | None = None
     pipeline_calls: Any = None  # in a pipeline
     gathered: bool = False

@@ -24,10 +24,9 @@ from equishard.backends.torch.parts.part import NeedsMemory, WholeView
 from equishard.backends.torch.parts.turns import Coupled, Sealed
 from equishard.backends.torch.sequence.chunk import NEEDS_ALL
 from equishard.backends.torch.sequence.flex import uncompiled
-from equishard.backends.torch.sequence.host_memory import HostMemory
+from equishard.backends.torch.sequence.memory import Memory
 from equishard.backends.torch.sequence.peers import SequenceRanks
 from equishard.backends.torch.sequence.stack import weight_versions
-from equishard.backends.torch.sequence.store import CopyStreams, Store
 from equishard.backends.torch.sequence.sweeps import Sweeps
 from equishard.backends.torch.utils import hf_compat, torch_compat
 from equishard.backends.torch.utils.blocks import find_blocks
@@ -79,8 +78,7 @@ class TokenBlocks:
         self.plan = plan
         self.world = world
         self.ranks = SequenceRanks(world, plan.kernels)
-        self.streams = CopyStreams(world.device)
-        self.host = HostMemory(plan.fpdt or FPDT(), 0, (), world.process_groups.machine_ranks)
+        self.memory = Memory(plan, plan.fpdt or FPDT(), world)
         self.blocks = set(token_blocks_of(model))
         self.holders = {module for module in model.modules() if self.blocks & set(module.modules())} - self.blocks
         self.uncut: dict[nn.Module, str] = {}
@@ -98,11 +96,6 @@ class TokenBlocks:
                 patches.wrap(module, functools.partial(self._if_active, self._outermost, module))
             if hf_compat.is_pretrained_model(module):
                 patches.wrap(module, functools.partial(self._if_active, self._transformers_call, module))
-
-    @functools.cached_property
-    def _room(self) -> int:
-        """In host memory. The ranks that share the rows must sweep alike."""
-        return min(self.world.model.exchange(self.host.room))
 
     def splitting(self) -> AbstractContextManager[None]:
         return temporarily([(self, "_active", True)])
@@ -229,10 +222,8 @@ class TokenBlocks:
             raise Coupled("it gets an iterator")
         hidden: Any = tensors_in(inputs)[0]
         blocks = -(-len(self.blocks) // self.world.pipeline.size) if torch.is_grad_enabled() else 1
-        fpdt = dataclasses.replace(
-            fpdt, recompute=self.host.must_sweep_again(_longest_piece(hidden), blocks, self._room)
-        )
-        store = Store(self.streams, fpdt.offload, fpdt.device_budget // len(self.blocks))
+        recompute, store = self.memory.for_sweeps(_longest_piece(hidden), blocks)
+        fpdt = dataclasses.replace(fpdt, recompute=recompute)
         inputs = map_tensors(lambda part: part if part.cut.repeats == 1 else whole(part), inputs, TokenPart)
         may_edit = block in self._uses_data or (block, block.training) not in self._tried
         with _weights_unchanged(block) if may_edit else contextlib.nullcontext():

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from equishard.backends.torch.parts import by_rows
 from equishard.backends.torch.sequence.chunked import BlockPlan, ChunkedAttention, Options, sink_gradient
-from equishard.backends.torch.sequence.store import CopyStreams, Store
+from equishard.backends.torch.sequence.store import Store, Tiers
 from equishard.backends.torch.utils.randomness import draw_seed
 from equishard.errors import EquishardError
 from equishard.kernels.first_order import first_order
@@ -78,7 +78,9 @@ def fpdt_attention(
     )
     block_plan = BlockPlan(schedule, mask, q.device, _on_host("pattern", pattern, (len(schedule),) * 2))
     options = Options(q.shape[3] ** -0.5 if scale is None else scale, softcap, dropout)
-    return attend(q, k, v, block_plan, options, Store(CopyStreams(q.device), offload), sinks)
+    tiers = Tiers(q.device)
+    tiers.buffers.expected = 2 * q.nbytes + 3 * (k.nbytes + v.nbytes)  # with the output, and dK and dV in fp32
+    return attend(q, k, v, block_plan, options, Store(tiers, offload), sinks)
 
 
 def _on_host(name: str, tensor: Tensor | None, shape: tuple[int, ...]) -> Any:

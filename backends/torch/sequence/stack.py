@@ -1,6 +1,7 @@
 """FPDT through a whole decoder, as one autograd node.
 
-Forward runs layer by layer and chunk by chunk. Each call is checkpointed, and reads its inputs from the store, so its
+Forward runs layer by layer and chunk by chunk. Unless its block keeps everything, each call is checkpointed,
+and reads its inputs from the store, so its
 graph holds no tensors. Backward goes through those graphs, last first. Each runs its block again as far as the last
 tensor that backward needs, and attention then returns its stored output. The gradients of all that chunk i passed on
 (its hidden states, keys, values and recurrent state) are final by then, because only later calls used them.
@@ -12,15 +13,16 @@ For layer l, chunk i and a block's a-th attention, the store holds:
     (l, name, i)              what later blocks read          ((l, a), "out", i)    the output and its log-sum-exp
     ("grad", key)             the gradient of any of these
 
-A block that cannot be chunked runs once, on all chunks joined. Its i is None.
+In a pipeline, each chunk may go through all of a stage's blocks at once, so that the next stage can begin with it
+(Seq1F1B, arXiv 2406.03488). A block that cannot be chunked runs once, on all chunks joined. Its i is None.
 """
 
 import collections
 import contextlib
 import functools
-from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, NamedTuple, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -30,6 +32,7 @@ from torch.utils.checkpoint import checkpoint
 from equishard.backends.torch.checks import hooks
 from equishard.backends.torch.sequence.batch import Batch
 from equishard.backends.torch.sequence.chunked import ChunkedAttention
+from equishard.backends.torch.sequence.stack_parts import Decoder, Embedded, Ends, Settings, Tail
 from equishard.backends.torch.sequence.step import Step
 from equishard.backends.torch.sequence.store import Store
 from equishard.backends.torch.sequence.values import TOTAL, Key, Slot, Values
@@ -42,53 +45,14 @@ from equishard.errors import EquishardError
 Graphs = dict[tuple[int, int | None], dict[Key, GradientEdge]]
 """Where the backward of each (layer, chunk) starts. The graphs refer to the stack, so the stack must not hold them."""
 
-Embedded = tuple[Tensor, list[Any]]
-"""The first block's input, and whatever else each block needs."""
-
-
-class Decoder(Protocol):
-    """A model that is an embedding, a chain of blocks, and a tail."""
-
-    @property
-    def model(self) -> nn.Module: ...
-
-    @property
-    def blocks(self) -> Iterable[nn.Module]: ...
-
-    @property
-    def embedding(self) -> nn.Module: ...
-
-    def before(self, inputs: dict[str, Any], last_position: int) -> Embedded: ...
-
-    def run_block(self, block: nn.Module, hidden: Tensor, arguments: Any, step: Step) -> Tensor: ...
-
-
-class Tail(NamedTuple):
-    """What follows the last block. Both parts take a piece and its chunk's index.
-
-    Attributes:
-        body: runs again in backward, like a block.
-        head: runs once on the body's result, and gives the piece's result. What it saves waits in the store.
-        modules: those whose weights the two use, besides the model's own.
-    """
-
-    body: Callable[[Tensor, int], Tensor]
-    head: Callable[[Tensor, int], Tensor] = lambda result, _: result
-    modules: Sequence[nn.Module] = ()
-
 
 class Stack:
     """One forward and its backward.
 
     Args:
-        holding: keeps a module's parameters whole while all chunks pass through it.
-        recompute: store only the blocks' inputs, and run each layer's forward once more in backward.
-        fused: use the Triton kernels.
-        name: what errors call this technique.
         embedded: `decoder.before` of the whole batch, if that cannot run on pieces. It is then cut into them.
         whole: the layers that run on all tokens at once. They need `embedded`.
-        layers: those to run, for a stage of a pipeline. By default all.
-        entering: if `layers` is not the first stage, each piece's hidden states from the one before, on any device.
+        layers: those to run: all, or those of a stage of a pipeline.
     """
 
     def __init__(
@@ -97,19 +61,19 @@ class Stack:
         batch: Batch,
         tail: Tail,
         store: Store,
-        holding: Callable[[nn.Module], AbstractContextManager[None]] = lambda _: contextlib.nullcontext(),
-        recompute: bool = False,
-        fused: bool = True,
-        name: str = "FPDT",
-        embedded: Embedded | None = None,
-        whole: Container[int] = (),
-        layers: range | None = None,
-        entering: Sequence[Tensor] = (),
+        how: Settings,
+        embedded: Embedded | None,
+        whole: Container[int],
+        layers: range,
+        ends: Ends,
     ) -> None:
-        self.decoder, self.batch, self.tail, self.store, self.holding = decoder, batch, tail, store, holding
-        self.recompute, self.fused, self.name, self.embedded, self.whole = recompute, fused, name, embedded, whole
+        self.decoder, self.batch, self.tail, self.store, self.holding = decoder, batch, tail, store, how.holding
+        self.how, self.fused, self.embedded, self.whole = how, how.fused, embedded, whole
         self.blocks, self.chunks, self.values = list(decoder.blocks), range(len(batch.schedule)), Values(store)
-        self.layers, self.entering = layers or range(len(self.blocks)), entering
+        self.layers, self.entering, self.before, self.after = layers, *ends
+        self.input_only, self.everything = layers[: how.kept.input_only], layers[len(layers) - how.kept.everything :]
+        self._states: dict[int, list[Key]] = {}  # by layer: what its last call has carried to the next chunk
+        self._sends_gradients = False
         self.top = self.layers.stop  # the tail's layer
         self.arguments: list[list[Any]] = []  # by chunk and layer
         self.attention: dict[tuple[int, int], ChunkedAttention] = {}
@@ -143,37 +107,54 @@ class Stack:
         if graphs is not None:
             trains = [any(p.requires_grad for p in self.blocks[layer].parameters()) for layer in self.layers]
             self.lowest = self.layers.start + [*trains, True].index(True)
-        with self._holding_all([] if self.embedded else [self.decoder.embedding]):
-            for index in self.chunks:
-                self._embed_forward(index, graphs is not None)
-        if graphs is not None and (self._trainable or any(t.requires_grad for t in tensors_in(self.embedded))):
-            self.lowest = -1
-        for layer in self.layers:
-            with self.holding(self.blocks[layer]):
-                self._layer_forward(layer, graphs if layer >= self.lowest and not self.recompute else None)
-        with self._holding_all(self.tail.modules):
-            results = [self._tail_forward(index, graphs) for index in self.chunks]
+        embedding, results = [] if self.embedded else [self.decoder.embedding], list[Tensor]()
+        for chunks in self._rounds(self.chunks):
+            with self._holding_all(embedding):
+                for index in chunks:
+                    self._embed_forward(index, graphs is not None)
+            if graphs is not None and (self._trainable or any(t.requires_grad for t in tensors_in(self.embedded))):
+                self.lowest = -1
+            for layer in self.layers:
+                has_graph = layer >= self.lowest and layer not in self.input_only
+                with self._holding_block(layer):
+                    self._layer_forward(layer, chunks, graphs if has_graph else None)
+            with self._holding_all(self.tail.modules):
+                results += [self._tail_forward(index, graphs) for index in chunks]
         self.store.flush()
+        self.how.check()
         if self._drew:
             draw_seed()  # so that the next batch gets other masks
-        return results
+        return results[:1] if self.after else results
 
     def backward(self, graphs: Graphs, grads: tuple[Tensor, ...]) -> None:
         """Adds to the gradients of the parameters, and of the leaves that stand for the stack's inputs."""
         self._total_gradient = grads[-1]
-        with self.holding(self.decoder.model):
-            with self._holding_all(self.tail.modules):
-                for index in reversed(self.chunks):
-                    self.store.prefetch((self.top, "in", index))
-                    self.store.prefetch(("head", index - 1, 0))
-                    self._call_backward(self.top, index, graphs, lambda _, grad=grads[index]: grad)
-            for layer in reversed(range(max(self.lowest, self.layers.start), self.top)):
-                with self.holding(self.blocks[layer]):
-                    self._layer_backward(layer, graphs)
-            with self._holding_all([self.decoder.embedding] if self._trainable and not self.embedded else []):
-                for index in reversed(self.chunks) if self._trainable else ():
-                    self._embed_backward(index)
+        layers = range(max(self.lowest, self.layers.start), self.top)
+        embedding = [self.decoder.embedding] if self._trainable and not self.embedded else []
+        with self.holding(self.decoder.model), contextlib.ExitStack() as throughout:
+            if self.how.by_chunks:  # a block's gradients are complete only after the last round
+                throughout.enter_context(self._holding_all([*embedding, *self.tail.modules]))
+                for layer in layers:
+                    throughout.enter_context(self._holding_block(layer))
+            for chunks in self._rounds(self.chunks[::-1]):
+                with self._holding_all(self.tail.modules):
+                    for index in chunks:
+                        self._tail_backward(index, graphs, grads)
+                for layer in reversed(layers):
+                    with self._holding_block(layer):
+                        self._layer_backward(layer, chunks, graphs)
+                with self._holding_all(embedding):
+                    for index in chunks if self._trainable else ():
+                        self._embed_backward(index)
         self.store.flush()
+        self.how.check()
+
+    def _rounds(self, chunks: range) -> list[range]:
+        """The chunks that go through each block together."""
+        return [chunks[at : at + 1] for at in range(len(chunks))] if self.how.by_chunks else [chunks]
+
+    def _holding_block(self, layer: int) -> AbstractContextManager[None]:
+        return self.holding(self.blocks[layer], self if layer in self.everything else None)
 
     def is_differentiable(self, slot: Slot) -> bool:
         return slot.name in self._trainable if slot.layer < 0 else slot.layer >= self.lowest
@@ -188,6 +169,9 @@ class Stack:
     def _embed_forward(self, index: int, tracks: bool) -> None:
         with torch.set_grad_enabled(tracks):
             made, arguments = self._embed(index)
+        if self.before is not None:
+            hidden, self._sends_gradients = self.before.receive("forward")
+            made[self.layers.start, "in", index] = hidden.requires_grad_(self._sends_gradients and tracks)
         for key, tensor in made.items():
             self.store.put(key, tensor)
             self._trainable |= {key[1]} if tensor.requires_grad else set()
@@ -195,6 +179,10 @@ class Stack:
 
     def _embed_backward(self, index: int) -> None:
         self.store.prefetch(("grad", (self.layers.start, "in", index - 1)))
+        if self.before is not None and self._sends_gradients:
+            self.before.send("backward", self.values.take_gradient((self.layers.start, "in", index)))
+        if self.before is not None and self._trainable == {"in"}:
+            return
         with torch.enable_grad():
             _backward(
                 {key: t for key, t in self._embed(index)[0].items() if t.requires_grad}, self.values.take_gradient
@@ -212,11 +200,11 @@ class Stack:
             chunked = [None if layer in self.whole else one for layer, one in enumerate(self.embedded[1])]
             pieces = {id(t): self.batch.cut(t, index) for t in tensors_in([self.embedded[0], chunked])}
             hidden, arguments = map_tensors(lambda tensor: pieces[id(tensor)], (self.embedded[0], chunked))
-        if self.entering:
+        if self.entering and self.before is None:
             hidden = self.entering[index].to(hidden.device)
         arguments = [one if layer in self.layers else None for layer, one in enumerate(arguments)]
         uses = collections.Counter(id(t) for one in arguments for t in {id(t): t for t in tensors_in(one)}.values())
-        made: dict[Key, Tensor] = {(self.layers.start, "in", index): hidden}
+        made: dict[Key, Tensor] = {} if self.before else {(self.layers.start, "in", index): hidden}
         names = {key: number for number, key in enumerate(uses)}
 
         def stash(tensor: Tensor) -> Any:
@@ -228,9 +216,9 @@ class Stack:
 
         return made, map_tensors(stash, arguments)
 
-    def _layer_forward(self, layer: int, graphs: Graphs | None, pass_on: bool = True) -> None:
-        states: list[Key] = []
-        for index in (None,) if layer in self.whole else self.chunks:
+    def _layer_forward(self, layer: int, chunks: range, graphs: Graphs | None, pass_on: bool = True) -> None:
+        states = self._states.pop(layer, [])
+        for index in (None,) if layer in self.whole else chunks:
             outputs = self._call(functools.partial(self._block, layer, index, graphs is not None), layer, index, graphs)
             if graphs is not None:
                 graphs[layer, index] = {key: get_gradient_edge(t) for key, t in outputs.items() if t.requires_grad}
@@ -242,19 +230,42 @@ class Stack:
             for key in outputs if pass_on else states:
                 self.store.put(key, outputs[key])
             del outputs, term
-        for index in self.chunks if graphs is None else ():
-            self._drop(layer, index, "kv")
+            for key in ((layer, "in", index), *self._keys(layer, index, "out")) if pass_on else ():
+                self.store.rest(key)
+        if chunks[-1] != self.chunks[-1]:
+            self._states[layer] = states
+            return
+        for key in (key for index in self.chunks for key in self._keys(layer, index, "kv")):
+            if graphs is None:
+                self.store.drop(key)
+            elif pass_on:
+                self.store.rest(key, read_once=False)
+
+    def _tail_backward(self, index: int, graphs: Graphs, grads: tuple[Tensor, ...]) -> None:
+        if self.after is None:
+            for key in (self.top, "in", index - 1), ("head", index - 2, 0):
+                self.store.recall(key)
+            self.store.prefetch((self.top, "in", index))
+            self.store.prefetch(("head", index - 1, 0))
+            self._call_backward(self.top, index, graphs, lambda _: grads[index])
+        elif self.lowest < self.top and (grad := self.after.receive("backward")[0]) is not None:
+            self.store.put(("grad", (self.top, "in", index)), grad)
 
     def _tail_forward(self, index: int, graphs: Graphs | None) -> Tensor:
+        if self.after is not None:
+            (hidden,) = self.store.pop((self.top, "in", index))
+            self.after.send("forward", hidden, differentiable=graphs is not None and self.lowest < self.top)
+            return hidden.new_empty(0)
         hidden = self._call(lambda: self.tail.body(self._input(self.top, index), index), self.top, index, graphs)
         with torch.set_grad_enabled(graphs is not None), self.store.saving(("head", index), hidden.numel()):
             result = self.tail.head(hidden, index)
         if graphs is not None and result.requires_grad:
             graphs[self.top, index] = {("result",): get_gradient_edge(result)}
+        self.store.rest((self.top, "in", index))
         return result.detach()
 
     def _call(self, function: Callable[[], Any], layer: int, index: int | None, graphs: Graphs | None) -> Any:
-        """With `graphs`, `function` is checkpointed."""
+        """With `graphs`, `function` is checkpointed, unless its block keeps everything."""
 
         def run() -> Any:
             with self._replayable(layer, index):
@@ -263,16 +274,24 @@ class Stack:
         if graphs is None:
             return run()
         with torch.enable_grad():
+            if index is not None and layer in self.everything:
+                with self.how.watching(self.blocks[layer], self.batch.rows * self.batch.schedule.width(index)):
+                    return run()
             return checkpoint(run, use_reentrant=False, preserve_rng_state=False)
 
     def _input(self, layer: int, index: int) -> Tensor:
         """It also starts to fetch the next call's."""
         following = (layer, "in", index + 1) if index < self.chunks[-1] else (layer + 1, "in", 0)
-        keep = layer >= self.lowest and not self.rerunning
+        keep = layer >= self.lowest and not self.rerunning and layer not in self.everything
+        self.store.recall((layer, "in", index + 2))
         return self.values.read((layer, "in", index), layer > self.lowest, keep, None if self.rerunning else following)
 
     def _block(self, layer: int, index: int | None, save: bool) -> dict[Key, Tensor]:
-        step, block, batch = Step(self, layer, index, save), self.blocks[layer], self.batch
+        step, block, batch = (
+            Step(self, layer, index, save and layer not in self.everything),
+            self.blocks[layer],
+            self.batch,
+        )
         if index is not None:
             out = self.decoder.run_block(block, self._input(layer, index), self.arguments[index][layer], step)
             return {(layer + 1, "in", index): out} | step.outputs
@@ -283,18 +302,28 @@ class Stack:
         chunks = enumerate(out.split(batch.schedule.chunk, dim))
         return {(layer + 1, "in", i): batch.scatter(chunk, i, dim) for i, chunk in chunks} | step.outputs
 
-    def _layer_backward(self, layer: int, graphs: Graphs) -> None:
-        if self.recompute:
-            self._layer_forward(layer, graphs, pass_on=False)
+    def _layer_backward(self, layer: int, chunks: range, graphs: Graphs) -> None:
+        if layer in self.input_only:
+            self._layer_forward(layer, self.chunks, graphs, pass_on=False)
         if layer in self.whole:
             self._call_backward(layer, None, graphs, self._gradient)
-        for index in () if layer in self.whole else reversed(self.chunks):
-            below, following = (layer, index - 1) if index else (layer - 1, self.chunks[-1])
-            now = [(layer, "in", index), ((layer, 0), "out", index), ("grad", (layer + 1, "in", index))]
-            soon = [(below, "in", following), ((below, 0), "out", following), ("grad", (below + 1, "in", following))]
-            for key in (*now, ((layer, 0), "kv", index), *soon):
+        for index in () if layer in self.whole else chunks:
+            following = self._next_in_backward(layer, index)
+            for key in self._read_in_backward(*self._next_in_backward(*following)):
+                self.store.recall(key)
+            self.store.recall(((layer - 1, 0), "kv", index), if_room=True)
+            now = [*self._read_in_backward(layer, index), ((layer, 0), "kv", index)]
+            for key in (*now, *self._read_in_backward(*following)):
                 self.store.prefetch(key)
             self._call_backward(layer, index, graphs, self._gradient)
+
+    def _next_in_backward(self, layer: int, index: int) -> tuple[int, int]:
+        if self.how.by_chunks:
+            return (layer - 1, index) if layer > self.layers.start else (self.top - 1, index - 1)
+        return (layer, index - 1) if index else (layer - 1, self.chunks[-1])
+
+    def _read_in_backward(self, layer: int, index: int) -> list[Key]:
+        return [(layer, "in", index), ((layer, 0), "out", index), ("grad", (layer + 1, "in", index))]
 
     def _gradient(self, key: Key) -> Tensor | None:
         return self._total_gradient if key == TOTAL else self.values.take_gradient(key)
@@ -308,12 +337,12 @@ class Stack:
                 self.store.drop(key)
         for chunk in self.chunks if index is None else (index,):
             self.store.drop((layer, "in", chunk))
-            self._drop(layer, chunk, "out", "kv")
+            for key in self._keys(layer, chunk, "out", "kv"):
+                self.store.drop(key)
 
-    def _drop(self, layer: int, index: int | None, *kinds: str) -> None:
-        for name in (name for name in self.attention if name[0] == layer):
-            for kind in kinds:
-                self.store.drop((name, kind, index))
+    def _keys(self, layer: int, index: int | None, *kinds: str) -> list[Key]:
+        """Of the layer's attentions."""
+        return [(name, kind, index) for name in self.attention if name[0] == layer for kind in kinds]
 
     @contextlib.contextmanager
     def _replayable(self, layer: object, index: int | None) -> Iterator[None]:
@@ -361,7 +390,7 @@ def refuse_other_backwards(name: str, is_first: bool) -> None:
 class _Node(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, stack: Stack, leaves: list[Tensor], *inputs: Tensor) -> tuple[Tensor | None, ...]:
-        ctx.stack, ctx.graphs, ctx.state, ctx.name = stack, {}, ModuleState(stack.decoder.model), stack.name
+        ctx.stack, ctx.graphs, ctx.state, ctx.name = stack, {}, ModuleState(stack.decoder.model), stack.how.name
         ctx.leaves, ctx.parameters = leaves, inputs[len(leaves) :]
         ctx.versions = weight_versions(stack.decoder.model)
         results, total = stack.forward(ctx.graphs), stack.total

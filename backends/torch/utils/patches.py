@@ -48,6 +48,10 @@ class Patches:
         """Whether the attribute is still the one that was last set here."""
         return vars(target).get(name) is self._latest.get((id(target), name), _MISSING)
 
+    def without_later_wrappers(self, target: object, name: str = "forward") -> contextlib.AbstractContextManager[None]:
+        """Inside, the attribute is the one that was last set here."""
+        return temporarily([(target, name, self._latest[id(target), name])])
+
     def unpatched(self, target: object, method: str = "forward") -> Any:
         """The method without the outermost wrappers that were made here."""
         return (

@@ -65,8 +65,17 @@ class Engine:
 
     def promised_host_bytes(self) -> int:
         """What Adam's two moments will take of host memory. An optimizer makes its state only in its first step."""
-        if self.plan.offload.optimizer != "cpu":
-            return 0
+        return self._missing_moments() if self.plan.offload.optimizer == "cpu" else 0
+
+    def promised_device_bytes(self) -> int:
+        """The same for the device, with the gradients, and the weights and gradients of the blocks that are in use."""
+        plan, buckets = self.plan, self.buckets
+        in_use = sorted(sum(b.size * (b.dtype.itemsize + 4 * b.trainable) for b in u.buckets) for u in self.units)[-3:]
+        trained = [b for b in buckets if b.trainable and b.gradients.reduced is None and not b.gradients.unreduced()]
+        gradients = sum(4 * (b.size if plan.zero < 2 else len(b.span) * (not plan.offload.optimizer)) for b in trained)
+        return sum(in_use) + gradients + (0 if plan.offload.optimizer else self._missing_moments())
+
+    def _missing_moments(self) -> int:
         state = [value for one in self.context.optimizers for own in one.state.values() for value in own.values()]
         taken = sum(value.nbytes for value in state if isinstance(value, torch.Tensor))
         return max(2 * sum(bucket.master.nbytes for bucket in self.buckets if bucket.trainable) - taken, 0)

@@ -111,13 +111,19 @@ class ModuleHooks:
             return self.forward(module, function) if module in self.units_of else function()
 
     @contextlib.contextmanager
-    def holding(self, module: nn.Module) -> Iterator[None]:
-        """Keep `module` whole across many calls, for a caller that runs its forward and backward by hand."""
+    def holding(self, module: nn.Module, graph: object = None) -> Iterator[None]:
+        """Keep `module` whole across many calls, for a caller that runs its forward and backward by hand.
+
+        If that forward keeps its graph, both pass the same `graph`: any object that lives as long.
+        """
         backward = self.join_backward() is not None
         units = self._take(module)
+        users = {storage: storage.users() for unit in units for storage in unit.storages if graph is not None}
         self._depth += 1
         try:
             yield
+            for storage, before in users.items():
+                storage.saved[graph] = 0 if backward else storage.saved.get(graph, 0) + storage.users() - before
         finally:
             self._depth -= 1
             self._give_back(units, edited=not backward)

@@ -44,9 +44,8 @@ class Unit:
         self.evictable = [bucket for bucket in self.buckets if bucket.evictable and self.index]
         self.storages = [b.storage for b in self.buckets if not b.resident or b in self.evictable]  # that get freed
         # True if its gradients stay where backward puts them until the update.
-        self.local = not self.context.plan.offload.optimizer and all(
-            b.replication.shard.size == 1 for b in self.buckets
-        )
+        is_sent = self.context.world.replica.size > 1 or any(b.replication.shard.size > 1 for b in self.buckets)
+        self.local = not (self.context.plan.offload.optimizer or is_sent)
         return new
 
     def gather(self, keep: bool) -> None:

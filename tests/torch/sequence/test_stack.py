@@ -11,7 +11,7 @@ from equishard.backends.torch.comm.world import World
 from equishard.backends.torch.sequence.batch import Batch, Reach
 from equishard.backends.torch.sequence.chunked import Options
 from equishard.backends.torch.sequence.stack import Stack, Tail
-from equishard.backends.torch.sequence.store import CopyStreams, Store
+from equishard.backends.torch.sequence.store import Store, Tiers
 
 
 class Block(nn.Module):
@@ -53,7 +53,7 @@ def test_any_chain_of_blocks_runs_in_chunks(recompute):
     for block in decoder.blocks:
         hidden = block(hidden, whole_attention)
     expected = torch.autograd.grad(hidden.sin().sum(), list(decoder.parameters()))
-    batch, store = Batch({"input_ids": ids}, world, 4, 1, False, True), Store(CopyStreams(world.device), offload=True)
+    batch, store = Batch({"input_ids": ids}, world, 4, 1, False, True), Store(Tiers(world.device), offload=True)
     pieces, _ = Stack(decoder, batch, Tail(lambda hidden, _: hidden.sin()), store, recompute=recompute).run()
     batch.join(pieces).sum().backward()
     torch.testing.assert_close([p.grad for p in decoder.parameters()], list(expected))
