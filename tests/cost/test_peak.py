@@ -46,7 +46,7 @@ def test_a_peak_at_the_end_of_forward(ranks):
     check(ranks, config, plan, Workload(seq_len=381, batch=4, accumulate=2))
 
 
-@pytest.mark.parametrize("fpdt", [None, FPDT(chunk=256)])
+@pytest.mark.parametrize("fpdt", [None, FPDT(chunk=256, device_budget=0)])
 def test_the_whole_ends_of_a_lone_block_with_split_tokens_count_once(ranks, fpdt):
     plan = Plan(mesh=Mesh(data=1, tensor=2), precision="fp32", fpdt=fpdt, checkpointing=True, sequence_split=True)
     check(ranks, config_of("llama", 4, 4, 8, 95, 1), plan, Workload(seq_len=256, batch=1))
@@ -75,7 +75,12 @@ def test_peak_at_length(ranks, case):
 def test_peak_of_gemma2_in_one_chunk_on_four_tensor_ranks(ranks):
     """The peak is in attention's backward, when the norm after attention has freed what it saved."""
     config = config_of("gemma2", 6, 2, 8, 143, 1, 256, tie_word_embeddings=False, sliding_window=4096)
-    plan = Plan(mesh=Mesh(data=1, tensor=4), precision="bf16", offload=Offload(optimizer="cpu"), fpdt=FPDT(chunk=381))
+    plan = Plan(
+        mesh=Mesh(data=1, tensor=4),
+        precision="bf16",
+        offload=Offload(optimizer="cpu"),
+        fpdt=FPDT(chunk=381, device_budget=0),
+    )
     check(ranks, config, plan, Workload(seq_len=381, batch=1))
 
 
@@ -88,7 +93,12 @@ def peak_on_gpu(*args):
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("rows", "tokens", "settings"),
-    [(4, 4096, {}), (1, 32768, {"checkpointing": True}), (1, 32768, {"fpdt": FPDT()}), (1, 131072, {"fpdt": FPDT()})],
+    [
+        (4, 4096, {}),
+        (1, 32768, {"checkpointing": True}),
+        (1, 32768, {"fpdt": FPDT(device_budget=0)}),
+        (1, 131072, {"fpdt": FPDT(device_budget=0)}),
+    ],
 )
 def test_peak_on_a_gpu(gpu_ranks, rows, tokens, settings):
     """Llama-3.2-1B's shape."""
@@ -145,7 +155,7 @@ def peaks_with_interpreted_kernels(cases):
 def test_peak_with_the_kernels_in_the_interpreter():
     """The formulas for a GPU, as far as a CPU can check them."""
     config, workload = llama(64, 2, 4, num_key_value_heads=2), Workload(seq_len=384)
-    savings = ({}, {"checkpointing": True}, {"fpdt": FPDT(chunk=192)})
+    savings = ({}, {"checkpointing": True}, {"fpdt": FPDT(chunk=192, device_budget=0)})
     cases = [(config, Plan(precision="fp16", **saving), workload) for saving in savings]
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), start_interpreter) as pool:
         peaks = pool.submit(peaks_with_interpreted_kernels, cases).result()

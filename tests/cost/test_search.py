@@ -54,8 +54,9 @@ def test_the_best_plan_for_a_tight_budget_really_stays_within_it(ranks):
 
 def measure_on_a_host_of(size, *args):
     from equishard.backends.torch.sequence import host_memory
+    from equishard.backends.torch.sequence.disk import Disk
 
-    with mock.patch.object(host_memory, "available", lambda: size):
+    with mock.patch.object(host_memory, "available", lambda: size), mock.patch.object(Disk, "free_bytes", lambda _: 0):
         return measure(*args)
 
 
@@ -64,7 +65,7 @@ def test_the_backend_starts_the_longest_context_that_the_host_allows(ranks):
     hardware = Hardware(host_memory=2**19, kind="cpu")
     best = longest_context(Architecture.from_config(config), [plan], Workload(seq_len=1), hardware)
     assert best.recompute and ranks.run(1, measure_on_a_host_of, 2**19, config, plan, best.workload)[0].losses
-    with pytest.raises(EquishardError, match="of host memory"):
+    with pytest.raises(EquishardError, match="in host memory"):
         ranks.run(1, measure_on_a_host_of, 2**19, config, plan, Workload(seq_len=best.workload.seq_len + 65))
 
 

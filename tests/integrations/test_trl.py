@@ -290,7 +290,7 @@ def _peak(kind, folder, tokens):
         def on_step_begin(self, *args, **kwargs):
             current().take_report()
 
-    plan = es.Plan(precision="bf16", fpdt=es.FPDT(chunk=64))
+    plan = es.Plan(precision="bf16", fpdt=es.FPDT(chunk=64, device_budget=0))
     shape = {"hidden_size": 64, "head_dim": 16, "vocab_size": 4096, "num_hidden_layers": 1}
     path = saved_model(folder, "llama", num_attention_heads=4, **shape)
     options = settings(folder, plan, rows=1, max_steps=2, gradient_accumulation_steps=1, use_cpu=False, max_length=None)

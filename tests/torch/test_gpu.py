@@ -24,7 +24,7 @@ def on_a_gpu(test):
     return pytest.mark.gpu(pytest.mark.simulated(test))
 
 
-CHUNKS = FPDT(chunk=128)
+CHUNKS = FPDT(chunk=128, device_budget=0)
 PLANS = {
     "alone": (1, {}),
     "checkpointing": (1, {"checkpointing": True}),

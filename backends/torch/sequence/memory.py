@@ -45,7 +45,7 @@ class Memory:
         self._spends = settings.device_budget is None if plan.fpdt else plan.checkpointing == "auto"
 
     @functools.cached_property
-    def _host_room(self) -> int:
+    def host_room(self) -> int:
         """This rank's share. It is read once: memory pinned in one step is reused by the next, but counts as taken."""
         share = int(USABLE_HOST * host_memory.available()) // self.world.process_groups.machine_ranks
         room = max(share - self.promised(), 0)
@@ -123,7 +123,7 @@ class Memory:
     @functools.cached_property
     def _shared_room(self) -> Room:
         """The least of the ranks that share the rows, which must all run the same passes."""
-        host, disk = map(min, zip(*self.world.model.exchange([self._host_room, self._disk_room]), strict=True))
+        host, disk = map(min, zip(*self.world.model.exchange([self.host_room, self._disk_room]), strict=True))
         return Room(0, host, disk, self._speed("disk"), self._offers_disk)
 
     def _choose(self, blocks: list[Block], working: int, busy: int, peers: Group, what: str) -> tuple[Keeping, Store]:

@@ -52,7 +52,7 @@ class Stack:
     Args:
         embedded: `decoder.before` of the whole batch, if that cannot run on pieces. It is then cut into them.
         whole: the layers that run on all tokens at once. They need `embedded`.
-        layers: those to run: all, or those of a stage of a pipeline.
+        layers: those to run, for a stage of a pipeline. By default all.
     """
 
     def __init__(
@@ -62,15 +62,16 @@ class Stack:
         tail: Tail,
         store: Store,
         how: Settings,
-        embedded: Embedded | None,
-        whole: Container[int],
-        layers: range,
-        ends: Ends,
+        embedded: Embedded | None = None,
+        whole: Container[int] = (),
+        layers: range | None = None,
+        ends: Ends | None = None,
     ) -> None:
         self.decoder, self.batch, self.tail, self.store, self.holding = decoder, batch, tail, store, how.holding
         self.how, self.fused, self.embedded, self.whole = how, how.fused, embedded, whole
         self.blocks, self.chunks, self.values = list(decoder.blocks), range(len(batch.schedule)), Values(store)
-        self.layers, self.entering, self.before, self.after = layers, *ends
+        self.layers = layers = layers or range(len(self.blocks))
+        self.entering, self.before, self.after = ends or Ends()
         self.input_only, self.everything = layers[: how.kept.input_only], layers[len(layers) - how.kept.everything :]
         self._states: dict[int, list[Key]] = {}  # by layer: what its last call has carried to the next chunk
         self._sends_gradients = False

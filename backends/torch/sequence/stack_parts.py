@@ -1,7 +1,7 @@
 """What a `Stack` is given."""
 
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor, nn
@@ -59,13 +59,13 @@ class Settings(NamedTuple):
         by_chunks: each chunk goes through all blocks before the next begins, rather than each block over all chunks.
     """
 
-    holding: Holding
-    kept: Keeping
-    watching: Callable[[nn.Module, int], AbstractContextManager[None]]
-    check: Callable[[], None]
-    fused: bool
-    name: str
-    by_chunks: bool
+    holding: Holding = lambda *_: nullcontext()
+    kept: Keeping = Keeping(0)
+    watching: Callable[[nn.Module, int], AbstractContextManager[None]] = lambda *_: nullcontext()
+    check: Callable[[], None] = lambda: None
+    fused: bool = True
+    name: str = "FPDT"
+    by_chunks: bool = False
 
 
 class Relay(Protocol):

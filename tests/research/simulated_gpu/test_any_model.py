@@ -56,7 +56,7 @@ def test_bf16_gradients(gpu_ranks, kind, mesh):
 
 
 def bytes_for_each_token(model, loss_at, lengths):
-    model, peaks = backend.shard(model, Plan(precision="bf16", fpdt=FPDT(chunk=4096))), []
+    model, peaks = backend.shard(model, Plan(precision="bf16", fpdt=FPDT(chunk=4096, device_budget=0))), []
     for tokens in (8192, *lengths):  # the first step makes the gradients' buffers
         current().take_report()
         with warnings.catch_warnings(action="error", category=UserWarning):

@@ -152,7 +152,8 @@ def test_packed_and_padded_rows_skip_their_work(h200, masked, whole, most):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("workload", "fpdt", "seconds", "gib"), [("long-step", FPDT(), 11.2, 34.3), slow("short-step", None, 0.27, 33.8)]
+    ("workload", "fpdt", "seconds", "gib"),
+    [("long-step", FPDT(device_budget=0), 11.2, 34.3), slow("short-step", None, 0.27, 33.8)],
 )
 def test_the_steps_targets_and_the_planners_prediction(h200, workload, fpdt, seconds, gib):
     """The memory is peer A's, measured on an H200."""
@@ -171,7 +172,9 @@ def test_the_command_prints_modelled_tables(tmp_path, capsys):
 
 
 def profiled_step():
-    model = backend.shard(build("gpt2"), Plan(zero=3, fpdt=FPDT(chunk=8), offload=Offload(optimizer="cpu")))
+    model = backend.shard(
+        build("gpt2"), Plan(zero=3, fpdt=FPDT(chunk=8, device_budget=0), offload=Offload(optimizer="cpu"))
+    )
     optimizer = backend.optimizer(model, torch.optim.AdamW)
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         model(**backend.local_batch(model, make_batch())).loss.backward()

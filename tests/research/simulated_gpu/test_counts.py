@@ -82,7 +82,9 @@ def test_the_operators_for_packed_documents(simulated, profile, dtype, newer_fla
 
 
 def described_after_a_step():
-    model = backend.shard(build("mistral", torch.float32, head_dim=16), Plan(precision="bf16", fpdt=FPDT(chunk=8)))
+    model = backend.shard(
+        build("mistral", torch.float32, head_dim=16), Plan(precision="bf16", fpdt=FPDT(chunk=8, device_budget=0))
+    )
     model(**backend.local_batch(model, make_batch())).loss.backward()
     backend.optimizer(model, torch.optim.AdamW).step()
     return backend.describe(model)
@@ -118,7 +120,9 @@ def second_step(config, plan, rows, tokens):
 def test_fpdt_does_no_more_products_than_checkpointing_and_attends_once(simulated, family):
     config = llama(64, 2, 2, model_type=family, head_dim=32, num_key_value_heads=1, attn_logit_softcapping=None)
     (plain,) = simulated().run(1, second_step, config, None, 1, 48)
-    (ours,) = simulated().run(1, second_step, config, Plan(precision="bf16", fpdt=FPDT(chunk=16)), 1, 48)
+    (ours,) = simulated().run(
+        1, second_step, config, Plan(precision="bf16", fpdt=FPDT(chunk=16, device_budget=0)), 1, 48
+    )
     # Eager attention, which is Gemma 2's only one, counts among the products: two in each of four passes of two layers.
     eager = 2 * 4 * 2 * (2 * 2 * 48 * 48 * 32) if plain.operations["bmm"] > 2 else 0
     assert 0.95 * (plain.product_flops - eager) < ours.product_flops <= plain.product_flops - eager
@@ -139,7 +143,9 @@ def peak_and_prediction(simulated, config, rows, tokens, **settings):
 @pytest.mark.slow
 def test_llama_1b_grows_by_at_most_8_kib_a_token_as_predicted(simulated, layers):
     config = LLAMA_1B | {"num_hidden_layers": layers}
-    short, long = (peak_and_prediction(simulated, config, 1, tokens, fpdt=FPDT()) for tokens in (2**16, 2**17))
+    short, long = (
+        peak_and_prediction(simulated, config, 1, tokens, fpdt=FPDT(device_budget=0)) for tokens in (2**16, 2**17)
+    )
     print(f"peak GiB: {short / 2**30:.2f}, {long / 2**30:.2f}; bytes a token: {(long - short) / 2**16:.0f}")
     assert long - short <= 8192 * 2**16
 
@@ -164,7 +170,10 @@ def growth(family):
     """Device bytes for each further token of an FPDT step. Interpreting the Triton kernels would take minutes."""
     from equishard.research.families.models import tiny_model
 
-    model, peaks = backend.shard(tiny_model(family), Plan(precision="bf16", fpdt=FPDT(chunk=32), kernels=False)), []
+    model, peaks = (
+        backend.shard(tiny_model(family), Plan(precision="bf16", fpdt=FPDT(chunk=32, device_budget=0), kernels=False)),
+        [],
+    )
     for tokens in (32, 288, 352):  # the first runs the safety net; the store's copies in flight level off at 9 chunks
         ids = torch.full((1, tokens), 5)
         model.zero_grad()

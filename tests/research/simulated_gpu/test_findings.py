@@ -121,7 +121,7 @@ def step(plan, fault):
         model(**backend.local_batch(model, make_batch(2, 20))).loss.backward()
 
 
-CHUNKS = Plan(fpdt=FPDT(chunk=8), kernels=False)
+CHUNKS = Plan(fpdt=FPDT(chunk=8, device_budget=0), kernels=False)
 
 
 @pytest.mark.parametrize(

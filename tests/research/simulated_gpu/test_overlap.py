@@ -45,7 +45,7 @@ CASES = {  # the model, the plan, and the collective that goes in slices
     "tensor, checkpoints": (_dense, Plan(mesh=TENSOR, checkpointing=True), "tensor"),
     "tensor, kept products": (lambda: _keeping_products(_dense()), Plan(mesh=TENSOR), "tensor"),
     "tensor, LoRA": (lambda: with_lora(_dense()), Plan(mesh=TENSOR), "tensor"),
-    "tensor, FPDT": (_dense, Plan(mesh=TENSOR, fpdt=FPDT(chunk=9)), "tensor"),
+    "tensor, FPDT": (_dense, Plan(mesh=TENSOR, fpdt=FPDT(chunk=9, device_budget=0)), "tensor"),
     "sequence": (_dense, Plan(mesh=SEQUENCE, zero=3), "sequence"),
     "sequence, many KV heads": (lambda: _dense(num_key_value_heads=8), Plan(mesh=SEQUENCE), "sequence"),
     "sequence, one KV head": (lambda: _dense(num_key_value_heads=1), Plan(mesh=SEQUENCE), "sequence"),

@@ -46,7 +46,10 @@ def as_close_as_decoded_weights(folder, config, mesh):
     base = transformers.AutoModelForCausalLM.from_pretrained(folder / "decoded") if config else dequantized(folder)
     plain, batch = adapted(base, lora(**targets)), make_batch(2, 40)
     plain_loss(plain, batch).backward()
-    expected, plan = plain_gradients(plain), Plan(mesh=mesh, zero=3, precision="bf16", fpdt=FPDT(chunk=16))
+    expected, plan = (
+        plain_gradients(plain),
+        Plan(mesh=mesh, zero=3, precision="bf16", fpdt=FPDT(chunk=16, device_budget=0)),
+    )
     packed = with_adapter_of(
         plain, backend.from_pretrained(folder, plan, lora=lora(**targets), quantization_config=config)
     )

@@ -97,13 +97,13 @@ def room(machines, offload, stepped):
     plan = Plan(fpdt=FPDT(chunk=8), zero=1, offload=Offload(optimizer=offload), timeout=200 + len(set(machines)))
     with mock.patch.object(world.socket, "gethostname", lambda: machines[dist.get_rank()]):
         model = backend.shard(build("gpt2"), plan)
-    optimizer, host = backend.optimizer(model, torch.optim.AdamW), sharded(model).lm.pieces.host
+    optimizer, host = backend.optimizer(model, torch.optim.AdamW), sharded(model).lm.pieces.memory
     with mock.patch.object(host_memory, "available", lambda: 10**7):
         model(**backend.local_batch(model, make_batch())).loss.backward()
         optimizer.step()
         if stepped:  # as after a resume
-            del host.room
-        return host.room, backend.memory(model, optimizer).optimizer
+            del host.host_room
+        return host.host_room, backend.memory(model, optimizer).optimizer
 
 
 def test_the_host_budget_is_shared_by_a_machines_ranks_and_leaves_room_for_the_optimizer(ranks):

@@ -9,6 +9,7 @@ import torch
 from equishard import FPDT, EquishardError, Mesh, Plan
 from equishard.backends import torch as backend
 from equishard.backends.torch.sequence import host_memory
+from equishard.backends.torch.sequence.disk import Disk
 from equishard.backends.torch.utils.graphs import nodes_since
 from tests.sampling import diagonal, slow, slow_except
 from tests.torch.parts.test_divided import Products
@@ -201,6 +202,7 @@ def test_tensor_ranks_with_split_tokens(ranks, kind):
 
 def test_short_host_memory_chooses_to_sweep_again_or_refuses(monkeypatch):
     hidden = 2 * 17 * 12 * 4
+    monkeypatch.setattr(Disk, "free_bytes", lambda _: 0)
 
     def stored_outputs(free):
         monkeypatch.setattr(host_memory, "available", lambda: free * hidden / 0.85)

@@ -11,6 +11,7 @@ from torch import nn
 from equishard import FPDT, EquishardError, Mesh, Plan
 from equishard.backends import torch as backend
 from equishard.backends.torch.sequence import host_memory
+from equishard.backends.torch.sequence.disk import Disk
 from equishard.backends.torch.sequence.store import Store
 from tests.sampling import diagonal
 from tests.torch.support import (
@@ -259,8 +260,9 @@ def test_short_host_memory_chooses_to_recompute_or_refuses(monkeypatch):
     plan = Plan(fpdt=FPDT(chunk=6))
     assert sum(kind == "out" for _, kind, _ in stored_keys(monkeypatch, plan, grad=True)) == 4 * 3
     monkeypatch.setattr(host_memory, "available", lambda: 80_000)
-    assert not any(kind == "out" for _, kind, _ in stored_keys(monkeypatch, plan, grad=True))
+    assert sum(kind == "out" for _, kind, _ in stored_keys(monkeypatch, plan, grad=True)) < 4 * 3
     monkeypatch.setattr(host_memory, "available", lambda: 10_000)
+    monkeypatch.setattr(Disk, "free_bytes", lambda _: 0)
     with pytest.raises(EquishardError, match="host memory"):
         stored_keys(monkeypatch, plan, grad=True)
 

@@ -10,8 +10,10 @@ from torch import nn
 from equishard.backends.torch.comm.world import World
 from equishard.backends.torch.sequence.batch import Batch, Reach
 from equishard.backends.torch.sequence.chunked import Options
-from equishard.backends.torch.sequence.stack import Stack, Tail
+from equishard.backends.torch.sequence.stack import Stack
+from equishard.backends.torch.sequence.stack_parts import Settings, Tail
 from equishard.backends.torch.sequence.store import Store, Tiers
+from equishard.keeping import Keeping
 
 
 class Block(nn.Module):
@@ -45,8 +47,8 @@ def whole_attention(q, k, v, window, options):
     return nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True, scale=options.scale).transpose(1, 2)
 
 
-@pytest.mark.parametrize("recompute", [False, True])
-def test_any_chain_of_blocks_runs_in_chunks(recompute):
+@pytest.mark.parametrize("kept", [Keeping(2), Keeping(2, input_only=2), Keeping(2, input_only=1, everything=1)])
+def test_any_chain_of_blocks_runs_in_chunks(kept):
     torch.manual_seed(0)
     decoder, ids, world = Decoder().double(), torch.randint(9, (2, 11)), World.alone()
     hidden = decoder.embedding(ids)
@@ -54,7 +56,7 @@ def test_any_chain_of_blocks_runs_in_chunks(recompute):
         hidden = block(hidden, whole_attention)
     expected = torch.autograd.grad(hidden.sin().sum(), list(decoder.parameters()))
     batch, store = Batch({"input_ids": ids}, world, 4, 1, False, True), Store(Tiers(world.device), offload=True)
-    pieces, _ = Stack(decoder, batch, Tail(lambda hidden, _: hidden.sin()), store, recompute=recompute).run()
+    pieces, _ = Stack(decoder, batch, Tail(lambda hidden, _: hidden.sin()), store, Settings(kept=kept)).run()
     batch.join(pieces).sum().backward()
     torch.testing.assert_close([p.grad for p in decoder.parameters()], list(expected))
     assert not store.entries
