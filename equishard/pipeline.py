@@ -7,6 +7,7 @@ input: a forward for the stage before it, and a backward for the stage after it.
 
 import itertools
 import math
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
@@ -104,6 +105,23 @@ def make_schedule(schedule: str, ranks: int, microbatches: int, stages: int | No
     return actions
 
 
+def checked_schedule(
+    actions: Sequence[Sequence[Action]], ranks: int, microbatches: int, stages: int
+) -> list[list[Action]]:
+    """`actions`, if each rank has every pass through its own stages once, and nothing else."""
+    if len(actions) != ranks:
+        raise EquishardError(f"The schedule has the actions of {len(actions)} ranks, not of {ranks}.")
+    for rank, own in enumerate(actions):
+        passes = itertools.product(("forward", "backward"), range(microbatches), range(rank, stages, ranks))
+        given, needed = Counter(map(tuple, own)), Counter(passes)
+        for odd in (given - needed) + (needed - given):
+            raise EquishardError(
+                f"The schedule has {Action(*odd)} {given[odd]} times on rank {rank}, not {needed[odd]}. Stage s runs "  # type: ignore[arg-type]
+                "on rank s % ranks, once forward and once backward for each micro-batch."
+            )
+    return [list(itertools.starmap(Action, own)) for own in actions]
+
+
 @dataclass(frozen=True)
 class Timeline:
     """A schedule on a simulated clock.
@@ -146,13 +164,15 @@ class Timeline:
 
 
 def simulate(actions: Sequence[Sequence[Action]], forward: Sequence[float], backward: Sequence[float]) -> Timeline:
-    """Run a schedule on a simulated clock, with sends that take no time. Raises if it deadlocks.
+    """Run a schedule on a clock, with sends that take no time. Raises if it is incomplete or deadlocks.
 
     Args:
         actions: each rank's, as from `make_schedule`.
         forward: the time of one forward through each stage.
         backward: the time of one backward through each stage.
     """
+    microbatches = 1 + max((action.microbatch for own in actions for action in own), default=-1)
+    actions = checked_schedule(actions, len(actions), microbatches, len(forward))
 
     def input_of(action: Action) -> Action | None:
         if action.kind == "forward":

@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, Self
 
@@ -15,6 +15,7 @@ from jax import Array
 from equishard.backends.jax.arrays import check_dtype
 from equishard.backends.jax.batch import as_array, check_numbers, check_rows, check_tokens, row_specs
 from equishard.backends.jax.calls import decoder_of
+from equishard.backends.jax.counting import counted
 from equishard.backends.jax.decoder.config import Config
 from equishard.backends.jax.decoder.module import Decoder, match_weights
 from equishard.backends.jax.modules import partitioned
@@ -39,6 +40,7 @@ class ShardedModel:
         buffers: a module's other arrays, such as batch statistics and random streams, whole on every device.
         training: False after `eval`.
         info: what `export` writes besides the weights.
+        between_microbatches: if set, `forward_backward` calls it before each. It may raise, to give the batch up.
     """
 
     structure: Structure
@@ -48,6 +50,7 @@ class ShardedModel:
     masters: dict[str, Array]
     gradients: dict[str, Array]
     buffers: dict[str, Array]
+    between_microbatches: Callable[[], None] | None = None
 
     def __init__(
         self, structure: Structure, tensors: Mapping[str, Lazy], buffers: Mapping[str, Any] | None = None
@@ -81,7 +84,8 @@ class ShardedModel:
             return result
         inputs = dict(zip(("input_ids",), args, strict=False))
         args, kwargs = local_batch(self, (args[len(inputs) :], local_batch(self, inputs | kwargs)))
-        return (pipelined.evaluate if structure.stages else _evaluate)(structure, self.weights, args, kwargs)
+        run = pipelined.evaluate if structure.stages else partial(counted, _evaluate)
+        return run(structure, self.weights, args, kwargs)
 
     def train(self, mode: bool = True, **attributes: Any) -> Self:
         """Call the module's `train(**attributes)`, or with `mode=False` its `eval`. Returns this model."""

@@ -8,12 +8,14 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax import Array
 from jax.sharding import PartitionSpec
 
 from equishard.backends.jax.arrays import accumulation_dtype
 from equishard.backends.jax.model import ShardedModel, check_model
+from equishard.backends.jax.named_optimizers import DEFAULT_RATE, Rate, named_transform
 from equishard.backends.jax.parallel import elementwise, zero
 from equishard.backends.jax.parallel.layout import Layout
 from equishard.backends.jax.pipeline.transfers import by_rank, move, run_on_holders
@@ -54,7 +56,7 @@ class Optimizer:
     def step(self) -> None:
         model = self.model
         if not model.gradients:
-            raise EquishardError("There are no gradients to step with. Call train_step().backward(model, batch) first.")
+            raise EquishardError("There are no gradients to step with. Call forward_backward(model, batch) first.")
         trained = {name: model.weights[name] for name in model.structure.trainable}
         unused = [name for name in trained if name not in model.gradients]
         before = adam_count(self.state) if unused else 0
@@ -84,6 +86,12 @@ class Optimizer:
         if self._skips:
             warnings.warn("Skipped a step: the gradients hold inf or NaN.", stacklevel=2)
 
+    def set_rate(self, lr: float) -> None:
+        if not (type(self.state) is tuple and self.state and isinstance(self.state[-1], Rate)):
+            raise EquishardError('An optax transform has its own rate. Give it a schedule, or use "adamw" by name.')
+        old = self.state[-1].hyperparams["lr"]
+        self.state = (*self.state[:-1], Rate({"lr": jax.device_put(np.asarray(lr, old.dtype), old.sharding)}))
+
     def zero_grad(self) -> None:
         self.model.gradients = {}
 
@@ -112,15 +120,30 @@ def _rewind(state: Any, steps: Array) -> Any:
 
 
 def optimizer(
-    model: ShardedModel, transform: optax.GradientTransformation, max_grad_norm: float | None = None
+    model: ShardedModel,
+    transform: optax.GradientTransformation | str,
+    max_grad_norm: float | None = None,
+    **settings: Any,
 ) -> Optimizer:
     """Create an optimizer whose state is sharded as the model's plan says.
 
     Args:
         model: a sharded model.
-        transform: an optax transform. It sees a dict of the trainable parameters by name.
+        transform: "adamw", "adam" or "sgd", which are torch's; or an optax transform. That sees a dict of the
+            trainable parameters by name.
         max_grad_norm: first scale gradients by min(1, max_grad_norm / (global norm + 1e-6)). None does not clip.
+        settings: for a name, the keyword arguments of torch's class, such as `lr`.
+
+    Example:
+        optimizer = backend.optimizer(model, "adamw", lr=1e-4, max_grad_norm=1.0)
     """
+    if isinstance(transform, str):
+        rate = settings.pop("lr", DEFAULT_RATE)
+        made = optimizer(model, named_transform(transform, settings), max_grad_norm)
+        made.set_rate(rate)
+        return made
+    if settings:
+        raise EquishardError(f"An optax transform has its own settings. Give it the {next(iter(settings))}.")
     if not check_model(model).trainable:
         raise EquishardError("Every parameter is frozen, so there is nothing to optimize. Freeze fewer.")
     if not (hasattr(transform, "init") and hasattr(transform, "update")):
@@ -128,6 +151,23 @@ def optimizer(
     if max_grad_norm is not None and not (isinstance(max_grad_norm, int | float) and 0 < max_grad_norm <= math.inf):
         raise EquishardError(f"max_grad_norm must be a positive number or None, not {max_grad_norm!r}.")
     return Optimizer(model, transform, max_grad_norm)
+
+
+def step(optimizer: Optimizer, lr: float | None = None) -> float:
+    """Update the weights and clear the gradients. Returns the gradients' norm before clipping.
+
+    Args:
+        optimizer: from `optimizer`.
+        lr: the learning rate from this step on, for an optimizer that was given by name.
+
+    Example:
+        norm = backend.step(optimizer, lr=1e-4 * min(1, step / 100))
+    """
+    if lr is not None:
+        optimizer.set_rate(lr)
+    optimizer.step()
+    optimizer.zero_grad()
+    return float(np.asarray(optimizer.grad_norm))
 
 
 def check_optimizer(model: ShardedModel, optimizer: object) -> None:

@@ -25,6 +25,7 @@ from equishard.backends.jax.pipeline.stages import Stage, decoder_stages, module
 from equishard.errors import EquishardError, suggest
 from equishard.mesh import AXES
 from equishard.plan import Plan
+from equishard.traffic import Traffic
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,7 @@ class Structure:
     dtypes: Mapping[str, np.dtype] = field(hash=False)
     stages: tuple[Stage, ...] = ()
     rank: int = 0
+    traffic: Traffic = field(default_factory=Traffic, compare=False)
 
     @property
     def mesh(self) -> jax.sharding.Mesh:
@@ -164,7 +166,6 @@ def _check_plan(plan: Plan, decoder: bool, device: jax.Device) -> None:
         "sequence_split": plan.sequence_split,
         "tensor_rules for a Decoder": decoder and plan.tensor_rules,
         "hierarchical_gather": plan.hierarchical_gather,
-        "microbatches without a pipeline": (plan.microbatches or 1) > 1 and plan.mesh.pipeline == 1,
         "fpdt.device_budget": fpdt and fpdt.offload and fpdt.device_budget,
         "fpdt.host_budget": fpdt and fpdt.offload and fpdt.host_budget is not None,
         f"fpdt.offload on {device.platform}, which has no pinned host memory": fpdt and fpdt.offload and not host,

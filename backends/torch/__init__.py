@@ -7,15 +7,16 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from equishard.backends.torch import collectives
+    from equishard.backends.torch import attention, collectives
     from equishard.backends.torch.api.access import full_gradients, full_state_dict, gathered
     from equishard.backends.torch.api.batches import evaluate, forward_backward, global_batch, local, local_batch
     from equishard.backends.torch.api.expert_load import expert_load
     from equishard.backends.torch.api.pretrained import from_pretrained
-    from equishard.backends.torch.api.reports import describe, memory, traffic
+    from equishard.backends.torch.api.reports import describe, groups, memory, traffic
     from equishard.backends.torch.api.saving import export, load, save
     from equishard.backends.torch.api.sharding import shard
-    from equishard.backends.torch.api.training import optimizer, token_log_probs, token_statistics
+    from equishard.backends.torch.api.training import optimizer, step, token_log_probs, token_statistics
+    from equishard.backends.torch.comm.extensions import Extensions, Groups
     from equishard.backends.torch.loss.tiled import linear_cross_entropy, vocab_parallel_cross_entropy
     from equishard.backends.torch.sequence.attention import fpdt_attention
     from equishard.backends.torch.sequence.ulysses import ulysses
@@ -26,6 +27,9 @@ if TYPE_CHECKING:
     )
 
 __all__ = [
+    "Extensions",
+    "Groups",
+    "attention",
     "collectives",
     "column_parallel_linear",
     "describe",
@@ -39,6 +43,7 @@ __all__ = [
     "full_state_dict",
     "gathered",
     "global_batch",
+    "groups",
     "linear_cross_entropy",
     "load",
     "local",
@@ -48,6 +53,7 @@ __all__ = [
     "row_parallel_linear",
     "save",
     "shard",
+    "step",
     "token_log_probs",
     "token_statistics",
     "traffic",
@@ -61,10 +67,11 @@ _NAMES_BY_MODULE = {
     "api.batches": ("evaluate", "forward_backward", "global_batch", "local", "local_batch"),
     "api.expert_load": ("expert_load",),
     "api.pretrained": ("from_pretrained",),
-    "api.reports": ("describe", "memory", "traffic"),
+    "api.reports": ("describe", "groups", "memory", "traffic"),
     "api.saving": ("export", "load", "save"),
     "api.sharding": ("shard",),
-    "api.training": ("optimizer", "token_log_probs", "token_statistics"),
+    "api.training": ("optimizer", "step", "token_log_probs", "token_statistics"),
+    "comm.extensions": ("Extensions", "Groups"),
     "sequence.attention": ("fpdt_attention",),
     "sequence.ulysses": ("ulysses",),
     "tensor.layers": ("column_parallel_linear", "row_parallel_linear", "vocab_parallel_embedding"),
@@ -73,8 +80,8 @@ _NAMES_BY_MODULE = {
 
 
 def __getattr__(name: str) -> Any:
-    if name == "collectives":
-        return importlib.import_module(f"{__name__}.collectives")
+    if name in ("attention", "collectives"):
+        return importlib.import_module(f"{__name__}.{name}")
     for module, names in _NAMES_BY_MODULE.items():
         if name in names:
             globals()[name] = getattr(importlib.import_module(f"{__name__}.{module}"), name)

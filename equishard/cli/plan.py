@@ -17,7 +17,7 @@ from equishard.cli.plan_flags import (
 )
 from equishard.cli.values import name_or_path, non_empty, whole_number
 from equishard.cost import Architecture, Hardware, Prediction, Workload, longest_context, predict, rank_plans
-from equishard.cost.architecture import has_formulas, read_config
+from equishard.cost.architecture import read_config
 from equishard.cost.inputs import SPEEDS, USABLE, USABLE_HOST
 from equishard.cost.prediction import MARGIN
 from equishard.cost.search import frugal_plans, tensor_sizes
@@ -25,7 +25,8 @@ from equishard.cost.words import duration, need
 from equishard.errors import EquishardError
 from equishard.flags import plan_flags
 from equishard.plan import Plan
-from equishard.quantization import FROM_BITSANDBYTES, bitsandbytes_settings, format_of
+from equishard.quantization import FROM_BITSANDBYTES
+from equishard.research.planning import architecture_of
 from equishard.tables import format_table, size
 
 _HOST_MEMORY = 128 << 30
@@ -130,7 +131,8 @@ def run(args: argparse.Namespace) -> int:
         kind=args.device,
         speeds=dict(args.speed or ()),
     )
-    model = _architecture(args, plan, hardware)
+    tensor, config = tensor_sizes(hardware) if args.memory else (), read_config(args.model)
+    model = architecture_of(config, plan, hardware, args.lora, _lora_targets(args), args.quantize, tensor)
     # The search keeps the precision, so flags that set only the precision do not name a plan.
     only_precision = plan == Plan(precision=plan.precision, reduce_dtype=plan.reduce_dtype, kernels=plan.kernels)
     given = not args.memory or (plan_given(args) and not (only_precision and args.zero is None))
@@ -151,21 +153,6 @@ def _lora_targets(args: argparse.Namespace) -> list[str]:
     """Empty for every linear layer."""
     names = [name.strip() for word in args.lora_targets or () for name in word.split(",") if name.strip()]
     return [] if names == ["all-linear"] else names
-
-
-def _architecture(args: argparse.Namespace, plan: Plan, hardware: Hardware) -> Architecture:
-    config = read_config(args.model)
-    if args.quantize and not config.get("quantization_config"):
-        config = {**config, "quantization_config": bitsandbytes_settings(args.quantize)}
-    if (quantization := config.get("quantization_config")) and not args.lora:
-        raise EquishardError(f"Weights in {format_of(quantization)} cannot be trained. Add --lora.")
-    if has_formulas(config) and not args.lora:
-        return Architecture.from_config(config)
-    from equishard.research.measuring import lora_config, measure_architecture  # imports torch and transformers
-
-    lora = lora_config(args.lora, _lora_targets(args)) if args.lora else None
-    tensor = tensor_sizes(hardware) if args.memory else ()
-    return measure_architecture(config, plan, lora=lora, device=args.device, tensor=tensor)
 
 
 def _with_rounded_gradients(answer: _Answer, workload: Workload, plan: Plan) -> Prediction | None:

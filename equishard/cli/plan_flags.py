@@ -56,7 +56,7 @@ def add_plan_flags(parser: argparse.ArgumentParser) -> None:
     """
     add = parser.add_argument_group("plan", "How the model is split. Flags override the --plan file.").add_argument
     switch = argparse.BooleanOptionalAction
-    add("--plan", metavar="FILE", help="a plan in TOML or JSON, or a DeepSpeed config")
+    add("--plan", metavar="FILE", help="a plan in TOML or JSON, or a DeepSpeed config; for train also auto")
     add(
         "--mesh",
         type=_pairs("data=2,sequence=2", int),

@@ -19,6 +19,8 @@ from equishard.cli.values import (
     whole_number,
 )
 from equishard.errors import EquishardError
+from equishard.flags import plan_flags
+from equishard.plan import Plan
 from equishard.plan_file import read_plan_file
 from equishard.quantization import FROM_BITSANDBYTES
 from equishard.research.train.job import BUILTIN_LR, DECAYS, OPTIMIZER_FLAGS, OPTIMIZERS, Job, Options, Recipe
@@ -148,12 +150,29 @@ def _option_flags(args: argparse.Namespace) -> dict[str, Any]:
     return given
 
 
+def _check_auto(plan: Plan, accumulate: int | None, backend: str) -> None:
+    if backend != "torch":
+        raise EquishardError("--plan auto needs --backend torch, which the cost model describes.")
+    chosen = {"zero", "fpdt", "checkpointing", "sequence_split", "tensor_rules", "hierarchical_gather", "schedule"}
+    flags = plan_flags(Plan(**{name: getattr(plan, name) for name in chosen}))
+    offloads = plan.offload.optimizer or plan.offload.parameters
+    flags += ["--accumulate"] * bool(accumulate) + ["--offload"] * bool(offloads)
+    if flags or plan.mesh.size() > plan.mesh.size("data"):
+        raise EquishardError(
+            f"--plan auto chooses {flags[0] if flags else '--mesh'} itself. Leave it out. --mesh data=N says how many "
+            "ranks to use."
+        )
+
+
 def run(args: argparse.Namespace) -> int:
     from equishard.research.train import inherit
     from equishard.research.train.folder import latest_folder
     from equishard.research.train.start import run_job
 
-    base, deepspeed = (None, None) if args.plan is None else read_plan_file(args.plan)
+    chooses_plan = args.plan == "auto"
+    base, deepspeed = (
+        (Plan() if chooses_plan else None, None) if args.plan in (None, "auto") else read_plan_file(args.plan)
+    )
     out, backend, saved, inherits_plan = args.out, args.backend or "torch", None, False
     if args.resume or args.resume_from is not None:
         out = out or Path(latest_folder())
@@ -162,6 +181,8 @@ def run(args: argparse.Namespace) -> int:
         if inherits_plan := base is None and not args.reset_plan:
             base = inherit.inherit_plan(saved, backend, args.zero, args.precision, new_mesh=args.mesh is not None)
     plan, accumulate = take_microbatches(args, plan_from_args(args, base))
+    if chooses_plan:
+        _check_auto(plan, accumulate, backend)
     options = _option_flags(args)
     if accumulate or args.reset_plan or (deepspeed and (deepspeed.micro_batch or deepspeed.accumulation)):
         options["accumulate"] = accumulate
@@ -176,5 +197,6 @@ def run(args: argparse.Namespace) -> int:
         inherits_mesh=inherits_plan and args.mesh is None,
         resume_from=args.resume_from,
         allow_changed_data=args.allow_changed_data,
+        chooses_plan=chooses_plan,
     )
     return run_job(job)

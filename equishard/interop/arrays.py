@@ -11,25 +11,25 @@ from torch import Tensor
 from equishard.backends.torch.parts import whole
 from equishard.errors import EquishardError
 from equishard.interop.borrowed import borrow
-from equishard.interop.dtypes import jax_dtype, torch_dtype
+from equishard.interop.dtypes import jax_dtype, narrow_indices, torch_dtype
 from equishard.interop.trees import map_leaves
 
 
-def to_jax(tree: Any, *, copy: bool = False) -> Any:
+def to_jax(tree: Any, *, copy: bool = True) -> Any:
     """Turn each torch tensor in `tree` into a JAX array of the same dtype, on the same device.
 
-    A contiguous tensor shares its memory with the array, so do not change it in place while the array is in use.
-    Parameters are always copied, since their optimizer does just that. Gradients do not cross: see `torch_function`.
+    Without JAX's x64 mode, int64 becomes int32 if its values fit. Gradients do not cross: see `torch_function`.
 
     Args:
         tree: a tensor, or tensors in dicts, lists, tuples, dataclasses or JAX pytrees. Other values stay as they are.
-        copy: never share memory.
+        copy: False shares the memory of a contiguous tensor, which you must then not change while the array is in use.
+            Parameters are always copied, since their optimizer changes them.
     """
 
     def convert(leaf: Any) -> Any:
         if not isinstance(leaf, Tensor):
             return leaf
-        leaf = whole(leaf, "to_jax")
+        leaf = narrow_indices(whole(leaf, "to_jax"))
         return share_with_jax(
             leaf, copy or isinstance(leaf, torch.nn.Parameter) or (leaf.requires_grad and leaf.is_leaf)
         )

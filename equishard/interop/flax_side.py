@@ -1,6 +1,6 @@
 """A JAX model, sharded or not, as lazy tensors under the names and shapes that a torch model has."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import jax
@@ -15,15 +15,18 @@ from equishard.backends.jax.modules.graph import Graph, dotted, named_arrays, ta
 from equishard.checkpoint import Lazy
 from equishard.checkpoint.lazy import in_memory
 from equishard.errors import EquishardError, suggest
-from equishard.interop.names import counterpart, inverse, transposed
+from equishard.interop.names import counterpart, inverse, transposed, untransposed
 
 _TORCH_ONLY = "num_batches_tracked"
 
 
 class FlaxSide:
-    """`torch_names` maps every name in the torch model's state to the first name of the same tensor."""
+    """`torch_names` maps every name in the torch model's state to the first name of the same tensor.
 
-    def __init__(self, model: Any, torch_names: Mapping[str, str]) -> None:
+    `inputs_first` are the torch weights that are [inputs, outputs], as flax's are.
+    """
+
+    def __init__(self, model: Any, torch_names: Mapping[str, str], inputs_first: Collection[str]) -> None:
         if isinstance(model, ShardedModel):
             module, contents = model.structure.module, lazy_contents(model)
             tensors = contents.weights | contents.buffers
@@ -39,7 +42,7 @@ class FlaxSide:
         self.model, self.tensors = model, {name: x for name, x in tensors.items() if name not in random}
         self.pairs = {}
         for name, tensor in self.tensors.items():
-            other = counterpart(name, len(tensor.shape), modules, torch_names)
+            other = untransposed(counterpart(name, len(tensor.shape), modules, torch_names), inputs_first)
             if other.name not in torch_names:
                 raise EquishardError(
                     f"The torch model has no {other.name!r} for the JAX model's {name}. "

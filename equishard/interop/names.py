@@ -37,6 +37,11 @@ def counterpart(name: str, ndim: int, modules: Mapping[str, Any], torch_names: C
     return Counterpart(".".join([*kept, _IN_TORCH.get(last, last)]), order)
 
 
+def untransposed(found: Counterpart, names: Collection[str]) -> Counterpart:
+    """`names` are the torch weights that are stored as flax stores them."""
+    return found._replace(order=tuple(sorted(found.order))) if found.name in names else found
+
+
 def transposed(tensor: Lazy, order: tuple[int, ...]) -> Lazy:
     """Like `numpy.transpose`. A tensor with another number of dimensions is left for the check of shapes."""
     if len(order) != len(tensor.shape) or order == tuple(sorted(order)):

@@ -82,11 +82,14 @@ class _TorchSide:
         first: dict[int, str] = {}
         self.names = {name: first.setdefault(id(tensor), name) for name, tensor in named.items()}
         self.tensors = {name: named[name] for name in first.values()}
+        layers = module.named_modules(remove_duplicate=False)
+        conv1d = (name for name, layer in layers if any(kind.__name__ == "Conv1D" for kind in type(layer).__mro__))
+        self.inputs_first = {f"{name}.weight".removeprefix(".") for name in conv1d}  # as GPT-2's are
 
     def paired_with(self, model: Any) -> Any:
         from equishard.interop.flax_side import FlaxSide  # flax is slow to import, and only this call needs it
 
-        return FlaxSide(model, self.names)
+        return FlaxSide(model, self.names, self.inputs_first)
 
     def write(self, given: dict[str, Lazy]) -> None:
         for name, tensor in given.items():

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from equishard.layout import split
 from equishard.research.data.records import IGNORED
 
 Row = NDArray[np.int64]
@@ -32,12 +31,6 @@ class Batch:
         ids, labels, positions = (np.ascontiguousarray(self.rows[:, index]) for index in range(3))
         packed = (positions[:, 1:] == 0).any()
         return {"input_ids": ids, "labels": labels} | ({"position_ids": positions} if packed else {})
-
-    def split(self, parts: int, ranks: int) -> list["Batch"]:
-        """Split into at most `parts` micro-batches whose row counts divide by `ranks`. Unlabelled rows pad the last."""
-        filler = [_padding(self.rows.shape[2])] * (-len(self.rows) % ranks)
-        rows = np.stack([*self.rows, *filler])
-        return [Batch(rows[run.start * ranks : run.stop * ranks]) for run in split(len(rows) // ranks, parts) if run]
 
 
 def _padding(tokens: int) -> Row:

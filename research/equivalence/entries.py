@@ -116,7 +116,8 @@ def by_trainer(trial: Trial, model: nn.Module, plan: Plan) -> Outcome:
 def by_command(trial: Trial, model: nn.Module, plan: Plan) -> Outcome:
     """The steps of `equishard train`, which takes packed rows."""
     from equishard.research import data
-    from equishard.research.train.torch_engine import started
+    from equishard.research.train.engine import Engine
+    from equishard.research.train.torch_process import TorchProcess, started
 
     def packed(batch: Batch) -> data.Batch:
         ids = batch["input_ids"]
@@ -126,7 +127,8 @@ def by_command(trial: Trial, model: nn.Module, plan: Plan) -> Outcome:
     outcome = Outcome()
     (optimizer,) = _optimizers(trial, model)
     optimizer.register_step_pre_hook(lambda *_: outcome.gradients.append(arrays(backend.full_gradients(model))))
-    with started(plan) as engine:
+    with started(plan.timeout) as process_groups:
+        engine = Engine(TorchProcess(process_groups, plan.mesh))
         engine.take(model, optimizer, training=True)
         for step in trial.steps:
             metrics = engine.step(list(map(packed, step)), optimizer.param_groups[0]["lr"])

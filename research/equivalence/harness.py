@@ -10,7 +10,7 @@ from equishard.plan import Plan
 from equishard.research.equivalence import jax_process, on_torch, oracle
 from equishard.research.equivalence.cases import Case
 from equishard.research.equivalence.optimizers import IN_JAX
-from equishard.research.equivalence.report import Report, first_module
+from equishard.research.equivalence.report import TOLERANCE, Report, first_module
 from equishard.research.equivalence.trial import Outcome, Trial, arrays
 from equishard.research.ranks import Ranks
 
@@ -54,9 +54,11 @@ class Harness:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def compare(self, trial: Trial, plan: Plan, *, jax: bool, shard: on_torch.Shard | None) -> Report:
+    def compare(
+        self, trial: Trial, plan: Plan, *, jax: bool, shard: on_torch.Shard | None, tolerance: float = TOLERANCE
+    ) -> Report:
         """`run` for a trial that is already built."""
-        report, size = Report(), plan.mesh.size()
+        report, size = Report(tolerance=tolerance), plan.mesh.size()
         plan = dataclasses.replace(plan, mesh=plan.mesh.resolve(size))
         skip_reason = _why_jax_cannot_run(trial) if jax else "it was not asked for."
         pending = None if skip_reason else self.start_jax(trial, plan)

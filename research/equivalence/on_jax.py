@@ -14,7 +14,7 @@ _STEP = backend.train_step()
 
 
 @functools.cache  # a compiled update belongs to its transform object
-def _transform(name: str) -> optax.GradientTransformation:
+def transform_of(name: str) -> optax.GradientTransformation:
     settings = dict(OPTIMIZERS[name][1])
     rate = settings.pop("lr")
     if name == "sgd":
@@ -32,7 +32,7 @@ def train(
     max_grad_norm: float | None,
 ) -> Outcome:
     model, outcome = backend.shard(backend.Decoder(config, weights), plan, frozen=frozen), Outcome()
-    optimizer = backend.optimizer(model, _transform(optimizer_name), max_grad_norm)
+    optimizer = backend.optimizer(model, transform_of(optimizer_name), max_grad_norm)
     for step in steps:
         count = {"num_items_in_batch": count_labels(step)} if len(step) > 1 else {}
         outcome.losses.append(sum(float(_STEP.backward(model, batch | count)) for batch in step))

@@ -15,16 +15,21 @@ from equishard.research.equivalence import oracle
 from equishard.research.equivalence.cases import Data, exact
 from equishard.research.equivalence.exact import Float64
 from equishard.research.equivalence.heads import base_of, heads_of
-from equishard.research.equivalence.scaling import TOKENS
 from equishard.research.equivalence.trial import Batch, Loss, Trial, own_loss
 
 STEPS = 3
 
 
 def make_trial(
-    model: nn.Module, plan: Plan, batch: Mapping[str, Any] | None, loss: Loss | None, optimizer: str, head: str | None
+    model: nn.Module,
+    plan: Plan,
+    batch: Mapping[str, Any] | None,
+    loss: Loss | None,
+    optimizer: str,
+    head: str | None,
+    tokens: int,
 ) -> tuple[Trial, str]:
-    """The trial, and its data in words."""
+    """The trial, and its data in words. Random rows have `tokens`."""
     heads = heads_of(model)
     if head is not None and head not in heads:
         raise EquishardError(f"{type(model).__name__} has no {head} head. Leave the head out, or give another model.")
@@ -47,18 +52,20 @@ def make_trial(
     note = ""
     if not (may_leave_out_images and splits_tokens and "causal-lm" in heads):
         try:
-            return _random_trial(model, plan, loss, optimizer, first), f"random {first} batches, with unequal labels"
+            return _random_trial(
+                model, plan, loss, optimizer, first, tokens
+            ), f"random {first} batches, with unequal labels"
         except EquishardError:
             if not may_leave_out_images:
                 raise
         note = ": verify cannot make this model's images, so pass it a `batch` in Python to check them"
-    return _random_trial(model, plan, loss, optimizer, "causal-lm"), f"random text without images{note}"
+    return _random_trial(model, plan, loss, optimizer, "causal-lm", tokens), f"random text without images{note}"
 
 
-def _random_trial(model: Any, plan: Plan, loss: Loss | None, optimizer: str, head: str) -> Trial:
+def _random_trial(model: Any, plan: Plan, loss: Loss | None, optimizer: str, head: str, tokens: int) -> Trial:
     """A causal language model gets packed and padded rows in turn. For any other, the last batch is one row short."""
     ranks = plan.mesh.size("replica", "data")
-    data = Data(steps=1, rows=max(min(plan.microbatches or 1, 8), plan.mesh.pipeline + 1), tokens=TOKENS, ignored=0.2)
+    data = Data(steps=1, rows=max(min(plan.microbatches or 1, 8), plan.mesh.pipeline + 1), tokens=tokens, ignored=0.2)
 
     def draw(step: int, head: str, **changes: Any) -> list[Batch]:
         try:

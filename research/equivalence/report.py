@@ -26,12 +26,14 @@ class Report:
         differences: for each backend beyond the tolerance, where it first differs from the unsharded model.
         absent: for each backend that did not run, the reason.
         notes: what was checked, and what was changed for the check.
+        tolerance: the largest error that counts as equal.
     """
 
     errors: dict[str, dict[str, float]] = field(default_factory=dict)
     differences: dict[str, str] = field(default_factory=dict)
     absent: dict[str, str] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
+    tolerance: float = TOLERANCE
 
     @property
     def equal(self) -> bool:
@@ -48,7 +50,7 @@ class Report:
         rows += [[name, *["-"] * len(QUANTITIES), "did not take part"] for name in self.absent]
         lines = [*self.notes, ""] if self.notes else []
         lines.append(format_table(rows, ["backend", *QUANTITIES, "result"]))
-        lines += ["", f"Each figure is the largest error against one plain process; up to {TOLERANCE:g} is equal."]
+        lines += ["", f"Each figure is the largest error against one plain process; up to {self.tolerance:g} is equal."]
         lines += [f"{name} did not take part: {why}" for name, why in self.absent.items()]
         lines += [f"{name} first differs in {where}." for name, where in self.differences.items()]
         return "\n".join(lines)
@@ -60,7 +62,7 @@ class Report:
         for rank, outcome in enumerate(outcomes):
             for quantity, where, error in _compare(sample if rank else expected, outcome):
                 errors[quantity] = max(errors[quantity], error)
-                if error > TOLERANCE:
+                if error > self.tolerance:
                     size = (
                         "missing on one side, of another shape, or not finite"
                         if error == math.inf

@@ -2,11 +2,20 @@
 
 import copy
 import dataclasses
+import re
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from equishard.plan import Plan
 
 TOKENS, CHUNK = 37, 16
+MOST_TOKENS = 1100
+_PAST = 13  # tokens beyond a size, so that its edge falls inside a row
+_POSITIONS = ("max_position_embeddings", "n_positions", "max_seq_len", "max_target_positions", "n_ctx")
+_NO_LENGTH = re.compile(
+    r"vocab|hidden|intermediate|embd|embed_|dim|^d_|inner|ffn|rank|theta|_id$|_index$|layers|experts"
+)
+_WINDOW = re.compile("window|chunk|original_max")
 _HEADS = ("num_attention_heads", "n_head", "n_heads", "num_heads", "attention_heads", "encoder_attention_heads")
 _WIDTHS = ("hidden_size", "n_embd", "n_embed", "d_model", "dim")
 _HEAD_DIMS = ("head_dim", "d_kv", "d_head")
@@ -23,6 +32,24 @@ _AT_MOST = {
     "max_source_positions": 19,
     "mm_tokens_per_image": 4,
 }
+
+
+def row_length(config: Mapping[str, Any]) -> tuple[int, dict[str, int]]:
+    """The tokens of a row that is longer than each size in a config, and the windows that are too long for that."""
+    sizes = dict(_sizes(config))
+    positions = min((value for key, value in sizes.items() if key in _POSITIONS), default=MOST_TOKENS)
+    limit = min(max(positions, TOKENS), MOST_TOKENS)
+    lengths = {key: value for key, value in sizes.items() if key not in _POSITIONS and not _NO_LENGTH.search(key)}
+    tokens = max(TOKENS, *(min(value + _PAST, limit) for value in [0, *lengths.values()] if value < limit))
+    return tokens, {key: value for key, value in lengths.items() if value >= tokens and _WINDOW.search(key)}
+
+
+def _sizes(config: Mapping[str, Any]) -> Iterator[tuple[str, int]]:
+    for key, value in config.items():
+        if isinstance(value, Mapping) and key not in ("vision_config", "audio_config", "label2id"):
+            yield from _sizes(value)
+        elif type(value) is int:
+            yield str(key), value
 
 
 def small_config(config: dict[str, Any], layers: int = 2) -> dict[str, Any]:

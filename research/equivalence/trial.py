@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import inspect
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -54,7 +55,28 @@ class Outcome:
 
 
 def own_loss(model: nn.Module, batch: Batch) -> Tensor:
-    return model(**batch).loss
+    """The output's `loss`, the one number in a tuple such as `(logits, loss)`, or the output itself."""
+    output = model(**batch)
+    if isinstance(output, tuple | list):
+        return next(item for item in output if isinstance(item, Tensor) and not item.ndim)
+    return output["loss"] if isinstance(output, Mapping) else getattr(output, "loss", output)
+
+
+@dataclass(frozen=True)
+class OfOutput:
+    """A `loss_fn(output, batch)`, as `forward_backward` takes it, in the two forms that a trial needs."""
+
+    loss_fn: Callable[[Any, Batch], Tensor]
+
+    def of_model(self, model: nn.Module, batch: Batch) -> Tensor:
+        inner: Any = model.get_base_model() if hasattr(model, "get_base_model") else model  # type: ignore[operator]
+        names, is_stock = inspect.signature(type(inner).forward).parameters, hasattr(inner, "config_class")
+        takes_all = not is_stock and any(one.kind is one.VAR_KEYWORD for one in names.values())
+        inputs = {key: value for key, value in batch.items() if key != "labels" and (takes_all or key in names)}
+        return self.loss_fn(model(**inputs), batch)
+
+    def of_output(self, model: nn.Module, output: Any, batch: Batch) -> Tensor:
+        return self.loss_fn(output, batch)
 
 
 def arrays(tensors: Mapping[str, Any]) -> Arrays:

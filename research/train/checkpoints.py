@@ -168,7 +168,7 @@ class Checkpoints:
             shutil.rmtree(shards, ignore_errors=True)
 
     def _write(self, folder: RunFolder, extra: dict[str, Any], background: bool = False) -> Saving | None:
-        self.engine.set_tokenizer_source(self._keep_tokenizer(folder))
+        self.engine.process.set_tokenizer_source(self.engine.model, self._keep_tokenizer(folder))
         folder.sync_metrics()
         extra = extra | {"good": self.good, "plain_template": self.source.encoder.has_plain_template}
         path = folder.checkpoint(extra["step"])

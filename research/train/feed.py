@@ -125,7 +125,7 @@ class Feed:
         if self.recipe.epochs:
             steps = counted or step + -(-self._count_rows(self.recipe.epochs) // self.recipe.batch)
             self.recipe = dataclasses.replace(self.recipe, steps=steps)
-        in_thread = dataclasses.replace(self.sharing, exchange=self.engine.gather_apart())
+        in_thread = dataclasses.replace(self.sharing, exchange=self.engine.process.gather_apart())
         stream = self.data.batches(self.recipe.batch, self.start, epochs=self.recipe.epochs, sharing=in_thread)
         first = list(itertools.islice(stream, 1)) if step < self.recipe.steps else []
         self.batches: Generator[tuple[Batch, Position], None, None] = _prefetch(itertools.chain(first, stream))

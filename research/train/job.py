@@ -185,6 +185,7 @@ class Job:
         given: the fields of the recipe, and the `OPTIMIZER_FLAGS`, that flags set.
         saved: the run that is resumed. Its settings are already merged into `plan`, `backend` and `options`.
         inherits_mesh: the plan's mesh is the saved run's, and gives way if it does not fit the ranks at hand.
+        chooses_plan: the plan gives only the precision and the number of ranks. The fastest that fits takes its place.
         resume_from: a step or a checkpoint's folder, instead of the newest checkpoint.
     """
 
@@ -198,6 +199,7 @@ class Job:
     inherits_mesh: bool = False
     resume_from: int | Path | None = None
     allow_changed_data: bool = False
+    chooses_plan: bool = False
 
     def recipe(self, data_ranks: int) -> Recipe:
         """Merge the settings. Flags override the DeepSpeed config, which overrides the defaults or the saved run."""

@@ -68,7 +68,7 @@ class Run:
         self._log_failure: str | None = None
         self._doubt: str | None = None
 
-        plan = dataclasses.replace(setup.plan, microbatches=setup.micro_steps) if setup.whole_batches else setup.plan
+        plan = dataclasses.replace(setup.plan, microbatches=setup.micro_steps)
         devices = engine.build(source, self.recipe, plan)
         self._limits_weights = self._largest_weight() <= MAX_WEIGHT  # unless the model has such weights by design
         self.identity = engine.on_rank_zero(lambda: identify(source))
@@ -132,18 +132,18 @@ class Run:
             while self.step < recipe.steps:
                 began = time.perf_counter()
                 batch, position = self._next_batch()
-                lr, parts = recipe.learning_rate(self.step + 1), self._split(batch)
-                metrics = engine.step(parts, lr)
+                lr = recipe.learning_rate(self.step + 1)
+                metrics = engine.step([batch], lr)
                 loss, grad_norm = metrics["loss"], metrics["grad_norm"]
                 self.step, self.position = self.step + 1, position
                 memory, has_news = map(
-                    max, zip(*engine.gather([engine.peak_memory(), self.checkpoints.has_news()]), strict=True)
+                    max, zip(*engine.gather([engine.process.peak_memory(), self.checkpoints.has_news()]), strict=True)
                 )
                 speed = len(batch.rows) * recipe.seq_len / (time.perf_counter() - began)
                 self.row = {"step": self.step, **metrics, "tokens_per_second": speed}
                 self.row |= {"peak_memory": int(memory), "lr": lr}
                 if math.isfinite(loss):
-                    self._last_batch = next(part for part in parts if part.labelled)
+                    self._last_batch = batch
                 if self.health.observe(loss, grad_norm):
                     self.checkpoints.confirm()
                 last = self.step == recipe.steps
@@ -162,9 +162,6 @@ class Run:
                     self._save()  # in place of the step that failed, and in the foreground, where it can be rescued
                 elif due and not last and (self.health.fp16 or not self.health.bad_steps):
                     self._save(background=True)
-
-    def _split(self, batch: Batch) -> list[Batch]:
-        return [batch] if self.setup.whole_batches else batch.split(self.setup.micro_steps, self.setup.data_ranks)
 
     def _due(self, every: int | None) -> bool:
         return every is not None and self.step % every == 0
@@ -226,13 +223,13 @@ class Run:
                 return math.nan
             if found is None:
                 break
-            total += sum(self.engine.evaluate(part, may_stop) * part.labelled for part in self._split(found[0]))
+            total += self.engine.evaluate(found[0], may_stop) * found[0].labelled
             count += found[0].labelled
         self.print_message(f"step {self.step}: evaluation loss {total / count:.4f}")
         return total / count
 
     def _largest_weight(self) -> float:
-        return max(self.engine.gather(self.engine.largest_weight()))
+        return max(self.engine.gather(self.engine.process.largest_weight(self.engine.optimizer)))
 
     def _check_weights(self) -> None:
         if self._limits_weights and (largest := self._largest_weight()) > MAX_WEIGHT:

@@ -38,7 +38,7 @@ def watch_memory(engine: Engine, source: Source, recipe: Recipe, plan: Plan, row
     try:
         yield
     except Exception as error:
-        if not (isinstance(error, MemoryError) or engine.is_out_of_memory(error)):
+        if not (isinstance(error, MemoryError) or engine.process.is_out_of_memory(error)):
             raise
         advice = _advice(model, cost, True) if model and cost else f"Try {' or '.join(_remedies(recipe, plan, rows))}."
         raise EquishardError(
@@ -50,7 +50,7 @@ def _predict_cost(
     engine: Engine, source: Source, recipe: Recipe, plan: Plan, rows: int
 ) -> tuple[Architecture, Prediction] | None:
     """Return None if the cost model does not cover this backend, model or plan. Unknown costs count as zero."""
-    if (hardware := engine.hardware()) is None:
+    if (hardware := engine.process.hardware()) is None:
         return None
     workload = Workload(
         seq_len=recipe.seq_len,

@@ -23,7 +23,6 @@ class Setup:
     Attributes:
         folder: None if a new numbered one is to be made. That of a resumed run is locked.
         rows: of one rank in one forward pass.
-        whole_batches: the engine cuts each batch into passes itself.
         notes: what the user should know.
     """
 
@@ -45,8 +44,7 @@ class Setup:
             recipe = dataclasses.replace(recipe, seq_len=min(recipe.seq_len, self.source.positions or recipe.seq_len))
         self.notes = [*self.source.notes, *self.source.check_length(recipe.seq_len)]
         stages = engine.mesh.pipeline
-        self.whole_batches = engine.cuts_batches
-        default = MICROBATCHES_PER_RANK * stages if self.whole_batches and stages > 1 else 1
+        default = MICROBATCHES_PER_RANK * stages if stages > 1 else 1
         self.micro_steps = job.micro_steps(recipe.batch, self.data_ranks, default)
         self.rows = -(-recipe.batch // (self.data_ranks * self.micro_steps))
         self.options = job.options
@@ -82,7 +80,11 @@ class Setup:
             if resumed.extra.get("plain_template"):
                 source.encoder.use_plain_template()
         # A resumed run keeps its batches. Checkpoints without this entry are of runs that packed.
-        if resumed.extra.get("packs", True) if resumed else not recipe.model or self.engine.separates_documents(source):
+        if (
+            resumed.extra.get("packs", True)
+            if resumed
+            else not recipe.model or self.engine.process.separates_documents(source)
+        ):
             return source
         note = "In this model the documents of a packed row would see each other, so each row has only one."
         return dataclasses.replace(source, packs=False, notes=[*source.notes, note])
@@ -108,13 +110,14 @@ class Setup:
 
     def _check_plan_independence(self) -> None:
         """Refuse, or tell the user about, any setting under which the plan would change the result."""
-        filler = 0 if self.whole_batches else -self.recipe.batch % self.data_ranks
+        fills_rows = self.engine.process.fills_rows
+        filler = -self.recipe.batch % self.data_ranks if fills_rows else 0
         balances = getattr(self.source.config.get_text_config(), "output_router_logits", False)
-        if balances and self.whole_batches and self.micro_steps > 1:
+        if balances and not fills_rows and self.micro_steps > 1:
             self.notes.append("The balancing loss is that of the whole batch, which takes one more forward of it.")
-        elif balances and not self.whole_batches:
+        elif balances and fills_rows:
             remedy = None
-            if filler or self.micro_steps > 1:
+            if filler or (self.micro_steps > 1 and self.plan.mesh.pipeline == 1):
                 remedy = f"Use a --batch that divides by {self.data_ranks}, and --accumulate 1."
             elif self.recipe.epochs and self.data_ranks > 1:
                 remedy = "Use --steps: the last batch of --epochs may need padding."

@@ -13,11 +13,14 @@ from equishard.research.train.scratch import remove_abandoned
 
 
 def _torch_rank(job: Job) -> int:
+    from equishard.research.train.auto import with_chosen_plan
+    from equishard.research.train.engine import Engine
     from equishard.research.train.loop import train
-    from equishard.research.train.torch_engine import started
+    from equishard.research.train.torch_process import TorchProcess, started
 
-    with started(job.plan) as engine:
-        return train(job, engine)
+    with started(job.plan.timeout) as process_groups:
+        job = with_chosen_plan(job, process_groups) if job.chooses_plan else job
+        return train(job, Engine(TorchProcess(process_groups, job.plan.mesh)))
 
 
 def run_job(job: Job) -> int:
@@ -28,11 +31,14 @@ def run_job(job: Job) -> int:
         require(("peft",), "--lora", "lora")
     if job.backend == "jax":
         require(("jax", "flax", "optax"), "--backend jax", "jax")
-        from equishard.research.train.jax_engine import JaxEngine
+        from equishard.research.train.engine import Engine
+        from equishard.research.train.jax_process import JaxProcess
         from equishard.research.train.loop import train
 
-        engine = JaxEngine(job.plan, job.inherits_mesh)
-        return train(dataclasses.replace(job, plan=dataclasses.replace(job.plan, mesh=engine.asked_mesh)), engine)
+        process = JaxProcess(job.plan, job.inherits_mesh)
+        return train(
+            dataclasses.replace(job, plan=dataclasses.replace(job.plan, mesh=process.asked_mesh)), Engine(process)
+        )
 
     single_threaded = sys.platform == "linux" and psutil.Process().num_threads() == 1  # asked before torch is imported
 
@@ -48,7 +54,7 @@ def run_job(job: Job) -> int:
     if launch or (ranks := count_ranks(job.plan.mesh, gpus)) == 1:
         return _torch_rank(job)
     if fork := single_threaded and not gpus:
-        import_before_forking(f"{__package__}.loop", f"{__package__}.torch_engine")
+        import_before_forking(f"{__package__}.loop", f"{__package__}.torch_process")
     try:
         return run_ranks(functools.partial(_torch_rank, job), ranks, fork, max(job.plan.timeout, 60))
     finally:

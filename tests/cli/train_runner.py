@@ -120,7 +120,7 @@ def serve():
 
     import_before_forking(
         "equishard.research.train.loop",
-        "equishard.research.train.torch_engine",
+        "equishard.research.train.torch_process",
         "matplotlib.backends.backend_agg",
         "matplotlib.figure",
         "peft",

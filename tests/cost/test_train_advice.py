@@ -9,8 +9,9 @@ from unittest import mock
 import pytest
 import torch
 
+from equishard.backends.torch.sequence import host_memory
 from equishard.cli import main
-from equishard.research.train import torch_engine
+from equishard.research.train.engine import Engine
 
 RUN = ("train", "--steps", "1", "--seq-len", "1024", "--batch", "2", "--no-export")
 
@@ -20,9 +21,9 @@ def train(folder, *flags, free=2**36, runs_out=False):
     with contextlib.ExitStack() as stack:
         printed = stack.enter_context(contextlib.redirect_stdout(io.StringIO()))
         stack.enter_context(contextlib.redirect_stderr(printed))
-        stack.enter_context(mock.patch.object(torch_engine, "available", lambda: free))
+        stack.enter_context(mock.patch.object(host_memory, "available", lambda: free))
         if runs_out:
-            stack.enter_context(mock.patch.object(torch_engine.TorchEngine, "step", side_effect=torch.OutOfMemoryError))
+            stack.enter_context(mock.patch.object(Engine, "step", side_effect=torch.OutOfMemoryError))
         return main([*RUN, "--out", str(folder), *flags]), printed.getvalue()
 
 

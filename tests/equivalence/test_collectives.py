@@ -14,22 +14,13 @@ pytestmark = pytest.mark.equivalence
 
 # Each takes one whole tensor from one form to another. The forms are those of `collectives`; "copies" is
 # replicated too, but each rank uses its copy in its own way, so that its gradient is partial.
-TORCH = {
+FORMS = {
     "all_reduce": ("partial", "replicated"),
     "replicate": ("replicated", "copies"),
     "all_gather": ("split", "copies"),
     "reduce_scatter": ("partial", "split"),
     "gather": ("split", "replicated"),
     "scatter": ("replicated", "split"),
-    "all_to_all": ("split", "split across"),
-}
-JAX = {
-    "all_reduce": ("partial", "copies"),
-    "reduce_from": ("partial", "replicated"),
-    "copy_to": ("replicated", "copies"),
-    "all_gather": ("split", "copies"),
-    "reduce_scatter": ("partial", "split"),
-    "gather_from": ("split", "replicated"),
     "all_to_all": ("split", "split across"),
 }
 GRADIENT_FORM = {"partial": "replicated", "copies": "partial"}
@@ -63,8 +54,9 @@ def check(forms, run, shape, sizes, dims, seed):
 def on_torch(name, xs, dys, sizes, dims):
     x, dy = (torch.tensor(each[dist.get_rank()]).mT.contiguous().mT for each in (xs, dys))
     given_x, given_dy = x.requires_grad_().detach().clone(), dy.clone()
-    arguments = {"all_reduce": (), "replicate": (), "all_to_all": (dims[1], dims[0], None, sizes)}
-    y = getattr(collectives, name)(x, *arguments.get(name, (dims[0], None, sizes)))
+    arguments = {"all_reduce": (), "replicate": (), "all_to_all": dims[::-1]}.get(name, dims[:1])
+    needs_sizes = name in ("reduce_scatter", "scatter") or (arguments and sum(sizes) % 2)  # else the ranks ask
+    y = getattr(collectives, name)(x, *arguments, **({"sizes": sizes} if needs_sizes else {}))
     y.backward(dy)
     assert torch.equal(x, given_x) and torch.equal(dy, given_dy)
     return y.detach().numpy(), x.grad.numpy()
@@ -73,12 +65,12 @@ def on_torch(name, xs, dys, sizes, dims):
 def on_jax(name, xs, dys, dims):
     import jax
 
-    from equishard.backends import jax as backend
+    from equishard.backends.jax import collectives
 
-    arguments = {"all_reduce": (), "reduce_from": (), "copy_to": (), "all_to_all": dims[::-1]}.get(name, dims[:1])
+    arguments = {"all_reduce": (), "replicate": (), "all_to_all": dims[::-1]}.get(name, dims[:1])
 
     def run(x, dy):
-        y, pull = jax.vjp(lambda x: getattr(backend, name)(x, "x", *arguments), x[0])
+        y, pull = jax.vjp(lambda x: getattr(collectives, name)(x, *arguments, "x"), x[0])
         return y[None], pull(dy[0])[0][None]
 
     mesh, spec = jax.sharding.Mesh(np.array(jax.devices()[: len(xs)]), ("x",)), jax.sharding.PartitionSpec("x")
@@ -92,7 +84,7 @@ DIMS = st.tuples(st.permutations(range(3)), st.sampled_from([0, -3])).map(lambda
 SEEDS = st.integers(0, 99)
 
 
-@pytest.mark.parametrize("name", TORCH)
+@pytest.mark.parametrize("name", FORMS)
 @seeded(25 * SCALE)
 @given(SIZES.flatmap(lambda n: st.lists(st.integers(0, 3), min_size=n, max_size=n)).filter(any), SHAPES, DIMS, SEEDS)
 def test_torch_collective_on_uneven_parts(harness, name, sizes, shape, dims, seed):
@@ -101,11 +93,11 @@ def test_torch_collective_on_uneven_parts(harness, name, sizes, shape, dims, see
     def run(xs, dys):
         return harness.ranks.run(len(sizes), on_torch, name, xs, dys, sizes, dims)
 
-    check(TORCH[name], run, shape, sizes, dims, seed)
+    check(FORMS[name], run, shape, sizes, dims, seed)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", JAX)
+@pytest.mark.parametrize("name", FORMS)
 @seeded(8 * SCALE)
 @given(SIZES, SHAPES, DIMS, SEEDS)
 def test_jax_collective(harness, name, size, shape, dims, seed):
@@ -114,7 +106,7 @@ def test_jax_collective(harness, name, size, shape, dims, seed):
     def run(xs, dys):
         return harness.jax.submit(on_jax, name, xs, dys, dims).result()
 
-    check(JAX[name], run, shape, sizes, dims, seed)
+    check(FORMS[name], run, shape, sizes, dims, seed)
 
 
 def attention(q, k, v):

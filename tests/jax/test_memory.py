@@ -9,8 +9,8 @@ import pytest
 from flax import nnx
 
 from equishard.backends import jax as backend
+from equishard.backends.jax.compiled_step import causal_lm_loss, differentiate
 from equishard.backends.jax.modules import gathering, partitioned
-from equishard.backends.jax.step import causal_lm_loss, differentiate
 from tests.jax.network import BATCH, Network, loss
 from tests.jax.reference import assert_close, config, plan, sharded, weights
 from tests.sampling import slow_except

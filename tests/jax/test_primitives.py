@@ -7,6 +7,7 @@ from jax.sharding import PartitionSpec
 
 import equishard as es
 from equishard.backends import jax as backend
+from equishard.backends.jax import collectives
 from equishard.backends.jax.parallel.mask import make_mask
 from tests.jax.reference import assert_close
 
@@ -43,10 +44,11 @@ def copies(x):
 @pytest.mark.parametrize(
     ("collective", "definition"),
     [
-        (lambda x: backend.all_reduce(x, "x"), lambda x: copies(x.sum(0))),
-        (lambda x: backend.all_gather(x, "x", -1), lambda x: copies(np.concatenate(x, -1))),
-        (lambda x: backend.reduce_scatter(x, "x", 1), lambda x: cut(x.sum(0), 1)),
-        (lambda x: backend.all_to_all(x, "x", 1, 2), lambda x: cut(np.concatenate(x, 2), 1)),
+        (lambda x: collectives.all_gather(x, -1, "x"), lambda x: copies(np.concatenate(x, -1))),
+        (lambda x: collectives.reduce_scatter(x, 1, "x"), lambda x: cut(x.sum(0), 1)),
+        (lambda x: collectives.all_to_all(x, 1, 2, "x"), lambda x: cut(np.concatenate(x, 2), 1)),
+        (lambda x: collectives.shift(x, "x"), lambda x: np.roll(x, 1, 0)),
+        (lambda x: collectives.permute(x, [1, 0, 2], "x"), lambda x: x[[1, 0, 2]]),
     ],
 )
 def test_collective_meets_its_definition_and_backward_is_its_adjoint(collective, definition):
@@ -62,17 +64,20 @@ def test_parallel_layers_equal_the_whole_ones():
     whole = [rng.normal(size=shape) for shape in ((7, 4), (6, 4), (6,), (4, 6), (4,))]
 
     def split(table, up, up_bias, down, down_bias):
-        x = backend.vocab_embedding(ids, table, axis="x", padding_idx=2)
-        x = backend.row_linear(jnp.tanh(backend.column_linear(x, up, up_bias, axis="x")), down, down_bias, axis="x")
-        logits = backend.column_linear(x, table, axis="x")
-        extra = jnp.sin(backend.gather_from(logits, "x", 2)[..., :7]).sum()
-        return backend.vocab_cross_entropy(logits, labels, axis="x", vocabulary=7).sum() + extra
+        start = jax.lax.axis_index("x") * len(table)
+        x = jnp.tanh(
+            backend.column_parallel_linear(backend.vocab_parallel_embedding(ids, table, start, "x"), up, up_bias, "x")
+        )
+        x = backend.row_parallel_linear(x, down, down_bias, "x")
+        extra = jnp.sin(collectives.gather(backend.column_parallel_linear(x, table, group="x"), 2, "x")[..., :7]).sum()
+        padding = jnp.where(start + jnp.arange(len(table)) < 7, 0.0, -jnp.inf)
+        return backend.vocab_parallel_cross_entropy(x, table, labels, padding, group="x").sum() + extra
 
     def parts(table, up, up_bias, down, down_bias):
         return cut(np.pad(table, ((0, 2), (0, 0))), 0), cut(up, 0), cut(up_bias, 0), cut(down, 1), copies(down_bias)
 
     table, up, up_bias, down, down_bias = leaves = [torch.tensor(x, requires_grad=True) for x in whole]
-    x = torch.nn.functional.embedding(torch.tensor(ids[0]), table, padding_idx=2)
+    x = torch.nn.functional.embedding(torch.tensor(ids[0]), table)
     logits = ((x @ up.T + up_bias).tanh() @ down.T + down_bias) @ table.T
     loss = torch.nn.functional.cross_entropy(logits, torch.tensor(labels[0]), reduction="sum") + logits.sin().sum()
     loss.backward()
@@ -82,13 +87,13 @@ def test_parallel_layers_equal_the_whole_ones():
     )
 
 
-def plain_attention(dy, q, k, v, causal=True, window=None, documents=None, valid=None):
+def plain_attention(dy, q, k, v, causal=True, window=None, documents=None, attention_mask=None):
     distance = np.subtract.outer(*[np.arange(q.shape[1])] * 2)[None]
     seen = ((distance >= 0) | (not causal)) & (abs(distance) < (window or np.inf))
     if documents is not None:
         seen = seen & (documents[:, :, None] == documents[:, None])
-    if valid is not None:
-        seen = seen & valid[:, None]
+    if attention_mask is not None:
+        seen = seen & attention_mask[:, None]
     leaves = [torch.tensor(x, requires_grad=True) for x in (q, k, v)]
     out = torch.nn.functional.scaled_dot_product_attention(
         *(x.transpose(1, 2) for x in leaves), torch.tensor(seen)[:, None], enable_gqa=True
@@ -101,14 +106,14 @@ def plain_attention(dy, q, k, v, causal=True, window=None, documents=None, valid
     ("ranks", "tokens", "chunk", "heads", "spread", "mask"),
     [
         (2, 18, 5, (28, 7), 1, {"causal": False, "window": 6, "documents": np.sort(RNG(0).integers(0, 3, (3, 18)))}),
-        (1, 127, 2, (2, 1), 100, {"valid": (RNG(0).random((3, 127)) < 0.7) & (np.arange(127) > 8)}),
+        (1, 127, 2, (2, 1), 100, {"attention_mask": (RNG(0).random((3, 127)) < 0.7) & (np.arange(127) > 8)}),
     ],
 )
 def test_fpdt_attention_equals_plain_attention(ranks, tokens, chunk, heads, spread, mask):
     rng = RNG(1)
     dy, q, k, v = (rng.normal(size=(3, tokens, heads[n // 2], 4)) for n in range(4))
     inputs = dy, q * spread, k, v
-    attention = with_gradients(lambda *qkv: backend.fpdt_attention(*qkv, chunk=chunk, offload=True, axis="x", **mask))
+    attention = with_gradients(lambda *qkv: backend.fpdt_attention(*qkv, chunk=chunk, offload=True, group="x", **mask))
     got = on_ranks(attention, *(cut(x, 1, ranks) for x in inputs))
     assert_close({n: np.concatenate(x, 1) for n, x in enumerate(got)}, plain_attention(*inputs, **mask))
 

@@ -219,15 +219,6 @@ def test_shuffling_keeps_every_record(tmp_path, encoder):
     assert sorted(one) == plain
 
 
-def test_a_split_batch_keeps_its_rows_and_labels(tmp_path, encoder):
-    batch, _ = next(Dataset(write(tmp_path / "a.txt", PROSE), encoder, 4).batches(7))
-    for parts, ranks in itertools.product((1, 2, 9), (1, 3, 8)):
-        pieces = batch.split(parts, ranks)
-        assert len(pieces) <= parts and all(len(piece.rows) % ranks == 0 for piece in pieces)
-        assert sum(piece.labelled for piece in pieces) == batch.labelled == 21
-        np.testing.assert_array_equal(np.concatenate([piece.rows for piece in pieces])[:7], batch.rows)
-
-
 @pytest.mark.parametrize("kind", ["ByteLevel", "Prepend"])
 def test_a_long_text_is_tokenised_as_if_whole(tmp_path, monkeypatch, kind):
     from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processors, trainers

@@ -140,9 +140,9 @@ def fpdt_attention(
     scale: float | None = None,
     window: int | None = None,
     documents: Array | None = None,
-    valid: Array | None = None,
+    attention_mask: Array | None = None,
     offload: bool = False,
-    axis: Axis = (),
+    group: Axis = (),
     softcap: float | None = None,
 ) -> Array:
     """Exact attention that holds only chunk × chunk scores at a time (FPDT, arXiv 2408.16978).
@@ -156,13 +156,16 @@ def fpdt_attention(
         scale: multiplies the scores. Defaults to 1 / sqrt(dim).
         window: a query sees only keys fewer than `window` tokens away.
         documents: [batch, all tokens] of ids. Attention stays within each run of equal ids.
-        valid: [batch, all tokens]. Keys marked False are hidden. A query that sees no key outputs 0.
+        attention_mask: [batch, all tokens]. Keys at 0 are hidden. A query that sees no key gives 0.
         offload: keep the chunks that are not in use in pinned host memory.
-        axis: inside `shard_map`, the mesh axis that splits the tokens into equal, contiguous pieces.
+        group: inside `shard_map`, the mesh axis that splits the tokens into equal, contiguous pieces.
         softcap: turns each scaled score s into softcap × tanh(s / softcap), as Gemma 2 does.
 
     Returns:
-        The attention output, with the shape of `q`.
+        The attention output, with the shape of `q`. It is differentiable in q, k and v.
+
+    Example:
+        out = backend.fpdt_attention(q, k, v, chunk=1024, window=4096)
     """
     check_integer("chunk", chunk, 1)
     matching = q.ndim == k.ndim == 4 and k.shape == v.shape and q.shape == (*k.shape[:2], q.shape[2], k.shape[3])
@@ -171,16 +174,16 @@ def fpdt_attention(
             "q, k and v must be non-empty [batch, tokens, heads, dim] of one dtype, and the heads of k and v must "
             f"divide those of q. They are {', '.join(f'{x.dtype}{list(x.shape)}' for x in (q, k, v))}."
         )
-    tokens = q.shape[1] * size(axis)
-    for name, given in (("documents", documents), ("valid", valid)):
+    tokens = q.shape[1] * size(group)
+    for name, given in (("documents", documents), ("attention_mask", attention_mask)):
         if given is not None and given.shape not in ((len(q), tokens), (1, tokens)):
             raise EquishardError(f"{name} must be [batch, all tokens] = {[len(q), tokens]}, not {list(given.shape)}.")
     chunk = min(chunk, tokens)
-    mask = make_mask(tokens, chunk, causal=causal, documents=documents, valid=valid)
+    mask = make_mask(tokens, chunk, causal=causal, documents=documents, valid=attention_mask)
     if window is not None:
         check_integer("window", window, 1)
         mask = mask.within(min(window, tokens))
-    exchange = UlyssesExchange(q.shape[2], k.shape[2], axis)
+    exchange = UlyssesExchange(q.shape[2], k.shape[2], group)
     q, k, v = (to_chunks(x, chunk) for x in exchange.to_heads(q, k, v))
     out = chunked_attention(q, k, v, mask, Scoring(q.shape[-1] ** -0.5 if scale is None else scale, softcap), offload)
     return exchange.to_tokens(from_chunks(out, tokens))

@@ -10,6 +10,7 @@ from jax import Array
 
 from equishard.backends.jax.arrays import accumulation_dtype
 from equishard.backends.jax.calls import on_each_device
+from equishard.backends.jax.counting import counted
 from equishard.backends.jax.decoder.config import Config
 from equishard.backends.jax.decoder.llama import LocalDecoder, Rows
 from equishard.backends.jax.parallel import zero
@@ -28,18 +29,18 @@ class DecoderPasses:
         self._sums: Tensors | None = None
 
     def forward(self, x: Array | None, shared: Rows) -> Any:
-        return _forward(self._structure, self._stage, self._weights, x, shared)
+        return counted(_forward, self._structure, self._stage, self._weights, x, shared)
 
     def backward(self, x: Array | None, shared: Rows, dy: Any) -> tuple[Any, Array | None]:
         if self._sums is None:
             self._sums = _zeros(self._structure, self._stage)
-        self._sums, y, dx = _backward(self._structure, self._stage, self._sums, self._weights, x, shared, dy)
+        self._sums, y, dx = counted(_backward, self._structure, self._stage, self._sums, self._weights, x, shared, dy)
         return y, dx
 
     def gradients(self) -> Tensors:
         """The reduced gradients of all backwards so far, in stored form."""
         sums, self._sums = self._sums, None
-        return _reduce(self._structure, sums) if sums else {}
+        return counted(_reduce, self._structure, sums) if sums else {}
 
 
 def _slot(structure: Structure, name: str) -> Array:

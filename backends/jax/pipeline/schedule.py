@@ -101,7 +101,7 @@ class Flow:
         if stage == len(self._passes) - 1:
             self.outputs[index] = y
         else:
-            self._inputs[index, stage + 1] = move(y, self._meshes[stage + 1])
+            self._inputs[index, stage + 1] = self._send(y, stage, stage + 1)
 
     def _backward(self, action: Action) -> None:
         _, index, stage = action
@@ -115,7 +115,12 @@ class Flow:
         if stage == 0:
             self.input_gradients[index] = dx
         else:
-            self._gradients[index, stage - 1] = move(dx, self._meshes[stage - 1])
+            self._gradients[index, stage - 1] = self._send(dx, stage, stage - 1)
+
+    def _send(self, value: Any, stage: int, to: int) -> Any:
+        for array in jax.tree.leaves(value) if self._structure.stages[stage].rank == 0 else ():
+            self._structure.traffic.add("send", "pipeline", array.addressable_data(0).nbytes)
+        return move(value, self._meshes[to])
 
     def _start(self, rank: int, run: Any, *inputs: Any) -> Any:
         queue = self._queues[rank]

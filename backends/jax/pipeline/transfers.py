@@ -16,6 +16,7 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, jaxpr_as_fun
 from jax.interpreters.partial_eval import dce_jaxpr
 from jax.sharding import NamedSharding, PartitionSpec
 
+from equishard.backends.jax.counting import counted, note
 from equishard.backends.jax.parallel.elementwise import parameter_in
 from equishard.backends.jax.structure import Structure
 
@@ -64,7 +65,7 @@ def run_on_holders(function: Any, structure: Structure, setting: Any, *inputs: A
     most optimizers those are only scalars. The first `donated` inputs give up their memory.
     """
     if not structure.stages:
-        return function(structure, setting, *inputs)
+        return counted(function, structure, setting, *inputs)
     leaves = jax.tree.leaves(inputs)
     abstract = jax.tree.map(_abstract, inputs)
     donors = dict(enumerate(_holders(structure, inputs[:donated])))
@@ -74,6 +75,7 @@ def run_on_holders(function: Any, structure: Structure, setting: Any, *inputs: A
         wanted = [holder == rank for holder in _holders(structure, traced.out_info)]
         if any(wanted):
             jaxpr, read = dce_jaxpr(traced.jaxpr.jaxpr, wanted)
+            note(structure.on_rank(rank), traced.jaxpr.jaxpr)
             given = {index: leaves[index] for index in itertools.compress(itertools.count(), read)}
             given = move(given, mesh)
             own = {index: given.pop(index) for index in list(given) if donors.get(index) == rank}

@@ -1,6 +1,7 @@
 """Whole tensors from a sharded model. Every rank makes these calls together."""
 
 import contextlib
+import dataclasses
 from collections.abc import Callable, Iterator, Mapping
 
 import torch
@@ -140,7 +141,8 @@ def _shard_anew(old: Sharded) -> None:
     unshard_for_good(old)
     # After `merge_and_unload`, users go on with the model inside peft's wrapper.
     unloaded = not any("base_layer" in torch_compat.children(module) for module in old.model.modules())
-    engine = sharded(shard(hf_compat.unwrap_adapters(old.model) if unloaded else old.model, old.plan)).engine
+    own = dataclasses.replace(old.world.extensions, transform=None)  # its changes have stayed
+    engine = sharded(shard(hf_compat.unwrap_adapters(old.model) if unloaded else old.model, old.plan, own)).engine
     engine.scaler = old.engine.scaler if engine.scaler.dynamic == old.engine.scaler.dynamic else engine.scaler
     for param in engine.params.values():
         before = masters.get(id(param.parameter))

@@ -1,8 +1,10 @@
 """Batches as parts, and the loss of a batch of any size."""
 
+import functools
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -71,7 +73,7 @@ def forward_backward(model: nn.Module, batch: Mapping[str, Any], loss_fn: LossFu
     Args:
         model: a sharded model.
         batch: as for `local_batch`: the same on every rank, with any number of rows. Its entries are the model's
-            keyword arguments.
+            keyword arguments, as tensors or all as NumPy arrays.
         loss_fn: `loss_fn(the model's output, the batch)` gives the loss, written as for the whole batch at once. It may
             be called several times. The model then gets no `labels`, nor any entry that its `forward` does not name. By
             default the loss is the output's `loss`, the one number in a tuple, or the output itself.
@@ -91,9 +93,19 @@ def evaluate(model: nn.Module, batch: Mapping[str, Any], loss_fn: LossFunction |
 
 
 def _execute(model: nn.Module, batch: Mapping[str, Any], loss_fn: LossFunction | None) -> Tensor:
+    if isinstance(batch, Mapping) and not tensors_in(dict(batch)):
+        batch = map_tensors(functools.partial(_as_tensor, sharded(model).engine.dtype), dict(batch), np.ndarray)
     if not isinstance(batch, Mapping) or not any(tensor.ndim for tensor in tensors_in(dict(batch))):
         raise EquishardError('The batch must be a dict with tensors in it, such as {"input_ids": ids, ...}.')
     state = sharded(model)
     executor = Executor(state, model, batch, loss_fn)
     state.same_batch.check(executor.split.rows.batch)
     return executor.run()
+
+
+def _as_tensor(dtype: torch.dtype, array: np.ndarray) -> Any:
+    """With the widths that torch's layers take. Text stays as it is."""
+    if array.dtype.kind not in "biuf":
+        return array
+    wanted = {"i": torch.long, "f": torch.promote_types(dtype, torch.float32)}.get(array.dtype.kind)
+    return torch.tensor(np.ascontiguousarray(array).reshape(array.shape), dtype=wanted, device="cpu")

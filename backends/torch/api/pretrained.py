@@ -13,6 +13,7 @@ from equishard.backends.torch.api.sharding import shard_from
 from equishard.backends.torch.checkpoint.arrays import numpy_dtype, to_tensor, torch_dtype
 from equishard.backends.torch.checkpoint.model_state import check_shapes, fill_buffers, listed, saved_buffers
 from equishard.backends.torch.checkpoint.pickles import read_weights
+from equishard.backends.torch.comm.extensions import Extensions
 from equishard.backends.torch.comm.launch import start
 from equishard.backends.torch.comm.world import World, find_process_groups
 from equishard.backends.torch.hf import diffusers, quantized
@@ -40,6 +41,7 @@ def from_pretrained(
     lora: Any = None,
     subfolder: str = "",
     quantization_config: Any = None,
+    extensions: Extensions | None = None,
 ) -> Any:
     """`shard` for a folder or hub name of transformers or diffusers. Each rank reads only its own slices.
 
@@ -47,7 +49,7 @@ def from_pretrained(
 
     Args:
         name_or_path: with safetensors or .bin files.
-        plan: as for `shard`.
+        plan, extensions: as for `shard`.
         model_class: such as `AutoModelForCausalLM`. By default the first of the config's `architectures`.
         lora: a `peft.LoraConfig`, to add a new adapter before the model is sharded.
         subfolder: the model's place in the folder, such as a diffusers pipeline's "transformer".
@@ -96,7 +98,7 @@ def from_pretrained(
             return to_tensor(parts[name].read(box))
         return to_tensor(tensors[name].read(box, np.empty(box.shape, numpy_dtype(declared[name]))))
 
-    shard_from(model.eval(), plan, read if tensors else None)
+    shard_from(model.eval(), plan, read if tensors else None, extensions)
     fill_buffers(model if lora is None else model.get_base_model(), tensors)
     return model
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor, nn
 
-from equishard.backends.torch.comm.traffic import Traffic
+from equishard.backends.torch.comm.extensions import Groups
 from equishard.backends.torch.hf.attention_kinds import attention_kind
 from equishard.backends.torch.hf.causal_lm import CausalLM
 from equishard.backends.torch.optim.libraries import as_plain_tensors
@@ -19,6 +19,7 @@ from equishard.kernels import adamw, attention, loss, runtime, selfcheck
 from equishard.mesh import AXES
 from equishard.plan import Plan
 from equishard.tables import size
+from equishard.traffic import Traffic
 
 
 def memory(model: nn.Module, *optimizers: ShardedOptimizer) -> State:
@@ -59,6 +60,18 @@ def traffic(model: nn.Module) -> Traffic:
     return sharded(model).world.traffic
 
 
+def groups(model: nn.Module) -> Groups:
+    """This rank's groups, for `collectives`.
+
+    Args:
+        model: a sharded model.
+
+    Example:
+        total = backend.collectives.all_reduce(count, backend.groups(model).data)
+    """
+    return sharded(model).world.groups
+
+
 def describe(model: nn.Module) -> str:
     """A few lines on the ranks, the plan, and the attention and kernel paths that this run takes.
 
@@ -84,7 +97,9 @@ def describe(model: nn.Module) -> str:
     if state.lm is not None and state.lm.pieces is not None:
         fused = cuda and plan.kernels and runtime.supported(device) and attention.NAME not in unusable
         masked = "the Triton kernel" if fused else "plain torch"
-        how = _how_tokens_are_split(plan, state.lm.pieces.memory.last)
+        how = (
+            "an extension's" if world.extensions.attention else _how_tokens_are_split(plan, state.lm.pieces.memory.last)
+        )
         lines.append(
             f"attention: {how}; whole blocks on {state.lm.pieces.operator(dtype) or masked}, cut ones on {masked}"
         )

@@ -12,6 +12,7 @@ from equishard.backends.torch.checks import own_code
 from equishard.backends.torch.checks.libraries import LibraryCheck, drop_hub_kernels
 from equishard.backends.torch.checks.module_tree import ModuleTree, refuse_stored_views
 from equishard.backends.torch.comm import launch
+from equishard.backends.torch.comm.extensions import Extensions
 from equishard.backends.torch.comm.world import World, find_process_groups
 from equishard.backends.torch.expert.apply import ExpertSplit
 from equishard.backends.torch.hf import quantized
@@ -63,7 +64,7 @@ from equishard.plan import Plan
 Model = TypeVar("Model", bound=nn.Module)
 
 
-def shard(model: Model, plan: Plan) -> Model:
+def shard(model: Model, plan: Plan, extensions: Extensions | None = None) -> Model:
     """Split `model` in place, as `plan` says, and return it. Every rank calls it and gets rank 0's weights.
 
     It uses the default process group if one exists, else starts one from the launcher's environment, else runs alone.
@@ -72,11 +73,12 @@ def shard(model: Model, plan: Plan) -> Model:
     Args:
         model: any module. Add its adapters and heads first.
         plan: the same on every rank.
+        extensions: code of your own for parts of the plan.
     """
-    return shard_from(model, plan, None)
+    return shard_from(model, plan, None, extensions)
 
 
-def shard_from(model: Model, plan: Plan, read: Reader | None) -> Model:
+def shard_from(model: Model, plan: Plan, read: Reader | None, extensions: Extensions | None = None) -> Model:
     """`shard`, with the parameters' values taken from `read`."""
     if not isinstance(plan, Plan) or not isinstance(model, nn.Module):
         raise EquishardError(
@@ -84,6 +86,7 @@ def shard_from(model: Model, plan: Plan, read: Reader | None) -> Model:
         )
     world = _start(model, plan)
     lm = find_causal_lm(model)
+    world.extensions = _checked(extensions or Extensions(), lm, plan)
     patches = Patches()
     with quantized.packed(model, world.device):
         _check(model, lm, plan)
@@ -92,6 +95,8 @@ def shard_from(model: Model, plan: Plan, read: Reader | None) -> Model:
         try:
             found = probe(model, lm, plan, world)
             split = _split_modules(model, lm, plan, world, patches, found)
+            if world.extensions.transform is not None:
+                world.extensions.transform(model, world.groups)
         except BaseException:
             patches.undo()  # a refused model is left as it came
             raise
@@ -315,6 +320,17 @@ def _compare_ranks(model: nn.Module, plan: Plan, world: World) -> None:
         changes = [line for line in difflib.unified_diff(said[0], said[other], n=0) if line[0] in "+-"][2:10]
         shown = "".join(f"\n  rank {0 if line[0] == '-' else other}: {line[1:]}" for line in changes)
         raise EquishardError(f"The ranks were given different plans or models. Give all of them the same.{shown}")
+
+
+def _checked(extensions: Extensions, lm: Any, plan: Plan) -> Extensions:
+    if not isinstance(extensions, Extensions):
+        raise EquishardError(f"extensions must be a backend.Extensions(...), not a {type(extensions).__name__}.")
+    if extensions.attention and (lm is None or plan.mesh.sequence == 1 or plan.fpdt or plan.checkpointing):
+        raise EquishardError(
+            "An attention of your own needs a causal language model of transformers, and a plan with sequence ranks "
+            "and with neither fpdt nor checkpointing."
+        )
+    return extensions
 
 
 def _check(model: nn.Module, lm: Any, plan: Plan) -> None:

@@ -10,12 +10,12 @@ from torch import Tensor, nn
 from equishard.backends.torch.loss.head import PER_TOKEN, PerToken
 from equishard.backends.torch.optim.optimizer import ShardedOptimizer
 from equishard.backends.torch.runtime.state import sharded
-from equishard.errors import EquishardError
+from equishard.errors import EquishardError, suggest
 
 
 def optimizer(
     model: nn.Module,
-    cls: type[torch.optim.Optimizer],
+    cls: type[torch.optim.Optimizer] | str,
     params: Iterable[Any] | None = None,
     max_grad_norm: float | None = None,
     **settings: Any,
@@ -24,13 +24,39 @@ def optimizer(
 
     Args:
         model: a sharded model.
-        cls: any subclass of `torch.optim.Optimizer` that steps without a closure.
+        cls: any subclass of `torch.optim.Optimizer` that steps without a closure, or the name of one of torch's,
+            such as "adamw".
         params: parameters or torch's groups, from `model.named_parameters()` after `shard`. By default all that are
             trainable, now or later.
         max_grad_norm: clips the norm of this optimizer's gradients over all ranks, in the same pass as the update.
         settings: the keyword arguments of `cls`.
     """
+    if isinstance(cls, str):
+        kinds = {name.lower(): kind for name, kind in vars(torch.optim).items() if isinstance(kind, type)}
+        if cls.lower() not in kinds:
+            raise EquishardError(f"torch has no optimizer {cls!r}. {suggest(cls.lower(), kinds)}")
+        cls = kinds[cls.lower()]
     return ShardedOptimizer(sharded(model).module_hooks, cls, params, max_grad_norm, settings)
+
+
+def step(optimizer: ShardedOptimizer, lr: float | None = None) -> float:
+    """Update the weights and clear the gradients. Returns the gradients' norm before clipping.
+
+    The host waits for that number. `optimizer.step()` and `optimizer.zero_grad()` do the same without waiting.
+
+    Args:
+        optimizer: from `optimizer`.
+        lr: the learning rate of all its groups from this step on.
+
+    Example:
+        norm = backend.step(optimizer, lr=1e-4 * min(1, step / 100))
+    """
+    for group in optimizer.param_groups if lr is not None else ():
+        group["lr"] = lr
+    optimizer.step()
+    optimizer.zero_grad()
+    assert optimizer.grad_norm is not None
+    return optimizer.grad_norm.item()
 
 
 class TokenStatistics(NamedTuple):

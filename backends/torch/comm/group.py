@@ -16,9 +16,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 from equishard.backends.torch.comm.messages import Wire, by_rank
-from equishard.backends.torch.comm.traffic import Traffic
 from equishard.backends.torch.utils import torch_compat
 from equishard.errors import EquishardError
+from equishard.traffic import Traffic
 
 Filled = TypeVar("Filled")
 
@@ -207,6 +207,19 @@ class Group:
         return self._start(
             "all_to_all", rows, sent, lambda pg: [dist.all_to_all_single(inbox, rows, receives, sends, pg, True)]
         )
+
+    def start_permute(self, tensor: Tensor, targets: Sequence[int]) -> tuple[Pending, Tensor]:
+        """Start sending `tensor` to `targets[rank]`. Also returns the tensor of the same shape that will arrive."""
+        if self.size == 1:
+            return Pending(), tensor.clone()
+        outbox, inbox = tensor.view(-1), torch.empty_like(tensor)
+        sends = [len(outbox) * (rank == targets[self.rank]) for rank in range(self.size)]
+        receives = [len(outbox) * (target == self.rank) for target in targets]
+
+        def start(pg: Any) -> list[Any]:
+            return [dist.all_to_all_single(inbox.view(-1), outbox, receives, sends, pg, True)]
+
+        return self._start("permute", tensor, tensor.nbytes * (targets[self.rank] != self.rank), start), inbox
 
     def send(self, tensor: Tensor, peer: int) -> Pending:
         """Start sending to one rank, which calls `receive`. It travels as bytes, so any dtype will do."""

@@ -14,14 +14,15 @@ import torch
 import torch.distributed as dist
 
 from equishard.backends.torch.comm.control import Control, Servers, name_ranks
+from equishard.backends.torch.comm.extensions import Extensions, Groups
 from equishard.backends.torch.comm.group import Group
 from equishard.backends.torch.comm.interface import choose_interface, interface_advice
 from equishard.backends.torch.comm.launch import find_launch
-from equishard.backends.torch.comm.traffic import Traffic
 from equishard.backends.torch.utils import torch_compat
 from equishard.errors import EquishardError
 from equishard.mesh import AXES, Mesh
 from equishard.rates import NODE
+from equishard.traffic import Traffic
 
 
 class ProcessGroups:
@@ -196,6 +197,8 @@ class World:
             self.expert_shard = self._group("expert shard", self.mesh.expert_shard_group(self.rank))
         self._split = self.batch, self.tokens
         self.data_ranks = self.batch
+        self.groups = Groups(self.batch, self.sequence, self.tensor, self.pipeline, self.expert, self.shard, self.all)
+        self.extensions = Extensions()
         self.passes = 0
         self.on_pieces = False
         self.filler = False

@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from equishard.backends.torch.attention import Mask
 from equishard.backends.torch.comm.group import Group
 from equishard.backends.torch.comm.world import World
 from equishard.backends.torch.hf.attention import Attend, Causal, on_chunks, route_attention, routed
@@ -33,7 +34,7 @@ from equishard.backends.torch.sequence.store import Store
 from equishard.backends.torch.sequence.ulysses import overlapped_ulysses
 from equishard.backends.torch.utils.devices import to_device
 from equishard.backends.torch.utils.patches import Patches, temporarily
-from equishard.backends.torch.utils.randomness import side_stream
+from equishard.backends.torch.utils.randomness import draw_seed, side_stream
 from equishard.backends.torch.utils.trees import map_tensors, tensors_in
 from equishard.errors import EquishardError
 from equishard.plan import FPDT, Plan
@@ -119,6 +120,11 @@ class Pieces:
         if self.peers.size > 1 and self.decoder.multimodal:
             media = "True" in self.world.control.meet("the images of a batch", str(media))
         if plan.fpdt or plan.checkpointing or traits.needs_stack or media:
+            if self.world.extensions.attention is not None:
+                raise EquishardError(
+                    "This call runs block by block, because of its images or its recurrent layers. An attention of "
+                    "your own cannot take part in that. Leave it out, or give it a plain decoder and text."
+                )
             return self._stack(batch, inputs, tallies, body, head)
         tokens = self._tokens(batch, 0)
         with temporarily([(self.routers, "tokens", tokens)]), self.routers.tallying(tallies, tokens):
@@ -197,6 +203,11 @@ class Pieces:
         @torch.compiler.disable
         def across_ranks(q: Tensor, k: Tensor, v: Tensor, reach: Reach, options: Options, sinks: Any) -> Tensor:
             options = dataclasses.replace(options, fused=self.plan.kernels)
+            if (own := self.world.extensions.attention) is not None:
+                if sinks is not None:
+                    raise EquishardError("This model has attention sinks, which an attention of your own cannot get.")
+                seed = batch.group.from_rank(0, draw_seed() % 2**31) if options.dropout else 0
+                return own(q, k, v, Mask(batch.block_plan(reach).mask, options, seed), batch.group)
 
             def attention(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None) -> Tensor:
                 return attend(q, k, v, batch.block_plan(reach), options, Store(None, offload=False), sinks)

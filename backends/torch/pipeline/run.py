@@ -17,7 +17,7 @@ from equishard.backends.torch.pipeline.failure import Failure
 from equishard.backends.torch.pipeline.links import Arriving, Link
 from equishard.backends.torch.pipeline.relay import Message, Relay, is_chunk
 from equishard.backends.torch.pipeline.stage import StageEnded
-from equishard.pipeline import Action, Transfer, make_schedule, with_transfers
+from equishard.pipeline import Action, Transfer, checked_schedule, make_schedule, with_transfers
 
 Microbatch = Callable[[], Any]
 """Calls the model once, on one micro-batch. It returns on the last stage only."""
@@ -54,7 +54,6 @@ class Run:
     """One batch's way through the pipeline. Every method is collective.
 
     Attributes:
-        results: on the last stage, what each micro-batch returned. Empty on the others.
         nodes: after `forwards`, some of the stages' autograd nodes. A tensor that left by a hook depends on one.
     """
 
@@ -63,7 +62,7 @@ class Run:
         self.gradients = gradients
         self.microbatches = microbatches
         self.world = pipeline.world
-        self.results: list[Any] = []
+        self._results: dict[int, Any] = {}
         self.nodes: list[Any] = []
         self._saved: dict[tuple[int, int], _Saved] = {}
         self._arriving: dict[Action, Arriving] = {}
@@ -73,6 +72,14 @@ class Run:
         self._keep_graph = False
         self._notes_nodes = False
         self._roots: Callable[[int], Roots] = self._from_loss
+
+    def forget_results(self) -> None:
+        self._results.clear()
+
+    @property
+    def results(self) -> list[Any]:
+        """On the last stage, what each micro-batch returned. Empty on the others."""
+        return [self._results[number] for number in sorted(self._results)]
 
     def train(self, schedule: str) -> None:
         """Each micro-batch returns a loss, whose backward runs when `schedule` says."""
@@ -91,7 +98,11 @@ class Run:
     def _execute(self, schedule: str, *kinds: str) -> None:
         """The passes of these `kinds`."""
         world, failure, has_graph = self.world, Failure(self.world), torch.is_grad_enabled()
-        steps = _steps(schedule, world.pipeline.size, len(self.microbatches), len(self.pipeline.layout.cut))
+        sizes = world.pipeline.size, len(self.microbatches), len(self.pipeline.layout.cut)
+        own = world.extensions.schedule if len(kinds) > 1 else None
+        steps = (
+            _steps(schedule, *sizes) if own is None else with_transfers(checked_schedule(own(*sizes), *sizes), sizes[2])
+        )
         if self._relay is not None:
             self._relay.talking = functools.partial(self._talking, failure)
         self._draws = Draws(world, is_one_batch=self.pipeline.in_turns or len(self.microbatches) == 1)
@@ -112,6 +123,8 @@ class Run:
             with self._talking(failure, self.pipeline.links.incoming[action.kind]):
                 received = arriving.wait()
             failure.message = failure.message or received[0].get("failure")
+            if received[0].get("microbatch", action.microbatch) != action.microbatch:
+                failure.message = f"{action} got micro-batch {received[0]['microbatch']}: the ranks' schedules differ."
         relay = self._relay if is_chunk(received) else None
         if relay is not None and received is not None:
             received = relay.begin(action.kind, received)
@@ -132,7 +145,7 @@ class Run:
         if failure.message is not None or message is None:
             message = {"failure": failure.message, "tensors": []}, []
         with self._talking(failure, links.outgoing[kind]):
-            links.send(kind, *message)
+            links.send(kind, message[0] | {"microbatch": transfer.action.microbatch}, message[1])
         if not self._saved and kind == "forward":
             self._release(failure, keep=_SENDS_PER_RANK * self.world.pipeline.size)
 
@@ -157,7 +170,7 @@ class Run:
         with self.pipeline.stage(action.stage, handover) as stage, self._draws.forward(action.microbatch):
             stage.relay = self._relay
             with self.gradients.forward(action.stage, passes_on=not stage.last), contextlib.suppress(StageEnded):
-                self.results.append(self.microbatches[action.microbatch]())
+                self._results[action.microbatch] = self.microbatches[action.microbatch]()
             if not stage.last:
                 sent = messages.encode(self.pipeline.passed_on)
         self.nodes += stage.nodes if self._notes_nodes else []
@@ -184,7 +197,7 @@ class Run:
         return messages.encode(grads)
 
     def _from_loss(self, microbatch: int) -> Roots:
-        loss, self.results[microbatch] = self.results[microbatch], self.results[microbatch].detach()
+        loss, self._results[microbatch] = self._results[microbatch], self._results[microbatch].detach()
         return [(loss, None)]
 
 

@@ -116,7 +116,8 @@ class Executor:
             return self._loss(count | self.split.alone(number).at_once())
 
         microbatches: list[Microbatch] = [functools.partial(term, number) for number in range(self.count)]
-        forwards_first = not self.trains or (state.pipeline is not None and state.plan.schedule == "gpipe")
+        is_gpipe = state.plan.schedule == "gpipe" and state.world.extensions.schedule is None
+        forwards_first = not self.trains or (state.pipeline is not None and is_gpipe)
         with passes.balanced(state, batch, microbatches, forwards_first) as to_run:
             terms = self._last_pass(to_run)
         return self._on_every_stage(lambda: torch.stack(terms).sum(0))

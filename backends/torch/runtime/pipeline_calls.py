@@ -167,7 +167,7 @@ class _Backward:
         if encoded:
             joined = [join_results(tensors) for tensors in zip(*detached, strict=True)]
             self.result = messages.encode(messages.decode(encoded[0][0], joined))
-        run.results.clear()
+        run.forget_results()
 
     def __call__(self, grads: tuple[Tensor | None, ...], keep_graph: bool) -> list[Tensor]:
         """Returns the gradients of the call's inputs."""

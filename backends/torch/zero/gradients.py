@@ -50,6 +50,7 @@ class Gradients:
         # Gloo sends from anywhere, so a large bucket's gradients skip the copy into `pending`, and wait here instead.
         self.unpacked: dict[ShardedParam, Tensor] = {}
         sends_apart = self.world.device.type == "cpu" and bucket.group.size > 1 and not bucket.group.fake
+        sends_apart &= self.world.extensions.reduction is None
         self._packs = not (sends_apart and bucket.context.plan.zero >= 2 and bucket.size >= LARGE_BUCKET)
         self.reduced: Tensor | None = None
         self.replicas_summed = False
@@ -103,6 +104,11 @@ class Gradients:
             param.written, param.holds = False, True
         shard = self.ranks.shard
         self.pending = None
+        if (reduction := self.world.extensions.reduction) is not None and shard.size > 1:
+            for param in bucket.params:
+                param.window(whole).copy_(reduction(param.name, param.window(whole), shard))
+            self._travelling = Pending(), whole
+            return None
         self._travelling = shard.reduce_scatter(whole) if bucket.group is shard else shard.all_reduce(whole), whole
 
     def _reduce_unpacked(self) -> None:

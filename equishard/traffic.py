@@ -19,9 +19,9 @@ class Traffic:
         self.calls: Counter[tuple[str, str]] = Counter()
         self.bytes: Counter[tuple[str, str]] = Counter()
 
-    def add(self, collective: str, group: str, sent: int) -> None:
-        self.calls[collective, group] += 1
-        self.bytes[collective, group] += sent
+    def add(self, collective: str, group: str, sent: int, calls: int = 1) -> None:
+        self.calls[collective, group] += calls
+        self.bytes[collective, group] += calls * sent
 
     def reset(self) -> None:
         self.calls.clear()

@@ -7,6 +7,7 @@ import jax
 from jax import Array
 
 from equishard.backends.jax.calls import LossFunction, decoder_of, loss_of, on_each_device
+from equishard.backends.jax.counting import counted
 from equishard.backends.jax.model import ShardedModel, check_model, local_batch
 from equishard.backends.jax.modules import partitioned
 from equishard.backends.jax.modules.graph import Graph
@@ -47,7 +48,7 @@ class TrainStep:
             model.keep(changes, batch)
         else:
             model.train(model.training)  # refuses dropout
-            run = self._differentiate_stages if structure.stages else self._differentiate
+            run = self._differentiate_stages if structure.stages else partial(counted, self._differentiate)
             loss, gradients = run(structure, model.weights, placed)
         model.gradients = add_gradients(structure, model.gradients, gradients)
         return loss
