@@ -113,10 +113,10 @@ def checked_schedule(
         raise EquishardError(f"The schedule has the actions of {len(actions)} ranks, not of {ranks}.")
     for rank, own in enumerate(actions):
         passes = itertools.product(("forward", "backward"), range(microbatches), range(rank, stages, ranks))
-        given, needed = Counter(map(tuple, own)), Counter(passes)
+        given, needed = Counter(itertools.starmap(Action, own)), Counter(itertools.starmap(Action, passes))
         for odd in (given - needed) + (needed - given):
             raise EquishardError(
-                f"The schedule has {Action(*odd)} {given[odd]} times on rank {rank}, not {needed[odd]}. Stage s runs "  # type: ignore[arg-type]
+                f"The schedule has {odd} {given[odd]} times on rank {rank}, not {needed[odd]}. Stage s runs "
                 "on rank s % ranks, once forward and once backward for each micro-batch."
             )
     return [list(itertools.starmap(Action, own)) for own in actions]

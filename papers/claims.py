@@ -47,13 +47,18 @@ class Study:
     def predicted(self, text: str, paper: str, ours: str, holds: bool, differs: str = "") -> None:
         self._add(text, paper, ours, "predicted", holds, differs)
 
+    def modelled(self, text: str, paper: str, ours: str, holds: bool, differs: str = "") -> None:
+        """For a figure from the simulated GPU's clock."""
+        self._add(text, paper, ours, "modelled", holds, differs)
+
     def not_reproduced(self, text: str, paper: str, why: str, ours: str = "") -> None:
         """`ours` is a related measurement that cannot decide the claim."""
         self.claims.append(Claim(text, paper, ours or "-", "measured" if ours else "-", f"not reproduced: {why}"))
 
     def panels(self, count: int) -> Any:
-        self.figure.set_size_inches(4.8 * count, 3.8)
-        panels = self.figure.subplots(1, count)
+        rows, columns = -(-count // 3), min(count, 3)
+        self.figure.set_size_inches(4.8 * columns, 3.8 * rows)
+        panels = [self.figure.add_subplot(rows, columns, index + 1) for index in range(count)]
         for axes in panels:
             axes.grid(alpha=0.3, axis="y")
             axes.set_axisbelow(True)

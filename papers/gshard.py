@@ -24,7 +24,9 @@ def reproduce(study: Study) -> None:
 
     def everyone(experts: int, ranks: int, degree: int) -> list[Measured]:
         """The paper replicates all but the experts, as stage 0 does."""
-        return study.ranks.run(ranks, measure, mixtral(experts), Plan(mesh=Mesh(data=ranks, expert=degree)), step)
+        return study.ranks.run(
+            ranks, measure, mixtral(experts), Plan(mesh=Mesh(data=ranks, expert=degree)), step, track=True
+        )
 
     # The paper adds experts and devices together, so that each device always has as many.
     grown = [everyone(4 * ranks, ranks, ranks) for ranks in DEGREES]
@@ -32,22 +34,26 @@ def reproduce(study: Study) -> None:
     text = f"State on a rank as experts grow with D = {named}"
     study.measured(text, "constant", listed(held), near(held, [1] * len(held), 0.02))
 
+    saved = [sum(one.saved for one in results) / len(results) / grown[0][0].saved for results in grown]
+    text = f"Activations on a rank as experts grow with D = {named}"
+    study.measured(text, "constant", listed(saved), near(saved, [1] * len(saved), 0.1))
+
     # Rows go to their experts and come back, in forward and in backward. Those for a rank's own experts stay.
     rows = 4 * layers * tokens * CHOSEN * hidden * 4
     sent = [sum(one.sent["all_to_all", "expert"] for one in results) / len(results) / rows for results in grown]
     bound = [(ranks - 1) / ranks for ranks in DEGREES]
-    text = f"Share of its rows that a rank sends, D = {named}"
-    study.measured(text, f"bounded: (D−1)/D = {listed(bound)}", listed(sent), near(sent, bound, 0.05))
+    text = f"Our own check: share of its rows that a rank sends, D = {named}"
+    study.measured(text, "-", f"{listed(sent)}, as (D−1)/D", near(sent, bound, 0.05))
 
     model, ranks = Architecture.from_config(mixtral(8)), max(DEGREES)
     fixed = [everyone(8, ranks, degree)[0] for degree in DEGREES]
     kept = [result.state["parameters"] / (4 * model.parameters) for result in fixed]
     share = model.expert_parameters / model.parameters
     expected = [1 - share + share / degree for degree in DEGREES]
-    text = f"Share of one model's weights on a rank, degree {named}"
-    study.measured(text, f"dense + experts/D = {listed(expected)}", listed(kept), near(kept, expected))
+    text = f"Our own check: share of one model's weights on a rank, degree {named}"
+    study.measured(text, "-", f"{listed(kept)}, as dense + experts/D", near(kept, expected))
     gap = max(abs(result.losses[0] - fixed[0].losses[0]) for result in fixed)
-    study.measured("The degree leaves the loss as it is", "equal", f"differ by {gap:.0e}", gap < 1e-5)
+    study.measured("Our own check: the degree leaves the loss as it is", "-", f"differ by {gap:.0e}", gap < 1e-5)
     study.not_reproduced("Time of an all-to-all on D devices", "grows as √D", "needs a TPU pod's torus")
 
     memory.plot(DEGREES, kept, "o-", label="one model, 8 experts")

@@ -3,12 +3,17 @@
 import contextlib
 import dataclasses
 import os
+import socket
+import struct
+import sys
 import time
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 from unittest import mock
+
+import psutil
 
 from equishard.cost import Workload
 from equishard.plan import Plan
@@ -26,6 +31,7 @@ class Measured:
         saved: what that pass left on the device.
         peak: the most that the step added on the device. `host_peak` is FPDT's chunks on the host, counted on a CPU.
         losses: of every step.
+        on_sockets: the bytes that the kernel says this process has sent. None off Linux, and for GPUs.
     """
 
     state: dict[str, int] = field(default_factory=dict)
@@ -34,6 +40,7 @@ class Measured:
     forward_calls: Counts = field(default_factory=Counter)
     forward_sent: Counts = field(default_factory=Counter)
     saved: int = 0
+    on_sockets: int | None = None
     peak: int = 0
     host_peak: int = 0
     seconds: float = 0.0
@@ -69,7 +76,13 @@ class _CudaAllocations:
 
 
 def measure(
-    config: dict[str, Any], plan: Plan, workload: Workload, steps: int = 1, track: bool = False, node: int | None = None
+    config: dict[str, Any],
+    plan: Plan,
+    workload: Workload,
+    steps: int = 1,
+    track: bool = False,
+    node: int | None = None,
+    extensions: Any = None,
 ) -> Measured:
     """Train with AdamW on sequences of consecutive ids. `track` counts allocations; `node` sets ranks per node."""
     # Imported here, so that only the ranks wait for them.
@@ -83,7 +96,7 @@ def measure(
     model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(**config))
     ranks, rank = (torch.distributed.get_world_size(), torch.distributed.get_rank())
     with _on_nodes(rank, ranks, node):
-        backend.shard(model.train(), plan)
+        backend.shard(model.train(), plan, extensions)
     optimizer = backend.optimizer(model, torch.optim.AdamW, lr=0.2 / model.config.hidden_size, max_grad_norm=1.0)
     traffic, result, on_gpu = backend.traffic(model), Measured(), model.device.type == "cuda"
     rows = (workload.batch or 0) // workload.accumulate or plan.mesh.resolve(ranks).size("replica", "data")
@@ -117,16 +130,26 @@ def measure(
             seen: Any = None
             if track and index == steps - 1:
                 seen = _CudaAllocations(torch.cuda) if on_gpu else stack.enter_context(Allocations(model))
-            began = time.perf_counter()
+            before, began = _sent_on_sockets(), time.perf_counter()
             result.losses.append(step(seen))
             if on_gpu:
                 torch.cuda.synchronize()
             result.seconds = time.perf_counter() - began
+            result.on_sockets = None if on_gpu else _sent_on_sockets() - before or None
         if seen:
             result.peak, result.host_peak = seen.peak, seen.host_peak
     result.state = dataclasses.asdict(backend.memory(model, optimizer))
     result.calls, result.sent = traffic.calls, traffic.bytes
     return result
+
+
+def _sent_on_sockets() -> int:
+    """The sum of `tcpi_bytes_acked` over this process's own connections: a count that the backend has no part in."""
+    total = 0
+    for connection in psutil.Process().net_connections("tcp") if sys.platform == "linux" else ():
+        with socket.socket(fileno=os.dup(connection.fd)) as own:
+            total += struct.unpack_from("Q", own.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, 256), 120)[0]
+    return total
 
 
 @contextlib.contextmanager

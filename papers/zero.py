@@ -42,7 +42,7 @@ def reproduce(study: Study) -> None:
     config = llama(1024, 8) if study.large else llama(64)
     model, counts = Architecture.from_config(config), (2, 4, 8) if study.large else (2, 4)
     memory, traffic, table = study.panels(3)
-    named, exact = listed(counts, 0), 0
+    named, exact, on_sockets = listed(counts, 0), 0, list[float]()
     for stage in range(4):
         runs = {n: study.measure(config, plan(stage, n), STEP) for n in counts}
         held = [result.state_on_device / model.parameters for result in runs.values()]
@@ -62,6 +62,12 @@ def reproduce(study: Study) -> None:
         memory.plot(counts, held, "o", color=f"C{stage}", label=f"stage {stage}")
         traffic.bar(stage, moved[-1], color=f"C{stage}", width=0.6)
         traffic.hlines(volume, stage - 0.4, stage + 0.4, color="black", label=None if stage else "paper")
+        on_sockets.append((runs[counts[-1]].on_sockets or 0) / runs[counts[-1]].sent.total())
+    text = f"Bytes on the sockets, by the kernel's count, over `traffic`: stages 0 to 3, N = {counts[-1]}"
+    if all(on_sockets):
+        study.measured(text, "-", listed(on_sockets), near(on_sockets, [1] * 4, 0.15))
+    else:
+        study.not_reproduced(text, "-", "needs CPU ranks on Linux")
     cases = 4 * len(counts)
     study.measured("The cost model gives these bytes exactly", "-", f"{exact} of {cases} runs", exact == cases)
 

@@ -82,7 +82,7 @@ def hardware_at_hand(world: "World", folder: str | None = None) -> Hardware:
     memory = host = max(host_memory.available() // node, 1)
     if device.type == "cuda":
         memory = torch.cuda.get_device_properties(device).total_memory // -(-node // torch.cuda.device_count())
-    disk = Disk(folder).free_bytes() // node or None
+    disk = Disk(folder, False).free_bytes() // node or None
     return Hardware(devices=world.all.size, memory=memory, host_memory=host, disk=disk, node=node, kind=device.type)
 
 

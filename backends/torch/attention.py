@@ -109,9 +109,9 @@ def block_backward(
     Example:
         dq, dk, dv = attention.block_backward(grad, q, k, v, out, lse, mask, queries, keys)
     """
-    tensors = [tensor.to(q.dtype).contiguous() for tensor in (grad, q, k, v, out)]
-    operator, *settings = mask.arguments_for(*tensors[1:4], queries, keys)
-    return operators.block_backward(operator, (*tensors, lse.to(wide(q.dtype)).contiguous()), *settings)
+    grad, q, k, v, out = (tensor.to(q.dtype).contiguous() for tensor in (grad, q, k, v, out))
+    operator, *settings = mask.arguments_for(q, k, v, queries, keys)
+    return operators.block_backward(operator, (grad, q, k, v, out, lse.to(wide(q.dtype)).contiguous()), *settings)
 
 
 def merge(first: tuple[Tensor, Tensor], second: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:

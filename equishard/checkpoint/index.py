@@ -37,8 +37,8 @@ def from_version_1(manifest: dict[str, Any]) -> dict[str, Any]:
     In the place of its header's checksum, each file has those of its boxes, by key and offset.
     """
     numbers = {name: number for number, name in enumerate(manifest["files"])}
-    files = [[name, size, {}] for name, size in manifest["files"].items()]
-    tensors, layouts = {}, []
+    files: list[list[Any]] = [[name, size, {}] for name, size in manifest["files"].items()]
+    tensors, layouts = {}, list[Any]()
     for key, entry in manifest["tensors"].items():
         tensors[key] = {"shape": entry["shape"], "dtype": entry["dtype"], "layout": len(layouts)}
         layouts.append([[numbers[box["file"]], *box["offset"], *box["shape"]] for box in entry["boxes"]])

@@ -108,7 +108,7 @@ class _WhenRead(Mapping[Key, Any]):
     def __getitem__(self, key: Key) -> Any:
         if key not in self._sources:
             raise KeyError(key)
-        return self._make(key)  # type: ignore[arg-type]
+        return self._make(key)
 
     def __contains__(self, key: object) -> bool:
         return key in self._sources

@@ -78,7 +78,7 @@ class Stored:
             keys[entry["layout"]].append(key)
         expected = self._checksums(file)
         for number, layout in enumerate(self.layouts):
-            for row in np.flatnonzero(layout.files == file):
+            for row in np.flatnonzero(layout.files == file).tolist():
                 for key in keys[number]:
                     self._piece(key, layout.boxes[row], file)
         position = 0

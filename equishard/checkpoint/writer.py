@@ -206,7 +206,7 @@ def make_manifest(records: Sequence[dict[str, Any]]) -> dict[str, Any]:
 def _merge_optimizers(by_rank: list[list[dict[str, Any]]]) -> list[dict[str, Any]]:
     if len({tuple(optimizer["kind"] for optimizer in own) for own in by_rank}) > 1:
         raise EquishardError("The ranks were given different optimizers to save. Pass the same ones on every rank.")
-    optimizers = [first | {"sharded": {}, "whole": {}} for first in by_rank[0]]
+    optimizers: list[dict[str, Any]] = [first | {"sharded": {}, "whole": {}} for first in by_rank[0]]
     for given in by_rank:
         for merged, own in zip(optimizers, given, strict=True):
             for section in ("sharded", "whole"):

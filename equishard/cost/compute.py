@@ -20,7 +20,8 @@ _ROUTED_PASSES = 14  # of the hidden width, for each expert that a token goes to
 
 def pass_work(rank: Rank, recompute: float, spared: float = 0) -> Counts:
     """Of one micro-batch's forward and backward, with any reruns. A share of the blocks is `spared` those."""
-    forwards, work = 1 + rank.reruns + recompute - spared, Counter()
+    forwards = 1 + rank.reruns + recompute - spared
+    work: Counts = Counter()
     for count, _, tokens in rank.pieces:
         piece = _measured(rank, tokens, forwards) if rank.model.measured else _by_formula(rank, tokens, forwards)
         if rank.last and rank.tiled_loss:
@@ -51,7 +52,8 @@ def _by_formula(rank: Rank, tokens: int, forwards: float) -> Counts:
 
 
 def _measured(rank: Rank, tokens: int, forwards: float) -> Counts:
-    measured, work = rank.model.measured, Counter()
+    measured = rank.model.measured
+    work: Counts = Counter()
     assert measured is not None
 
     def add(usage: Usage, times: int, forwards: float) -> None:

@@ -18,7 +18,7 @@ def spends_free_memory(rank: Rank) -> bool:
 def choose_keeping(rank: Rank, resting: int, host: float, disk: float) -> Keeping:
     """`resting` is the bytes of model state on the device. `host` and `disk` are free for chunks."""
     fpdt, layers = rank.fpdt, max(rank.model.layers, 1)
-    recompute, offloads = fpdt and fpdt.recompute, bool(fpdt and fpdt.offload)
+    recompute, offloads = fpdt.recompute if fpdt else None, bool(fpdt and fpdt.offload)
     if not (offloads or spends_free_memory(rank)):
         return Keeping(layers, layers * bool(recompute))
     spare = rank.device_budget

@@ -84,7 +84,8 @@ class PartLoaders:
 
         found = BatchRows(nn.Module() if self.state is None else self.state.model, batch)
         divided = found.as_parts(peers.even(found.count) if found.count and peers.count > 1 else None, place)
-        return type(batch)(divided) if isinstance(batch, Mapping) and hasattr(batch, "to") else divided
+        kind: Any = type(batch)
+        return kind(divided) if isinstance(batch, Mapping) and hasattr(batch, "to") else divided
 
 
 class _Batches(BatchSampler):

@@ -8,7 +8,7 @@ from equishard.backends import torch as backend
 from equishard.backends.torch.comm.launch import start
 from equishard.mesh import Mesh
 from equishard.plan import FPDT, Offload, Plan
-from equishard.research.bench.scaling import LLAMA_8B, Case, model_step
+from equishard.research.bench.scaling import LLAMA_8B, Case
 from equishard.research.simulated_gpu import Report, SimulatedRanks, current
 from equishard.research.simulated_gpu.durations import COMPUTE
 from equishard.research.simulated_gpu.profiles import GIB
@@ -30,9 +30,8 @@ CASES = {  # with the GPU, its host's memory, and the steps before the one that 
 }
 
 
-def cells(name: str) -> dict[str, str]:
+def cells(report: Report) -> dict[str, str]:
     """A line of the table."""
-    report = model_step(*CASES[name])
     return {
         "Step, s": f"{report.seconds:#.4g}",
         "Device": size(report.peak_device_bytes),

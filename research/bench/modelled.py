@@ -10,7 +10,7 @@ import torch
 
 from equishard.errors import EquishardError, suggest
 from equishard.records import check_choice
-from equishard.research.bench import many_ranks, scaling, training
+from equishard.research.bench import long_context, many_ranks, scaling, training
 from equishard.research.bench.records import OURS, Contender, Size, Trial, Workload
 from equishard.research.bench.report import table
 from equishard.research.bench.run import start_file
@@ -113,7 +113,17 @@ def _many_ranks(_: str, __: Path, tiny: bool) -> Table:
     return "CPU time on rank 0, with one process standing for all ranks", lines
 
 
-_AT_SCALE = {"scaling": _scaling, "many-ranks": _many_ranks}
+def _long_rows(_: str, __: Path, tiny: bool) -> Table:
+    lines = []
+    for label, (case, *machine) in long_context.CASES.items():
+        print(f"  long-rows: {label}", file=sys.stderr, flush=True)
+        report = scaling.model_step(case.with_layers(1)._replace(tokens=2**16) if tiny else case, *machine)  # type: ignore[arg-type]
+        lines.append({"Case": label} | long_context.cells(report))
+    idle = long_context.idle_share(layers=4, chunks=2) if tiny else long_context.idle_share()
+    return f"A step on one long row. Four stages that share a row are idle for {idle:.0%} of it", lines
+
+
+_AT_SCALE = {"scaling": _scaling, "many-ranks": _many_ranks, "long-rows": _long_rows}
 
 
 def _save_trace(report: Report, path: Path) -> None:

@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -24,7 +24,7 @@ from equishard.research.train.source import Source
 class JaxProcess:
     """See `Process`."""
 
-    backend: Backend = backend
+    backend = cast(Backend, backend)  # its `optimizer` takes more than names
     rank, fills_rows = 0, True
 
     def __init__(self, plan: Plan, inherits_mesh: bool = False) -> None:

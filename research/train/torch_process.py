@@ -4,7 +4,7 @@ import contextlib
 import math
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import psutil
 import torch
@@ -62,7 +62,7 @@ def _lora_config(recipe: Recipe) -> Any:
 class TorchProcess:
     """See `Process`."""
 
-    backend: Backend = backend
+    backend = cast(Backend, backend)  # its `optimizer` takes more than names
     fills_rows = False
 
     def __init__(self, process_groups: ProcessGroups, mesh: Mesh) -> None:
@@ -150,7 +150,7 @@ class TorchProcess:
         return isinstance(error, torch.OutOfMemoryError) or "can't allocate memory" in str(error)
 
     def set_tokenizer_source(self, model: Any, name: str) -> None:
-        hf_compat.unwrap_adapters(model).name_or_path = name
+        cast(Any, hf_compat.unwrap_adapters(model)).name_or_path = name
 
     @torch.no_grad()
     def largest_weight(self, optimizer: ShardedOptimizer) -> float:

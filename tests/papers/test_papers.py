@@ -25,7 +25,9 @@ def check(name, output, folder):
     assert [row[0] for row in table if [row[0], *row[3:]] not in shown] == [], "papers/README.md is out of date"
 
 
-@pytest.mark.parametrize("name", slow_except(["zero", "mics", "megatron", "fpdt", "gshard", "pipelines"], "zero"))
+@pytest.mark.parametrize(
+    "name", slow_except(["zero", "mics", "megatron", "fpdt", "gshard", "pipelines", "ring", "qlora"], "zero")
+)
 def test_claims_hold(name, ranks, tmp_path, capsys):
     script = importlib.import_module(f"equishard.papers.{name}")
     status, output = claims.run(name, script.reproduce, ["--out", str(tmp_path)], ranks), capsys.readouterr().out

@@ -134,7 +134,7 @@ def _fingerprint(path: Path) -> str | None:
     """Of the names, and of the sizes and first bytes of all but the ranks' files. None if there is nothing to read."""
     found: list[object] = []
     try:
-        listing = os.walk(path) if path.is_dir() else [(path.parent, [], [path.name])]
+        listing = list(os.walk(path)) if path.is_dir() else [(str(path.parent), [], [path.name])]
         for folder, _, names in sorted(listing):
             found += [os.path.relpath(folder, path), *sorted(names)] if names and path.is_dir() else []
             for name in sorted(itertools.filterfalse(is_shard_file, names)):

@@ -453,6 +453,8 @@ class CausalLM:
             count = labels
             world.batch.all_reduce(count).wait()
         own = unless_filler(part(1 / count.reshape(()).clamp(min=1).to(precise)), world.filler)
+        if self.pieces is not None and self.pieces.fpdt.offload:  # another rank's disk may have failed
+            world.control.meet("the end of a forward")
         total = sum_over_ranks(own, group)
         if group.size > 1:
             autograd_grad.refuse_through(total, self.decoder.model)

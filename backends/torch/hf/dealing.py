@@ -52,7 +52,7 @@ def deal(costs: Costs, rounds: Sequence[Sequence[int]]) -> list[int]:
     if all(size <= 1 for sizes in rounds for size in sizes):  # a round's rows can only be alike
         return np.argsort(-costs, kind="stable").tolist() if len(rounds) > 1 else list(range(len(costs)))
     edges = itertools.accumulate(map(sum, rounds), initial=0)
-    order = []
+    order: list[int] = []
     for first, sizes in zip(edges, rounds, strict=False):
         hands: list[list[int]] = [[] for _ in sizes]
         loads = [(0.0, rank) for rank, size in enumerate(sizes) if size]

@@ -157,7 +157,7 @@ def _norm_forward(eps: str, offset: float, round_first: bool, fused: bool = True
         settings: dict[str, Any] = {"offset": offset, "round_first": round_first, "fused": fused}
         if not isinstance(x, Residual):
             return rms_norm(joined(x), module.weight, getattr(module, eps), **settings)
-        return x.normalised(lambda *terms: add_and_rms_norm(*terms, module.weight, getattr(module, eps), **settings))
+        return x.normalised(lambda a, b: add_and_rms_norm(a, b, module.weight, getattr(module, eps), **settings))
 
     return forward
 

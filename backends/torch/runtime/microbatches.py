@@ -62,7 +62,7 @@ def run_with_backward(state: Sharded, microbatches: list[Microbatch]) -> list[to
 
 def rehearse(state: Sharded, microbatches: list[Microbatch]) -> list[Any]:
     """`run_forwards`, leaving the modules, the random generators and the experts' counts as they were."""
-    unheard = [(state.lm.routers, "listeners", [])] if state.lm else []
+    unheard: list[tuple[Any, str, Any]] = [(state.lm.routers, "listeners", [])] if state.lm else []
     generators = Generators(state.world.device)
     rehearsing = temporarily([*unheard, (state, "rehearsing", True)])
     with torch.no_grad(), generators.restored(), python_generators_kept(), rehearsing:

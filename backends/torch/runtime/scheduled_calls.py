@@ -47,7 +47,9 @@ class ScheduledCall:
         self.inputs = inputs
         self.expected = None if state.lm is None or state.lm.has_balancing(inputs) else expected
         self._generators = Generators(state.world.device)
-        self._surroundings = [(state.world, name, getattr(state.world, name)) for name in _OF_A_CALL]
+        self._surroundings: list[tuple[Any, str, Any]] = [
+            (state.world, name, getattr(state.world, name)) for name in _OF_A_CALL
+        ]
         self._surroundings += [(state.lm, "call", state.lm.call)] if state.lm else []
         device = state.world.device.type
         self._autocast = device, torch.get_autocast_dtype(device), torch.is_autocast_enabled(device)

@@ -72,9 +72,9 @@ class StateDicts:
             if getattr(entry, "copy_of", None) == param.name:
                 return entry
         copy = WeightCopy(param, functools.partial(self._read, param))
-        entry: Any = copy.link(copy.whole)
-        entry.copy_of = param.name
-        return entry
+        linked: Any = copy.link(copy.whole)
+        linked.copy_of = param.name
+        return linked
 
     def _read(self, param: ShardedParam) -> Tensor:
         self.world.control.request(self._id, "master", self._params.index(param), f"The read of {param.name}")

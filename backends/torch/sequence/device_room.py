@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable, Iterator
 import torch
 from torch import nn
 
-from equishard.backends.torch.zero.parameter import sharded_param
+from equishard.backends.torch.parts.edges import UNDER_ZERO
 from equishard.keeping import SPENDABLE
 
 _WORKING_SETS = 2  # a block's activations, and as much again for their gradients
@@ -59,5 +59,5 @@ class DeviceRoom:
 
 def local_shape(parameter: nn.Parameter) -> torch.Size:
     """That of this rank's slice."""
-    param = sharded_param(parameter)
+    param = vars(parameter).get(UNDER_ZERO)
     return parameter.shape if param is None else torch.Size(param.local_shape)

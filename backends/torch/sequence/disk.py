@@ -12,11 +12,13 @@ from typing import IO
 import psutil
 from torch import Tensor
 
+from equishard.backends.torch.sequence import host_memory
 from equishard.backends.torch.sequence.pinned import Buffer
 from equishard.backends.torch.sequence.ranges import Ranges, aligned
 from equishard.backends.torch.utils.streams import Event
 
 _USABLE = 0.95  # of the free space
+_BETWEEN_TRIMS = 2**21  # bytes moved
 Transfer = concurrent.futures.Future[None]
 
 
@@ -37,7 +39,8 @@ class Disk:
         failure: the first error since it was last cleared. A read that fails gives NaN, and a write that fails is lost.
     """
 
-    def __init__(self, folder: str | None) -> None:
+    def __init__(self, folder: str | None, computes_on_host: bool) -> None:
+        self._trims, self._moved = computes_on_host, 0
         self.folder = folder or tempfile.gettempdir()
         self.failure: str | None = None
         self.dropped: deque[tuple[int, int]] = deque()
@@ -73,6 +76,10 @@ class Disk:
 
     def start(self, buffer: Buffer, place: Place, writes: bool) -> Transfer:
         """It begins when the buffer's copies have ended."""
+        self._moved += len(buffer.bytes)
+        if self._trims and self._moved >= _BETWEEN_TRIMS:
+            self._moved = 0
+            host_memory.give_back_freed()
         return self._thread.submit(self._transfer, buffer, list(buffer.copies), place, writes)
 
     @functools.cached_property

@@ -1,5 +1,6 @@
 """How much host memory is free."""
 
+import ctypes
 import math
 from pathlib import Path
 
@@ -23,6 +24,12 @@ def available(root: Path = Path("/")) -> int:
             folders = (root / "sys/fs/cgroup" / controller / group for group in (own, *own.parents))
             free = min(free, *(_free_in(folder, *_CGROUP_FILES[controller]) for folder in folders))
     return int(free)
+
+
+def give_back_freed() -> None:
+    """glibc keeps a freed tensor's pages while small objects lie around it, as the nodes of a long graph do."""
+    if hasattr(library := ctypes.CDLL(None), "malloc_trim"):
+        library.malloc_trim(0)
 
 
 def _free_in(cgroup: Path, limit: str, usage: str, prefix: str) -> float:

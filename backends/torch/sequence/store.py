@@ -30,7 +30,7 @@ class Tiers:
     def __init__(self, device: torch.device, folder: str | None = None) -> None:
         self.device, self.out, self.back = device, SideStream(device), SideStream(device)
         self.buffers = HostBuffers(device)
-        self.disk = Disk(folder)
+        self.disk = Disk(folder, computes_on_host=device.type == "cpu")
 
 
 @dataclass(eq=False)

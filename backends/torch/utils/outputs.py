@@ -1,5 +1,7 @@
 """Tells whether a tensor was computed from a sharded model's outputs."""
 
+from typing import Any
+
 from torch import Tensor
 
 _SEEN = "equishard: follows no model"
@@ -7,7 +9,8 @@ _SEEN = "equishard: follows no model"
 
 def follows_a_model(x: Tensor) -> bool:
     """Outside that model's forward. Each node of the graph is searched once."""
-    waiting, seen = [x.grad_fn], []
+    waiting: list[Any] = [x.grad_fn]
+    seen: list[Any] = []
     while waiting:
         node = waiting.pop()
         if node is None or _SEEN in node.metadata:

@@ -123,7 +123,7 @@ class ShardedAccelerator(Checkpoints):
 
     def _state_of(self, parameter: Tensor) -> Sharded | None:
         param = sharded_param(parameter)
-        return param and next((state for state in self._states if state.engine.context is param.bucket.context), None)
+        return next((state for state in self._states if param and state.engine.context is param.bucket.context), None)
 
     def _take(self, model: nn.Module) -> Sharded:
         state = sharded(model if is_sharded(model) else shard(model, self.plan))

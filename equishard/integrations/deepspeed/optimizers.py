@@ -22,8 +22,10 @@ def build_optimizer(state: Sharded, config: DeepSpeedConfig, given: Any, paramet
     if not isinstance(given, optim.Optimizer):
         parameters = [p for p in state.model.parameters() if p.requires_grad] if parameters is None else parameters
         given = (
-            given(parameters) if given else getattr(optim, config.optimizer)(parameters, **config.optimizer_settings)
-        )  # type: ignore[arg-type]
+            given(parameters)
+            if given
+            else getattr(optim, str(config.optimizer))(parameters, **config.optimizer_settings)
+        )
     optimizer = adopt(state.module_hooks, _as_torchs(given))
     optimizer.max_grad_norm = (_DEFAULT_CLIPPING if config.max_grad_norm is None else config.max_grad_norm) or None
     return optimizer

@@ -318,7 +318,7 @@ class _PlanPrecision(Precision):
     def forward_context(self) -> contextlib.AbstractContextManager[Any]:
         return self.inner.forward_context()
 
-    def backward(self, tensor: Tensor, model: Any, *args: Any, **kwargs: Any) -> None:  # type: ignore[override]
+    def backward(self, tensor: Tensor, model: Any, *args: Any, **kwargs: Any) -> None:
         sharded(model).global_batches.backward(functools.partial(super().backward, tensor, model, *args, **kwargs))
 
     def optimizer_step(self, optimizer: Any, model: Any, closure: Callable[[], Any], **kwargs: Any) -> Any:

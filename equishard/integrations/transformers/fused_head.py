@@ -104,7 +104,7 @@ class _Toy(nn.Module):
         self.head.weight, self.head.bias = torch.eye(2, device="cpu"), None  # type: ignore[assignment]
 
     def base_model(self, *args: Any, **kwargs: Any) -> Any:
-        return types.SimpleNamespace(last_hidden_state=self.head.weight[None])
+        return types.SimpleNamespace(last_hidden_state=self.head.get_parameter("weight")[None])
 
     def get_output_embeddings(self) -> nn.Module:
         return self.head

@@ -181,7 +181,13 @@ class Steps:
                 self._last_loss = step()
             else:
                 had_gradients = any(param.used for param in batches.state.engine.params.values())
-                self._last_loss = batches.one_process.run(step, lambda: not (had_gradients or model.zero_grad()))
+
+                def undo() -> bool:
+                    if not had_gradients:
+                        model.zero_grad()
+                    return not had_gradients
+
+                self._last_loss = batches.one_process.run(step, undo)
         return self._last_loss
 
     def save_model(self, *args: Any, **kwargs: Any) -> None:

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -27,7 +27,7 @@ def mixins(cls: type) -> list[type]:
         "_save_checkpoint": MoreFiles,
         "_get_last_hidden_state": OwnHead,
     }
-    found = [mixin for method, mixin in by_method.items() if any(method in vars(base) for base in theirs)]
+    found: list[type] = [mixin for method, mixin in by_method.items() if any(method in vars(base) for base in theirs)]
     has_sft_loss = any(base.__name__ == "SFTTrainer" and cls.compute_loss is base.compute_loss for base in theirs)  # type: ignore[attr-defined]
     return [PlainSum, *found] if has_sft_loss else found
 
@@ -89,10 +89,12 @@ class OwnHead:
     """Distillation calls each model's backbone, and multiplies by the head's weight itself, a chunk at a time."""
 
     def _entries(self: Any, state: Sharded) -> list[nn.Module]:
-        return [state.model, hf_compat.unwrap_adapters(state.model).base_model]
+        return [state.model, cast(Any, hf_compat.unwrap_adapters(state.model)).base_model]
 
     def compute_loss(self: Any, *args: Any, **kwargs: Any) -> Any:
-        models = [hf_compat.unwrap_adapters(batches.state.model) for batches in self._global_batches.values()]
+        models: list[Any] = [
+            hf_compat.unwrap_adapters(batches.state.model) for batches in self._global_batches.values()
+        ]
         heads = [functools.cache(functools.partial(_whole_head, model.get_output_embeddings())) for model in models]
         with temporarily([(model, "get_output_embeddings", head) for model, head in zip(models, heads, strict=True)]):
             return super().compute_loss(*args, **kwargs)  # type: ignore[misc]

@@ -85,7 +85,9 @@ def test_a_model_of_ones_own_keeps_its_chunks_on_disk_too(tmp_path):
 def mixed_choice(mesh):
     plan = Plan(mesh=mesh, zero=3, fpdt=FPDT(chunk=6))
     mixed = Keeping(4, input_only=1, everything=2)
-    with mock.patch("equishard.keeping.choose", lambda *_: mixed):
+    with mock.patch(
+        "equishard.keeping.choose", lambda blocks, *rest: mixed if len(blocks) == 4 else choose(blocks, *rest)
+    ):
         model = compare(build("qwen3", num_hidden_layers=4), plan, [make_batch(2, 17)] * 2, 1e-5)
     assert "2 keep everything, 1 keeps attention's results, 1 keeps the input alone" in backend.describe(model)
     loss = model(**backend.local_batch(model, make_batch(2, 17))).loss
