@@ -181,3 +181,16 @@ def test_what_cannot_cross_is_named():
     }.items():
         with jax.enable_x64(False), pytest.raises(es.EquishardError, match=message):
             mistake()
+
+
+def test_a_later_write_in_torch_leaves_the_array_alone():
+    array = to_jax(tensor := torch.zeros(1024))
+    tensor += 1
+    assert not array.any()
+
+
+def test_token_ids_are_narrowed_if_they_fit():
+    with jax.enable_x64(False):
+        assert to_jax(torch.tensor([-100, 2**31 - 1])).tolist() == [-100, 2**31 - 1]
+        with pytest.raises(es.EquishardError, match="int64"):
+            to_jax(torch.tensor([2**31]))

@@ -156,3 +156,14 @@ def test_distilgpt2_has_one_loss_in_transformers_and_both_backends(ranks):
         losses = [*ranks.run(4, loss_on_ranks, name, ids), float(model(ids.numpy(), labels=ids.numpy()).loss)]
     print(f"transformers {expected:.6f}, torch {losses[0]:.6f}, JAX {losses[-1]:.6f}")
     assert losses == pytest.approx([expected] * 5, abs=1e-4)
+
+
+class Square(nnx.Module):
+    def __init__(self):
+        self.proj = nnx.Linear(3, 3, rngs=nnx.Rngs(0))
+
+
+def test_a_square_conv1d_computes_the_same_after_the_copy():
+    source, target = torch.nn.ModuleDict({"proj": transformers.Conv1D(3, 3)}), Square()
+    copy_weights(source, target)
+    np.testing.assert_allclose(target.proj(np.eye(3, dtype=np.float32)), source.proj(torch.eye(3)).detach(), atol=1e-7)
