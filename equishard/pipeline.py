@@ -51,6 +51,9 @@ def cut_stages(costs: Sequence[float], stages: int, before: float = 0.0, after: 
         stages: how many stages, at most one for each block.
         before: the cost of what precedes the blocks, which the first stage bears.
         after: the cost of what follows them, which the last stage bears.
+
+    Example:
+        stages = cut_stages([1.0] * 8, 3, after=2.0)
     """
     blocks, sums = len(costs), [0.0, *itertools.accumulate(costs)]
 
@@ -87,6 +90,9 @@ def make_schedule(schedule: str, ranks: int, microbatches: int, stages: int | No
         ranks: the size of the pipeline axis.
         microbatches: any number, also fewer than `ranks`.
         stages: a multiple of `ranks`. Defaults to `ranks`.
+
+    Example:
+        actions = make_schedule("1f1b", ranks=4, microbatches=8)
     """
     turns = (stages or ranks) // ranks
     count = max(1, microbatches // ranks)
@@ -170,6 +176,9 @@ def simulate(actions: Sequence[Sequence[Action]], forward: Sequence[float], back
         actions: each rank's, as from `make_schedule`.
         forward: the time of one forward through each stage.
         backward: the time of one backward through each stage.
+
+    Example:
+        print(simulate(actions, forward=[1] * 4, backward=[2] * 4).draw())
     """
     microbatches = 1 + max((action.microbatch for own in actions for action in own), default=-1)
     actions = checked_schedule(actions, len(actions), microbatches, len(forward))

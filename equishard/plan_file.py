@@ -35,7 +35,7 @@ def read_plan_file(path: str | os.PathLike[str]) -> PlanFile:
     fields = Plan.field_names()
     nearest = {near for key in settings for near in difflib.get_close_matches(key, [*fields, *TOP_LEVEL], 1, 0.8)}
     try:
-        if nearest.isdisjoint(TOP_LEVEL):
+        if nearest.difference(fields).isdisjoint(TOP_LEVEL):  # both have "compile"
             return PlanFile(Plan.from_dict(settings), None)
         config = read_config(settings)
     except EquishardError as error:

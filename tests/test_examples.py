@@ -17,7 +17,7 @@ def marks_of(script):
 EXAMPLES = [
     pytest.param(script, marks=marks_of(script))
     for script in sorted((Path(__file__).parents[1] / "examples").glob("*.py"))
-    if "__main__" not in script.read_text("utf-8")  # the others have tests of their own
+    if "losses = " in script.read_text("utf-8")  # the others have tests of their own
 ]
 
 

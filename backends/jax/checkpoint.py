@@ -35,6 +35,9 @@ def save(
         optimizer: the model's optimizer, whose state is saved too.
         extra: your own data, such as the step number. `load` returns it.
         frozen: False leaves out frozen weights; `load` then keeps the model's current values for them.
+
+    Example:
+        backend.save("runs/step-100", model, optimizer, extra={"step": 100})
     """
     contents = dataclasses.replace(_contents(model), extra=extra)
     if optimizer is not None:
@@ -56,6 +59,9 @@ def load(path: Path, model: ShardedModel, optimizer: Optimizer | None = None) ->
 
     Returns:
         The `extra` that was passed to `save`.
+
+    Example:
+        step = backend.load("runs/step-100", model, optimizer)["step"]
     """
     structure, saved = check_model(model), read_checkpoint(path, optimizers=optimizer is not None)
     omitted = {structure.aliases.get(name, name) for name in saved.omitted}
@@ -83,6 +89,9 @@ def export(path: Path, model: ShardedModel, *, dtype: str | None = None) -> None
         path: the folder to write.
         model: a sharded model.
         dtype: "fp32", "bf16", "fp16" or "fp64". Defaults to fp32, or to fp64 for a float64 model.
+
+    Example:
+        backend.export("runs/model", model, dtype="bf16")
     """
 
     export_folder(path, lazy_contents(model), dtype=dtype)

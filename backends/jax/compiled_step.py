@@ -60,6 +60,10 @@ def train_step(loss_fn: LossFunction = causal_lm_loss) -> TrainStep:
     Args:
         loss_fn: `loss_fn(model, batch)` returns a scalar; the default is `model(**batch).loss`. It is traced only to
             compile the step. It sees the global batch.
+
+    Example:
+        step = backend.train_step(lambda model, batch: model(**batch).loss)
+        loss = step(model, optimizer, batch)
     """
     if not callable(loss_fn) or isinstance(loss_fn, ShardedModel):
         raise EquishardError("train_step takes a function (model, batch) → loss, and returns the step to call.")

@@ -165,6 +165,9 @@ def shard(
         plan: how to shard it.
         frozen: names of the parameters that are not trained, or patterns such as "model.layers.0.*".
         devices: defaults to all of JAX's devices. A mesh with a fixed `data` size takes the first ones.
+
+    Example:
+        model = backend.shard(backend.Decoder(config), Plan(mesh=Mesh(tensor=2), zero=3))
     """
     if not isinstance(model, nnx.Module):
         raise EquishardError(f"shard takes a flax.nnx module such as Decoder(config), not {type(model).__name__}.")
@@ -191,6 +194,9 @@ def local_batch(model: ShardedModel, batch: Any) -> Any:
         model: a sharded model.
         batch: a pytree of arrays. Rows are split over replica × data, and scalars are replicated. Only a
             decoder needs rows that divide.
+
+    Example:
+        batch = backend.local_batch(model, {"input_ids": ids, "labels": ids})
     """
     structure = check_model(model)
     if isinstance(structure.module, Config) and isinstance(batch, Mapping):
@@ -218,6 +224,9 @@ def full_state_dict(model: ShardedModel) -> dict[str, np.ndarray]:
 
     Args:
         model: a sharded model.
+
+    Example:
+        other.load_state_dict(backend.full_state_dict(model))
     """
     structure = check_model(model)
     whole = _whole(structure, model.weights | model.masters)
@@ -230,6 +239,9 @@ def full_gradients(model: ShardedModel) -> dict[str, np.ndarray]:
 
     Args:
         model: a sharded model. Only the trainable parameters that a loss used have gradients.
+
+    Example:
+        gradient = backend.full_gradients(model)["lm_head.weight"]
     """
     return _whole(check_model(model), model.gradients)
 
@@ -240,6 +252,10 @@ def gathered(model: ShardedModel) -> Iterator[Any]:
 
     Args:
         model: a sharded model.
+
+    Example:
+        with backend.gathered(model) as module:
+            print(module)
     """
     module, whole = check_model(model).module, full_state_dict(model)
     if isinstance(module, Config):

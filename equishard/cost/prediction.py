@@ -166,6 +166,9 @@ def predict(
         workload: the batch and sequence length of one step.
         hardware: defaults to as many GPUs as the mesh has ranks, with unlimited memory.
         rank: the rank to predict for. None is the fullest: rank 0, or in a pipeline the first of some stage.
+
+    Example:
+        peak = cost.predict(model, Plan(zero=3), cost.Workload(seq_len=8192), hardware).peak
     """
     hardware = hardware or Hardware(devices=plan.mesh.size())
     if rank is not None and not 0 <= rank < hardware.devices:

@@ -182,6 +182,9 @@ def rank_plans(
         workload: the batch and sequence length of one step.
         hardware: the devices and their memory.
         base: a plan whose precision the results keep.
+
+    Example:
+        best = cost.rank_plans(model, workload, hardware)[0].plan
     """
     base = base or Plan()
     found = [_fastest_fit(model, layout, workload, hardware) for layout in _layouts(model, hardware, base)]
@@ -205,6 +208,9 @@ def longest_context(
 
     Returns:
         The prediction at that length, or None if not even one token fits.
+
+    Example:
+        longest = cost.longest_context(model, cost.frugal_plans(model, hardware), workload, hardware)
     """
     limit = model.positions or LONGEST
     steps = {step << power for power in range(25) for step in range(128, 256)}
@@ -233,6 +239,9 @@ def frugal_plans(model: Architecture, hardware: Hardware, base: Plan | None = No
         model: the model's architecture.
         hardware: the devices and their memory.
         base: a plan whose precision the results keep.
+
+    Example:
+        plans = list(cost.frugal_plans(model, hardware))
     """
     for layout in _layouts(model, hardware, base or Plan()):
         if layout.mesh.replica == 1 and (layout.zero == 3 or layout.mesh.size("data", "sequence") == 1):

@@ -24,6 +24,9 @@ def to_jax(tree: Any, *, copy: bool = True) -> Any:
         tree: a tensor, or tensors in dicts, lists, tuples, dataclasses or JAX pytrees. Other values stay as they are.
         copy: False shares the memory of a contiguous tensor, which you must then not change while the array is in use.
             Parameters are always copied, since their optimizer changes them.
+
+    Example:
+        batch = interop.to_jax({"input_ids": ids})
     """
 
     def convert(leaf: Any) -> Any:
@@ -46,6 +49,9 @@ def to_torch(tree: Any, *, copy: bool = False) -> Any:
     Args:
         tree: an array, or arrays in dicts, lists, tuples, dataclasses or JAX pytrees. Other values stay as they are.
         copy: return plain tensors with memory of their own.
+
+    Example:
+        logits = interop.to_torch(output.logits)
     """
 
     def convert(leaf: Any) -> Any:

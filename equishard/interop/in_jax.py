@@ -38,6 +38,9 @@ def jax_function(torch_fn: Callable[..., Any], *, result_shapes: Any = None) -> 
             or tensors pass through unchanged. Tensors that it closes over get no gradient.
         result_shapes: the results as `jax.ShapeDtypeStruct`s, in their nesting. By default, tracing finds them by
             calling `torch_fn` on zeros.
+
+    Example:
+        softplus = interop.jax_function(torch.nn.functional.softplus)
     """
     if not callable(torch_fn):
         raise EquishardError(f"jax_function takes a torch function, not a {type(torch_fn).__name__}.")

@@ -28,6 +28,9 @@ def torch_function(jax_fn: Callable[..., Any]) -> Callable[..., Any]:
     Args:
         jax_fn: a JAX function; pass `jax.jit(f)` to compile it. Its arguments and results may be nested, and values
             that are not tensors or arrays pass through unchanged. Arrays that it closes over get no gradient.
+
+    Example:
+        interop.torch_function(jax.nn.gelu)(x).sum().backward()
     """
     if not callable(jax_fn):
         raise EquishardError(f"torch_function takes a JAX function, not a {type(jax_fn).__name__}.")

@@ -38,6 +38,9 @@ def copy_weights(source: Any, target: Any, *, folder: str | os.PathLike[str] | N
         target: the model in the other framework.
         folder: where a sharded torch model's weights pass through. All ranks must see it. Defaults to the system's
             temporary folder.
+
+    Example:
+        interop.copy_weights(in_torch, in_jax)
     """
     to_jax = isinstance(source, nn.Module)
     if to_jax == isinstance(target, nn.Module):

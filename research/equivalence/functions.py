@@ -74,6 +74,9 @@ def check_function(
 
     Returns:
         The largest error that was seen.
+
+    Example:
+        check_function(torch.tanh, jax.numpy.tanh, "rows width")
     """
     import hypothesis
     from hypothesis import strategies as st

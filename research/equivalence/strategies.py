@@ -221,6 +221,8 @@ def cases(draw: st.DrawFn, *, jax: bool = False, max_ranks: int = 8, mesh: Mesh 
     if kind == "decoder" and not (jax or freezes):
         formats = FORMATS if model.family in MIXTURES else tuple(name for name in FORMATS if name != "mxfp4")
         case = dataclasses.replace(case, quantized=random.Random(case.seed).choice([*[None] * 6, *formats]))
+    if not jax and case.seed % 16 == 1:
+        case = dataclasses.replace(case, plan=dataclasses.replace(plan, compile="eager"))
     return case if jax else draw(scripts(case))
 
 
@@ -250,4 +252,6 @@ def scripts(draw: st.DrawFn, case: Case) -> Case:
     generator = random.Random(draw(st.binary(min_size=4, max_size=4)))  # it spreads the choices evenly, as in `cases`
     code = UsersCode(loss=generator.choice([*[None] * 5, *losses]), hook=generator.choice([*[None] * 4, *hooks]))
     case = dataclasses.replace(case, code=code)
-    return dataclasses.replace(case, entry=generator.choice([None, *case.entries()]))
+    entries = [None, *case.entries()]
+    entries += ["command"] * 3 * ("command" in entries)  # few cases allow it
+    return dataclasses.replace(case, entry=generator.choice(entries))

@@ -119,11 +119,11 @@ def commands_in(text):
     return [parse(shlex.split(line)[1:]) for line in text.splitlines() if line.startswith("  equishard train")]
 
 
-def test_70b_on_64_gpus_gets_plain_stage_3_with_checkpointing(plan):
+def test_70b_on_64_gpus_gets_stage_3_and_sequence_ranks_in_the_place_of_checkpointing(plan):
     """Offload would fit two rows in a pass, but gains too little for it."""
     best, _ = commands_in(plan("--seq-len 8192 --devices 64 --memory 80GiB --batch 512", MODELS["70B"]))
-    assert plan_from_args(best) == Plan(mesh=Mesh(data=64), zero=3, checkpointing=True)
-    assert (best.batch, best.accumulate) == (512, 8)
+    assert plan_from_args(best) == Plan(mesh=Mesh(data=16, sequence=4), zero=3)
+    assert (best.batch, best.accumulate) == (512, 32)
 
 
 @pytest.mark.slow

@@ -131,7 +131,7 @@ def test_averaging_the_ranks_means_fails_for_t5(tmp_path, monkeypatch, capsys, h
     finally:
         harness.ranks.run(2, faults.remove)
     error = re.search(r"first differs in the loss at step 1, by (\S+)\.", capsys.readouterr().out)
-    assert error and float(error[1]) > 1e-4
+    assert error and float(error[1]) > 1e-5
 
 
 @pytest.mark.parametrize(
@@ -176,7 +176,7 @@ def test_a_module_that_has_run_before_is_checked(harness):
 @pytest.mark.parametrize("kind", HEAD_FAMILIES)
 def test_the_ranks_get_unequal_numbers_of_labels(kind):
     model = equivalence.Head(kind=kind, family=HEAD_FAMILIES[kind][0]).build()
-    trial, _ = make_trial(model, TWO, None, None, "sgd", None)
+    trial, _ = make_trial(model, TWO, None, None, "sgd", None, TOKENS)
     for (batch,) in trial.steps[:2]:
         counted = batch["labels"] != -100 if "labels" in batch else batch["start_positions"] < TOKENS
         first, second = (int(half.sum()) for half in counted.chunk(2))

@@ -59,9 +59,10 @@ def test_every_bit_survives_a_round_trip(name, layout):
 @given(st.lists(st.integers(1, 9), max_size=3))
 def test_a_contiguous_array_is_not_copied(name, shape):
     tensor, array = torch.empty(shape, dtype=TORCH_DTYPES[name]), jax.device_put(np.ones(shape, jnp.dtype(name)))
-    assert to_jax(tensor).unsafe_buffer_pointer() == to_torch(to_jax(tensor)).data_ptr() == tensor.data_ptr()
+    shared = to_jax(tensor, copy=False)
+    assert shared.unsafe_buffer_pointer() == to_torch(shared).data_ptr() == tensor.data_ptr()
     assert to_torch(array).data_ptr() == array.unsafe_buffer_pointer()
-    assert to_jax(tensor, copy=True).unsafe_buffer_pointer() != tensor.data_ptr()
+    assert to_jax(tensor).unsafe_buffer_pointer() != tensor.data_ptr()
     assert to_torch(array, copy=True).data_ptr() != array.unsafe_buffer_pointer()
 
 
@@ -168,7 +169,7 @@ def test_what_cannot_cross_is_named():
     loop.append(loop), deleted.delete()
     for message, mistake in {
         "float64.*JAX_ENABLE_X64": lambda: to_jax(torch.ones(1, dtype=torch.float64)),
-        r"int64.*\.to\(torch.int32\)": lambda: to_jax(torch.arange(2)),
+        "int64": lambda: to_jax(torch.tensor([2**40])),
         "complex128": lambda: to_jax(torch.ones(1, dtype=torch.complex128)),
         "torch.bits8": lambda: to_jax(torch.empty(1, dtype=torch.bits8)),
         "device meta": lambda: to_jax(torch.ones(1, device="meta")),

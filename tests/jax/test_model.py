@@ -69,7 +69,6 @@ def test_a_step_is_traced_once_for_new_weights_and_gives_zero_without_labels():
         ("sequence_split", {"sequence_split": True}),
         ("tensor_rules", {"tensor_rules": {"*.up_proj": "column"}}),
         ("hierarchical_gather", {"hierarchical_gather": True}),
-        ("microbatches", {"microbatches": 2}),
         ("device_budget", {"fpdt": es.FPDT(device_budget=1)}),
         ("needs 9 devices", {"data": 9}),
         ("a multiple of 3 devices", {"data": None, "tensor": 3}),

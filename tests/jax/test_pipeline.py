@@ -5,7 +5,6 @@ import fnmatch
 import itertools
 import math
 import random
-from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -166,12 +165,14 @@ def test_each_rank_follows_the_schedule_and_keeps_only_its_gradients(monkeypatch
     source = config(num_hidden_layers=4) if schedule == "interleaved" else TIED
     model, ran = sharded(source, dataclasses.replace(SMALL, schedule=schedule)), [[], []]
 
-    def spy(kind, original, structure, stage, *arguments):
-        ran[structure.rank].append((kind, stage))
-        return original(structure, stage, *arguments)
+    kinds, counted = {passes._forward: "forward", passes._backward: "backward"}, passes.counted
 
-    for kind in "forward", "backward":
-        monkeypatch.setattr(passes, f"_{kind}", partial(spy, kind, getattr(passes, f"_{kind}")))
+    def spy(program, structure, *arguments):
+        if program in kinds:
+            ran[structure.rank].append((kinds[program], arguments[0]))
+        return counted(program, structure, *arguments)
+
+    monkeypatch.setattr(passes, "counted", spy)
     inputs, plain = batch("packed", rows=8), reference(source)
     assert_close(STEP.backward(model, inputs), plain.backward(inputs))
     stages = 4 if schedule == "interleaved" else 2

@@ -44,6 +44,9 @@ def from_pretrained(
         frozen: names or patterns of the parameters that are not trained.
         devices: defaults to all of JAX's devices.
         seed: the seed for random weights.
+
+    Example:
+        model = backend.from_pretrained("HuggingFaceTB/SmolLM2-135M", Plan(zero=3))
     """
     contents = read_pretrained(name_or_path)
     config = read_config(contents.model.config)

@@ -22,6 +22,9 @@ def full_state_dict(model: nn.Module) -> dict[str, Tensor]:
 
     Args:
         model: a sharded model.
+
+    Example:
+        plain.load_state_dict(backend.full_state_dict(model))
     """
     return whole_state_dict(sharded(model))
 
@@ -78,6 +81,9 @@ def full_gradients(model: nn.Module) -> dict[str, Tensor]:
 
     Args:
         model: a sharded model.
+
+    Example:
+        gradient = backend.full_gradients(model)["lm_head.weight"]
     """
     state = sharded(model)
     engine, found = state.engine, {}
@@ -99,6 +105,10 @@ def gathered(model: nn.Module) -> contextlib.AbstractContextManager[nn.Module]:
 
     Args:
         model: a sharded model.
+
+    Example:
+        with backend.gathered(model):
+            answer = model.generate(**prompt)
     """
     return _gathered(sharded(model), model)
 

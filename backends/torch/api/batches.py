@@ -28,6 +28,9 @@ def local_batch(model: nn.Module, batch: Any) -> Any:
     Args:
         model: a sharded model.
         batch: a dict, a tuple or a tensor. Every rank passes the same; a difference is an error.
+
+    Example:
+        loss = model(**backend.local_batch(model, {"input_ids": ids, "labels": ids})).loss
     """
     state = sharded(model)
     split = Split.of(state, batch)
@@ -42,6 +45,9 @@ def global_batch(model: nn.Module, rows: Any) -> Any:
         model: a sharded model.
         rows: a dict, a tuple or a tensor. The ranks may have different numbers of rows, but of one shape. Ranks that
             differ only in pipeline, sequence or tensor pass the same.
+
+    Example:
+        loss = model(**backend.global_batch(model, next(own_rows))).loss
     """
     state = sharded(model)
     rows = dict(rows) if isinstance(rows, Mapping) else rows
@@ -57,6 +63,9 @@ def local(tree: Any) -> Any:
 
     Args:
         tree: a tensor, or any nesting of dicts, tuples and lists, such as a batch or a model's output.
+
+    Example:
+        own_logits = backend.local(output.logits)
     """
     found = parts.parts_in(tree)
     bare = parts.local(tree)
@@ -77,6 +86,9 @@ def forward_backward(model: nn.Module, batch: Mapping[str, Any], loss_fn: LossFu
         loss_fn: `loss_fn(the model's output, the batch)` gives the loss, written as for the whole batch at once. It may
             be called several times. The model then gets no `labels`, nor any entry that its `forward` does not name. By
             default the loss is the output's `loss`, the one number in a tuple, or the output itself.
+
+    Example:
+        loss = backend.forward_backward(model, {"input_ids": ids, "labels": ids})
     """
     with torch.enable_grad():
         return _execute(model, batch, loss_fn)
@@ -88,6 +100,9 @@ def evaluate(model: nn.Module, batch: Mapping[str, Any], loss_fn: LossFunction |
 
     Args:
         model, batch, loss_fn: as for `forward_backward`.
+
+    Example:
+        loss = backend.evaluate(model.eval(), batch)
     """
     return _execute(model, batch, loss_fn)
 

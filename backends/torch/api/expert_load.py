@@ -42,6 +42,11 @@ def expert_load(model: nn.Module) -> Iterator[ExpertLoad]:
 
     Args:
         model: a sharded model. One without experts gives empty counts.
+
+    Example:
+        with backend.expert_load(model) as load:
+            backend.forward_backward(model, batch)
+        print(load.imbalance)
     """
     state, load, patches, tallies = sharded(model), ExpertLoad(), Patches(), list[Tensor]()
     sizes = [layer.count for layer in state.experts]

@@ -55,6 +55,9 @@ def from_pretrained(
         subfolder: the model's place in the folder, such as a diffusers pipeline's "transformer".
         quantization_config: a `BitsAndBytesConfig` with `load_in_4bit`, to quantise each weight as it is read. A folder
             in NF4, FP4, MXFP4 or fp8 with blocks needs none, and stays packed. With `dequantize=True`, it is decoded.
+
+    Example:
+        model = backend.from_pretrained("HuggingFaceTB/SmolLM2-135M", Plan(zero=3)).train()
     """
     if not isinstance(plan, Plan):
         raise EquishardError(f"from_pretrained takes an equishard.Plan, not {plan!r}.")

@@ -28,6 +28,9 @@ def memory(model: nn.Module, *optimizers: ShardedOptimizer) -> State:
     Args:
         model: a sharded model.
         optimizers: those whose state is to be counted.
+
+    Example:
+        print(backend.memory(model, optimizer).total)
     """
     engine, seen, offloaded = sharded(model).engine, set[int](), 0
 
@@ -56,6 +59,9 @@ def traffic(model: nn.Module) -> Traffic:
 
     Args:
         model: a sharded model.
+
+    Example:
+        print(backend.traffic(model).bytes["all_gather", "shard"])
     """
     return sharded(model).world.traffic
 
@@ -77,6 +83,9 @@ def describe(model: nn.Module) -> str:
 
     Args:
         model: a sharded model.
+
+    Example:
+        print(backend.describe(model))
     """
     state = sharded(model)
     plan, world, device = state.plan, state.world, state.world.device

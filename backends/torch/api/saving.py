@@ -74,6 +74,9 @@ def save(
         extra: plain data, arrays and tensors, such as a scheduler's `state_dict()`. Rank 0's is kept.
         background: copy the state to host memory and return; `wait()` on the result returns when it is on disk.
         frozen: False leaves out frozen weights, and `load` then keeps the model's own.
+
+    Example:
+        backend.save("runs/step-100", model, optimizer, extra={"step": 100})
     """
     model, engine = _begin("save()", model)
     world = engine.world
@@ -103,6 +106,9 @@ def load(path: Folder, model: nn.Module, optimizer: Optimizers = None) -> Any:
         path: a folder that `save` wrote, on any mesh. Rank 0's counts, and a machine that lacks it gets a copy.
         model: a sharded model.
         optimizer: its optimizer, or the list that was saved.
+
+    Example:
+        step = backend.load("runs/step-100", model, optimizer)["step"]
     """
     model, engine = _begin("load()", model)
     with readable(path, engine.world) as local:
@@ -150,6 +156,9 @@ def export(
             quantised model is decoded to 16 bits.
         merge: add a LoRA adapter to the base weights, rather than write it alone.
         file_size: the most bytes in one file, unless one tensor has more.
+
+    Example:
+        backend.export("runs/model", model, dtype="bf16")
     """
     model, engine = _begin("export()", model)
     world, scratch = engine.world, None

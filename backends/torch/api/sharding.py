@@ -74,6 +74,9 @@ def shard(model: Model, plan: Plan, extensions: Extensions | None = None) -> Mod
         model: any module. Add its adapters and heads first.
         plan: the same on every rank.
         extensions: code of your own for parts of the plan.
+
+    Example:
+        model = backend.shard(model, Plan(mesh=Mesh(sequence=2), zero=3, precision="bf16"))
     """
     return shard_from(model, plan, None, extensions)
 

@@ -30,6 +30,9 @@ def optimizer(
             trainable, now or later.
         max_grad_norm: clips the norm of this optimizer's gradients over all ranks, in the same pass as the update.
         settings: the keyword arguments of `cls`.
+
+    Example:
+        optimizer = backend.optimizer(model, torch.optim.AdamW, lr=3e-4, max_grad_norm=1.0)
     """
     if isinstance(cls, str):
         kinds = {name.lower(): kind for name, kind in vars(torch.optim).items() if isinstance(kind, type)}
@@ -92,6 +95,9 @@ def token_log_probs(model: nn.Module, batch: Mapping[str, Any], temperature: flo
         model: a sharded causal language model.
         batch: this rank's rows. The labels default to the `input_ids`.
         temperature: divides the logits.
+
+    Example:
+        chosen, rejected = backend.token_log_probs(model, {"input_ids": pair}).sum(1)
     """
     return F.pad(_per_token("token_log_probs", model, batch, PerToken(temperature))[:, :-1], (1, 0))
 
@@ -101,6 +107,9 @@ def token_statistics(model: nn.Module, batch: Mapping[str, Any], temperature: fl
 
     Args:
         model, batch, temperature: as for `token_log_probs`.
+
+    Example:
+        entropy = backend.token_statistics(model, {"input_ids": ids}).entropy
     """
     table = _per_token("token_statistics", model, batch, PerToken(temperature, statistics=True))
     return TokenStatistics.of(F.pad(table[:, :-1], (0, 0, 1, 0)))

@@ -28,11 +28,16 @@ def linear_cross_entropy(
 ) -> Tensor:
     """Each token's cross-entropy under the logits softcap × tanh(scale × (hidden weightᵀ + bias) / softcap).
 
+    The result has the shape of `labels`. It is differentiable once, and the logits are never held.
+
     Args:
         hidden: [..., features].
         weight, bias: the head's, [vocabulary, features] and [vocabulary].
         labels: [...], not shifted here. A label of −100 gives 0.
         scale, softcap: as in the formula. None is no cap.
+
+    Example:
+        loss = backend.linear_cross_entropy(hidden, head.weight, labels).mean()
     """
     return Head(scale, softcap, Group(), 0, len(weight)).losses(hidden, weight, bias, labels)
 
@@ -50,11 +55,16 @@ def vocab_parallel_cross_entropy(
 ) -> Tensor:
     """`linear_cross_entropy` with the vocabulary split over ranks (Megatron-LM, arXiv 1909.08053, section 3).
 
+    The gradient of `hidden` is summed over the group.
+
     Args:
         hidden, labels: the same on every rank, and so is the result.
         weight, bias: this rank's rows. The ranks hold consecutive runs, of any lengths.
         group: a process group; None is the default one.
         scale, softcap: as for `linear_cross_entropy`.
+
+    Example:
+        losses = backend.vocab_parallel_cross_entropy(hidden, own_rows, labels, group=groups.tensor)
     """
     ranks = Group.of(group)
     sizes = torch.zeros(ranks.size, dtype=torch.int64, device=weight.device)

@@ -37,8 +37,12 @@ def fpdt_attention(
 ) -> Tensor:
     """softmax(scale × q kᵀ) v, `chunk` tokens at a time. Blocks that a mask empties are neither fetched nor computed.
 
+    The result is [batch, tokens, heads, dim]. It is differentiable in q, k, v and `sinks`.
+
     Args:
         q, k, v: [batch, tokens, heads, dim]; `k` and `v` may have fewer, grouped heads, and `v` another dim.
+        chunk: the tokens of one chunk.
+        causal: a query sees no later key.
         offload: keep what backward needs in pinned host memory.
         scale: 1 / √dim by default.
         window: a query sees the keys fewer than this many positions away.
@@ -48,6 +52,9 @@ def fpdt_attention(
         softcap: scores become softcap × tanh(score / softcap).
         dropout: the probability of dropping an attention weight.
         sinks: [heads]; one more score in each head's softmax, of a key whose value is 0.
+
+    Example:
+        out = backend.fpdt_attention(q, k, v, chunk=16384, window=4096, offload=True)
     """
     check_integer("chunk", chunk, 1)
     if window is not None:

@@ -26,12 +26,17 @@ def ulysses(
 ) -> Tensor:
     """`attention(q, k, v)` on a sequence of which each rank of `group` holds an equally long run, in rank order.
 
+    The result is this rank's tokens. Each rank passes the gradient of its own, and gets those of its q, k and v.
+
     Args:
         attention: gets all tokens of this rank's heads.
         q, k, v: [batch, this rank's tokens, heads, dim], with any head counts.
         group: a process group; None is the default one.
         tokens: the length of the whole sequence. Later positions are padding: `attention` does not see them, and their
             output is zero.
+
+    Example:
+        out = backend.ulysses(attention, q, k, v, groups.sequence)
     """
     exchange = Exchange(Group.of(group), q, k, tokens)
     return exchange.output(attention(*exchange.inputs(q, k, v)))

@@ -22,6 +22,9 @@ def with_plan(cls: Class, plan: Plan) -> Class:
     Args:
         cls: `accelerate.Accelerator`, or a subclass.
         plan: the same on every rank.
+
+    Example:
+        accelerator = with_plan(Accelerator, Plan(zero=3))(gradient_accumulation_steps=4)
     """
     if not (isinstance(cls, type) and issubclass(cls, Accelerator)) or issubclass(cls, ShardedAccelerator):
         raise EquishardError(

@@ -44,6 +44,9 @@ def initialize(
         config, config_params: a DeepSpeed config, as a path or a dict.
         dist_init_required: unused. The ranks are started if they are not yet.
         plan: takes the place of the config's sharding, so that it can use what DeepSpeed lacks.
+
+    Example:
+        engine, optimizer, loader, _ = deepspeed.initialize(model=model, training_data=data, config="ds.json")
     """
     source = next(
         (one for one in (config, config_params, getattr(args, "deepspeed_config", None)) if one is not None), None
@@ -71,7 +74,11 @@ def initialize(
 
 
 def init_distributed(*_: Any, **__: Any) -> None:
-    """Start torch.distributed from the launcher's environment. The backend follows from the device."""
+    """Start torch.distributed from the launcher's environment. The backend follows from the device.
+
+    Example:
+        deepspeed.init_distributed()
+    """
     launch.start(Plan().timeout)
 
 
@@ -80,6 +87,9 @@ def add_config_arguments(parser: argparse.ArgumentParser) -> argparse.ArgumentPa
 
     Args:
         parser: the script's parser.
+
+    Example:
+        args = deepspeed.add_config_arguments(parser).parse_args()
     """
     parser.add_argument("--deepspeed", action="store_true", help="has no effect")
     parser.add_argument("--deepspeed_config", help="a DeepSpeed config")

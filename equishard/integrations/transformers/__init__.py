@@ -24,6 +24,9 @@ def with_plan(cls: Class, plan: Plan) -> Class:
     Args:
         cls: `transformers.Trainer` or any subclass, such as `Seq2SeqTrainer`, TRL's trainers, or your own.
         plan: the same on every rank.
+
+    Example:
+        trainer = with_plan(SFTTrainer, Plan(zero=3))(model, args, train_dataset=data)
     """
     if not (isinstance(cls, type) and issubclass(cls, Trainer)):
         raise EquishardError(
