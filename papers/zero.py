@@ -6,7 +6,7 @@ import sys
 from equishard import Mesh, Offload, Plan
 from equishard.cost import Architecture, Hardware, Workload, predict
 from equishard.papers.claims import Study, listed, near, run
-from equishard.papers.measure import llama
+from equishard.papers.measure import llama, measure
 
 STEP = Workload(seq_len=16)
 FORMULAS = ("16", "4 + 12/N", "2 + 14/N", "16/N")
@@ -52,7 +52,9 @@ def reproduce(study: Study) -> None:
         text = f"Stage {stage}: bytes per parameter, N = {named}"
         study.measured(text, f"{FORMULAS[stage]}: {listed(expected)}", listed(held), near(held, expected))
         text = f"Stage {stage}: elements moved per parameter"
-        study.measured(text, str(volume), listed(moved), near(moved, [volume] * len(counts)))
+        spared = 2 * config["vocab_size"] * config["hidden_size"] / model.parameters * (stage == 3)
+        why = "the embedding and the head are not gathered again for backward" * (stage == 3)
+        study.measured(text, str(volume), listed(moved), near(moved, [volume - spared] * len(counts)), why)
         for n, result in runs.items():
             cost = predict(model, plan(stage, n), STEP, Hardware(devices=n, kind="cuda" if study.large else "cpu"))
             exact += dataclasses.asdict(cost.state) == result.state and cost.traffic.bytes == result.sent
@@ -62,10 +64,11 @@ def reproduce(study: Study) -> None:
         memory.plot(counts, held, "o", color=f"C{stage}", label=f"stage {stage}")
         traffic.bar(stage, moved[-1], color=f"C{stage}", width=0.6)
         traffic.hlines(volume, stage - 0.4, stage + 0.4, color="black", label=None if stage else "paper")
-        on_sockets.append((runs[counts[-1]].on_sockets or 0) / runs[counts[-1]].sent.total())
+        everyone = study.ranks.run(counts[-1], measure, config, plan(stage, counts[-1]), STEP)
+        on_sockets.append(sum(one.on_sockets or 0 for one in everyone) / sum(one.sent.total() for one in everyone))
     text = f"Bytes on the sockets, by the kernel's count, over `traffic`: stages 0 to 3, N = {counts[-1]}"
     if all(on_sockets):
-        study.measured(text, "-", listed(on_sockets), near(on_sockets, [1] * 4, 0.15))
+        study.measured(text, "-", listed(on_sockets), near(on_sockets, [1] * 4, 0.1))
     else:
         study.not_reproduced(text, "-", "needs CPU ranks on Linux")
     cases = 4 * len(counts)

@@ -36,6 +36,8 @@ def test_the_longest_context_fits_and_one_percent_more_does_not():
     best = longest_context(EIGHT_B, plans, Workload(seq_len=1), NODE)
     assert best.fits and best.recompute
     longer = Workload(seq_len=int(1.01 * best.workload.seq_len))
+    assert not predict(EIGHT_B, best.plan, longer, NODE).fits
+    longer = Workload(seq_len=int(1.01 * best.workload.seq_len / 0.9))  # a slower plan may reach a tenth further
     assert not any(predict(EIGHT_B, plan, longer, NODE).fits for plan in plans)
     assert rank_plans(EIGHT_B, best.workload, NODE, BF16) and not rank_plans(EIGHT_B, longer, NODE, BF16)
     assert longest_context(EIGHT_B, [BF16], Workload(seq_len=1), NODE) is None

@@ -45,11 +45,11 @@ def test_a_ring_across_machines_uses_the_links_of_all_its_ranks_in_each():
     assert one_link == pytest.approx(sent / 8 * 7 / 8 / 1e9, rel=1e-3)
 
 
-def test_stage_3_hides_its_collectives_behind_compute_but_tensor_ranks_wait():
-    for mesh, hidden in ((Mesh(data=8), True), (Mesh(data=1, tensor=8), False)):
+def test_stage_3_hides_its_collectives_behind_compute_and_tensor_ranks_three_quarters():
+    for mesh, hidden in ((Mesh(data=8), 1), (Mesh(data=1, tensor=8), 3 / 4)):
         plan = Plan(mesh=mesh, zero=3)
         compute, collectives = seconds(plan, matmul=1e12), seconds(plan, within_node=1e10)
-        assert seconds(plan, matmul=1e12, within_node=1e10) == pytest.approx(compute + collectives * (not hidden))
+        assert seconds(plan, matmul=1e12, within_node=1e10) == pytest.approx(compute + collectives * (1 - hidden))
 
 
 @pytest.mark.parametrize(
