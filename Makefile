@@ -6,10 +6,15 @@ PIP := $(BIN)/python -m pip install --quiet --no-compile --constraint constraint
 # Modules are compiled when first imported, which is far quicker than compiling all that is installed.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slice test-floors test-all gpu lint
+.PHONY: demo docs test test-slice test-floors test-all gpu lint
 
 demo: $(VENV)/.product
 	$(BIN)/equishard train --mesh sequence=2 --zero 3 --chunk 64 --out runs/demo-$$(date +%Y%m%d-%H%M%S)
+
+docs: $(VENV)/.development
+	rm -rf build/pages && mkdir -p build/pages
+	cp -R README.md CHANGELOG.md CONTRIBUTING.md docs examples papers build/pages
+	$(BIN)/mkdocs build
 
 test: $(VENV)/.development
 	$(BIN)/python -m pytest -m "not slow" --numprocesses 2 --dist loadfile

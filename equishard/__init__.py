@@ -13,4 +13,4 @@ from equishard.mesh import Mesh
 from equishard.plan import FPDT, Offload, Plan
 
 __all__ = ["FPDT", "EquishardError", "Mesh", "Offload", "Plan"]
-__version__ = "0.1.0"
+__version__ = "0.2.0"

@@ -1,9 +1,7 @@
-"""Shard a model of your own by tensor and by ZeRO, save it, and go on under another plan.
+"""Shard a model of your own. docs/own-model.md explains each step.
 
 torchrun --nproc-per-node 2 examples/own_model.py
 """
-
-import os
 
 import torch
 from torch import Tensor, nn
@@ -26,17 +24,17 @@ def train(plan: es.Plan, resume: bool) -> float:
     optimizer = backend.optimizer(model, torch.optim.AdamW, lr=1e-2)
     if resume:
         backend.load("runs/own-model", model, optimizer)
-    rows = torch.randn(16, 8, generator=torch.Generator().manual_seed(0))
+    rows = torch.randn(15, 8, generator=torch.Generator().manual_seed(0))
     for _ in range(5):
-        batch = {"input": rows, "target": rows.sin()}
-        loss = backend.forward_backward(model, batch, lambda output, part: (output - part["target"]).square().mean())
+        x, targets, labels = backend.local_batch(model, (rows, rows.sin(), torch.arange(15)))
+        loss = nn.functional.cross_entropy(model(x) @ targets.T, labels)
+        loss.backward()
         optimizer.step()
         optimizer.zero_grad()
     backend.save("runs/own-model", model, optimizer)
     return loss.item()
 
 
-ranks = int(os.environ.get("WORLD_SIZE", 1))
-by_tensor = es.Plan(mesh=es.Mesh(tensor=ranks), tensor_rules={"*.up": "column", "*.down": "row"})
+by_tensor = es.Plan(mesh=es.Mesh(tensor=2), tensor_rules={"*.up": "column", "*.down": "row"})
 losses = [train(by_tensor, resume=False), train(es.Plan(zero=3), resume=True)]
 print("losses:", losses)

@@ -9,6 +9,7 @@ from equishard.cost import Architecture, Hardware, Workload, frugal_plans, longe
 from equishard.papers import clock
 from equishard.papers.claims import Study, listed, near, run
 from equishard.papers.measure import llama
+from equishard.rates import A100
 from equishard.research.bench import scaling
 from equishard.research.simulated_gpu import SimulatedRanks
 
@@ -66,7 +67,9 @@ def block_against_fetch(study: Study, axes: Any) -> None:
         blocks, fetches = zip(*ranks.run(1, clock.block_and_fetch, chunks, 8, 80)[0], strict=True)
     first = next(chunk for chunk, block, fetch in zip(chunks, blocks, fetches, strict=True) if block > fetch)
     text = "Figure 10: the least chunk whose block outlasts its fetch"
-    study.modelled(text, "32K to 64K", f"{first // K}K", 32 * K <= first <= 64 * K)
+    crossing = 3 * A100.flash.at(80) / A100.host_link.value  # 2c²d operations against 6cd bytes
+    why = "" if 32 * K <= first <= 64 * K else "the clock gives each GPU a link of 25 GB/s to itself"
+    study.modelled(text, "32K to 64K", f"{first // K}K", not why or first / 2 < crossing <= first, why)
     for label, seconds in (("attention's forward", blocks), ("fetch of q, k and v", fetches)):
         axes.loglog([chunk // K for chunk in chunks], [1e3 * one for one in seconds], "o-", label=label)
     axes.set(title="Figure 10, on an A100 (modelled)", xlabel="K tokens in a chunk", ylabel="milliseconds")
@@ -79,7 +82,7 @@ def best_chunk(study: Study, axes: Any) -> None:
     cases = [scaling.Case(MODELS["2.7B"], plan, 256 * K).with_layers(2) for plan in plans]
     reports = [scaling.model_step(case, "a100", warm_steps=1) for case in cases]
     seconds, peaks = [report.seconds for report in reports], [report.peak_device_bytes / 2**30 for report in reports]
-    is_best = seconds[2] <= 1.05 * min(seconds) < seconds[0] and peaks[2] < 0.75 * peaks[3]
+    is_best = seconds[2] <= 1.01 * min(seconds) and seconds[2] < seconds[1] < seconds[0] and peaks[2] < 0.75 * peaks[3]
     text, ours = (
         "Figure 12: 256K tokens in chunks of 8K / 16K / 64K / 256K",
         f"{listed(seconds)} s; {listed(peaks, 1)} GiB",

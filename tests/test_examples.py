@@ -1,6 +1,7 @@
 """Each script in examples/ trains on two ranks."""
 
 import contextlib
+import re
 import runpy
 from pathlib import Path
 
@@ -17,7 +18,7 @@ def marks_of(script):
 EXAMPLES = [
     pytest.param(script, marks=marks_of(script))
     for script in sorted((Path(__file__).parents[1] / "examples").glob("*.py"))
-    if "losses = " in script.read_text("utf-8")  # the others have tests of their own
+    if re.search(r"^(    )?losses\b", script.read_text("utf-8"), re.M)  # the others have tests of their own
 ]
 
 

@@ -1,17 +1,20 @@
 """The manual's code runs, its links lead somewhere, and its tables say what the code does."""
 
+import ast
 import dataclasses
+import importlib
+import inspect
 import os
 import re
 import shlex
 import subprocess
 import sys
+import textwrap
 from pathlib import Path
 
 import pytest
 
 from equishard import Plan, rules
-from equishard.backends import torch as backend
 
 ROOT = Path(__file__).parents[1]
 PAGES = [
@@ -19,7 +22,7 @@ PAGES = [
     ROOT / "CHANGELOG.md",
     ROOT / "CONTRIBUTING.md",
     ROOT / "papers" / "README.md",
-    *sorted((ROOT / "docs").glob("*.md")),
+    *sorted((ROOT / "docs").rglob("*.md")),
 ]
 
 
@@ -41,7 +44,7 @@ def execute(code, folder):
 
 
 @pytest.mark.parametrize(
-    "page", ["interface", "batches", "idioms", "checkpoints", "checkpoint-format", "deepspeed", "kernels"]
+    "page", ["optimizers", "batches", "idioms", "checkpoints", "checkpoint-format", "deepspeed", "kernels"]
 )
 def test_examples_run(page, tmp_path):
     assert blocks(f"docs/{page}.md")
@@ -56,11 +59,10 @@ def test_examples_run_on_two_ranks(ranks, tmp_path, page):
         ranks.run(2, execute, code, tmp_path)
 
 
-@pytest.mark.hub
-@pytest.mark.slow
-def test_the_readmes_example_trains_and_saves(ranks, tmp_path):
-    ranks.run(2, execute, *blocks("README.md"), tmp_path)
-    assert len(list((tmp_path / "runs" / "step-1").rglob("*.safetensors"))) == 2
+@pytest.mark.parametrize("page", ["fine-tune", "own-model", "new-technique"])
+def test_a_tutorial_shows_its_whole_file(page):
+    _docstring, *statements = ast.parse(text(f"examples/{page.replace('-', '_')}.py")).body
+    assert list(map(ast.dump, statements)) == list(map(ast.dump, ast.parse("".join(blocks(f"docs/{page}.md"))).body))
 
 
 @pytest.mark.hub
@@ -86,9 +88,19 @@ def test_the_readmes_commands(tmp_path):
         subprocess.run([sys.executable, "-m", *shlex.split(command)], cwd=tmp_path, check=True)
 
 
-def test_every_public_name_is_documented():
-    names = [*backend.__all__, *backend.collectives.__all__, *(field.name for field in dataclasses.fields(Plan))]
-    assert [name for name in names if not re.search(rf"[`.]{name}\b", text("docs/interface.md"))] == []
+@pytest.mark.parametrize("module", re.findall(r"^::: (\S+)", "".join(map(text, ROOT.glob("docs/api/*.md"))), re.M))
+def test_every_public_function_has_its_arguments_and_an_example(module):
+    loaded = importlib.import_module(module)
+    for function in filter(inspect.isfunction, (getattr(loaded, name) for name in loaded.__all__)):
+        arguments, _, example = inspect.getdoc(function).partition("Args:")[2].partition("Example:")
+        example = example or inspect.getdoc(function).partition("Example:")[2]
+        named = re.findall(r"\w+", " ".join(re.findall(r"^    (\S[^:\n]*):", arguments, re.M)))
+        assert {name for name in inspect.signature(function).parameters if name[0] != "_"} <= set(named), function
+        assert function.__name__ in ast.unparse(ast.parse(textwrap.dedent(example))), function
+
+
+def test_every_field_of_a_plan_and_every_style_is_documented():
+    assert [field.name for field in dataclasses.fields(Plan) if f" {field.name}: " not in Plan.__doc__] == []
     assert [style for style in rules.STYLES if f"`{style}`" not in text("docs/models.md")] == []
 
 

@@ -63,18 +63,42 @@ def test_the_wheel_holds_every_module_under_one_name(project, wheel):
         assert all(member.isfile() or member.isdir() for member in archive)
 
 
+def install(source, folder):
+    """The new environment borrows this one's packages, but not its editable equishard, which a .pth file adds."""
+    check(sys.executable, "-m", "venv", "--without-pip", "env", cwd=folder)
+    python, packages = folder / "env/bin/python", next(folder.glob("env/lib/*/site-packages"))
+    (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+    options = ("--no-index", "--no-deps", "--no-build-isolation", "--ignore-installed", "--no-compile")
+    check(python, "-m", "pip", "install", *options, source, cwd=folder)
+    where = check(python, "-c", "import equishard.research as r; print(r.__file__)", cwd=folder)
+    assert Path(where.strip()).resolve().is_relative_to(packages.resolve())
+    return python
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [pytest.param("fine_tune", marks=pytest.mark.hub), "own_model", "new_technique"])
+def test_a_tutorial_runs_from_the_wheel(wheel, tmp_path, name):
+    python, script = install(wheel, tmp_path), shutil.copy(ROOT / "examples" / f"{name}.py", tmp_path)
+    if name == "new_technique":
+        assert len(re.findall(r"^torch .* equal$", check(python, script, cwd=tmp_path), re.M)) == 2
+        return
+    torchrun = (
+        "-m",
+        "torch.distributed.run",
+        "--nproc-per-node",
+        2,
+        "--rdzv-backend=c10d",
+        "--rdzv-endpoint=127.0.0.1:0",
+    )
+    output = check(python, *torchrun, "--local-addr=127.0.0.1", script, cwd=tmp_path, CUDA_VISIBLE_DEVICES="")
+    first, last = json.loads(re.search(r"\[[\d., ]+\]", output.partition("losses:")[2])[0])
+    assert last < first
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("origin", ["wheel", "git"])
 def test_an_install_trains_outside_the_checkout(origin, project, request, tmp_path):
-    """The new environment borrows this one's packages, but not its editable equishard, which a .pth file adds."""
-    check(sys.executable, "-m", "venv", "--without-pip", "env", cwd=tmp_path)
-    python, packages = tmp_path / "env/bin/python", next(tmp_path.glob("env/lib/*/site-packages"))
-    (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
-    source = request.getfixturevalue("wheel") if origin == "wheel" else f"git+{project.as_uri()}"
-    options = ("--no-index", "--no-deps", "--no-build-isolation", "--ignore-installed", "--no-compile")
-    check(python, "-m", "pip", "install", *options, source, cwd=tmp_path)
-    where = check(python, "-c", "import equishard.research as r; print(r.__file__)", cwd=tmp_path)
-    assert Path(where.strip()).resolve().is_relative_to(packages.resolve())
+    install(request.getfixturevalue("wheel") if origin == "wheel" else f"git+{project.as_uri()}", tmp_path)
     flags = ("--steps", 3, "--seq-len", 32, "--mesh", "data=2", "--zero", 3, "--chunk", 16)
     check(tmp_path / "env/bin/equishard", "train", *flags, cwd=tmp_path, CUDA_VISIBLE_DEVICES="")
     first, _, last = map(json.loads, (tmp_path / "runs/train-1/metrics.jsonl").read_text().splitlines())

@@ -34,7 +34,7 @@ def draw() -> Figure:
     for axes in (memory, time):
         axes.set_xscale("log", base=2)
         axes.set_xticks([2**power for power in range(14, 23, 2)], ["16K", "64K", "256K", "1M", "4M"])
-        axes.set_xlabel("tokens in a row; a dot marks the last length that fits")
+        axes.set_xlabel("tokens in a row; a dot marks the last one tried that fits")
         axes.spines[["top", "right"]].set_visible(False)
     figure.suptitle("Llama-3.2-1B on one GPU of 80 GiB, with a host of 512 GiB: modelled, not measured")
     return figure

@@ -34,6 +34,7 @@ def ours(
     fp32_gradients: bool = True,
     divide_experts: bool = False,
     whole_logits: bool = False,
+    device_budget: int | None = None,
     **settings: Any,
 ) -> Trial:
     """Without `fp32_gradients`, gradients add up in the compute precision, as FSDP2's do on one rank.
@@ -45,7 +46,7 @@ def ours(
         zero=3,
         precision=size.precision,
         reduce_dtype=None if fp32_gradients else size.precision,
-        fpdt=FPDT(chunk=size.chunk) if fpdt else None,
+        fpdt=FPDT(chunk=size.chunk, device_budget=device_budget) if fpdt else None,
         offload=Offload(optimizer="cpu" if offload else None),
         **settings,
     )

@@ -73,7 +73,7 @@ _LENGTHS: dict[str, Callable[[Size], Size]] = {
     "half length": lambda size: replace(size, tokens=size.tokens // 2),
     "full length": lambda size: size,
 }
-_LONGEST = replace(_FPDT, case="8× length, 2 layers", resize=lambda s: replace(s, tokens=8 * s.tokens, layers=2))
+_LONGEST = replace(_LEAN_FPDT, case="8× length, 2 layers", resize=lambda s: replace(s, tokens=8 * s.tokens, layers=2))
 
 _MASKED_BATCHES: dict[str, Callable[[Size], Size]] = {
     "one document": lambda size: size,
@@ -173,7 +173,7 @@ WORKLOADS = {
             *(
                 replace(c, case=case, resize=resize)
                 for case, resize in _LENGTHS.items()
-                for c in (_FPDT, _A, _B, _TORCH_A, _TORCH_B)
+                for c in (_LEAN_FPDT, _A, _B, _TORCH_A, _TORCH_B)
             ),
             _LONGEST,
         ),

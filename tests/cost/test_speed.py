@@ -39,6 +39,7 @@ def test_offload_pays_for_the_cpus_update_and_for_the_host_link():
 
 def test_a_ring_across_machines_uses_the_links_of_all_its_ranks_in_each():
     sent = (2 + 2 + 4) * MODEL.parameters  # two gathers in bf16 and a reduction in fp32
+    sent -= 2 * 2 * 128256 * 4096  # the embedding and the head are gathered once
     assert seconds(Plan(mesh=Mesh(data=8), zero=3), across_nodes=1e9) < 1e-9
     assert seconds(Plan(mesh=Mesh(data=64), zero=3), across_nodes=1e9) == pytest.approx(sent * 63 / 64 / 8e9, rel=1e-3)
     one_link = seconds(Plan(mesh=Mesh(data=8, tensor=8), zero=3), across_nodes=1e9)

@@ -6,8 +6,6 @@ from pathlib import Path
 
 import pytest
 
-import equishard as es
-from equishard.research.equivalence import Case, Harness
 from tests.sampling import slow
 
 DOCS = Path(__file__).parents[2] / "docs"
@@ -33,11 +31,11 @@ def blocks(page, language):
 @pytest.mark.equivalence
 @pytest.mark.slow
 def test_the_new_technique_passes_and_its_mistake_is_placed(load):
-    (code,), (message,) = blocks("new-technique.md", "python"), blocks("new-technique.md", "text")
+    code, (message,) = "".join(blocks("new-technique.md", "python")), blocks("new-technique.md", "text")
     load("technique", code).main()
-    mistaken = load("mistaken_technique", code.replace("torch.cat(tiles, ", "torch.cat(tiles[::-1], "))
-    with Harness() as harness, pytest.raises(AssertionError, match=re.escape(message.strip())):
-        harness.check(Case(plan=es.Plan(mesh=es.Mesh(data=2))), shard=mistaken.shard_with_tiles)
+    mistaken = load("mistaken_technique", code.replace("collectives.all_gather(", "collectives.gather("))
+    with pytest.raises(AssertionError, match=re.escape(message.strip())):
+        mistaken.main()
 
 
 @pytest.mark.equivalence

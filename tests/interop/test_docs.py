@@ -5,15 +5,9 @@ from pathlib import Path
 
 import pytest
 
-from equishard import interop
-
 PAGE = (Path(__file__).parents[2] / "docs" / "interop.md").read_text("utf-8")
 
 
 @pytest.mark.slow
 def test_the_examples_run_in_a_new_process():
     subprocess.run([sys.executable, "-c", "\n".join(re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL))], check=True)
-
-
-def test_every_public_name_is_documented():
-    assert [name for name in interop.__all__ if f"`{name}(" not in PAGE] == []

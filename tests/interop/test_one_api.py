@@ -69,8 +69,8 @@ def own_loss(backend, folder, kind):
     model = backend.from_pretrained(folder, es.Plan(mesh=es.Mesh(data=2), zero=3, precision="fp32"))
     optimizer = backend.optimizer(model, kind, lr=0.1)
     loss = float(backend.forward_backward(model, {"input_ids": ids}, mean_square))
-    gradients = {name: np.asarray(one) for name, one in backend.full_gradients(model).items()}
     state, sent = backend.memory(model, optimizer), backend.traffic(model).bytes.total()
+    gradients = {name: np.asarray(one) for name, one in backend.full_gradients(model).items()}
     return gradients | {"loss": np.array(loss), "norm": np.array(backend.step(optimizer))}, state, sent
 
 

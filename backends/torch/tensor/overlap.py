@@ -22,6 +22,7 @@ from equishard.backends.torch.tensor.layers import add_bias
 from equishard.backends.torch.utils import torch_compat
 from equishard.backends.torch.utils.halves import Half, Halves, halves_of, in_halves, joined
 from equishard.backends.torch.utils.patches import temporarily
+from equishard.backends.torch.utils.recomputed import other_saved_tensor_hooks
 from equishard.backends.torch.utils.trees import map_tensors, tensors_in
 
 Terms = list[tuple[Tensor, Tensor]]
@@ -47,7 +48,7 @@ class Overlap:
     @property
     def active(self) -> bool:
         """While a block runs in this way. Not under a checkpoint inside it, whose rerun would go the plain way."""
-        return self._in_block and torch_compat.saved_tensor_hooks() == self._hooks
+        return self._in_block and other_saved_tensor_hooks() == self._hooks
 
     def block(self, rows: list[nn.Module], inner: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Wraps a block that has these row layers."""
@@ -56,7 +57,7 @@ class Overlap:
         hidden = tensors_in((args, kwargs))[0]
         if not is_worth_overlap(hidden) or hidden.shape[:-1].numel() < 2:
             return inner(*args, **kwargs)
-        settings = {"_in_block": True, "_rows": rows, "_late": {}, "_hooks": torch_compat.saved_tensor_hooks()}
+        settings = {"_in_block": True, "_rows": rows, "_late": {}, "_hooks": other_saved_tensor_hooks()}
         with temporarily([(self, name, value) for name, value in settings.items()]):
             return map_tensors(joined, inner(*args, **kwargs))
 

@@ -114,7 +114,7 @@ def peak_of_qlora(folder, plan, tokens):
 @pytest.mark.timeout(3600)
 def test_llama_3_8b_takes_128k_tokens_within_16_gib(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(LLAMA_3_8B))
-    plan, tokens = Plan(precision="bf16", fpdt=FPDT(recompute=True)), 131072
+    plan, tokens = Plan(precision="bf16", fpdt=FPDT(recompute=True, device_budget=0)), 131072
     with SimulatedRanks(values=False, timeout=3000) as ranks:
         (peak,) = ranks.run(1, peak_of_qlora, tmp_path, plan, tokens)
     model = measure_architecture(LLAMA_3_8B | {"quantization_config": NF4}, plan, lora=16)

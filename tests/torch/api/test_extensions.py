@@ -57,13 +57,13 @@ def same_gradients(family, plan, extensions, kind, counted, dtype=torch.float64)
 )
 def test_ring_attention_gives_the_plain_gradients(ranks, family, mesh, kind):
     size = mesh.sequence * mesh.tensor * (mesh.data or 1)
-    ranks.run(size, same_gradients, family, Plan(mesh=mesh, zero=3), RING, kind, ("send", "sequence"))
+    ranks.run(size, same_gradients, family, Plan(mesh=mesh, zero=3), RING, kind, ("permute", "sequence"))
 
 
 @on_a_gpu
 def test_ring_attention_on_a_gpu(gpu_ranks):
     plan = Plan(mesh=Mesh(sequence=2))
-    gpu_ranks.run(2, same_gradients, "qwen3", plan, RING, "plain", ("send", "sequence"), torch.float32)
+    gpu_ranks.run(2, same_gradients, "qwen3", plan, RING, "plain", ("permute", "sequence"), torch.float32)
 
 
 def backwards_reversed(ranks, microbatches, stages):
