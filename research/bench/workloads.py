@@ -59,6 +59,7 @@ def _faster(peer: str, least: float | None) -> Target:
 _LIGER, _DEEPSPEED = ("liger_kernel",), ("deepspeed",)
 
 _FPDT = Contender(OURS, partial(training.ours, fpdt=True))
+_LEAN_FPDT = Contender(OURS, partial(training.ours, fpdt=True, device_budget=0))
 _A = Contender("A", partial(training.fsdp2, liger=True, recompute="all"), needs=_LIGER)
 _B = Contender("B", partial(training.fsdp2, liger=True, recompute="but attention"), needs=_LIGER)
 _C = Contender("C", partial(training.deepspeed, liger=True, long=True), needs=_DEEPSPEED + _LIGER)

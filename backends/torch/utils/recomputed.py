@@ -29,7 +29,7 @@ def recomputed(consumer: Callable[[Tensor], Any], producer: Callable[..., Tensor
 
 
 def other_saved_tensor_hooks() -> Any:
-    """The hooks in force, such as a checkpoint's. None inside `recomputed`, which sets its own only if there are none."""
+    """The hooks in force, such as a checkpoint's. None inside `recomputed`, which yields to any others."""
     hooks = torch_compat.saved_tensor_hooks()
     return None if hooks is not None and hooks[1] is _unpack else hooks
 

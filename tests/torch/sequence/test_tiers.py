@@ -132,9 +132,12 @@ def test_a_failing_disk_is_an_error_on_every_rank_and_the_run_can_go_on(ranks, t
 
 
 def resident_and_stored(folder, tokens):
-    """The most resident memory between a step's blocks, and the bytes of its chunks."""
-    sizes = {"hidden_size": 256, "head_dim": 16, "num_attention_heads": 2, "num_hidden_layers": 12}
-    plan = Plan(fpdt=FPDT(chunk=512, host_budget=0, recompute=False), offload=Offload(path=folder))
+    """The most resident memory between a step's blocks, and the bytes of its chunks.
+
+    Each call of a block keeps about 0.1 MB of autograd's nodes, whatever its size.
+    """
+    sizes = {"hidden_size": 512, "head_dim": 16, "num_attention_heads": 2, "num_hidden_layers": 12}
+    plan = Plan(fpdt=FPDT(chunk=1024, host_budget=0, recompute=False), offload=Offload(path=folder))
     model, seen = backend.shard(build("qwen3", torch.float32, **sizes), plan), []
     drop = Store.drop
 
@@ -150,6 +153,7 @@ def resident_and_stored(folder, tokens):
 @pytest.mark.slow
 def test_resident_memory_hardly_grows_with_the_length(tmp_path):
     with Ranks() as fresh:
-        _, short, long = (fresh.run(2, resident_and_stored, tmp_path, tokens)[0] for tokens in (2048, 2048, 16384))
+        fresh.run(2, resident_and_stored, tmp_path, 1100)
+        short, long = (fresh.run(2, resident_and_stored, tmp_path, tokens)[0] for tokens in (2048, 16384))
     print(f"resident memory grows by {long[0] - short[0]:,} bytes, and the chunks by {long[1] - short[1]:,}")
     assert long[0] - short[0] < (long[1] - short[1]) / 10
