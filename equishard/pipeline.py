@@ -22,6 +22,12 @@ MICROBATCHES_PER_RANK = 4
 EMBEDDING_COST = 0.1
 """The cost of a weight that is only looked up, where one that every token is multiplied by costs 1."""
 
+TYPICAL_CHUNKS = 16
+"""The stages are cut before any row is known. Under FPDT, attention is counted as for a row of so many chunks.
+
+It costs a token as much as that row's tokens × the hidden size in weights.
+"""
+
 
 class Action(NamedTuple):
     """One pass of one micro-batch through one stage."""

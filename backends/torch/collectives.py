@@ -36,6 +36,8 @@ __all__ = [
 def all_reduce(x: Tensor, group: AnyGroup = None) -> Tensor:
     """Partial → replicated: Megatron's g. Backward passes the gradient on.
 
+    A sum over the rows of a part is the global one already, and needs no all-reduce.
+
     Args:
         x: this rank's tensor.
         group: one of `backend.groups(model)`, or a process group. None is the default one.
@@ -141,6 +143,8 @@ def all_to_all(x: Tensor, split_dim: int, join_dim: int, group: AnyGroup = None,
     Example:
         heads = collectives.all_to_all(q, 2, 1, groups.sequence)
     """
+    if _is_cut_along(x, split_dim) or _is_cut_along(x, join_dim):
+        raise EquishardError("all_to_all got a part, which stands for all rows. Pass this rank's: backend.local(x).")
     return collectives.all_to_all(x, split_dim, join_dim, group, _sizes(x, join_dim, group, sizes))
 
 
@@ -204,4 +208,12 @@ def _is_cut_along(x: Tensor, dim: int) -> bool:
 
 
 def _sizes(x: Tensor, dim: int, group: AnyGroup, sizes: Sizes) -> Sizes:
-    return collectives.lengths(x, dim, group) if sizes is None else sizes
+    if sizes is None:
+        return collectives.lengths(x, dim, group)
+    ranks = Group.of(group)
+    if len(sizes) != ranks.size or sizes[ranks.rank] != x.shape[dim]:
+        raise EquishardError(
+            f"sizes is {list(sizes)}, and rank {ranks.rank} of {ranks.size} has {x.shape[dim]} along dimension {dim}. "
+            "Leave sizes out, and the ranks tell each other."
+        )
+    return sizes

@@ -265,7 +265,7 @@ class Rank:
             )
         mesh = self.mesh = plan.mesh
         self._whole, self._sliced, self.vocabulary = model, _as_measured(model, plan, hardware), model.vocabulary
-        cut = self.cut = cut_model(model, plan.schedule, mesh.pipeline)
+        cut = self.cut = cut_model(model, plan.schedule, mesh.pipeline, plan.fpdt.chunk if plan.fpdt else 0)
         self.pipeline_rank = mesh.coordinate(rank, "pipeline")
         self.stages = range(self.pipeline_rank, len(cut), mesh.pipeline) if stage is None else range(stage, stage + 1)
         self.first, self.last = 0 in self.stages, len(cut) - 1 in self.stages

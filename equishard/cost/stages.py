@@ -12,6 +12,7 @@ from equishard.errors import EquishardError
 from equishard.pipeline import (
     EMBEDDING_COST,
     MICROBATCHES_PER_RANK,
+    TYPICAL_CHUNKS,
     Action,
     count_stages,
     cut_stages,
@@ -23,8 +24,8 @@ _SIMULATED = 32  # micro-batches, or `MICROBATCHES_PER_RANK` for each rank if th
 
 
 @functools.lru_cache(256)
-def cut_model(model: Architecture, schedule: str, ranks: int) -> tuple[range, ...]:
-    """The blocks of each stage, as the backend cuts them."""
+def cut_model(model: Architecture, schedule: str, ranks: int, chunk: int = 0) -> tuple[range, ...]:
+    """The blocks of each stage, as the backend cuts them. `chunk` is FPDT's."""
     if ranks == 1:
         return (range(len(model.blocks)),)
     if not model.is_chain:
@@ -33,7 +34,8 @@ def cut_model(model: Architecture, schedule: str, ranks: int) -> tuple[range, ..
         )
     stages = count_stages(schedule, ranks, len(model.blocks))
     routed = model.chosen / max(model.experts, 1)
-    costs = [elements(block.dense) + routed * elements(block.experts) for block in model.blocks]
+    attention = TYPICAL_CHUNKS * chunk * model.hidden
+    costs = [elements(block.dense) + routed * elements(block.experts) + attention for block in model.blocks]
     before, after = (elements([w for w in model.root if w.end in (end, "both")]) for end in ("first", "last"))
     return tuple(cut_stages(costs, stages, EMBEDDING_COST * before, after))
 

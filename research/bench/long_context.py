@@ -44,7 +44,7 @@ def idle_share(layers: int = 32, stages: int = 4, chunks: int = 16) -> float:
     """Of a step on one row of Llama-3-8B's shape, on average over the stages."""
     plan = Plan(mesh=Mesh(pipeline=stages), precision="bf16", fpdt=FPDT(device_budget=0))
     case = Case(LLAMA_8B, plan, chunks * FPDT.chunk).with_layers(layers)
-    with SimulatedRanks("h200", values=False, timeout=3600) as ranks:
+    with SimulatedRanks("h200", values=False, host=stages * 128 * GIB, timeout=3600) as ranks:
         reports = ranks.run(stages, _second_pass, case)
     busy = sum(report.busy[kind] for report in reports for kind in COMPUTE)
     return 1 - busy / (stages * max(report.seconds for report in reports))

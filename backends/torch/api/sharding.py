@@ -333,6 +333,8 @@ def _checked(extensions: Extensions, lm: Any, plan: Plan) -> Extensions:
             "An attention of your own needs a causal language model of transformers, and a plan with sequence ranks "
             "and with neither fpdt nor checkpointing."
         )
+    if extensions.schedule and plan.mesh.pipeline == 1:
+        raise EquishardError("A schedule of your own needs a plan with pipeline ranks, such as Mesh(pipeline=2).")
     return extensions
 
 

@@ -40,8 +40,8 @@ class Extensions:
         schedule: `schedule(ranks, microbatches, stages)` gives each pipeline rank's actions, as
             `equishard.pipeline.make_schedule` does. `Plan.schedule` still says how many stages there are.
         reduction: `reduction(name, gradient, group)` returns the sum of a parameter's gradient over the shard group.
-            The gradient has the shape of this rank's slice. It is called once for each update below ZeRO stage 2, and
-            in each backward from it on. Replicas then add up their sums as usual.
+            The gradient has the shape of this rank's slice. From ZeRO stage 2 on, it is called in each backward. Below,
+            it is called for each update, and whenever `.grad` is read before that. Replicas then add up their sums.
         transform: `transform(model, groups)` changes the model's modules in place. It runs after the plan's own
             changes, and before ZeRO takes the parameters.
 

@@ -29,7 +29,7 @@ from equishard.backends.torch.utils.trees import map_tensors, tensors_in
 from equishard.backends.torch.utils.trials import SHORT, Failure, attempt, first_tokens
 from equishard.backends.torch.zero.parameter import whole_shape
 from equishard.errors import EquishardError
-from equishard.pipeline import count_stages
+from equishard.pipeline import TYPICAL_CHUNKS, count_stages
 from equishard.plan import Plan
 
 _TOKENS = 8
@@ -46,7 +46,13 @@ def cut_model(model: nn.Module, plan: Plan, world: World, experts: list[ExpertLa
         if world.rank == 0:
             places = _find_places(model, chain)
     places = world.all.from_rank(0, places)
-    cost = block_cost(model, experts)
+    weights, attention = block_cost(model, experts), 0
+    if plan.fpdt and lm is not None:
+        attention = TYPICAL_CHUNKS * plan.fpdt.chunk * lm.get_input_embeddings().weight.shape[1]
+
+    def cost(block: nn.Module) -> float:
+        return weights(block) + attention
+
     known = {name: ["after"] for name in used_after_blocks(model)} if places is None else places
     return Layout.balanced(model, chain, known, plan.schedule, world.pipeline.size, cost), places is not None
 

@@ -18,6 +18,7 @@ from equishard.backends.torch.utils.labels import labelled
 from equishard.backends.torch.utils.streams import Event
 from equishard.backends.torch.zero.parameter import ShardedParam
 from equishard.backends.torch.zero.tiers import on_huge_pages
+from equishard.errors import EquishardError
 
 if TYPE_CHECKING:
     from equishard.backends.torch.zero.bucket import Bucket
@@ -106,7 +107,14 @@ class Gradients:
         self.pending = None
         if (reduction := self.world.extensions.reduction) is not None and shard.size > 1:
             for param in bucket.params:
-                param.window(whole).copy_(reduction(param.name, param.window(whole), shard))
+                total = reduction(param.name, gradient := param.window(whole), shard)
+                if not isinstance(total, Tensor) or total.shape != gradient.shape:
+                    found = list(total.shape) if isinstance(total, Tensor) else type(total).__name__
+                    raise EquishardError(
+                        f"The reduction must return the summed gradient of {param.name}, of the shape "
+                        f"{list(gradient.shape)}, not {found}."
+                    )
+                gradient.copy_(total)
             self._travelling = Pending(), whole
             return None
         self._travelling = shard.reduce_scatter(whole) if bucket.group is shard else shard.all_reduce(whole), whole

@@ -55,4 +55,4 @@ def test_modelled_a_disk_costs_a_long_row_little():
 
 @pytest.mark.slow
 def test_modelled_four_stages_share_one_row():
-    assert long_context.idle_share(layers=4) <= 0.3
+    assert long_context.idle_share(layers=12) <= 0.3

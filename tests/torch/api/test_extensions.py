@@ -83,6 +83,10 @@ def refused(plan, extensions, message):
         backend.forward_backward(backend.shard(build("qwen3"), plan, extensions), make_batch(4))
 
 
+def total_of(name, gradient, group):
+    return gradient.sum()
+
+
 def without_the_last(*sizes):
     return [own[:-1] for own in backwards_reversed(*sizes)]
 
@@ -92,6 +96,8 @@ def without_the_last(*sizes):
     [
         (Plan(mesh=Mesh(pipeline=2), microbatches=2), Extensions(schedule=without_the_last), "0 times on rank 0"),
         (Plan(mesh=Mesh(sequence=2), fpdt=FPDT(chunk=4)), RING, "attention"),
+        (Plan(), Extensions(schedule=backwards_reversed), "needs a plan with pipeline ranks"),
+        (Plan(zero=2), Extensions(reduction=total_of), "must return the summed gradient of"),
     ],
 )
 def test_what_cannot_work_is_refused(ranks, plan, extensions, message):
@@ -145,6 +151,19 @@ def loss_over_ranks():
 
 def test_a_collective_in_a_sharded_models_loss_gives_the_whole_gradient(ranks):
     ranks.run(2, loss_over_ranks)
+
+
+def misused():
+    model = backend.shard(net(), Plan())
+    rows = backend.local_batch(model, torch.ones(4, 6))
+    with pytest.raises(EquishardError, match=r"backend\.local"):
+        collectives.all_to_all(rows, 1, 0)
+    with pytest.raises(EquishardError, match="Leave sizes out"):
+        collectives.all_gather(torch.ones(2), 0, sizes=[3, 3])
+
+
+def test_a_part_or_wrong_sizes_in_a_collective_are_named(ranks):
+    ranks.run(2, misused)
 
 
 def shifted(by):

@@ -48,7 +48,7 @@ def test_rounds_do_not_grow_with_the_layers(ranks, plan):
     shallow, deep = (
         ranks.run(2, rounds_of_each_step, plan, layers)[0] for layers in (2, 16 if plan == Plan(zero=3) else 5)
     )
-    assert shallow == deep and max(deep) <= 8
+    assert shallow == deep and max(deep) <= 8 + bool(plan.fpdt)  # a failed disk is reported before the loss's sum
 
 
 def leaving_the_order():
@@ -80,8 +80,7 @@ def long_operations():
     with pytest.raises(EquishardError) as caught:
         control.meet(f"{long}{dist.get_rank()}")
     assert f"rank 0 reached {long}0; rank 1 reached {long}1" in str(caught.value)
-    with pytest.raises(ValueError, match="too few"):
-        control.meet("a call", note=long)
+    assert control.meet("a call", note=long) == [long, long]
 
 
 def test_no_message_is_cut(ranks):
