@@ -112,8 +112,8 @@ def _share_beside_compute(rank: Rank, group: str) -> float:
         return 3 / 4 * rank.overlaps_tensor(tokens)
     if group == "sequence":
         return 1 / 2 * rank.overlaps_sequence(tokens)
-    if group == "expert":
-        return 1 - 1 / rank.expert_slices(tokens)
+    if group == "expert":  # the last slice returns while the earlier ones are sorted back and summed
+        return 0 if (slices := rank.expert_slices(tokens)) == 1 else 1 - 1 / (2 * slices)
     if group == "replica":  # behind the last backward
         return 1
     return float(group in _SHARDING and rank.on_gpu)  # the gather after an update, behind the next forward

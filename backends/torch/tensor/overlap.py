@@ -22,7 +22,6 @@ from equishard.backends.torch.tensor.layers import add_bias
 from equishard.backends.torch.utils import torch_compat
 from equishard.backends.torch.utils.halves import Half, Halves, halves_of, in_halves, joined
 from equishard.backends.torch.utils.patches import temporarily
-from equishard.backends.torch.utils.recomputed import other_saved_tensor_hooks
 from equishard.backends.torch.utils.trees import map_tensors, tensors_in
 
 Terms = list[tuple[Tensor, Tensor]]
@@ -41,14 +40,18 @@ class Overlap:
         self.allowed = True
         self._in_block = False
         self._hooks: Any = None
+        self._in_feed_forward = False
         self._in_half = False
         self._rows: list[nn.Module] = []
         self._late: dict[nn.Module, tuple[Tensor, Terms]] = {}
 
     @property
     def active(self) -> bool:
-        """While a block runs in this way. Not under a checkpoint inside it, whose rerun would go the plain way."""
-        return self._in_block and other_saved_tensor_hooks() == self._hooks
+        """While a block runs in this way. Not under a checkpoint inside it, whose rerun would go the plain way.
+
+        The hooks that a fused feed-forward sets around its row layer rerun no layer.
+        """
+        return self._in_feed_forward or (self._in_block and torch_compat.saved_tensor_hooks() == self._hooks)
 
     def block(self, rows: list[nn.Module], inner: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Wraps a block that has these row layers."""
@@ -57,7 +60,7 @@ class Overlap:
         hidden = tensors_in((args, kwargs))[0]
         if not is_worth_overlap(hidden) or hidden.shape[:-1].numel() < 2:
             return inner(*args, **kwargs)
-        settings = {"_in_block": True, "_rows": rows, "_late": {}, "_hooks": other_saved_tensor_hooks()}
+        settings = {"_in_block": True, "_rows": rows, "_late": {}, "_hooks": torch_compat.saved_tensor_hooks()}
         with temporarily([(self, name, value) for name, value in settings.items()]):
             return map_tensors(joined, inner(*args, **kwargs))
 
@@ -88,12 +91,15 @@ class Overlap:
     def feed_forward(self, inner: Callable[..., Tensor], /, *args: Any, **kwargs: Any) -> Tensor:
         """Wraps a feed-forward that treats each token alone, and returns what its row layer gives."""
         (x,) = *args, *kwargs.values()
-        if type(x) is not Halves:
-            return inner(*args, **kwargs)
-        results: list[Half] = []
-        for half in x.halves:  # each has weight gradients of its own, to hide its own all-reduce
-            with temporarily([(self, "_in_half", True), (self, "_late", dict(self._late))]):
-                results += halves_of(inner(half()))
+        if not self.active:
+            return inner(*args, **kwargs) if type(x) is not Halves else inner(joined(x))
+        with temporarily([(self, "_in_feed_forward", True)]):
+            if type(x) is not Halves:
+                return inner(*args, **kwargs)
+            results: list[Half] = []
+            for half in x.halves:  # each has weight gradients of its own, to hide its own all-reduce
+                with temporarily([(self, "_in_half", True), (self, "_late", dict(self._late))]):
+                    results += halves_of(inner(half()))
         return in_halves(x, results)
 
 

@@ -28,12 +28,6 @@ def recomputed(consumer: Callable[[Tensor], Any], producer: Callable[..., Tensor
         saver.forget()
 
 
-def other_saved_tensor_hooks() -> Any:
-    """The hooks in force, such as a checkpoint's. None inside `recomputed`, which yields to any others."""
-    hooks = torch_compat.saved_tensor_hooks()
-    return None if hooks is not None and hooks[1] is _unpack else hooks
-
-
 class _Saver:
     """Autograd keeps its hooks as long as what they packed, so this must forget its tensors afterwards."""
 
