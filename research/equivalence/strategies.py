@@ -39,6 +39,9 @@ def meshes(max_ranks: int = 8, sequence: bool = True, pipeline: bool = True) -> 
         max_ranks: the largest number of ranks.
         sequence: allow sequence parallelism.
         pipeline: allow pipelines, of up to four ranks.
+
+    Example:
+        given(meshes(max_ranks=4))
     """
     by_size: dict[int, list[Mesh]] = {}
     for sizes in itertools.product(range(1, max_ranks + 1), repeat=len(AXES)):
@@ -60,6 +63,9 @@ def plans(draw: st.DrawFn, mesh: Mesh, *, jax: bool = False, decoder: bool = Tru
         jax: draw only plans that the JAX backend supports.
         decoder: draw plans for a `Decoder`. False draws plans for a `Network`, and for a `Head` but for `tensor_rules`.
         disk: allow offloading the optimizer to disk.
+
+    Example:
+        given(plans(Mesh(data=2)))
     """
     zero, fpdt, offload = draw(st.integers(0, 3)), None, Offload()
     if draw(st.sampled_from([False, True, True] if decoder else [False, False, True])):
@@ -98,6 +104,9 @@ def decoders(draw: st.DrawFn, tensor: int = 1, *, jax: bool = False, expert: int
         tensor: the number of tensor-parallel ranks. Each gets at least one query head.
         jax: draw only models that the JAX backend supports.
         expert: the expert degree. Above 1, the model is a mixture with at least that many experts.
+
+    Example:
+        given(decoders(tensor=3))
     """
     heads, group = draw(st.sampled_from([pair for pair in _HEADS if pair[0] >= tensor] or [(tensor, 1)]))
     return Decoder(
@@ -127,6 +136,9 @@ def heads(draw: st.DrawFn, tensor: int = 1, kind: str | None = None) -> Head:
         draw: supplied by Hypothesis; do not pass it.
         tensor: the number of tensor-parallel ranks. Each gets at least one attention head.
         kind: the head of every model. None draws one.
+
+    Example:
+        given(heads(kind="seq2seq"))
     """
     kind = kind or draw(st.sampled_from(tuple(HEAD_FAMILIES)))
     return Head(
@@ -145,6 +157,9 @@ def networks(tensor: int = 1) -> st.SearchStrategy[Network]:
 
     Args:
         tensor: the number of tensor-parallel ranks. Each gets at least one intermediate feature.
+
+    Example:
+        given(networks(tensor=2))
     """
     return st.builds(
         Network,
@@ -163,6 +178,9 @@ def batches(*, jax: bool = False) -> st.SearchStrategy[Data]:
 
     Args:
         jax: draw only batches whose rows divide by the data ranks.
+
+    Example:
+        given(batches(jax=True))
     """
     return st.builds(
         Data,
@@ -185,6 +203,9 @@ def cases(draw: st.DrawFn, *, jax: bool = False, max_ranks: int = 8, mesh: Mesh 
         jax: draw only cases that the JAX backend supports.
         max_ranks: the largest number of ranks, if `mesh` is None.
         mesh: the mesh of every case. None draws one.
+
+    Example:
+        given(cases(max_ranks=2))
     """
     # Hypothesis repeats its choices in runs, which would leave out some heads. A generator spreads them evenly.
     only_decoders = jax or (mesh is not None and mesh.expert * mesh.pipeline > 1)
@@ -233,6 +254,9 @@ def scripts(draw: st.DrawFn, case: Case) -> Case:
     Args:
         draw: supplied by Hypothesis; do not pass it.
         case: gives the plan, the model and the data.
+
+    Example:
+        given(scripts(Case(plan=Plan(zero=3))))
     """
     if draw(st.sampled_from([True, *[False] * 9])):  # so that it shrinks towards the plainest script
         return case

@@ -48,6 +48,9 @@ def install(
             their time but bring no values.
         host: without values, the bytes of host memory that are free for each GPU.
         folder: where this process, and those that `multiprocessing` starts from it, each write their report.
+
+    Example:
+        gpu = install("h200", values=False)
     """
     if profile not in PROFILES:
         raise EquishardError(f"There is no GPU profile {profile!r}. {suggest(profile, PROFILES)}")
@@ -78,7 +81,11 @@ def install(
 
 
 def current() -> SimulatedGPU | None:
-    """This process's simulated GPU, if it has one."""
+    """This process's simulated GPU, if it has one.
+
+    Example:
+        seconds = current().take_report().seconds
+    """
     return vars(torch.cuda).get(_ATTRIBUTE)
 
 

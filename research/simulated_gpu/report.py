@@ -98,6 +98,9 @@ def write_trace(reports: Sequence[Report], file: IO[str]) -> None:
     Args:
         reports: one for each process, from GPUs that were installed with `trace=True`.
         file: open for writing text.
+
+    Example:
+        write_trace(ranks.reports, file)
     """
     events: list[dict[str, Any]] = []
     for process, report in enumerate(reports, 1):
