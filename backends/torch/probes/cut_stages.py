@@ -54,6 +54,8 @@ def cut_model(model: nn.Module, plan: Plan, world: World, experts: list[ExpertLa
         return weights(block) + attention
 
     known = {name: ["after"] for name in used_after_blocks(model)} if places is None else places
+    names = dict(model.named_parameters())  # the bytes of a quantised weight have other names, and go to every stage
+    known = {name: needed for name, needed in known.items() if name in names}
     return Layout.balanced(model, chain, known, plan.schedule, world.pipeline.size, cost), places is not None
 
 
