@@ -40,7 +40,7 @@ def cells(report: Report) -> dict[str, str]:
     }
 
 
-def idle_share(layers: int = 32, stages: int = 4, chunks: int = 16) -> float:
+def idle_share(layers: int = 12, stages: int = 4, chunks: int = 16) -> float:
     """Of a step on one row of Llama-3-8B's shape, on average over the stages."""
     plan = Plan(mesh=Mesh(pipeline=stages), precision="bf16", fpdt=FPDT(device_budget=0))
     case = Case(LLAMA_8B, plan, chunks * FPDT.chunk).with_layers(layers)
