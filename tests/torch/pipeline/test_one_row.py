@@ -37,7 +37,9 @@ CASES = {
 def one_row(name):
     _, make, changes = CASES[name]
     batches = [make_batch(1, 17), make_batch(1, 23, "packed"), make_batch(1, 5)]
-    loss_of = (lambda model, batch: model(**batch).loss.double()) if name == "balancing loss" else plain_loss
+    loss_of = (
+        (lambda model, batch: model(**batch, use_cache=False).loss.double()) if name == "balancing loss" else plain_loss
+    )
     model = compare(make(), dataclasses.replace(PLAN, **changes), batches, 1e-5, loss_of=loss_of)
     assert backend.evaluate(model, batches[0]) == pytest.approx(backend.forward_backward(model, batches[0]).item())
 
