@@ -26,8 +26,8 @@ def draw() -> Figure:
         costs = [cost for cost in costs if cost.fits]
         tokens = [cost.workload.seq_len for cost in costs]
         style = {"color": colour, "marker": "o", "markevery": [-1], "label": label}
-        memory.plot(tokens, [cost.peak / GIB for cost in costs], **style)  # type: ignore[arg-type]
-        time.plot(tokens, [cost.seconds for cost in costs], **style)  # type: ignore[arg-type]
+        memory.plot(tokens, [cost.peak / GIB for cost in costs], **style)
+        time.plot(tokens, [cost.seconds for cost in costs], **style)
     memory.set(ylabel="peak device memory, GiB", ylim=(0, 80))
     time.set(ylabel="seconds for a step", yscale="log")
     time.legend(frameon=False, fontsize="small")
