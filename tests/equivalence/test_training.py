@@ -75,6 +75,9 @@ FOUND = {
 }
 TENSOR = es.Plan(mesh=es.Mesh(tensor=2))
 FOUND_WITH_HEADS_AND_STATE = {
+    "a rank without rows skips a hook on a gradient": Case(
+        plan=es.Plan(mesh=es.Mesh(data=2)), data=Data(rows=1, missing_rows=1), code=UsersCode(hook="clip gradient")
+    ),
     "a hooked block loses the wrapper that it got in a pass that counts": Case(
         plan=es.Plan(mesh=es.Mesh(data=2, expert=2), zero=3, checkpointing=True, microbatches=2),
         model=Decoder(family="mixtral", layers=1),

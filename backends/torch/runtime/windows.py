@@ -223,7 +223,10 @@ class _Window:
     def _hide(self, tensor: Tensor) -> Tensor:
         """A filler rank goes on with what it has shown, or else with zeros."""
         if _FILLER in vars(tensor):
-            return vars(tensor)[_FILLER]
+            filler = vars(tensor)[_FILLER]
+            if type(tensor) is Part and tensor.requires_grad and torch.is_grad_enabled():
+                return torch.cat([tensor.bare(), filler], tensor.axis)  # backward must pass the part, for its hooks
+            return filler
         if type(tensor) is Total:
             return tensor.beside_parts()
         bare = self.bare
