@@ -8,7 +8,7 @@ import inspect
 import types
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -104,7 +104,7 @@ class _Toy(nn.Module):
         self.head.weight, self.head.bias = torch.eye(2, device="cpu"), None  # type: ignore[assignment]
 
     def base_model(self, *args: Any, **kwargs: Any) -> Any:
-        return types.SimpleNamespace(last_hidden_state=self.head.get_parameter("weight")[None])
+        return types.SimpleNamespace(last_hidden_state=cast(Any, self.head).weight[None])
 
     def get_output_embeddings(self) -> nn.Module:
         return self.head
