@@ -147,17 +147,17 @@ def test_packed_and_padded_rows_skip_their_work(h200, masked, whole, most):
     masked, whole = (modelled(h200, "masked-step", case) for case in (masked, whole))
     assert masked.seconds <= most * whole.seconds
     assert masked.peak_device_bytes <= whole.peak_device_bytes + 2**24  # a mask of 16K × 16K would take 2**28
-    assert all("optim/optimizer.py" in wait for wait in masked.host_waits)
+    assert masked.host_waits == whole.host_waits and masked.host_waits.total() <= 1  # for the last update's norm
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("workload", "fpdt", "seconds", "gib"),
-    [("long-step", FPDT(device_budget=0), 11.2, 34.3), slow("short-step", None, 0.27, 33.8)],
+    [("memory", FPDT(device_budget=0), 11.2, 34.3), slow("short-step", None, 0.27, 33.8)],
 )
 def test_the_steps_targets_and_the_planners_prediction(h200, workload, fpdt, seconds, gib):
     """The memory is peer A's, measured on an H200."""
-    report, size = modelled(h200, workload), MODELLED[workload].full
+    report, size = modelled(h200, workload, "full length" if fpdt else ""), MODELLED[workload].full
     assert report.seconds <= seconds and report.peak_device_bytes <= gib * 2**30
     plan = Plan(mesh=Mesh(data=1), zero=3, precision="bf16", fpdt=fpdt)
     predicted = predict(Architecture.from_config(LLAMA_1B), plan, Workload(seq_len=size.tokens, batch=size.rows))
