@@ -48,14 +48,14 @@ def small(family, **changes):
 def count(config, plan, workload, lora=None):
     """On a rank: `measure`, for a model that may have an adapter, or its sizes in a config within its config."""
 
-    def shard(model, plan, real=backend.shard):
+    def shard(model, plan, extensions, real=backend.shard):
         text = model.config.get_text_config()
         model.config.hidden_size, model.config.vocab_size = text.hidden_size, text.vocab_size
         if lora:
             import peft
 
             peft.get_peft_model(model, peft.LoraConfig(r=lora, target_modules="all-linear"))  # in place
-        return real(model, plan)
+        return real(model, plan, extensions)
 
     transformers.logging.set_verbosity_error()
     with mock.patch.object(backend, "shard", shard):
