@@ -142,7 +142,7 @@ def peaks_with_interpreted_kernels(cases):
     from equishard.backends.torch.hf.kernels import apply_kernels
     from equishard.backends.torch.utils.patches import Patches
 
-    def shard_as_on_a_gpu(model, plan, shard=backend.shard):
+    def shard_as_on_a_gpu(model, plan, extensions, shard=backend.shard):
         assert len(apply_kernels(model, Patches(), "cpu")) == 4
         return shard(model, plan)
 

@@ -147,7 +147,7 @@ def test_packed_and_padded_rows_skip_their_work(h200, masked, whole, most):
     masked, whole = (modelled(h200, "masked-step", case) for case in (masked, whole))
     assert masked.seconds <= most * whole.seconds
     assert masked.peak_device_bytes <= whole.peak_device_bytes + 2**24  # a mask of 16K × 16K would take 2**28
-    assert masked.host_waits == whole.host_waits and masked.host_waits.total() <= 1  # for the last update's overflow flag
+    assert masked.host_waits == whole.host_waits and masked.host_waits.total() <= 1  # for the overflow flag
 
 
 @pytest.mark.slow
