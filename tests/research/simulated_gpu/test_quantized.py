@@ -12,6 +12,7 @@ from equishard.backends.torch.comm.launch import start
 from equishard.cost import Hardware, Workload, predict
 from equishard.kernels import selfcheck
 from equishard.quantization import bitsandbytes_settings
+from equishard.research.bench.scaling import LLAMA_8B
 from equishard.research.measuring import measure_architecture
 from equishard.research.simulated_gpu import SimulatedRanks, current
 from tests.sampling import slow
@@ -21,17 +22,7 @@ from tests.torch.support import make_batch, net, net_batches, plain_gradients, p
 from tests.torch.test_gpu import error, on_a_gpu
 
 NF4 = bitsandbytes_settings("nf4")
-LLAMA_3_8B = {
-    "model_type": "llama",
-    "hidden_size": 4096,
-    "intermediate_size": 14336,
-    "num_hidden_layers": 32,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-    "vocab_size": 128256,
-    "max_position_embeddings": 131072,
-    "dtype": "bfloat16",
-}
+LLAMA_3_8B = LLAMA_8B | {"max_position_embeddings": 131072, "dtype": "bfloat16"}
 
 
 def as_close_as_decoded_weights(folder, config, mesh):
