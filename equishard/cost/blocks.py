@@ -61,7 +61,8 @@ class Work(NamedTuple):
     Attributes:
         matmul, matmul_fp32: floating-point operations in 16-bit and in 32-bit matrix products.
         attention: those in fused attention.
-        moved: bytes that the other operators and the matrix products read and write.
+        operands: bytes that the matrix products read and write.
+        moved: bytes that the other operators read and write.
         calls: operators.
         reductions, reduced: all-reduces over the tensor ranks, and their bytes.
     """
@@ -69,6 +70,7 @@ class Work(NamedTuple):
     matmul: Curve
     matmul_fp32: Curve
     attention: Curve
+    operands: Curve
     moved: Curve
     calls: Curve
     reductions: Curve

@@ -14,7 +14,7 @@ Counts = Any
 _CALLS = {True: 30, False: 60}  # operators in a block's forward, with and without the fused kernels
 _PASSES = {True: (12, 4), False: (56, 8)}
 """Reads and writes outside the matrix products, of the hidden and feed-forward widths, in a third of a block's pass."""
-_TOKENS_THAT_HIDE_WEIGHTS = round(H200.matmul.value / H200.memory.value)  # a product then outlasts its weight's read
+_OPERATIONS_THAT_HIDE_A_BYTE = round(H200.matmul.value / H200.memory.value)  # of a product's operands
 _ROUTED_PASSES = 14  # of the hidden width, for each expert that a token goes to
 
 
@@ -45,7 +45,7 @@ def _by_formula(rank: Rank, tokens: int, forwards: float) -> Counts:
     outside = hidden * model.hidden // (rank.mesh.tensor if rank.by_token else 1)
     routed = _ROUTED_PASSES * model.hidden if model.experts else 0
     elements = tokens * (outside + model.chosen * (inner * rank.slices.width + routed))
-    elements += max(weights - tokens * (weights - idle) // _TOKENS_THAT_HIDE_WEIGHTS, 0)
+    elements += max(weights - tokens * (weights - idle) // _OPERATIONS_THAT_HIDE_A_BYTE, 0)
     times = model.layers * (forwards + (1 if rank.workload.frozen else 2))
     one = {_matmul(rank): 2 * tokens * (weights - idle), "moved": elements * rank.itemsize, "calls": _CALLS[rank.fused]}
     return Counter({kind: times * amount for kind, amount in one.items()})
@@ -66,6 +66,9 @@ def _measured(rank: Rank, tokens: int, forwards: float) -> Counts:
     for block, count in Counter(rank.model.blocks).items():
         if block.usage:
             add(rank.usage(block.usage, block), count * block.calls, forwards)
+    # A product reads and writes while it computes, so only the bytes that outlast its arithmetic add time.
+    hidden = (work["matmul"] + work["matmul_fp32"]) / _OPERATIONS_THAT_HIDE_A_BYTE
+    work["moved"] += max(work.pop("operands") - hidden, 0)
     return work
 
 

@@ -155,7 +155,8 @@ class Pass:
         elif name == "all_reduce":
             phase.work.update(reductions=1, reduced=inputs[0].nbytes)
         elif "empty" not in name:
-            phase.work.update(calls=1, moved=sum(tensor.nbytes for tensor in (*inputs, *results)))
+            size = sum(tensor.nbytes for tensor in (*inputs, *results))
+            phase.work.update({"calls": 1, "operands" if name in _PRODUCTS else "moved": size})
         if name in _PRODUCTS:
             left, right = inputs[_PRODUCTS[name] :][:2]
             phase.work["matmul" if left.element_size() < 4 else "matmul_fp32"] += 2 * left.numel() * right.shape[-1]
