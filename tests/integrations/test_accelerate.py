@@ -253,3 +253,34 @@ def _refusals():
 
 def test_refusals(ranks):
     ranks.run(2, _refusals)
+
+
+def _load_within_an_update(folder, plan):
+    accelerator = accelerator_of(plan, gradient_accumulation_steps=2)
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(3, 5), nn.Tanh(), nn.Linear(5, 1))
+    start = {name: p.detach().clone() for name, p in model.named_parameters()}
+    optimizer = torch.optim.SGD(model.parameters(), 0.1, 0.5)
+    model, optimizer, loader = accelerator.prepare(model, optimizer, DataLoader(torch.randn(23, 3), rows_for(plan)))
+    for number, x in enumerate(loader):
+        if number == 1:
+            accelerator.save_state(folder)
+        if number == 3:
+            accelerator.load_state(folder)
+        with accelerator.accumulate(model):
+            accelerator.backward(model(x).square().mean())
+            optimizer.step()
+            optimizer.zero_grad()
+    return {name: p.detach().clone() for name, p in model.named_parameters()}, start
+
+
+def _compare_a_load_within_an_update(folder, zero):
+    weights, start = alone(_load_within_an_update, folder)
+    with support.as_under_torchrun():
+        got, _ = _load_within_an_update(folder / "ours", es.Plan(zero=zero))
+    support.assert_same_update(got, weights, start)
+
+
+@pytest.mark.parametrize("zero", [1, 3])
+def test_a_load_within_an_update_keeps_its_gradients(ranks, tmp_path, zero):
+    ranks.run(2, _compare_a_load_within_an_update, tmp_path, zero)

@@ -65,6 +65,8 @@ def _own_pieces(folder):
         if number % 2:
             nn.utils.clip_grad_norm_(plain.parameters(), 1.0)
             theirs.step(), schedulers[0].step(), theirs.zero_grad()
+            engine.save_checkpoint(folder)  # within an update, which must go on with its first gradients
+            engine.load_checkpoint(folder)
         optimizer.zero_grad()
         engine(**batch).loss.backward()
         engine.step()

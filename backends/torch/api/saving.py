@@ -110,6 +110,14 @@ def load(path: Folder, model: nn.Module, optimizer: Optimizers = None) -> Any:
     Example:
         step = backend.load("runs/step-100", model, optimizer)["step"]
     """
+    extra = load_beside_gradients(path, model, optimizer)
+    for bucket in sharded(model).engine.buckets:
+        bucket.gradients.clear(bucket.params)
+    return extra
+
+
+def load_beside_gradients(path: Folder, model: nn.Module, optimizer: Optimizers = None) -> Any:
+    """`load`, but the gradients stay, as they do when other libraries load in the middle of an accumulation."""
     model, engine = _begin("load()", model)
     with readable(path, engine.world) as local:
         return _load(local, model, engine, optimizer)

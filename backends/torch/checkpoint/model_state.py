@@ -157,11 +157,9 @@ def fill_weights(tensors: Mapping[str, Lazy], engine: Engine) -> None:
 
 
 def unpack_model(saved: Contents[Lazy], model: nn.Module, engine: Engine) -> None:
-    """Set weights, buffers and extra state, and drop all gradients. Collective."""
+    """Set weights, buffers and extra state. Collective."""
     tensors = saved.state_dict()
     fill_weights(tensors, engine)
-    for bucket in engine.buckets:
-        bucket.gradients.clear(bucket.params)
     fill_buffers(model, tensors)
     for name, module in stateful_modules(model).items():
         module.set_extra_state(saved.module_state[name])

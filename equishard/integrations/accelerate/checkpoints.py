@@ -83,8 +83,10 @@ class Checkpoints(OneProcessAccelerator):
         models = list(self._models)
         for hook in self._load_model_state_pre_hook.values():
             hook(models, os.fspath(folder))
-        states = enumerate(self._states)
-        extra, *_ = [saving.load(_place(folder, i), state.model, self._optimizers_of(state)) for i, state in states]
+        extra, *_ = [
+            saving.load_beside_gradients(_place(folder, number), state.model, self._optimizers_of(state))
+            for number, state in enumerate(self._states)
+        ]
         loaders = [loader for loader in self._dataloaders if loader.use_stateful_dataloader]
         for name, things in ("schedulers", self._schedulers), ("objects", self._custom_objects), ("loaders", loaders):
             if len(things) != len(extra[name]):

@@ -19,7 +19,6 @@ class Checkpoints:
     optimizer: Any
     lr_scheduler: Any
     global_steps: int
-    micro_steps: int
     _state: Sharded
 
     def save_checkpoint(
@@ -64,12 +63,12 @@ class Checkpoints:
         if (tag := world.all.from_rank(0, None if tag is None else str(tag))) is None:
             return None, None
         folder = os.path.join(load_dir, tag)
-        extra = saving.load(
+        extra = saving.load_beside_gradients(
             folder, self.module, self.optimizer if load_optimizer_states and not load_module_only else None
         )
         counts = {name: extra[name] for name in _COUNTS}
         if not load_module_only:
-            vars(self).update(counts, micro_steps=0)
+            vars(self).update(counts)
             if load_lr_scheduler_states and self.lr_scheduler is not None and extra["lr_scheduler"] is not None:
                 self.lr_scheduler.load_state_dict(extra["lr_scheduler"])
         return folder, counts | extra["client_state"]
