@@ -130,7 +130,7 @@ def test_70b_on_64_gpus_gets_stage_3_and_sequence_ranks_in_the_place_of_checkpoi
 def test_lora_on_8b_fits_one_24_gib_gpu_without_offload(plan):
     text = plan("--seq-len 2048 --memory 24GiB --batch 16 --lora 16")
     best, longest = commands_in(text)
-    assert plan_from_args(best) == Plan(mesh=Mesh(data=1), checkpointing=True) and best.lora == longest.lora == 16
+    assert plan_from_args(best) == Plan(mesh=Mesh(data=1), checkpointing="auto") and best.lora == longest.lora == 16
     assert "41,943,040 in the adapter" in text and "It fits" in text  # peft's count for this model
 
 
@@ -145,9 +145,14 @@ def test_qwen3_30b_a3b_on_8_gpus_keeps_its_optimizer_on_them(plan):
     sizes |= {"num_attention_heads": 32, "num_key_value_heads": 4, "head_dim": 128, "num_experts": 128}
     text = plan("--seq-len 4096 --devices 8 --memory 80GiB --batch 64", sizes | {"model_type": "qwen3_moe"})
     assert "30,532,122,624 parameters (28,991,029,248 in experts)" in text and "It fits" in text
-    best, rounded, _ = map(plan_from_args, commands_in(text))
+    best, _ = map(plan_from_args, commands_in(text))
     assert (best.zero, best.offload, best.reduce_dtype) == (3, Offload(), None)
-    assert (rounded.zero, rounded.offload, rounded.reduce_dtype, rounded.mesh) == (3, Offload(), "bf16", Mesh(data=8))
+
+
+def test_rounded_gradients_are_offered_apart_where_they_avoid_an_offload(plan):
+    answer = plan("--seq-len 8192 --devices 8 --memory 20GiB --batch 8 --json")
+    assert all(one["plan"].get("reduce_dtype") is None for one in answer["ranked"])
+    assert answer["with_bf16_gradients"]["plan"]["reduce_dtype"] == "bf16"
 
 
 @pytest.mark.slow
