@@ -264,7 +264,9 @@ def _route_calls(state: Sharded, found: Findings) -> None:
     model, world, patches, lm = state.model, state.world, state.patches, state.lm
     if world.data_ranks.size > 1 or state.pipeline is not None:
         state.take_parts()
-    windows = Windows(lm.decoder.model, state.calls, splits_tokens(state.plan), lm.draws_noise) if lm else None
+    windows = (
+        Windows(lm.decoder.model, state.calls, splits_tokens(state.plan), lm.fallbacks.draws_noise) if lm else None
+    )
     if state.pipeline is not None:
         if windows is not None:
             windows.prepare(state.pipeline.blocks)

@@ -3,12 +3,11 @@
 import contextlib
 import functools
 import inspect
-import types
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -20,18 +19,20 @@ from equishard.backends.torch.comm.world import World
 from equishard.backends.torch.hf.attention import own_attention
 from equishard.backends.torch.hf.attention_kinds import attention_kind
 from equishard.backends.torch.hf.decoder import Decoder
+from equishard.backends.torch.hf.decoder_call import DecoderCall
+from equishard.backends.torch.hf.fallbacks import FOR_THE_LOSS, Fallbacks, labelled_tokens
 from equishard.backends.torch.hf.pieces import Pieces, with_fillers
 from equishard.backends.torch.hf.routers import Routers, Tokens
-from equishard.backends.torch.hf.rows import DOCUMENT_EDGES, join_own_rows
+from equishard.backends.torch.hf.rows import join_own_rows
 from equishard.backends.torch.hf.traits import ChunkTraits, ModelTraits
 from equishard.backends.torch.hf.whole_tokens import WholeTokens
 from equishard.backends.torch.loss.global_sum import sum_over_ranks, unless_filler
 from equishard.backends.torch.loss.head import PER_TOKEN, FusedHead, InPlaceOf, PerToken
 from equishard.backends.torch.loss.targets import targets_of
 from equishard.backends.torch.loss.tiled import GradientSums, Head, check_labels
-from equishard.backends.torch.parts import Part, Peers, add_up, as_part, local
+from equishard.backends.torch.parts import Part, Peers, add_up
 from equishard.backends.torch.sequence.batch import PADDING, REAL
-from equishard.backends.torch.sequence.row_mask import EDGES, blind_queries
+from equishard.backends.torch.sequence.row_mask import EDGES
 from equishard.backends.torch.tensor.apply import TensorSplit
 from equishard.backends.torch.utils import hf_compat, torch_compat
 from equishard.backends.torch.utils.devices import on_host, to_device
@@ -40,28 +41,9 @@ from equishard.backends.torch.utils.trees import map_tensors
 from equishard.errors import EquishardError
 from equishard.plan import Plan
 
-_FROM_EVERY_BLOCK = ("output_hidden_states", "output_attentions")
-_FOR_THE_LOSS = ("labels", "shift_labels")
-
 
 def splits_tokens(plan: Plan) -> bool:
     return plan.fpdt is not None or plan.mesh.sequence > 1 or (plan.sequence_split and plan.mesh.tensor > 1)
-
-
-class DecoderCall(NamedTuple):
-    """What the decoder knows of the call that is under way, beyond its bare arguments.
-
-    Attributes:
-        lead: if it was given parts, one that has the rows.
-        given: its arguments with those parts.
-        keeps_hidden: the head's input is to take the place of the logits that the fused loss does not make.
-        has_users_code: hooks or modules of the user's own are to see parts of the rows.
-    """
-
-    lead: Part | None = None
-    given: Mapping[str, Any] = types.MappingProxyType({})
-    keeps_hidden: bool = False
-    has_users_code: bool = False
 
 
 class CausalLM:
@@ -96,6 +78,7 @@ class CausalLM:
         self.has_other_microbatches = False
         self.has_own_forward = not own_code.is_library_function(decoder.stock)
         self.call = DecoderCall()
+        self.fallbacks = Fallbacks(decoder, traits, world, tensor)
         self.on_token_parts: Callable[[], AbstractContextManager[None]] = contextlib.nullcontext
         self.in_place_of: InPlaceOf = lambda _, function, __: function()
         self.by_pieces = False  # True during a call that splits the tokens
@@ -143,8 +126,10 @@ class CausalLM:
         with self.routers.over_stages(tallies):
             makes_logits = targets is None or from_logits
             splits = self.pieces is not None and not (cached or inputs["use_cache"])
-            by_parts = splits and self._needs_its_own_forward(given)
-            if self.pieces and splits and not by_parts and not self._needs_whole_rows(given, makes_logits):
+            has_parts = self.call.lead is not None
+            by_parts = splits and self.fallbacks.needs_its_own_forward(given, has_parts)
+            in_pieces = splits and not by_parts and not self.fallbacks.needs_whole_rows(given, has_parts, makes_logits)
+            if self.pieces and in_pieces:
                 with temporarily([(self, "by_pieces", True)]):
                     result = self._by_pieces(inputs, targets, count, request, from_logits, tallies)
                 by_token = self.pieces.by_token
@@ -154,9 +139,9 @@ class CausalLM:
                 only_loss = targets is not None and not (
                     from_logits or self.routers.wanted(inputs) or self.traits.noisy
                 )
-                labelled_tokens = functools.partial(_labelled_tokens, given) if only_loss else None
+                with_labels = functools.partial(labelled_tokens, given) if only_loss else None
                 with self._by_parts() if by_parts else contextlib.nullcontext():
-                    result = self._unsplit(inputs, targets, count, request, from_logits, tallies, labelled_tokens)
+                    result = self._unsplit(inputs, targets, count, request, from_logits, tallies, with_labels)
                 by_token = Group()
         if from_logits and targets is not None:
             result = self._from_logits(result, targets, count, request)
@@ -181,55 +166,12 @@ class CausalLM:
         tied = any(names[id(p)] > 1 for table in (embedding, head) for p in table.parameters())
         return None if tied or len(list(embedding.parameters())) > 1 else (embedding, head)
 
-    def draws_noise(self, module: nn.Module) -> bool:
-        """Only parts can give such a module the plain model's."""
-        is_noisy = module.training and type(module).__name__ in self.traits.noisy
-        return is_noisy and getattr(module, "piecewise", False) is not True
-
-    def _needs_its_own_forward(self, inputs: dict[str, Any]) -> bool:
-        """Whether the call has an attention, a mask or a result that `Pieces` does not compute."""
-        config = self.decoder.text_config
-        shows = any(inputs.get(name, getattr(config, name, False)) for name in _FROM_EVERY_BLOCK)
-        unknown = attention_kind(own_attention(config)) is None or getattr(inputs.get("attention_mask"), "ndim", 2) > 2
-        unknown |= bool(self.traits.noisy) and any(map(self.draws_noise, self.decoder.model.modules()))
-        why = "this call's attention, mask, noise or hidden states"
-        if not (shows or unknown) and self.decoder.multimodal and "gemma" in config.model_type:
-            kinds = [inputs[name] for name in ("token_type_ids", "mm_token_type_ids") if name in inputs]
-            unknown = any(on_host(kind).any() for kind in kinds)
-            why = "image tokens that attend in both directions"
-            if self.call.lead is not None or inputs.keys() & set(_FOR_THE_LOSS):
-                unknown = "True" in self.world.control.meet("the images of a batch", str(unknown))
-        if (shows or unknown) and self.tensor is not None and self.tensor.by_token and torch.is_grad_enabled():
-            raise EquishardError(f"sequence_split cannot take {why}. Turn it off; Mesh(sequence=n) and fpdt can.")
-        return shows or unknown
-
     @contextlib.contextmanager
     def _by_parts(self) -> Iterator[None]:
         """The user's code inside a stock decoder can get parts of the rows or of the tokens, but not both."""
         parts = contextlib.nullcontext() if self.call.has_users_code else self.on_token_parts()
         with parts, temporarily([(self, "by_pieces", not self.call.has_users_code)]):
             yield
-
-    def _needs_whole_rows(self, inputs: dict[str, Any], makes_logits: bool) -> bool:
-        """Under eager attention, a padding token that sees no key averages its whole row, which no chunk has."""
-        config, mask = self.decoder.text_config, inputs.get("attention_mask")
-        if attention_kind(own_attention(config)) != "eager" or getattr(mask, "ndim", 0) != 2:
-            return False
-        valid = (on_host(inputs["attention_mask"]) != 0).numpy()
-        blind = blind_queries(valid, getattr(config, "sliding_window", None))
-        needed = bool(blind.any()) and (makes_logits or bool((blind & _labelled_tokens(inputs).numpy()).any()))
-        if self.call.lead is not None or inputs.keys() & set(_FOR_THE_LOSS):
-            needed = "True" in self.world.control.meet("the padding of a batch", str(needed))
-        if not needed:
-            return False
-        why = (
-            "under eager attention a padding token that sees no key averages its whole row, and this call needs its "
-            'logits. Load the model with attn_implementation="sdpa", or pad on the right.'
-        )
-        if self.tensor is not None and self.tensor.by_token and torch.is_grad_enabled():
-            raise EquishardError(f"sequence_split cannot run this call, because {why}")
-        warnings.warn(f"This call runs on whole tokens, because {why}", stacklevel=2)
-        return True
 
     @property
     def can_keep_hidden(self) -> bool:
@@ -254,13 +196,13 @@ class CausalLM:
         request: PerToken | None,
         only_logits: bool,
         tallies: list[Tensor] | None,
-        labelled_tokens: Callable[[], Tensor] | None,
+        with_labels: Callable[[], Tensor] | None,
     ) -> Any:
-        """`labelled_tokens` is as `WholeTokens.arrange` takes it."""
+        """`with_labels` gives the labelled tokens, as `WholeTokens.arrange` takes them."""
         positions = self.decoder.positions_up_to(self._last_position(inputs, targets))
         targets = None if only_logits else targets
         remade = targets is None and self.call.lead is not None and 0 in self.call.lead.cut.sizes  # see `_on_parts`
-        if arranged := not remade and self.whole and self.whole.arrange(inputs, labelled_tokens):
+        if arranged := not remade and self.whole and self.whole.arrange(inputs, with_labels):
             inputs = arranged.inputs
             targets = None if targets is None else arranged.take(targets)
         inputs = map_tensors(lambda tensor: to_device(tensor, self.world.device), inputs)
@@ -336,30 +278,13 @@ class CausalLM:
             given = join_own_rows(self.decoder.model, inputs, world, own_shapes=True)
         elif lead is not None and (labelled or self.has_own_forward):
             given = {key: value for key, value in self.call.given.items() if type(value) is Part and not value.cut.size}
-            given = {key: value for key, value in given.items() if key not in _FOR_THE_LOSS}
-            given |= {key: self._as_given(key, value, lead) for key, value in inputs.items()}
+            given = {key: value for key, value in given.items() if key not in FOR_THE_LOSS}
+            given |= {key: self.call.as_given(key, value, lead) for key, value in inputs.items()}
         else:
             return run(inputs)
         with world.splitting_rows(False), temporarily([(world, "on_pieces", False)]):
             result = run(given)
-        return map_tensors(functools.partial(self._as_bare, inputs), result, Part)
-
-    def _as_given(self, key: str, value: Any, lead: Part) -> Any:
-        given = self.call.given.get(key)
-        like = lead if key == "attention_mask" and type(given) is not Part else given
-        if type(like) is Part and isinstance(value, Tensor):
-            return as_part(value.narrow(like.axis, 0, like.cut.size), like.axis, like.cut)
-        return given if key in DOCUMENT_EDGES or isinstance(given, list) else value
-
-    def _as_bare(self, inputs: dict[str, Any], part: Part) -> Tensor:
-        """A filler rank goes on with zeros."""
-        piece, lead = local(part), self.call.lead
-        if lead is None or lead.cut.size:
-            return piece
-        size = next(inputs[key] for key in ("input_ids", "inputs_embeds") if key in inputs).shape[lead.axis]
-        shape = list(piece.shape)
-        shape[part.axis] = part.cut.total * size // lead.cut.total
-        return torch.cat([piece, piece.new_zeros(shape)], part.axis)
+        return map_tensors(functools.partial(self.call.as_bare, inputs), result, Part)
 
     def _from_logits(self, result: Any, targets: Tensor, count: Any, request: PerToken | None) -> Any:
         values = (request or PerToken()).of_logits(result.logits, targets)
@@ -500,14 +425,6 @@ class CausalLM:
             self.tensor.by_token = False
             context.callback(setattr, self.tensor, "by_token", True)
         return context
-
-
-def _labelled_tokens(inputs: dict[str, Any]) -> Tensor:
-    """On the host."""
-    labels = {key: on_host(inputs[key]) for key in ("labels", "shift_labels") if key in inputs}
-    targets = targets_of(inputs | labels)
-    assert targets is not None
-    return targets != -100
 
 
 def _kinds(inputs: dict[str, Any]) -> Tensor:

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from equishard.backends.torch.checks.autograd_grad import average_through
-from equishard.backends.torch.hf.causal_lm import CausalLM, DecoderCall
+from equishard.backends.torch.hf.causal_lm import CausalLM
+from equishard.backends.torch.hf.decoder_call import DecoderCall
 from equishard.backends.torch.hf.rows import bare_entries, match_rows
 from equishard.backends.torch.loss.head import PER_TOKEN
 from equishard.backends.torch.parts import parts_in
