@@ -6,6 +6,7 @@ Without a GPU the same tests run on the simulated one, where a race or a mixed d
 import contextlib
 import copy
 import warnings
+from unittest import mock
 
 import pytest
 import torch
@@ -15,7 +16,7 @@ from equishard import FPDT, Mesh, Offload, Plan
 from equishard.backends import torch as backend
 from equishard.backends.torch.comm.group import Group
 from equishard.backends.torch.comm.launch import start
-from equishard.backends.torch.utils.streams import SideStream
+from equishard.backends.torch.utils.streams import LateValues, SideStream
 from tests.sampling import diagonal, slow, slow_except
 from tests.torch.support import build, dense_attention, make_batch, plain_gradients, plain_loss
 
@@ -284,13 +285,15 @@ def divided_experts(options):
     reference = plain_gradients(exact)
     assert error(backend.full_gradients(model), reference) <= 1.5 * error(plain_gradients(rounded), reference)
     optimizer.step(), optimizer.zero_grad()
-    with warnings.catch_warnings(record=True, action="always") as caught:
+    reading = mock.patch.object(LateValues, "read", autospec=True, side_effect=LateValues.read)
+    with warnings.catch_warnings(record=True, action="always") as caught, reading as read:
         torch.cuda.set_sync_debug_mode("warn")
         try:
             model(**local).loss.backward()
         finally:
             torch.cuda.set_sync_debug_mode("default")
-    return sum("synchroniz" in str(warning.message) and "debug mode" not in str(warning.message) for warning in caught)
+    others = sum("synchroniz" in str(one.message) and "debug mode" not in str(one.message) for one in caught)
+    return read.call_count + others  # the counts are read after a wait for an event, of which torch does not warn
 
 
 @on_a_gpu
