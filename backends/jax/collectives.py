@@ -2,12 +2,13 @@
 
 An array is *replicated* (the same on every device), *partial* (the devices' arrays add up to it) or *split* along a
 dimension. A replicated array's gradient is replicated, and so is a partial one's.
+
+In a module's loss, each device has a loss of its own, and those are averaged. There each backward is the exact adjoint
+of its forward, so the module gets the gradient of that mean.
 """
 
 from collections.abc import Sequence
-from functools import partial
 
-import jax
 from jax import Array, lax
 
 from equishard.backends.jax.parallel import collectives
@@ -151,11 +152,6 @@ def shift(x: Array, group: Axis, by: int = 1) -> Array:
     return permute(x, [(rank + by) % size for rank in range(size)], group)
 
 
-@partial(jax.custom_vjp, nondiff_argnums=(1, 2))
+@collectives.border(all_gather)
 def _scatter(x: Array, dim: int, group: Axis) -> Array:
     return collectives.local_slice(x, group, dim)
-
-
-_scatter.defvjp(
-    lambda x, dim, group: (_scatter(x, dim, group), None), lambda dim, group, _, dy: (all_gather(dy, dim, group),)
-)

@@ -215,7 +215,9 @@ def test_gathered_and_load_state_dict_carry_buffers():
 @pytest.mark.parametrize("stage", [0, 3])
 def test_a_loss_written_for_one_device_still_runs_there(stage):
     def on_device(model, batch):
-        return backend.all_reduce(jnp.square(model(batch["x"]) - batch["y"]).sum(), ("replica", "data")) / 12
+        return (
+            backend.collectives.all_reduce(jnp.square(model(batch["x"]) - batch["y"]).sum(), ("replica", "data")) / 12
+        )
 
     models = [backend.shard(network.Network(), plan(replica=2, data=3, zero=stage)) for _ in range(2)]
     loss = backend.train_step(on_device).backward(models[0], network.BATCH)
@@ -223,6 +225,27 @@ def test_a_loss_written_for_one_device_still_runs_there(stage):
     assert_close(*map(backend.full_gradients, models))
     centred = backend.shard(nnx.Sequential(lambda x: x - jax.lax.pmean(x.mean(), "data")), plan(data=3, zero=stage))
     assert_close(centred(np.arange(6.0)), np.arange(6.0) - 2.5)
+
+
+@pytest.mark.parametrize("name", ["all_reduce", "gather", "replicate and scatter"])
+def test_collectives_in_a_loss_give_the_gradient_of_that_loss(name):
+    collectives, x = backend.collectives, np.arange(12.0).reshape(6, 2) / 7
+
+    def on_device(model, x):
+        y = model(x)
+        if name == "all_reduce":
+            return jnp.square(collectives.all_reduce(y.sum(), "data"))
+        whole = jax.jit(lambda y: collectives.gather(y, 0, "data"))(y)
+        if name == "gather":
+            return jnp.square(whole.sum())
+        own = collectives.scatter(collectives.replicate(whole, "data"), 0, "data")
+        return jnp.square(jax.lax.psum(own.sum(), "data"))
+
+    plain = nnx.Linear(2, 3, rngs=nnx.Rngs(0), param_dtype=jnp.float64)
+    loss, expected = nnx.value_and_grad(lambda model: jnp.square(model(x).sum()))(plain)
+    model = backend.shard(plain, plan(data=3, zero=3))
+    assert_close(backend.train_step(on_device).backward(model, x), loss)
+    assert_close(backend.full_gradients(model), {key: expected[key][...] for key in ("kernel", "bias")})
 
 
 def test_mistakes_are_named():

@@ -184,14 +184,14 @@ def test_each_rank_follows_the_schedule_and_keeps_only_its_gradients(monkeypatch
 @pytest.mark.slow
 def test_under_1f1b_the_activations_held_do_not_grow_with_the_microbatches(monkeypatch):
     def most_held(schedule, count):
-        held, original = [], passes._forward
+        held, original = [], passes.DecoderPasses.forward
 
         def spy(*arguments):
             held.append(sum(x.shape == (1, 1, 1, 17, 12) for x in jax.live_arrays()))
             return original(*arguments)
 
         with monkeypatch.context() as patch:
-            patch.setattr(passes, "_forward", spy)
+            patch.setattr(passes.DecoderPasses, "forward", spy)
             STEP.backward(sharded(TIED, plan(pipeline=3, schedule=schedule, microbatches=count)), batch(rows=count))
         return max(held)
 

@@ -20,7 +20,7 @@ from equishard.backends.jax.batch import check_loss, check_rows, row_specs
 from equishard.backends.jax.modules.gathering import Placement, Ungathered, evaluate, gather
 from equishard.backends.jax.modules.graph import Graph, take_apart
 from equishard.backends.jax.parallel import zero
-from equishard.backends.jax.parallel.collectives import BATCH
+from equishard.backends.jax.parallel.collectives import BATCH, with_own_losses
 from equishard.backends.jax.structure import Structure
 from equishard.errors import EquishardError
 from equishard.mesh import AXES
@@ -179,7 +179,7 @@ def _on_each_device(function: ModuleFunction, structure: Structure, averaged: bo
     check_rows(batch, structure.plan.mesh.size(*BATCH))
 
     def on_device(weights: Tensors, batch: Any) -> Any:
-        result = function(graph.build(weights), batch)
+        result = with_own_losses(lambda: function(graph.build(weights), batch))
         return lax.pmean(result, AXES) if averaged else result
 
     outputs = PartitionSpec() if averaged else PartitionSpec(BATCH)

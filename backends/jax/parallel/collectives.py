@@ -11,9 +11,13 @@
     copy_to          all_reduce        Use these at the borders of a split
     reduce_from      identity          region, where all ranks compute one and
     gather_from      own piece         the same loss (Megatron's f and g).
+
+Under `with_own_losses`, the second kind has the adjoint as its backward too.
 """
 
-from functools import partial
+from collections.abc import Callable
+from functools import wraps
+from typing import Any
 
 import jax
 from jax import Array, lax
@@ -26,6 +30,42 @@ BATCH = ("replica", "data")
 """The axes that split the rows of a batch."""
 SHARDS = ("data", "sequence")
 """The axes that ZeRO shards over."""
+_OWN_LOSSES = "equishard_own_losses"  # an axis, because jit's cache tells bound axes apart
+
+Collective = Callable[..., Array]
+
+
+def with_own_losses(function: Callable[[], Any]) -> Any:
+    """Call `function`, in which each device computes a loss of its own."""
+    return jax.vmap(function, in_axes=None, out_axes=None, axis_name=_OWN_LOSSES, axis_size=1)()
+
+
+def _has_own_losses() -> bool:
+    try:
+        lax.axis_size(_OWN_LOSSES)
+    except NameError:  # JAX's only public answer to whether an axis is bound
+        return False
+    return True
+
+
+def border(backward: Collective) -> Callable[[Collective], Collective]:
+    """Give a collective this backward, for devices that all compute one loss. It takes the same arguments."""
+
+    def decorate(forward: Collective) -> Collective:
+        @wraps(forward)
+        def collective(x: Array, *args: Any, **kwargs: Any) -> Array:
+            def plain(x: Array) -> Array:
+                return forward(x, *args, **kwargs)
+
+            if _has_own_losses():
+                return plain(x)
+            custom = jax.custom_vjp(plain)
+            custom.defvjp(lambda x: (plain(x), None), lambda _, dy: (backward(dy, *args, **kwargs),))
+            return custom(x)
+
+        return collective
+
+    return decorate
 
 
 def axes(mesh: Mesh, *names: str) -> tuple[str, ...]:
@@ -91,7 +131,7 @@ def all_to_all(x: Array, axis: Axis, scatter: int, gather: int) -> Array:
     return lax.all_to_all(x, axis, scatter % x.ndim, gather % x.ndim, tiled=True) if axis else x
 
 
-@partial(jax.custom_vjp, nondiff_argnums=(1,))
+@border(all_reduce)
 def copy_to(x: Array, axis: Axis) -> Array:
     """Enter a tensor-parallel region (Megatron's f): identity in forward, all-reduce in backward.
 
@@ -102,7 +142,7 @@ def copy_to(x: Array, axis: Axis) -> Array:
     return x
 
 
-@partial(jax.custom_vjp, nondiff_argnums=(1,))
+@border(lambda dy, axis: dy)
 def reduce_from(x: Array, axis: Axis) -> Array:
     """Leave a tensor-parallel region (Megatron's g): all-reduce in forward, identity in backward.
 
@@ -113,7 +153,7 @@ def reduce_from(x: Array, axis: Axis) -> Array:
     return all_reduce(x, axis)
 
 
-@partial(jax.custom_vjp, nondiff_argnums=(1, 2))
+@border(lambda dy, axis, dim=0: local_slice(dy, axis, dim))
 def gather_from(x: Array, axis: Axis, dim: int = 0) -> Array:
     """Leave a tensor-parallel region: all-gather in forward, and keep this rank's slice in backward.
 
@@ -123,10 +163,3 @@ def gather_from(x: Array, axis: Axis, dim: int = 0) -> Array:
         dim: the sharded dimension.
     """
     return all_gather(x, axis, dim)
-
-
-copy_to.defvjp(lambda x, axis: (x, None), lambda axis, _, dy: (all_reduce(dy, axis),))
-reduce_from.defvjp(lambda x, axis: (all_reduce(x, axis), None), lambda axis, _, dy: (dy,))
-gather_from.defvjp(
-    lambda x, axis, dim: (all_gather(x, axis, dim), None), lambda axis, dim, _, dy: (local_slice(dy, axis, dim),)
-)
