@@ -117,7 +117,7 @@ def _form(data: Mapping[str, Any], original: Mapping[str, Any]) -> Record:
     if is_pair:
         raise ValueError(
             'this is a preference pair ("chosen" and "rejected"), which needs another loss: see the DPO example in '
-            "docs/data.md. To fine-tune on the chosen replies alone, add --columns "
+            "docs/optimizers.md. To fine-tune on the chosen replies alone, add --columns "
             f"{_chosen_columns(data)}."
         )
     if data.get("conversations") is not None:

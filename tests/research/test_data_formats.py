@@ -293,12 +293,3 @@ def test_records_of_an_earlier_epoch_may_be_added_to_but_not_changed(write, enco
             continued(write(*changed), encoder, position)
     released = Position(*dataclasses.astuple(position)[:4])
     assert continued(write(*texts), encoder, released) == continued(write(*texts), encoder, position)
-
-
-@pytest.mark.slow
-def test_the_dpo_example_runs(tmp_path):
-    from tests.test_manual import blocks, execute
-
-    (code,) = blocks("docs/data.md")
-    assert "assert chosen > rejected" in code
-    execute(code, tmp_path)
