@@ -318,3 +318,21 @@ def test_an_unused_parameter_is_left_alone_as_in_torch(tmp_path, transform, make
         backend.save(tmp_path, model, optimizer)
     saved = {name: int(held["step"]) for name, held in read_checkpoint(tmp_path).optimizers[0].whole.items()}
     assert saved == {name: int(theirs.state[x]["step"]) for name, x in leaves.items() if "step" in theirs.state[x]}
+
+
+class LookingUp(nnx.Module):
+    def __init__(self, rngs):
+        self.table, self.head = nnx.Embed(13, 7, rngs=rngs, **F64), nnx.Linear(7, 13, rngs=rngs, **F64)
+
+    def __call__(self, ids):
+        return self.head(self.table(ids)).at[jnp.arange(len(ids)), 0, ids[:, 1]].add(1.0)
+
+
+@pytest.mark.parametrize(("dtype", "rows"), [(np.int64, 5), slow(np.uint16, 5), slow(np.int64, 6)])
+def test_ids_of_any_integer_type_on_rows_that_do_not_divide(dtype, rows):
+    def loss_fn(model, batch):
+        ids = batch["ids"][:5]
+        return optax.softmax_cross_entropy_with_integer_labels(model(ids), ids[:, ::-1]).mean()
+
+    batches = [{"ids": text(seed, rows)["ids"].astype(dtype)} for seed in range(2)]
+    assert_trains_as_unsharded(LookingUp(nnx.Rngs(0)), plan(data=2, zero=3), loss_fn, batches)

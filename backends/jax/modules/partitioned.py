@@ -19,6 +19,7 @@ from jax.sharding import PartitionSpec
 from equishard.backends.jax.batch import check_loss, check_rows, row_specs
 from equishard.backends.jax.modules.gathering import Placement, Ungathered, evaluate, gather
 from equishard.backends.jax.modules.graph import Graph, take_apart
+from equishard.backends.jax.modules.indices import with_int32_indices
 from equishard.backends.jax.parallel import zero
 from equishard.backends.jax.parallel.collectives import BATCH, with_own_losses
 from equishard.backends.jax.structure import Structure
@@ -118,7 +119,7 @@ def run_traced(
     held = [Ungathered(weights[name], grad_slots.get(name), _placement(structure, name)) for name in sorted(weights)]
     # Biases and norms are too small to be worth a second gather.
     held = [x if structure.plan.zero == 3 and x.stored.ndim > 1 else gather(x) for x in held]
-    outputs = evaluate(traced, *held, *jax.tree.leaves(others))
+    outputs = evaluate(with_int32_indices(traced), *held, *jax.tree.leaves(others))
     return [*outputs[:ungathered], *map(gather, outputs[ungathered:])]
 
 
