@@ -152,7 +152,7 @@ class Control:
         self._orders.begin(None)
         while True:
             messages = self._round(f"settle {note}", operation)
-            if not any(message.startswith("do ") for message, _ in messages):
+            if not any(message.startswith(("do ", "wait")) for message, _ in messages):
                 break
         settled = all(message.startswith("settle") for message, _ in messages)
         return by_rank((message[len("settle ") :], count) for message, count in messages) if settled else []
@@ -180,6 +180,19 @@ class Control:
                 "Every rank must make the same calls, with the same number of batches."
             )
         return by_rank((message[len(place) + 1 :], count) for message, count in messages)
+
+    def wait_for(self, peers: Sequence[int], operation: str) -> None:
+        """`meet`, for the ranks `peers` alone. The others may be anywhere, but must come to a round."""
+        self._orders.cut()
+        while True:
+            messages = self._round("wait", operation)
+            if len(messages) == 1:
+                return
+            said = dict(zip(self.ranks, by_rank(messages), strict=True))
+            if any(said[peer].startswith("meet ") for peer in peers):
+                self.meet(operation)  # raises, and names both calls
+            if not any(said[peer].startswith("do ") for peer in peers):
+                return
 
     def fail(self, message: str) -> None:
         """Raise `message` here, and on every other rank at its next round."""

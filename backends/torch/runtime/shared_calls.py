@@ -76,6 +76,12 @@ class SharedCalls:
             return None
         if world.control.in_stage:
             raise InsideStage("Another sharded model")
+        # A peer may first want a parameter, or be in another call. A pipeline's ranks have met already.
+        # Below stage 3, other data ranks need not take part in a forward, and so may not come to a round.
+        if world.pipeline.size == 1 and (world.data_ranks.size == 1 or self.sharded_parameters):
+            world.control.wait_for(
+                world.mesh.group(world.rank, ("sequence", "tensor")), "the start of a call of the model"
+            )
         inputs = _named_tensors(inner, args, kwargs)
         own = {
             "shapes": {name: list(tensor.shape) for name, tensor in inputs.items()},

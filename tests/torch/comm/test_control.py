@@ -15,6 +15,7 @@ from equishard.backends.torch.utils.patches import Patches
 from equishard.backends.torch.zero.apply import apply_zero
 from equishard.backends.torch.zero.initial import Initialiser
 from equishard.backends.torch.zero.whole import assemble
+from tests.sampling import slow
 from tests.torch.support import (
     Net,
     assert_same,
@@ -73,6 +74,29 @@ def leaving_the_order():
 
 def test_a_rank_can_leave_the_agreed_order(ranks):
     ranks.run(2, leaving_the_order)
+
+
+def one_rank_alone(mesh, own_rows, folder):
+    plain, batch = build("llama"), make_batch(rows=4)
+    model = backend.shard(copy.deepcopy(plain), Plan(mesh=mesh, zero=3, timeout=60))
+
+    def forward():
+        return model(**(batch if own_rows else backend.local_batch(model, batch))).loss
+
+    expected = forward().item()
+    if dist.get_rank() == 0:
+        assert torch.equal(model.model.norm.weight.detach().clone(), plain.model.norm.weight)
+    assert forward().item() == expected
+    with pytest.raises(EquishardError, match=r"out of step: rank 0 reached save\(\)"):
+        backend.save(folder, model) if dist.get_rank() == 0 else forward()
+
+
+@pytest.mark.parametrize(
+    ("size", "mesh", "own_rows"),
+    [(2, Mesh(sequence=2), False), slow(2, Mesh(tensor=2), True), slow(4, Mesh(data=2, sequence=2), True)],
+)
+def test_ranks_with_the_same_rows_answer_a_read_and_name_a_call_of_one_alone(ranks, tmp_path, size, mesh, own_rows):
+    ranks.run(size, one_rank_alone, mesh, own_rows, tmp_path)
 
 
 def long_operations():
