@@ -16,6 +16,7 @@ from equishard.backends.torch.probes.cut_stages import cut_model
 from equishard.backends.torch.probes.head import probe_causal_lm
 from equishard.backends.torch.probes.tensors import Differs, accepts, example_inputs, find_replicated, probe_split
 from equishard.backends.torch.tensor.apply import TensorSplit
+from equishard.backends.torch.tensor.own_heads import HeadLayout
 from equishard.backends.torch.tensor.placing import Placing
 from equishard.backends.torch.utils.randomness import seeded
 from equishard.backends.torch.utils.stand_in import make_stand_in
@@ -99,22 +100,27 @@ def check_tensor_split(
     plan: Plan,
     world: World,
     replicated: Any = (),
-    joins_heads: bool = False,
+    heads: HeadLayout = HeadLayout.GUESSED,
 ) -> bool:
     with seeded(0, world.device), torch.autocast("cpu", enabled=False):
         stand_in = make_stand_in(model, whole_shape)
         blocks = token_blocks(find_causal_lm(stand_in), plan)
-        return probe_split(stand_in, entry, plan, world.tensor, blocks, dict(replicated), args, kwargs, joins_heads)
+        return probe_split(stand_in, entry, plan, world.tensor, blocks, dict(replicated), args, kwargs, heads)
 
 
 def check_first_call(split: TensorSplit, plan: Plan, world: World, model: nn.Module, *call: Any) -> bool:
     """The weights are cut by now. If an attention's code does not fit its guessed heads, it still can get them all."""
     entry, args, kwargs = call
-    try:
-        return check_tensor_split(model, entry, args, kwargs, plan, world, (), split.joins_heads)
-    except Differs:
-        if split.joins_heads or not any(one.keeps_all_heads for one in split.placing.attention.values()):
-            raise
-    checked = check_tensor_split(model, entry, args, kwargs, plan, world, (), joins_heads=True)
-    split.joins_heads = True
+    layouts = list(HeadLayout)
+    layouts = layouts[layouts.index(split.head_layout) :]
+    if not any(one.may_keep_all_heads for one in split.placing.attention.values()):
+        del layouts[1:]
+    for layout in layouts:
+        try:
+            checked = check_tensor_split(model, entry, args, kwargs, plan, world, (), layout)
+            break
+        except Differs:
+            if layout is layouts[-1]:
+                raise
+    split.lay_out_heads(layout)
     return checked

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from equishard.backends.torch.checks.module_tree import ModuleTree
 from equishard.backends.torch.comm.group import Group, Pending
 from equishard.backends.torch.tensor.apply import TensorSplit
+from equishard.backends.torch.tensor.own_heads import HeadLayout
 from equishard.backends.torch.tensor.placing import VOCABULARY, Placing
 from equishard.backends.torch.utils.blocks import callable_children
 from equishard.backends.torch.utils.module_state import ModuleState
@@ -120,7 +121,7 @@ def probe_split(
     replicated: dict[str, str],
     args: Any,
     kwargs: Any,
-    joins_heads: bool = False,
+    heads: HeadLayout = HeadLayout.GUESSED,
 ) -> bool:
     """Splits `stand_in` on every rank of `group`, and raises if that changes a gradient or the result of `entry`.
 
@@ -156,7 +157,7 @@ def probe_split(
         rules = {k: v for k, v in (plan.tensor_rules or {}).items() if _names_a_module(stand_in, k)}
         plan = dataclasses.replace(plan, tensor_rules=rules)
         tensor = TensorSplit(stand_in, plan, group, Patches(), torch.device("cpu"), blocks, replicated)
-        tensor.joins_heads = joins_heads
+        tensor.lay_out_heads(heads)
         for name, parameter in stand_in.named_parameters():
             if placement := tensor.placements.get(id(parameter)):
                 parameter.grad, parameter.data = None, _cut(parameter.data, placement, group.rank)
@@ -207,6 +208,6 @@ class Differs(EquishardError):
     def __init__(self, ranks: int, why: str) -> None:
         super().__init__(
             f"This model cannot be split over {ranks} tensor ranks: {why}. "
-            "Give that module other styles with Plan.tensor_rules, or use tensor=1."
+            'Give that module the style "replicate" in Plan.tensor_rules, or its layers others, or use tensor=1.'
         )
         self.why = why

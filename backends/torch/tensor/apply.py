@@ -20,7 +20,7 @@ from equishard.backends.torch.quantized.modules import PackedLinear
 from equishard.backends.torch.tensor import layers
 from equishard.backends.torch.tensor.features import Features
 from equishard.backends.torch.tensor.overlap import Overlap
-from equishard.backends.torch.tensor.own_heads import OwnHeads
+from equishard.backends.torch.tensor.own_heads import HeadLayout, OwnHeads
 from equishard.backends.torch.tensor.placing import Attention, Linear, Placing
 from equishard.backends.torch.utils import hf_compat, torch_compat
 from equishard.backends.torch.utils.blocks import find_blocks
@@ -51,12 +51,7 @@ class _Region:
 
 
 class TensorSplit:
-    """`blocks` are the decoder's blocks if norms and residuals are to be split by token.
-
-    Attributes:
-        joins_heads: if set, an attention that keeps all its heads gets their true values, and not zeros. That is right
-            for any code, and divides only its projections.
-    """
+    """`blocks` are the decoder's blocks if norms and residuals are to be split by token."""
 
     def __init__(
         self,
@@ -72,7 +67,7 @@ class TensorSplit:
         self.placing = placing = Placing(model, plan, group.size, replicated, tolerant=True)
         self.placements = placing.placements
         self.by_token = bool(blocks)
-        self.joins_heads = False
+        self.lay_out_heads(HeadLayout.GUESSED)
         self.overlap = Overlap(group)
         self._regions: list[_Region] = []
         self._columns: dict[nn.Module | None, list[nn.Module]] = {}  # of the regions that overlap
@@ -90,7 +85,7 @@ class TensorSplit:
             elif style == "experts":
                 patches.wrap(module, functools.partial(self._experts, module))
             elif style == "across":
-                self._across(module, placing.layer_of_norm(name))
+                self._across(module, name)
             elif style == "mixer":
                 for attribute, length in placing.mixers[name].attributes(group.rank).items():
                     patches.set(module, attribute, length)
@@ -101,10 +96,9 @@ class TensorSplit:
                     for attribute in ("groups", "in_channels", "out_channels"):
                         patches.set(convolution, attribute, channels)
         for parent, attention in parents.items():
-            if attention is not None and attention.keeps_all_heads:
-                patches.wrap(parent, functools.partial(self._with_own_heads, attention))
-            elif attention is not None:
-                self._count_heads(attention)
+            whole_counts = self._count_heads(attention) if attention and not attention.keeps_all_heads else []
+            if attention is not None and attention.may_keep_all_heads:
+                patches.wrap(parent, functools.partial(self._with_own_heads, attention, whole_counts))
             if not hasattr(type(parent), "gradient_checkpointing"):
                 # A block's own checkpointing would replay its forward without this wrapper.
                 latent = any(
@@ -124,6 +118,26 @@ class TensorSplit:
                     placing.whole_but_partial(name, parameter)
             patches.wrap(block, functools.partial(self._token_block, block is blocks[0], block is blocks[-1]))
 
+    def lay_out_heads(self, layout: HeadLayout) -> None:
+        """The weights are cut alike under each layout, so a later one can still be taken."""
+        placing, self.head_layout = self.placing, layout
+        for attention in placing.attention.values():
+            attention.keeps_all_heads |= attention.may_keep_all_heads and layout is not HeadLayout.GUESSED
+
+        def features(layer: str) -> Features:
+            return Features(placing, layer, self.group, self.device)
+
+        layers = [name for name in placing.attention if name in placing.ranges]
+        orders = {name: placing.expansion(name, self.group.rank) for name in layers}
+        norms = [name for name, style in placing.styles.items() if style == "across"]
+        self._expansions = {name: torch.tensor(order, device=self.device) for name, order in orders.items() if order}
+        self._among_zeros = {name: features(name) for name in layers if placing.attention[name].keeps_all_heads}
+        self._of_norms = {name: features(placing.layer_of_norm(name)) for name in norms}
+
+    @property
+    def joins_heads(self) -> bool:
+        return self.head_layout is HeadLayout.JOINED
+
     def _find_overlapping(self) -> dict[nn.Module, tuple[nn.Module, list[nn.Module]]]:
         """The stock blocks of one attention, one fused feed-forward and norms. Each has the second, and its rows."""
         placing, found = self.placing, {}
@@ -139,7 +153,7 @@ class TensorSplit:
             rows = [name for name in layers if placing.styles.get(name) in rules.ROW_STYLES]
             columns = [name for name in layers if placing.styles.get(name) in rules.COLUMN_STYLES]
             is_usual = (len(holders), len(gated), len(rows), len(columns)) == (2, 1, 2, len(layers) - 2)
-            if not (is_usual and hf_compat.is_stock(block)) or any(map(self._among_zeros, layers)):
+            if not (is_usual and hf_compat.is_stock(block)) or not self._among_zeros.keys().isdisjoint(layers):
                 continue
             found[block] = gated[0], [layers[name][1] for name in rows]
             for name, (holder, layer) in layers.items():
@@ -151,7 +165,7 @@ class TensorSplit:
     def sum_copies(self) -> None:
         """Add up the gradients of what several ranks hold and use differently. Call it once parameters are cut."""
         placing = self.placing
-        modules = [one.module for one in placing.attention.values() if one.keeps_all_heads]
+        modules = [one.module for one in placing.attention.values() if one.may_keep_all_heads]
         in_layers = {id(p) for name in placing.ranges for p in placing.modules[name].parameters()}
         between_layers = {id(p) for module in modules for p in module.parameters()} - in_layers
         for parameter in self.model.parameters():
@@ -182,14 +196,20 @@ class TensorSplit:
             if (stream := self._regions.pop().stream) is not None:
                 stream.close()
 
-    def _with_own_heads(self, attention: Attention, inner: Forward, /, *args: Any, **kwargs: Any) -> Any:
-        with contextlib.nullcontext() if self.joins_heads else OwnHeads(attention.heads, self.group.rank):
+    def _with_own_heads(
+        self,
+        attention: Attention,
+        whole_counts: list[tuple[Any, str, Any]],
+        inner: Forward,
+        /,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
+        if not attention.keeps_all_heads:
             return inner(*args, **kwargs)
-
-    def _among_zeros(self, layer: str) -> Features | None:
-        attention = self.placing.attention.get(layer)
-        keeps_all = attention is not None and attention.keeps_all_heads
-        return Features(self.placing, layer, self.group, self.device) if keeps_all else None
+        skipping = contextlib.nullcontext() if self.joins_heads else OwnHeads(attention.heads, self.group.rank)
+        with temporarily(whole_counts), skipping:
+            return inner(*args, **kwargs)
 
     @property
     def split_by(self) -> str | None:
@@ -223,11 +243,9 @@ class TensorSplit:
         assert layer is not None
         if layer.transposed:
             self.patches.set(layer.base, "nf", sum(map(len, self.placing.ranges[name][self.group.rank])))
-        order = self.placing.expansion(name, self.group.rank)
-        features = None if order is None else torch.tensor(order, device=self.device)
-        padding = self._among_zeros(name)
 
         def forward(inner: Forward, x: Tensor, /, *args: Any, **kwargs: Any) -> Tensor:
+            features, padding = self._expansions.get(name), self._among_zeros.get(name)
             self._current().split(None)
             y = inner(self._enter(x), *args, **kwargs)
             self._current().split(None if padding is not None and self.joins_heads else name)
@@ -238,10 +256,9 @@ class TensorSplit:
 
         self.patches.wrap(module, forward)
 
-    def _across(self, norm: nn.Module, layer: str) -> None:
-        features = Features(self.placing, layer, self.group, self.device)
-
+    def _across(self, norm: nn.Module, name: str) -> None:
         def forward(inner: Forward, /, *args: Any, **kwargs: Any) -> Tensor:
+            features = self._of_norms[name]
             if features.among_zeros and self.joins_heads:
                 return inner(*args, **kwargs)
             args, kwargs = map_tensors(lambda x: collectives.replicate(features.join(x), self.group), (args, kwargs))
@@ -259,10 +276,8 @@ class TensorSplit:
         elif base.bias is not None and not self.patches.is_outermost(base, "forward"):
             self.patches.set(base, "forward", lambda x: F.linear(x, base.weight.T if layer.transposed else base.weight))
 
-        padding = self._among_zeros(name)
-
         def forward(inner: Forward, /, *args: Any, **kwargs: Any) -> Tensor:
-            if padding is not None:
+            if (padding := self._among_zeros.get(name)) is not None:
                 if self.joins_heads:
                     args, kwargs = map_tensors(lambda x: collectives.replicate(x, self.group), (args, kwargs))
                 args, kwargs = map_tensors(lambda x: x.index_select(-1, padding.own), (args, kwargs))
@@ -305,8 +320,10 @@ class TensorSplit:
         with temporarily([] if bias is None else [(module, "down_proj_bias", bias / self.group.size)]):
             return self._leave(inner(*args, **kwargs))
 
-    def _count_heads(self, attention: Attention) -> None:
+    def _count_heads(self, attention: Attention) -> list[tuple[Any, str, Any]]:
+        """Makes its attributes count this rank's heads. Returns their old values, as `temporarily` takes them."""
         own, module = attention.heads[self.group.rank], attention.module
+        before = dict(vars(module))
         heads, key_value = len(own.query), len(own.expand)
         counts = {
             "heads": heads,
@@ -323,6 +340,7 @@ class TensorSplit:
                     self.patches.set(module, name, counts[kind])
                 if config is not None and name in vars(config):
                     vars(config)[name] = counts[kind]
+        return [(module, name, value) for name, value in before.items() if vars(module)[name] is not value]
 
     def _token_block(self, first: bool, last: bool, inner: Forward, /, *args: Any, **kwargs: Any) -> Any:
         def scatter(hidden: Tensor) -> Tensor:

@@ -12,6 +12,7 @@ from equishard.backends.torch.checks import hooks
 from equishard.backends.torch.comm import collectives
 from equishard.backends.torch.tensor.apply import TensorSplit
 from equishard.backends.torch.tensor.features import Features
+from equishard.backends.torch.tensor.own_heads import HeadLayout
 from equishard.backends.torch.utils import torch_compat
 from equishard.backends.torch.utils.trees import map_tensors
 from equishard.errors import EquishardError
@@ -28,7 +29,7 @@ class FeatureHooks:
         self._hooked: set[str] = set()
         self._wrapped: set[str] = set()
         self._running: dict[str, _Sides] = {}
-        self._features = functools.cache(lambda layer: Features(self.placing, layer, split.group, split.device))
+        self._known: dict[tuple[str, HeadLayout], Features] = {}
 
     def find(self) -> list[str]:
         return [name for name, module in self.placing.modules.items() if name and hooks.sees_whole(module)]
@@ -63,6 +64,12 @@ class FeatureHooks:
             return inner(*args, **kwargs)
         args, kwargs = map_tensors(sides.inputs.cut, (args, kwargs))
         return map_tensors(sides.results.join, inner(*args, **kwargs))
+
+    def _features(self, layer: str) -> Features:
+        key = layer, self.split.head_layout
+        if key not in self._known:
+            self._known[key] = Features(self.placing, layer, self.split.group, self.split.device)
+        return self._known[key]
 
     def _sides(self, name: str) -> "_Sides":
         placing = self.placing

@@ -4,6 +4,7 @@ It keeps all its heads. A column layer writes this rank's into zeros, attention 
 reads them. So the weights and the products are divided, and the module's own code sees the shapes that it expects.
 """
 
+import enum
 from typing import Any
 
 import torch
@@ -14,6 +15,14 @@ from torch.overrides import TorchFunctionMode
 from equishard.layout import Heads
 
 _NAMES = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
+
+
+class HeadLayout(enum.Enum):
+    """What the code of a user's attention gets. Each is right for more code than the one before, and divides less."""
+
+    GUESSED = "this rank's heads, unless its layers suggest that it needs the full width"
+    AMONG_ZEROS = "this rank's heads, and zeros for the others"
+    JOINED = "the true values of all heads"
 
 
 class OwnHeads(TorchFunctionMode):

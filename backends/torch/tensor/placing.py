@@ -52,6 +52,7 @@ class Attention:
     size: int  # of a head's output
     heads: list[Heads]
     keeps_all_heads: bool = False  # see `own_heads.py`
+    may_keep_all_heads: bool = False  # if its first call shows that its code needs them
 
     def count(self, style: str) -> int:
         """The heads that a layer of this style has."""
@@ -80,6 +81,8 @@ class Placing:
         self.model, self.ranks, self.replicated = model, ranks, dict(replicated)
         self.modules: dict[str, Any] = dict(model.named_modules(remove_duplicate=False))
         given = rules.find_styles(self.modules, (), {}, plan.tensor_rules or {})
+        whole = tuple(f"{name}." for name, style in given.items() if style == "replicate")
+        given = {name: "replicate" for name in self.modules if name.startswith(whole)} | given
         groups, self.mixers = self._groups(), dict[str, MixerSplit]()
         self.kinds = {name: kind for kind, styles in groups for name in styles if name not in given}
         while True:
@@ -132,7 +135,7 @@ class Placing:
 
     def whole_but_partial(self, name: str, parameter: Tensor) -> None:
         if not parameter.ndim:
-            self._refuse(name, "it has a scalar parameter that acts on split activations")
+            self._refuse(name, "it has a scalar parameter, which may act on split activations")
         self._put(name, parameter, 0, ((range(len(parameter)),),) * self.ranks)
 
     def _vocabulary(self) -> dict[str, str]:
@@ -296,8 +299,13 @@ class Placing:
         if key_value < 1 or heads % key_value:
             self._refuse(query, f"its {heads} query heads do not form groups over {key_value} KV heads")
         is_fused = self.styles[query] == "qkv" and query in self.kinds
-        keeps_all = _home(parent) != "transformers" and (is_fused or query.endswith((".to_q", ".add_q_proj")))
-        self.attention[name] = Attention(parent, size, split_heads(heads, key_value, self.ranks), keeps_all)
+        is_own = _home(parent) != "transformers"
+        keeps_all = is_own and (is_fused or query.endswith((".to_q", ".add_q_proj")))
+        # Its own parameters may be cut by head, which could not be undone.
+        may_keep_all = keeps_all or (is_own and next(parent.parameters(recurse=False), None) is None)
+        self.attention[name] = Attention(
+            parent, size, split_heads(heads, key_value, self.ranks), keeps_all, may_keep_all
+        )
         return self.attention[name]
 
     def _nearest(self, name: str, styles: tuple[str, ...]) -> str:

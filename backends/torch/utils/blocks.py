@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from torch import nn
+from torch.nn.utils.parametrize import ParametrizationList
 
 _LISTS = (nn.ModuleList, nn.ModuleDict)
 
@@ -21,8 +22,13 @@ def find_blocks(module: nn.Module, name: str = "") -> Iterator[tuple[str, nn.Mod
 
 
 def _is_wrapper(parent: nn.Module, child: nn.Module) -> bool:
-    """Whether `child` is a whole model in a sequence, such as a backbone before its head."""
-    return not isinstance(parent, nn.ModuleList) and any(isinstance(m, nn.ModuleList) for m in child.modules())
+    """Whether `child` is a whole model in a sequence, such as a backbone before its head.
+
+    A class that recurs is a block, whatever lists it holds.
+    """
+    recurs = type(child) is not nn.Sequential and sum(type(other) is type(child) for other in parent.children()) > 1
+    lists = (m for m in child.modules() if isinstance(m, nn.ModuleList) and not isinstance(m, ParametrizationList))
+    return not isinstance(parent, nn.ModuleList) and not recurs and next(lists, None) is not None
 
 
 def largest_block_list(model: nn.Module) -> nn.ModuleList:

@@ -16,9 +16,10 @@ from torch.utils.checkpoint import checkpoint
 
 from equishard import FPDT, EquishardError, Mesh, Plan
 from equishard.backends import torch as backend
+from equishard.backends.torch.utils.blocks import find_blocks
 from tests.sampling import slow
-from tests.torch.sequence.own_models import GPT, WIDTH, Block, SelfAttention, gpt_batch, gpt_loss
-from tests.torch.support import compare, randomise
+from tests.torch.sequence.own_models import GPT, VOCABULARY, WIDTH, Block, SelfAttention, gpt_batch, gpt_loss
+from tests.torch.support import compare, held_elements, randomise
 
 
 class Convolved(Block):
@@ -395,6 +396,85 @@ def with_guessed_heads():
 
 def test_tensor_ranks_join_the_heads_of_an_attention_that_does_not_fit_their_guess(ranks):
     ranks.run(2, with_guessed_heads)
+
+
+class Textbook(nn.Module):
+    """Four query heads on two KV heads. It takes its width from its input, and its head counts from attributes."""
+
+    def __init__(self, kind):
+        super().__init__()
+        self.kind, self.num_heads, self.num_key_value_heads, self.head_dim = kind, 4, 2, 3
+        self.q_proj, self.k_proj, self.v_proj, self.o_proj = (nn.Linear(WIDTH, n) for n in (WIDTH, 6, 6, WIDTH))
+        self.q_norm = nn.LayerNorm(3)
+
+    def forward(self, x):
+        rows, tokens, width = x.shape
+        q = self.q_norm(self.q_proj(x).view(rows, tokens, self.num_heads, 3)).transpose(1, 2)
+        k, v = (
+            f(x).view(rows, tokens, self.num_key_value_heads, 3).transpose(1, 2) for f in (self.k_proj, self.v_proj)
+        )
+        y = F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
+        y = y + y.mean(1, keepdim=True) if self.kind == "mixing" else y
+        return self.o_proj(y.transpose(1, 2).reshape(rows, tokens, -1 if self.kind == "any width" else width))
+
+
+def with_textbook_attention(kind, plan, split):
+    plain = randomise(GPT(lambda: Block(Textbook(kind))).double())
+    equal(copy.deepcopy(plain), plan, gpt_loss)
+    model = backend.shard(copy.deepcopy(plain), plan)
+    gpt_loss(model, backend.local_batch(model, gpt_batch(2, 9, 0)))
+    assert (held_elements(model.h[0].attn) < held_elements(plain.h[0].attn)) == split
+    with backend.gathered(model):
+        assert model.h[0].attn.num_heads == 4
+
+
+@pytest.mark.parametrize(
+    ("kind", "tensor", "settings"),
+    [
+        ("full width", 2, {}),
+        slow("full width", 3, {"zero": 3, "checkpointing": True}),
+        slow("full width", 2, {"fpdt": FPDT(chunk=4)}),
+        slow("any width", 3, {}),
+        slow("mixing", 3, {}),
+        slow("mixing", 2, {"tensor_rules": {"attn": "replicate", "mlp.0": "column", "mlp.2": "row"}}),
+    ],
+)
+def test_tensor_ranks_take_an_attention_with_separate_projections(ranks, kind, tensor, settings):
+    plan = Plan(mesh=Mesh(tensor=tensor), **settings)
+    ranks.run(tensor, with_textbook_attention, kind, plan, "tensor_rules" not in settings)
+
+
+class Normalised(Block):
+    def __init__(self):
+        super().__init__()
+        self.extra = nn.utils.parametrizations.weight_norm(nn.Linear(WIDTH, WIDTH))
+
+    def forward(self, x):
+        return super().forward(self.extra(x))
+
+
+class Listing(Block):
+    def __init__(self):
+        super().__init__()
+        self.heads = nn.ModuleList(nn.Linear(WIDTH, 4) for _ in range(3))
+
+    def forward(self, x):
+        return super().forward(torch.cat([head(x) for head in self.heads], -1))
+
+
+def in_a_sequence(blocks, plan):
+    def loss(model, batch):
+        return F.cross_entropy(model(batch["input_ids"]).flatten(0, 1), batch["targets"].flatten(), ignore_index=-1)
+
+    model = nn.Sequential(nn.Embedding(VOCABULARY, WIDTH), *(block() for block in blocks), nn.Linear(WIDTH, VOCABULARY))
+    assert [name for name, _ in find_blocks(model)] == ["0", "1", "2", "3"]
+    equal(randomise(model.double()), plan, loss)
+
+
+@pytest.mark.parametrize("mesh", [Mesh(sequence=2), slow(Mesh(pipeline=2))])
+@pytest.mark.parametrize("blocks", [(Normalised, Block), slow((Listing, Listing))])
+def test_blocks_in_a_sequence_may_hold_lists(ranks, blocks, mesh):
+    ranks.run(2, in_a_sequence, blocks, Plan(mesh=mesh, zero=3))
 
 
 class Dropping(Block):
