@@ -47,6 +47,11 @@ def choose_plan(
     from equishard.backends.torch.comm.launch import start
     from equishard.backends.torch.comm.world import World, find_process_groups
 
+    if not isinstance(model, str | os.PathLike) and not hasattr(getattr(model, "config", None), "to_dict"):
+        raise EquishardError(
+            f"choose_plan predicts from a transformers config, and {type(model).__name__} has none. "
+            "Choose its plan by hand, as docs/choosing.md describes."
+        )
     base = base or Plan()
     world, chosen = World(find_process_groups(start(base.timeout), base.timeout), Mesh()), None
     hardware = hardware_at_hand(world, base.offload.path)

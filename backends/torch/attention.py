@@ -36,7 +36,11 @@ class Mask:
     seed: int = 0
 
     def sees(self, queries: range, keys: range) -> bool:
-        """Whether any of these queries sees any of these keys. If not, their block can be skipped."""
+        """Whether any of these queries sees any of these keys. If not, their block can be skipped.
+
+        Keys that came by a differentiable collective must still reach the result, as in `out + 0 * k.sum()`.
+        Otherwise this rank misses that collective's backward, and the others wait for it.
+        """
         return self._kind(queries, keys) is not None
 
     def _kind(self, queries: range, keys: range) -> str | None:

@@ -2,6 +2,7 @@
 
 A tensor is *replicated* (the same on every rank), *partial* (the ranks' tensors add up to it) or *split* along a
 dimension. A replicated tensor's gradient is replicated, and so is a partial one's: all ranks compute one loss.
+Backward is collective too, so if one rank's loss depends on a result, every rank's must.
 
 In a loss of a sharded model's outputs, each rank has a loss of its own, and the model averages their gradients. There
 each backward is the exact adjoint of its forward, so the model gets the gradient of the mean of the ranks' losses.

@@ -3,6 +3,7 @@
 from unittest import mock
 
 import pytest
+import torch
 
 from equishard import EquishardError, Plan
 from equishard.backends import torch as backend
@@ -47,3 +48,8 @@ def test_the_choice_fits_a_gpu(simulated, tmp_path, tokens, needs_chunks):
 def test_it_says_when_nothing_fits():
     with mock.patch.object(host_memory, "available", lambda: 100), pytest.raises(EquishardError, match="No plan"):
         choose_plan(build("qwen3"), 17, 3)
+
+
+def test_a_model_without_a_config_is_refused():
+    with pytest.raises(EquishardError, match="Linear has none"):
+        choose_plan(torch.nn.Linear(2, 2), 8, 1)

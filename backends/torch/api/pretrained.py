@@ -241,7 +241,8 @@ def _adapt(model: Any, config: Any) -> tuple[Any, dict[str, Tensor]]:
         raise EquishardError(f"lora must be a peft.LoraConfig, not {config!r}.")
     if config.init_lora_weights not in (True, "gaussian") or config.use_dora or config.trainable_token_indices:
         raise EquishardError(
-            "This LoraConfig starts from the base weights, which no rank holds whole. "
+            "No rank holds the base weights whole, so from_pretrained takes neither DoRA, nor trainable tokens, nor "
+            'another init_lora_weights than True or "gaussian". '
             "Load the model with transformers, add the adapter, and pass it to shard(). "
             "A folder in fp8 or MXFP4 needs `dequantize=True` there."
         )

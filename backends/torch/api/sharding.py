@@ -89,7 +89,7 @@ def shard_from(model: Model, plan: Plan, read: Reader | None, extensions: Extens
         )
     world = _start(model, plan)
     lm = find_causal_lm(model)
-    world.extensions = _checked(extensions or Extensions(), lm, plan)
+    world.extensions = _checked(extensions or Extensions(), lm, plan, world)
     patches = Patches()
     with quantized.packed(model, world.device):
         _check(model, lm, plan)
@@ -327,7 +327,7 @@ def _compare_ranks(model: nn.Module, plan: Plan, world: World) -> None:
         raise EquishardError(f"The ranks were given different plans or models. Give all of them the same.{shown}")
 
 
-def _checked(extensions: Extensions, lm: Any, plan: Plan) -> Extensions:
+def _checked(extensions: Extensions, lm: Any, plan: Plan, world: World) -> Extensions:
     if not isinstance(extensions, Extensions):
         raise EquishardError(f"extensions must be a backend.Extensions(...), not a {type(extensions).__name__}.")
     if extensions.attention and (lm is None or plan.mesh.sequence == 1 or plan.fpdt or plan.checkpointing):
@@ -337,6 +337,11 @@ def _checked(extensions: Extensions, lm: Any, plan: Plan) -> Extensions:
         )
     if extensions.schedule and plan.mesh.pipeline == 1:
         raise EquishardError("A schedule of your own needs a plan with pipeline ranks, such as Mesh(pipeline=2).")
+    if extensions.reduction and world.shard.size == 1 and world.replica.size > 1:
+        raise EquishardError(
+            "A reduction of your own sums over data and sequence ranks, and this plan has only replicas. "
+            "Use Mesh(data=...) in the place of replica."
+        )
     return extensions
 
 

@@ -97,6 +97,7 @@ def without_the_last(*sizes):
         (Plan(mesh=Mesh(pipeline=2), microbatches=2), Extensions(schedule=without_the_last), "0 times on rank 0"),
         (Plan(mesh=Mesh(sequence=2), fpdt=FPDT(chunk=4)), RING, "attention"),
         (Plan(), Extensions(schedule=backwards_reversed), "needs a plan with pipeline ranks"),
+        (Plan(mesh=Mesh(replica=2)), Extensions(reduction=total_of), "only replicas"),
         (Plan(zero=2), Extensions(reduction=total_of), "must return the summed gradient of"),
     ],
 )
