@@ -97,7 +97,7 @@ def apply_zero(
     units.sort(key=lambda unit: unit.index)
 
     module_hooks = ModuleHooks(Engine(context, units, hf_compat.is_stock(model)), model)
-    module_hooks.weightless = set(embedding)
+    module_hooks.weightless.update(embedding)
     lender, access = Lender(module_hooks), GradientAccess(module_hooks.engine)
     unit_of = {id(param.parameter): unit for unit in units for param in unit.params}
     for key, param in params.items():

@@ -8,6 +8,7 @@ after it is over. Whatever is still open ends with the backward pass.
 import contextlib
 import functools
 import itertools
+import weakref
 from collections.abc import Callable, Iterator, MutableMapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -53,6 +54,9 @@ class Call:
 class ModuleHooks:
     """The hooks of one model.
 
+    Autograd's graphs refer to them, and Python's collector cannot see through a graph. So they refer to modules only
+    weakly: a module that keeps one of its results would otherwise never be freed.
+
     Attributes:
         passes_on: True while the model's results go to the next stage of a pipeline. Their gradients come back scaled.
         weightless: the modules whose backward reads no weights, and so needs no gather.
@@ -60,10 +64,10 @@ class ModuleHooks:
     """
 
     def __init__(self, engine: Engine, model: nn.Module) -> None:
-        self.engine, self.model = engine, model
+        self.engine, self._model = engine, weakref.ref(model)
         self.passes_on, self.borrowed = False, set[str]()
-        self.weightless: set[nn.Module] = set()
-        self.units_of: dict[nn.Module, list[Unit]] = {}
+        self.weightless = weakref.WeakSet[nn.Module]()
+        self.units_of = weakref.WeakKeyDictionary[nn.Module, list[Unit]]()
         in_terms = engine.world.tokens.size > 1 or engine.plan.fpdt is not None or engine.scaler.dynamic
         self._gradient_hooks = GradientHooks(
             {param.name: param.parameter for param in engine.params.values()},
@@ -74,8 +78,14 @@ class ModuleHooks:
         self._open: list[Call] = []
         self._tasks: list[int] = []
         self._kept = KeptTensors() if engine.scaler.dynamic and not hf_compat.is_stock(self.model) else None
-        self._exposed: dict[tuple[nn.Module, int], list[nn.Module]] = {}
+        self._exposed: dict[tuple[weakref.ref[nn.Module], int], list[weakref.ref[nn.Module]]] = {}
         self._saved_views: dict[tuple[Any, ...], list[int]] = {}
+
+    @property
+    def model(self) -> nn.Module:
+        model = self._model()
+        assert model is not None
+        return model
 
     @property
     def idle(self) -> bool:
@@ -214,7 +224,7 @@ class ModuleHooks:
         outermost = self.idle
         if outermost:
             self._begin_forward(module)
-        if outermost or module is self.model:
+        if outermost or module is self._model():
             args, kwargs = precision.cast_inputs(self.engine, (args, kwargs), outermost)
         call = Call(self._take(module), outermost, next(self._clock))
         call.held_in_backward = () if module in self.weightless else call.units
@@ -307,7 +317,7 @@ class ModuleHooks:
         """Tell the storages which of their new views are autograd's. The graph is searched when their number is new."""
         new = tuple(storage.users() - before for storage, before in zip(call.storages, call.users, strict=True))
         if max(new) > 0 and torch_compat.backward_pass() is None:
-            key = module, new, any(storage.aliased for storage in call.storages)
+            key = weakref.ref(module), new, any(storage.aliased for storage in call.storages)
             if key not in self._saved_views:
                 self._saved_views[key] = views_in_graph(results, call.first_node, call.storages)
             for storage, count in zip(call.storages, self._saved_views[key], strict=True):
@@ -315,9 +325,9 @@ class ModuleHooks:
 
     def _freed_by(self, call: Call, module: nn.Module) -> list[nn.Module]:
         """`module`, and the modules in it whose weights this call frees. Those of inner calls are left to them."""
-        if (key := (module, len(call.units))) not in self._exposed:
-            self._exposed[key] = list(self._walk(module, call.units))
-        return self._exposed[key]
+        if (key := (weakref.ref(module), len(call.units))) not in self._exposed:
+            self._exposed[key] = list(map(weakref.ref, self._walk(module, call.units)))
+        return [inner for known in self._exposed[key] if (inner := known()) is not None]
 
     def _walk(self, parent: nn.Module, units: Sequence[Unit]) -> Iterator[nn.Module]:
         yield parent

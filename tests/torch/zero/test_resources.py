@@ -16,7 +16,7 @@ from equishard import FPDT, EquishardError, Mesh, Offload, Plan
 from equishard.backends import torch as backend
 from equishard.backends.torch.utils.trees import tensors_in
 from equishard.research.ranks import Ranks
-from tests.sampling import diagonal
+from tests.sampling import diagonal, slow
 from tests.torch.support import Net, build, compare_net, make_batch, net, net_batches, square_loss
 
 WIDTH = 200
@@ -26,7 +26,8 @@ PARAMETERS = sum(p.numel() for p in Net(WIDTH).parameters())
 def live_bytes():
     """Of every tensor that Python can reach, whoever holds it."""
     gc.collect()
-    storages = [t.untyped_storage() for t in gc.get_objects() if issubclass(type(t), torch.Tensor) and not t.is_sparse]
+    tensors = [t for t in gc.get_objects() if issubclass(type(t), torch.Tensor) and not hasattr(type(t), "map_piece")]
+    storages = [t.untyped_storage() for t in tensors if not t.is_sparse]  # a part's memory is its piece's
     return sum({storage.data_ptr(): storage.nbytes() for storage in storages if storage.device.type == "cpu"}.values())
 
 
@@ -151,6 +152,47 @@ def leaks(plan):
 @pytest.mark.slow
 def test_forwards_without_backward_and_deleted_models_leave_nothing(ranks, plan):
     ranks.run(2, leaks, plan)
+
+
+class Keeping(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.up, self.down = nn.Linear(5, 7), nn.Linear(7, 5)
+
+    def forward(self, x):
+        y = self.down(self.up(x).tanh())
+        self.side_loss = y.square().mean()
+        return x + y
+
+
+def outlives_its_last_name(plan):
+    model = backend.shard(nn.Sequential(Keeping(), Keeping()), plan)
+    optimizer = backend.optimizer(model, torch.optim.AdamW)
+    for _ in range(2):
+        rows = backend.local_batch(model, torch.ones(3, 9, 5))
+        # A result that gets no backward keeps its block for a rerun, as under torch's own checkpoint.
+        (model(rows).sum() + model[0].side_loss + model[1].side_loss).backward()
+        optimizer.step()
+    alive = [weakref.ref(one) for one in (*model.modules(), *model.parameters())]
+    del model, optimizer
+    for _ in range(2):  # freeing the graph leaves further cycles
+        gc.collect()
+    return any(one() is not None for one in alive)
+
+
+@pytest.mark.parametrize(
+    "plan",
+    [
+        Plan(zero=3),
+        slow(Plan()),
+        slow(Plan(zero=2, checkpointing=True)),
+        slow(Plan(zero=1, precision="fp16")),
+        slow(Plan(mesh=Mesh(sequence=2), fpdt=FPDT(chunk=2))),
+        slow(Plan(mesh=Mesh(tensor=2), tensor_rules={"up": "column", "down": "row"})),
+    ],
+)
+def test_a_deleted_model_is_freed_though_it_keeps_a_result(ranks, plan):
+    assert ranks.run(2, outlives_its_last_name, plan) == [False, False]
 
 
 def resident_growth():
