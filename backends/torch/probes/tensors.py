@@ -76,7 +76,8 @@ class FirstCalls:
             why, plain = None, {k: v for k, v in kwargs.items() if not k.startswith(("equishard_", "return_logits"))}
             try:
                 # The call has passed the user's outer wrappers already. Their copies would call the real model.
-                with self._patches.without_later_wrappers(self.model.get_submodule(entry)):
+                # Tensors that a probe makes are saved for backward, which inference mode forbids.
+                with self._patches.without_later_wrappers(self.model.get_submodule(entry)), torch.inference_mode(False):
                     if not self.probe(self.model, entry, args, plain):
                         return
             except EquishardError as error:

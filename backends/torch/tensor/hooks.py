@@ -65,6 +65,7 @@ class FeatureHooks:
         args, kwargs = map_tensors(sides.inputs.cut, (args, kwargs))
         return map_tensors(sides.results.join, inner(*args, **kwargs))
 
+    @torch.inference_mode(False)
     def _features(self, layer: str) -> Features:
         key = layer, self.split.head_layout
         if key not in self._known:

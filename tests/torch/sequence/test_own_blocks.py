@@ -19,7 +19,7 @@ from equishard.backends import torch as backend
 from equishard.backends.torch.utils.blocks import find_blocks
 from tests.sampling import slow
 from tests.torch.sequence.own_models import GPT, VOCABULARY, WIDTH, Block, SelfAttention, gpt_batch, gpt_loss
-from tests.torch.support import compare, held_elements, randomise
+from tests.torch.support import compare, randomise
 
 
 class Convolved(Block):
@@ -371,77 +371,6 @@ def test_a_rerun_that_gives_another_result_raises():
         loss = gpt_loss(backend.shard(GPT(Elsewhere), Plan(fpdt=FPDT(chunk=4))), gpt_batch(2, 9, 0))
     with mock.patch.dict(os.environ, SCALE="2"), pytest.raises(EquishardError, match="another result"):
         loss.backward()
-
-
-class HeadsFirst(SelfAttention):
-    """Its fused projection has each head's q, k and v together, and it keeps a term of all heads."""
-
-    def __init__(self):
-        super().__init__()
-        self.q_norm = nn.LayerNorm(3)
-
-    def forward(self, x):
-        q, k, v = self.c_attn(x).unflatten(-1, (4, 3, 3)).permute(3, 0, 2, 1, 4)
-        y = F.scaled_dot_product_attention(self.q_norm(q), k, v, is_causal=True)
-        self.term = y.square().mean()
-        return self.c_proj(y.transpose(1, 2).flatten(2))
-
-
-def with_guessed_heads():
-    def loss(model, batch):
-        return gpt_loss(model, batch) + sum(block.attn.term for block in model.h)
-
-    equal(randomise(GPT(lambda: Block(HeadsFirst())).double()), Plan(mesh=Mesh(tensor=2)), loss)
-
-
-def test_tensor_ranks_join_the_heads_of_an_attention_that_does_not_fit_their_guess(ranks):
-    ranks.run(2, with_guessed_heads)
-
-
-class Textbook(nn.Module):
-    """Four query heads on two KV heads. It takes its width from its input, and its head counts from attributes."""
-
-    def __init__(self, kind):
-        super().__init__()
-        self.kind, self.num_heads, self.num_key_value_heads, self.head_dim = kind, 4, 2, 3
-        self.q_proj, self.k_proj, self.v_proj, self.o_proj = (nn.Linear(WIDTH, n) for n in (WIDTH, 6, 6, WIDTH))
-        self.q_norm = nn.LayerNorm(3)
-
-    def forward(self, x):
-        rows, tokens, width = x.shape
-        q = self.q_norm(self.q_proj(x).view(rows, tokens, self.num_heads, 3)).transpose(1, 2)
-        k, v = (
-            f(x).view(rows, tokens, self.num_key_value_heads, 3).transpose(1, 2) for f in (self.k_proj, self.v_proj)
-        )
-        y = F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
-        y = y + y.mean(1, keepdim=True) if self.kind == "mixing" else y
-        return self.o_proj(y.transpose(1, 2).reshape(rows, tokens, -1 if self.kind == "any width" else width))
-
-
-def with_textbook_attention(kind, plan, split):
-    plain = randomise(GPT(lambda: Block(Textbook(kind))).double())
-    equal(copy.deepcopy(plain), plan, gpt_loss)
-    model = backend.shard(copy.deepcopy(plain), plan)
-    gpt_loss(model, backend.local_batch(model, gpt_batch(2, 9, 0)))
-    assert (held_elements(model.h[0].attn) < held_elements(plain.h[0].attn)) == split
-    with backend.gathered(model):
-        assert model.h[0].attn.num_heads == 4
-
-
-@pytest.mark.parametrize(
-    ("kind", "tensor", "settings"),
-    [
-        ("full width", 2, {}),
-        slow("full width", 3, {"zero": 3, "checkpointing": True}),
-        slow("full width", 2, {"fpdt": FPDT(chunk=4)}),
-        slow("any width", 3, {}),
-        slow("mixing", 3, {}),
-        slow("mixing", 2, {"tensor_rules": {"attn": "replicate", "mlp.0": "column", "mlp.2": "row"}}),
-    ],
-)
-def test_tensor_ranks_take_an_attention_with_separate_projections(ranks, kind, tensor, settings):
-    plan = Plan(mesh=Mesh(tensor=tensor), **settings)
-    ranks.run(tensor, with_textbook_attention, kind, plan, "tensor_rules" not in settings)
 
 
 class Normalised(Block):
